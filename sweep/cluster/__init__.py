@@ -1,0 +1,1 @@
+"""Placement, the Ray actors and the run loop."""

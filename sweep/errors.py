@@ -1,0 +1,32 @@
+"""Errors that the user can act on. They are shown without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UsageError(Exception):
+    """A wrong config or call. The command exits 2."""
+
+
+class Failure(Exception):
+    """Something went wrong in a run. It is stored as a row's `status` and `error`."""
+
+    def __init__(self, status: str, message: str) -> None:
+        super().__init__(status, message)
+        self.status = status
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+# These say nothing about the recipe, so they alone are tried again.
+INFRASTRUCTURE = frozenset({"node_lost", "gpu_busy", "port_taken", "setup_failed", "unreachable"})
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The sentence that follows "no such name": the nearest name, or else all of them."""
+    names = sorted(set(known))
+    if nearest := get_close_matches(word, names, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(names)}." if names else "There are none."

@@ -1,0 +1,1 @@
+"""Accuracy checks against a server that is up."""

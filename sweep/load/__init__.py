@@ -1,0 +1,1 @@
+"""Prompts, the streaming client and the figures worked out from its records."""

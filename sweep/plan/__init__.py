@@ -1,0 +1,1 @@
+"""From Hydra configs to frozen values: the servers to boot and the points to measure."""

@@ -1,0 +1,76 @@
+"""Keeps tokens and keys out of everything that is shown or stored."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+HIDDEN = "<hidden>"
+
+# The last word decides: `HF_TOKEN` and `api-key` are secret, `tokenizer` and `max-num-tokens` are not.
+_SECRET_NAME = re.compile(
+    r"(^|[-_.])(token|(api)?key|secret|password|passwd|credentials?|authorization)$", re.IGNORECASE
+)
+_URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+_JSON_PAIR = re.compile(r'("([\w.-]+)"\s*:\s*")((?:[^"\\]|\\.)*)')
+# Replacing a shorter value wherever it occurs would garble logs.
+_SHORTEST_SCRUBBED = 6
+
+
+@cache
+def is_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
+def hide_text(text: str) -> str:
+    """Hides the logins of URLs and the secret keys of JSON."""
+    if "@" in text:
+        text = _URL_LOGIN.sub(HIDDEN, text)
+    if '"' in text:
+        text = _JSON_PAIR.sub(lambda pair: pair[1] + HIDDEN if is_secret(pair[2]) else pair[0], text)
+    return text
+
+
+def hide_values(value: Any, name: str = "") -> Any:
+    """A copy of an environment or a config with its secrets hidden."""
+    if isinstance(value, Mapping):
+        return {key: hide_values(item, str(key)) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [hide_values(item, name) for item in value]
+    if value is None or isinstance(value, bool):
+        return value
+    if is_secret(name):
+        return HIDDEN
+    return hide_text(value) if isinstance(value, str) else value
+
+
+def hide_argv(argv: Sequence[str]) -> list[str]:
+    """A copy of a command with the secrets of `--flag value` and `name=value` hidden."""
+    shown, flag = [], ""
+    for word in argv:
+        name, equals, _ = word.partition("=")
+        if flag and not word.startswith("--") and is_secret(flag):
+            shown.append(HIDDEN)
+        elif equals and is_secret(name):
+            shown.append(f"{name}={HIDDEN}")
+        else:
+            shown.append(hide_text(word))
+        if word.startswith("--"):
+            flag = "" if equals else word
+    return shown
+
+
+def secrets_in(argv: Sequence[str], env: Mapping[str, str]) -> set[str]:
+    """The secret values themselves, to be scrubbed from logs and error messages."""
+    words = [*argv, *env.values()]
+    found = {word for word, shown in zip(argv, hide_argv(argv), strict=True) if shown == HIDDEN}
+    found |= {value for name, value in env.items() if is_secret(name)}
+    found |= {login for word in words for login in _URL_LOGIN.findall(word)}
+    found |= {pair[3] for word in words for pair in _JSON_PAIR.finditer(word) if is_secret(pair[2])}
+    return {value for value in found if len(value) >= _SHORTEST_SCRUBBED}
+
+
+def scrub(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, HIDDEN)
+    return text

@@ -1,0 +1,1 @@
+"""Statistics, reports and exports, from the tables alone."""

@@ -1,0 +1,1 @@
+"""A server's life on one node. Nothing here needs Ray."""

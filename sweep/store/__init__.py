@@ -1,0 +1,1 @@
+"""The results directory: schemas, safe writes and resume."""

@@ -1,0 +1,55 @@
+"""A results directory, opened for reading."""
+
+import json
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+
+import pyarrow as pa
+
+from sweep.errors import UsageError
+from sweep.store.files import Row, read_table, rows_of
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What a report needs beside the rows. It is kept in the metadata of `points.parquet`."""
+
+    experiment: str
+    command: list[str]  # repeats the run; secrets are hidden
+    arms: list[str]  # the first is the baseline
+    unfinished_points: int = 0
+    unfinished_checks: int = 0
+    deciding_metrics: list[str] = field(default_factory=lambda: ["output_throughput"])
+    margin: float = 0.01  # a relative change this small counts as equivalent
+    limits: dict[str, float] = field(default_factory=dict)  # column -> the most it may be
+    gpu_hour_price: dict[str, float] = field(default_factory=dict)  # card -> price
+
+
+@dataclass(frozen=True)
+class Results:
+    directory: Path
+    run: RunInfo
+    points: list[Row]
+    evals: list[Row]
+    boots: list[Row]
+
+    @classmethod
+    def open(cls, directory: Path) -> "Results":
+        if not (directory / "points.parquet").exists():
+            raise UsageError(f"{directory} is not a results directory: it has no points.parquet.")
+        points = read_table(directory / "points.parquet")
+        stored = json.loads(points.schema.metadata[b"run"])
+        run = RunInfo(**{item.name: stored[item.name] for item in fields(RunInfo) if item.name in stored})
+        evals, boots = (
+            rows_of(read_table(path)) if path.exists() else []
+            for path in (directory / "evals.parquet", directory / "boots.parquet")
+        )
+        return cls(directory, run, rows_of(points), evals, boots)
+
+    def requests(self, point: Row) -> pa.Table:
+        return read_table(self.directory / "requests" / f"{point['row_id']}.parquet")
+
+    def answers(self, check: Row) -> list[Row]:
+        """Each question's answer; none for a check that never reached its server."""
+        path = self.directory / "answers" / f"{check['row_id']}.parquet"
+        return rows_of(read_table(path)) if path.exists() else []
