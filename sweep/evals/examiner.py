@@ -1,0 +1,110 @@
+"""Puts questions to a server, and gives up on one that has stopped answering."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from threading import Thread
+from typing import Annotated
+
+import httpx
+import msgspec
+
+from sweep.evals.protocols import Protocol, Question
+from sweep.load.target import Target
+from sweep.redact import scrub
+
+# A reply is silent until it is whole, so a server gets the time to write a full budget at this pace.
+SLOWEST_TOKENS_PER_S = 5
+_LONGEST_ERROR = 300
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str | None = None
+    finish_reason: str | None = None
+    error: str | None = None
+
+
+class _Message(msgspec.Struct):
+    content: str | None = None
+    reasoning: str | None = None  # vLLM's name
+    reasoning_content: str | None = None  # SGLang's
+
+
+class _Choice(msgspec.Struct):
+    text: str | None = None
+    message: _Message = msgspec.field(default_factory=_Message)
+    finish_reason: str | None = None
+
+
+class _Completion(msgspec.Struct):
+    choices: Annotated[list[_Choice], msgspec.Meta(min_length=1)]
+
+
+class Examiner:
+    def __init__(self, target: Target, protocol: Protocol, context: int | None, timeout_s: float) -> None:
+        self._target = target
+        self._protocol = protocol
+        self._max_tokens = protocol.budget(context)
+        self._patience_s = max(timeout_s, self._max_tokens / SLOWEST_TOKENS_PER_S)
+        self._given_up = False
+
+    def ask(self, questions: Sequence[Question], concurrency: int) -> list[Reply]:
+        """A reply to each question, in order. After a stall, nothing more is sent, in any later call."""
+        unasked: SimpleQueue[tuple[int, Question]] = SimpleQueue()
+        finished: SimpleQueue[tuple[int, Reply]] = SimpleQueue()
+        for numbered in enumerate(questions):
+            unasked.put(numbered)
+        # Not a pool, which would wait at exit for the threads that a frozen server holds.
+        for _ in range(min(concurrency, len(questions))):
+            Thread(target=self._work, args=(unasked, finished), daemon=True).start()
+        replies: dict[int, Reply] = {}
+        try:
+            self._collect(finished, replies, len(questions))
+        finally:
+            self._given_up = len(replies) < len(questions)
+        stalled = Reply(error=f"the server answered nothing for {self._patience_s:g} s")
+        return [replies.get(number, stalled) for number in range(len(questions))]
+
+    def _collect(self, finished: SimpleQueue[tuple[int, Reply]], into: dict[int, Reply], count: int) -> None:
+        deadline = time.monotonic() + self._patience_s
+        with suppress(Empty):
+            while len(into) < count and not self._given_up:
+                number, reply = finished.get(timeout=max(deadline - time.monotonic(), 0))
+                into[number] = reply
+                # An error is no sign of life: connections to a frozen server time out one after another.
+                if reply.error is None:
+                    deadline = time.monotonic() + self._patience_s
+
+    def _work(
+        self, unasked: SimpleQueue[tuple[int, Question]], finished: SimpleQueue[tuple[int, Reply]]
+    ) -> None:
+        # A client for each thread, as a shared one scans all its connections on every request.
+        with self._target.client(self._patience_s) as client, suppress(Empty):
+            client.timeout = httpx.Timeout(None, connect=client.timeout.connect)
+            while not self._given_up:
+                number, question = unasked.get_nowait()
+                finished.put((number, self._ask_one(client, question)))
+
+    def _ask_one(self, client: httpx.Client, question: Question) -> Reply:
+        request = self._protocol.request(question, self._target.model, self._max_tokens)
+        try:
+            response = client.post(self._protocol.route, json=request)
+            if not response.is_success:
+                return self._failed(f"HTTP {response.status_code}: {response.text}")
+            choice = msgspec.json.decode(response.content, type=_Completion).choices[0]
+        except httpx.HTTPError as error:
+            return self._failed(f"{type(error).__name__}: {error}")
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return self._failed(f"not a completion: {response.text}")
+        if choice.finish_reason in ("abort", "error"):
+            return self._failed(f"the server ended the reply with '{choice.finish_reason}'")
+        message = choice.message
+        texts = (choice.text, message.content, message.reasoning, message.reasoning_content)
+        return Reply(next((text for text in texts if text and text.strip()), ""), choice.finish_reason)
+
+    def _failed(self, why: str) -> Reply:
+        secrets = [self._target.api_key] if self._target.api_key else []
+        return Reply(error=" ".join(scrub(why, secrets).split())[:_LONGEST_ERROR])
