@@ -3,9 +3,9 @@
 import base64
 import io
 import re
-from collections.abc import Iterable
 
-QUESTION = "What colour is the shape in this picture, and what shape is it? Name both."
+# Asked outright for colour and shape, a small model gives only one of them.
+QUESTION = "Describe this picture in one sentence."
 COLOURS = {"red": (220, 0, 0), "green": (0, 160, 0), "blue": (0, 0, 220)}
 # How much of its bounding box each shape covers.
 SHAPES = {"circle": 0.785, "square": 1.0, "triangle": 0.5}
@@ -51,11 +51,11 @@ def recognise(url: str) -> str | None:
 
 
 def last_named(text: str) -> str | None:
-    """The colour and the shape that a reply names last, such as "red circle"."""
-    colour, shape = _last_of(COLOURS, text), _last_of(SHAPES, text)
-    return f"{colour} {shape}" if colour and shape else None
-
-
-def _last_of(words: Iterable[str], text: str) -> str | None:
-    found: list[str] = re.findall(rf"\b(?:{'|'.join(words)})\b", text.lower())
-    return found[-1] if found else None
+    """The colour that a reply names last, with its shape, such as "red circle"."""
+    words = re.findall(r"[a-z]+", text.lower())
+    colours = [place for place, word in enumerate(words) if word in COLOURS]
+    if not colours:
+        return None
+    # The next shape, for "a red circle on a white square"; or the one before, for "the circle is red".
+    nearby = words[colours[-1] :] + words[: colours[-1]][::-1]
+    return next((f"{words[colours[-1]]} {word}" for word in nearby if word in SHAPES), None)
