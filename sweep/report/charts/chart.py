@@ -1,0 +1,61 @@
+"""What every chart shares."""
+
+import html
+from dataclasses import dataclass
+from typing import Any
+
+Json = dict[str, Any]
+
+INK, MUTED, GRID = "#1c2330", "#667085", "#e8ebf0"
+GOOD, BAD = "#12805c", "#c9302c"
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A trace's `customdata` holds indexes into the page's points, for its filters and its clicks."""
+
+    traces: list[Json]
+    layout: Json
+    wide: bool = False
+
+
+def plain(*lines: str) -> str:
+    """Plotly reads tags in every label."""
+    return "<br>".join(html.escape(line, quote=False) for line in lines)
+
+
+def axis(title: str = "", **options: Any) -> Json:
+    label = {"text": plain(title), "standoff": 8, "font": {"color": MUTED}}
+    return {"title": label, "gridcolor": GRID, "zerolinecolor": "#c5cbd6", "automargin": True, **options}
+
+
+def layout(title: str, x: Json, y: Json, *, simulated: bool, height: int = 400, **options: Any) -> Json:
+    watermark = {
+        "text": "SIMULATED",
+        "xref": "paper",
+        "yref": "paper",
+        "x": 0.5,
+        "y": 0.5,
+        "showarrow": False,
+        "font": {"size": 44, "color": "rgba(201, 48, 44, 0.16)"},
+    }
+    heading = plain(title) + (" (simulated)" if simulated else "")
+    return {
+        "title": {
+            "text": heading,
+            "x": 0,
+            "xanchor": "left",
+            "pad": {"l": 16},
+            "font": {"size": 14, "weight": 600},
+        },
+        "xaxis": x,
+        "yaxis": y,
+        "height": height,
+        "margin": {"l": 60, "r": 16, "t": 48, "b": 48},
+        "font": {"family": "system-ui, sans-serif", "size": 12, "color": INK},
+        "hovermode": "closest",
+        "hoverlabel": {"bgcolor": "white", "align": "left", "font": {"color": INK}},
+        "legend": {"font": {"size": 11}},
+        "annotations": [watermark] if simulated else [],
+        **options,
+    }

@@ -1,0 +1,64 @@
+"""The report of one run: which parts it has, and in what order."""
+
+from collections.abc import Sequence
+
+from sweep.report.commands import boots_to_show
+from sweep.report.document import Document
+from sweep.report.figures import counted
+from sweep.report.matching import between_arms, of_arm
+from sweep.report.names import Names
+from sweep.report.rows import failed_checks, is_simulated, succeeded
+from sweep.report.sections.accuracy import accuracy_section
+from sweep.report.sections.changes import changes_section, tally
+from sweep.report.sections.differences import differences_section
+from sweep.report.sections.problems import problems_section
+from sweep.report.sections.ranking import ranking_section
+from sweep.report.sections.speed import speed_section
+from sweep.report.sections.versions import versions_section
+from sweep.report.verdicts import Verdicts
+from sweep.store.files import Row
+from sweep.store.results import Results
+
+
+def describe_run(results: Results, verdicts: Verdicts, names: Names) -> Document:
+    run = results.run
+    titles = {arm: f"{arm} against {run.arms[0]}" for arm in run.arms[1:]}
+    sections = [
+        changes_section(verdicts, names, titles, ["Arms are paired repeat by repeat."], paired=True),
+        differences_section(between_arms(results.points, run.arms), titles),
+        ranking_section(results, names),
+        accuracy_section({arm: of_arm(results.evals, arm) for arm in run.arms}, names),
+        speed_section({arm: of_arm(results.points, arm) for arm in run.arms}, names),
+        problems_section(results, names),
+        versions_section(results),
+    ]
+    return Document(
+        title=run.experiment,
+        simulated=is_simulated(results),
+        summary=[line for line in (names.in_common, *progress(results), *tally(verdicts, titles)) if line],
+        sections=[section for section in sections if section],
+        boots=boots_to_show(results, names),
+        reruns={"To repeat this run:": run.command},
+    )
+
+
+def progress(results: Results) -> list[str]:
+    run = results.run
+    counts = [_count(results.points, "point", "measured"), _count(results.evals, "check", "passed")]
+    lines = [" ".join(filter(None, counts)) or "Nothing has been measured."]
+    if run.unfinished_points or run.unfinished_checks:
+        lines.append(
+            f"⚠ Unfinished: {counted(run.unfinished_points, 'point')} and "
+            f"{counted(run.unfinished_checks, 'check')} have yet to run. The same command resumes."
+        )
+    if marked := sum(failed_checks([row]) for row in results.points):
+        lines.append(
+            f"⚠ Marked, and off the frontier: {counted(marked, 'point')} whose server failed a check."
+        )
+    return lines
+
+
+def _count(rows: Sequence[Row], noun: str, verb: str) -> str:
+    good = len(succeeded(rows))
+    failures = f", {len(rows) - good:,} failed" if good < len(rows) else ""
+    return f"{counted(good, noun)} {verb}{failures}." if rows else ""

@@ -1,0 +1,89 @@
+"""Writes the points in the formats that other tools read."""
+
+import csv
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Literal
+
+import pyarrow as pa
+
+from sweep.errors import UsageError
+from sweep.report.figures import counted
+from sweep.report.inferencex import inferencex_result
+from sweep.report.rows import failed_checks, is_simulated, succeeded
+from sweep.store.files import read_table, replacing
+from sweep.store.results import Results
+from sweep.store.schema import POINTS
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def export(results: Results, format: Literal["arrow", "csv", "inferencex"], out: Path) -> str:
+    """Returns a line for the user."""
+    if format == "inferencex":
+        _require_measurements(results)
+    write = {"arrow": _write_arrow, "csv": _write_csv, "inferencex": _write_inferencex}[format]
+    try:
+        with replacing(_destination(out, results.directory)) as partial:
+            written = write(results, partial)
+    except OSError as error:
+        raise UsageError(f"Cannot write {out}: {error.strerror or error}.") from None
+    return f"Wrote {out}: {written}{' (simulated)' if is_simulated(results) else ''}."
+
+
+def _require_measurements(results: Results) -> None:
+    if is_simulated(results):
+        raise UsageError(
+            f"{results.directory} is simulated, and simulated rows are never exported as InferenceX results. "
+            "The arrow and csv formats keep the mark."
+        )
+    if not succeeded(results.points):
+        raise UsageError(f"{results.directory} has no point that succeeded, so there is no result to export.")
+
+
+def _destination(out: Path, directory: Path) -> Path:
+    path, directory = out.resolve(), directory.resolve()
+    among_tables = path.parent in (directory / "requests", directory / "answers")
+    if among_tables or (path.is_relative_to(directory) and path.suffix == ".parquet"):
+        raise UsageError(f"{out} would overwrite or hide among the run's own tables. Choose another path.")
+    if path.exists() and not path.is_file():
+        raise UsageError(f"Cannot write {out}: it is not a regular file. Give the name of a file.")
+    return path
+
+
+def _write_arrow(results: Results, path: Path) -> str:
+    table = read_table(results.directory / "points.parquet")
+    with path.open("wb") as file, pa.ipc.new_file(file, table.schema) as writer:
+        writer.write_table(table)
+    return counted(table.num_rows, "point")
+
+
+def _write_csv(results: Results, path: Path) -> str:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(POINTS.names)
+        writer.writerows([_csv_cell(row.get(name)) for name in POINTS.names] for row in results.points)
+    return counted(len(results.points), "point")
+
+
+def _csv_cell(cell: object) -> object:
+    if isinstance(cell, list | dict):
+        return json.dumps(cell, ensure_ascii=False)
+    if isinstance(cell, datetime):
+        return cell.isoformat()
+    if isinstance(cell, str) and (cell.lstrip().startswith(_FORMULA_STARTS) or cell.startswith(("\t", "\r"))):
+        return f"'{cell}"  # or a spreadsheet would run it
+    return cell
+
+
+def _write_inferencex(results: Results, path: Path) -> str:
+    rows = succeeded(results.points)
+    path.write_text(json.dumps([inferencex_result(row) for row in rows], indent=2) + "\n", encoding="utf-8")
+    # The format has no field for any of these.
+    remarks = {
+        "failed and left out": len(results.points) - len(rows),
+        "from a server that failed a check": sum(failed_checks([row]) for row in rows),
+        "from an arm other than the baseline": sum(results.run.arms[0] not in row["arms"] for row in rows),
+    }
+    return "; ".join([counted(len(rows), "result"), *(f"{n:,} {text}" for text, n in remarks.items() if n)])

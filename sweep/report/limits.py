@@ -1,0 +1,55 @@
+"""The heaviest load that each server carries within the user's limits, and what its tokens cost."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from sweep.report.rows import average, failed_checks, grouped, load_level, succeeded, value
+from sweep.store.files import Row
+
+_SECONDS_AN_HOUR = 3600
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """Of one series under one arm."""
+
+    tried: list[Row]
+    best: list[Row]  # the repeats of the heaviest load within the limits; none if no load meets them
+
+    @property
+    def next_load(self) -> Row | None:
+        """The lightest load above the best. Without one, the true limit was not reached."""
+        heavier = [row for row in self.tried if not self.best or load_level(row) > load_level(self.best[0])]
+        return min(heavier, key=load_level, default=None)
+
+    def cost_of_a_million(self, throughput_per_gpu: str, gpu_hour_price: Mapping[str, float]) -> float | None:
+        price, rate = gpu_hour_price.get(self.tried[0]["hardware"]), average(self.best, throughput_per_gpu)
+        return price * 1e6 / (rate * _SECONDS_AN_HOUR) if price is not None and rate else None
+
+
+def capacities(points: Sequence[Row], limits: Mapping[str, float]) -> list[Capacity]:
+    series = grouped(points, lambda row: (row["series_id"], row["arm"])).values()
+    return [Capacity(rows, _heaviest_within(rows, limits)) for rows in series]
+
+
+def _heaviest_within(rows: Sequence[Row], limits: Mapping[str, float]) -> list[Row]:
+    repeats = grouped(succeeded(rows), lambda row: row["repeat"]).values()
+    for level, at_level in sorted(grouped(rows, load_level).items(), reverse=True):
+        if all(_meets(row, limits) for row in at_level) and not any(
+            _stopped_below(level, repeat, limits) for repeat in repeats
+        ):
+            return at_level
+    return []
+
+
+def _meets(row: Row, limits: Mapping[str, float]) -> bool:
+    within = all(
+        (found := value(row, column)) is not None and found <= most for column, most in limits.items()
+    )
+    return within and row["status"] == "ok" and not failed_checks([row])
+
+
+def _stopped_below(level: tuple[float, float], repeat: Sequence[Row], limits: Mapping[str, float]) -> bool:
+    """Repeats of a search probe different loads, and the luckiest of them must not set the answer."""
+    missed_below = any(load_level(row) < level and not _meets(row, limits) for row in repeat)
+    return missed_below and not any(load_level(row) >= level and _meets(row, limits) for row in repeat)

@@ -1,0 +1,82 @@
+"""A `Document` as GitHub's Markdown, short enough for a pull request."""
+
+import html
+import io
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from sweep.report.commands import script, shell_line
+from sweep.report.document import Code, Document
+from sweep.report.statistics import Verdict
+
+LONGEST_PULL_REQUEST = 65_536  # characters, on GitHub
+
+_BLANKS = re.compile(r"[\s\x00-\x1f\x7f]+")
+# An underscore inside a word is no markup, and names are full of them.
+_MARKUP = re.compile(r"[\\`*\[\]~$#]|(?<![^\W_])_|_(?![^\W_])|^[-+](?= |-)|:(?=//)|(?<=www)\.")
+_NUMBERED_ITEM = re.compile(r"^(\d+)([.)] )")
+
+
+@dataclass(frozen=True)
+class Detail:
+    compact: bool = False  # write the words that commands share only once
+    most_commands: int | None = None  # servers, and commands under each
+    most_rows: int | None = None  # tables in a section, and rows in each
+
+
+_LEVELS_OF_DETAIL = [
+    Detail(),
+    Detail(compact=True),
+    *(Detail(compact=True, most_commands=most) for most in (48, 32, 24, 16, 8, 4)),
+    *(Detail(compact=True, most_commands=4, most_rows=most) for most in (64, 32, 16, 8, 4)),
+]
+
+
+def render_markdown(document: Document) -> str:
+    """Gives up detail step by step until the text fits, and says in place what it left out."""
+    templates = Environment(
+        loader=PackageLoader("sweep.report"), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    templates.filters |= {"text": _text, "cell": _cell, "tag_text": _tag_text, "fenced": _fenced}
+    templates.filters |= {"script": script, "shell_line": shell_line}
+    template = templates.get_template("report.md.j2")
+    for detail in _LEVELS_OF_DETAIL:
+        if text := _if_it_fits(template.generate(document=document, detail=detail)):
+            return text.rstrip() + "\n"
+    return template.render(document=document, detail=_LEVELS_OF_DETAIL[-1]).rstrip() + "\n"
+
+
+def _if_it_fits(pieces: Iterable[str]) -> str | None:
+    text = io.StringIO()
+    for piece in pieces:
+        text.write(piece)
+        if text.tell() >= LONGEST_PULL_REQUEST:
+            return None
+    return text.getvalue()
+
+
+def _tag_text(text: str) -> str:
+    """For the inside of an HTML block, where Markdown is not read."""
+    return html.escape(_BLANKS.sub(" ", text).strip(), quote=False)
+
+
+def _text(text: str) -> str:
+    escaped = _MARKUP.sub(lambda mark: "\\" + mark[0], _tag_text(text))
+    return _NUMBERED_ITEM.sub(r"\1\\\2", escaped).replace("|", "&#124;")
+
+
+def _cell(cell: str) -> str:
+    if isinstance(cell, Verdict):
+        return f"**{cell}**" if cell in (Verdict.BETTER, Verdict.WORSE) else cell
+    if not isinstance(cell, Code):
+        return _text(cell)
+    # A code span cannot hold every character inside a table; the tag can.
+    return f"<code>{_text(cell)}</code>" if re.search("[`|<>&]", cell) else f"`{_tag_text(cell)}`"
+
+
+def _fenced(lines: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", lines))])
+    return f"{fence}sh\n{lines}\n{fence}"

@@ -1,0 +1,1 @@
+"""Each file turns rows into one part of a `Document`."""

@@ -1,0 +1,110 @@
+"""Intervals and tests. A sample is one boot's figure; docs/reports.md gives the method."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+ERROR_RATE = 0.05  # the chance of any false "better" or "worse" in a whole report
+MOST_FURTHER_REPEATS = 100
+_WIDEST_LOG_RATIO = 50  # two wild repeats can give an interval that would overflow a float
+
+
+class Verdict(StrEnum):
+    BETTER = "better"
+    WORSE = "worse"
+    EQUIVALENT = "equivalent"
+    INCONCLUSIVE = "inconclusive"
+    NO_DIFFERENCE = "no significant difference"
+    ONE_REPEAT = "no verdict (one repeat)"
+    SAME_SERVER = "same server"
+    NOT_MEASURED = "not measured"
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The logarithm of candidate / baseline, from two repeats or more."""
+
+    mean: float
+    standard_error: float
+    degrees_of_freedom: float
+    repeats: int
+
+    def interval(self, comparisons: int) -> tuple[float, float]:
+        """Of the relative change. All of a report's intervals hold together (Bonferroni)."""
+        from scipy.special import stdtrit  # slow to import, and a run of one arm has no use for it
+
+        critical = stdtrit(self.degrees_of_freedom, 1 - ERROR_RATE / comparisons / 2)
+        reach = min(critical * self.standard_error, _WIDEST_LOG_RATIO)
+        return math.expm1(self.mean - reach), math.expm1(self.mean + reach)
+
+    def after(self, further: int) -> "Estimate":
+        """What further repeats would give, if the change and the noise stayed as they are."""
+        repeats = self.repeats + further
+        return Estimate(
+            self.mean,
+            self.standard_error * math.sqrt(self.repeats / repeats),
+            self.degrees_of_freedom * (repeats - 1) / (self.repeats - 1),
+            repeats,
+        )
+
+
+def paired(baseline: Sequence[float], candidate: Sequence[float]) -> Estimate:
+    """Student's t on the log ratio of each repeat's two boots."""
+    mean, variance = _log_mean([after / before for before, after in zip(baseline, candidate, strict=True)])
+    return Estimate(mean, math.sqrt(variance), len(baseline) - 1, len(baseline))
+
+
+def unpaired(baseline: Sequence[float], candidate: Sequence[float]) -> Estimate:
+    """Welch's t on the logarithms."""
+    (before, before_variance), (after, after_variance) = _log_mean(baseline), _log_mean(candidate)
+    variance = before_variance + after_variance
+    repeats = min(len(baseline), len(candidate))
+    spread = before_variance**2 / (len(baseline) - 1) + after_variance**2 / (len(candidate) - 1)
+    return Estimate(
+        after - before, math.sqrt(variance), variance**2 / spread if spread else repeats - 1, repeats
+    )
+
+
+def _log_mean(samples: Sequence[float]) -> tuple[float, float]:
+    """The mean of the logarithms, and the variance of that mean."""
+    logs = [math.log(sample) for sample in samples]
+    mean = sum(logs) / len(logs)
+    return mean, sum((log - mean) ** 2 for log in logs) / (len(logs) - 1) / len(logs)
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What a change must meet to earn a verdict."""
+
+    margin: float
+    comparisons: int
+
+    def verdict(self, estimate: Estimate, *, higher_is_better: bool = True) -> Verdict:
+        low, high = estimate.interval(self.comparisons)
+        if -self.margin <= low and high <= self.margin:
+            return Verdict.EQUIVALENT
+        if low <= 0 <= high or abs(math.expm1(estimate.mean)) <= self.margin:
+            return Verdict.INCONCLUSIVE
+        return Verdict.BETTER if (low > 0) == higher_is_better else Verdict.WORSE
+
+    def further_repeats(self, estimate: Estimate) -> int | None:
+        """The fewest that would settle a change, or None if `MOST_FURTHER_REPEATS` would not."""
+        further = bisect_left(
+            range(MOST_FURTHER_REPEATS + 1),
+            True,
+            key=lambda further: self.verdict(estimate.after(further)) != Verdict.INCONCLUSIVE,
+        )
+        return further if further <= MOST_FURTHER_REPEATS else None
+
+    def accuracy_verdict(self, lost: int, gained: int) -> Verdict:
+        if mcnemar(lost, gained) > ERROR_RATE / self.comparisons:
+            return Verdict.NO_DIFFERENCE
+        return Verdict.BETTER if gained > lost else Verdict.WORSE
+
+
+def mcnemar(lost: int, gained: int) -> float:
+    """The exact two-sided p, from the questions that only one side or only the other got right."""
+    tail: int = sum(math.comb(lost + gained, count) for count in range(min(lost, gained) + 1))
+    return min(1.0, 2 * tail / (1 << (lost + gained)))
