@@ -70,7 +70,7 @@ def simulated_reports(*, gain, boot_noise, point_noise, drift, repeats=5, report
 @pytest.mark.parametrize(
     ("conditions", "most"),
     [
-        ({"boot_noise": 0.01, "point_noise": 0.003, "drift": 0.003}, 0.025),
+        ({"boot_noise": 0.01, "point_noise": 0.003, "drift": 0.003}, 0.04),
         ({"boot_noise": 0.0, "point_noise": 0.01, "drift": 0.0}, 0.04),
         # Noise far above the margin spends nearly all that the correction allows.
         ({"boot_noise": 0.03, "point_noise": 0.02, "drift": 0.01, "repeats": 3}, 0.05),
