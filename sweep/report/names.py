@@ -58,9 +58,8 @@ class Names:
     def __init__(self, points: Sequence[Row], evals: Sequence[Row] = ()) -> None:
         rows = [*points, *evals]
         self._varying = {name for name, facet in _FACETS.items() if len(set(map(facet, rows))) > 1}
-        self.in_common = joined(
-            *(_values(f, rows) for name, f in _FACETS.items() if name not in self._varying)
-        )
+        common = joined(*(_values(f, rows) for name, f in _FACETS.items() if name not in self._varying))
+        self.in_common = common and f"Throughout: {common}."
         # A checkpoint's name is long, and often says no more than its precision.
         if len({(row["model"], row["precision"]) for row in rows}) == len({row["precision"] for row in rows}):
             self._varying.discard("model")

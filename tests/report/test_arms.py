@@ -42,6 +42,7 @@ def test_arms_that_share_a_server_get_no_verdict(tmp_path):
     text = report(tmp_path, repeats([100, 101, 102], **both), [check(**both)])
     assert "Output tok/s (other against baseline): 1 same server." in text
     assert "Accuracy (other against baseline): 1 same server." in text
+    assert "| TP4 | other | same server |" in text
 
 
 def test_a_pair_on_other_gpus_is_pointed_out(tmp_path):

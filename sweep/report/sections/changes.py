@@ -20,20 +20,23 @@ def changes_section(
 ) -> Section:
     """`titles` says, for each candidate arm, what is compared with what."""
     standard = verdicts.standard
+    speed = [change for change in verdicts.speed if not change.match.same_server]
+    accuracy = [change for change in verdicts.accuracy if not change.match.same_server]
     tables = [
         Table.of(
             f"{title_of(metric)}: {titles[arm]}",
             [_speed_record(change, standard, names, paired) for change in changes],
         )
-        for (arm, metric), changes in grouped(verdicts.speed, lambda c: (c.match.arm, c.metric)).items()
+        for (arm, metric), changes in grouped(speed, lambda c: (c.match.arm, c.metric)).items()
     ]
     tables += [
         Table.of(
             f"Accuracy, question by question: {titles[arm]}",
             [_accuracy_record(change, standard, names) for change in changes],
         )
-        for arm, changes in grouped(verdicts.accuracy, lambda change: change.match.arm).items()
+        for arm, changes in grouped(accuracy, lambda change: change.match.arm).items()
     ]
+    tables.append(_shared_servers(verdicts, names))
     if any(change.estimate for change in verdicts.speed):
         notes = [
             *notes,
@@ -56,6 +59,16 @@ def tally(verdicts: Verdicts, titles: dict[str, str]) -> list[str]:
     if any(verdict == Verdict.ONE_REPEAT for _, _, verdict in found):
         lines.append("One boot cannot tell a change from noise: raise repeats to 2 or more for a verdict.")
     return lines
+
+
+def _shared_servers(verdicts: Verdicts, names: Names) -> Table:
+    """Kept apart, or they would bury the points at which the arms differ."""
+    shared = [change.match for change in verdicts.speed if change.match.same_server]
+    records: list[Record] = [
+        {"Server": series, "Arm": arm, "Verdict": Verdict.SAME_SERVER}
+        for series, arm in distinct((names.series(match.rows), match.arm) for match in shared)
+    ]
+    return Table.of("Same server as the baseline, so nothing to compare", records, folded=True)
 
 
 def _speed_record(change: SpeedChange, standard: Standard, names: Names, paired: bool) -> Record:
