@@ -1,6 +1,14 @@
 """What the runner needs to know about an engine."""
 
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any, ClassVar
+
+Flags = Mapping[str, Any]
+Fetch = Callable[[str], Any]  # a path on the server -> its JSON, or None
 
 
 @dataclass(frozen=True)
@@ -8,3 +16,101 @@ class Layout:
     tp: int = 1
     ep: int = 1
     dp_attention: bool = False
+
+    @property
+    def parallelism(self) -> str:
+        return "dp_attention" if self.dp_attention else "tp_ep" if self.ep > 1 else "tp"
+
+
+@dataclass(frozen=True)
+class Speculation:
+    draft_tokens: int
+    draft_model: str | None
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where the ranks of a server that spans nodes meet."""
+
+    rank: int
+    nodes: int
+    address: str
+    port: int
+
+
+class Engine(ABC):
+    name: ClassVar[str]
+    command: ClassVar[tuple[str, ...]]  # the checkpoint follows it
+    aliases: ClassVar[Mapping[str, str]] = {}
+    runner_flags: ClassVar[frozenset[str]]  # chosen when the server starts
+    layout_flag_names: ClassVar[frozenset[str]]
+    context_flag: ClassVar[str]
+    tokenizer_flag: ClassVar[str]
+    cache_reset_path: ClassVar[str]
+    cache_reset_env: ClassVar[Mapping[str, str]] = {}
+    counters: ClassVar[Mapping[str, str]]  # our name -> its name in /metrics
+
+    def canonical(self, name: str, value: Any) -> tuple[str, Any]:
+        """One spelling for each flag, so that a later setting replaces an earlier one."""
+        head, dot, rest = name.lstrip("-").partition(".")
+        head = head.replace("_", "-")
+        return self.aliases.get(head, head) + dot + rest, value
+
+    def words(self, name: str, value: Any) -> list[str]:
+        if isinstance(value, bool):
+            return [f"--{name}"] if value else []
+        return [f"--{name}", *map(as_word, value if isinstance(value, list) else [value])]
+
+    def context(self, flags: Flags) -> int | None:
+        """Both engines read `8k` as 8,000 and `8K` as 8,192."""
+        size = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", str(flags.get(self.context_flag)))
+        units = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+        return int(float(size[1]) * units[size[2]]) if size else None
+
+    @abstractmethod
+    def layout_flags(self, layout: Layout) -> Flags:
+        """Raises ValueError for a layout that the engine does not have."""
+
+    @abstractmethod
+    def has_prefix_cache(self, flags: Flags) -> bool: ...
+
+    @abstractmethod
+    def speculation(self, flags: Flags) -> Speculation | None: ...
+
+    @abstractmethod
+    def fixed_acceptance(self, length: float) -> tuple[Flags, Mapping[str, str]]:
+        """The flags and environment that prescribe an acceptance length."""
+
+    @abstractmethod
+    def rank_flags(self, layout: Layout, meeting: Rendezvous) -> Flags: ...
+
+    @abstractmethod
+    def private_env(self, address: str, scratch: str | None) -> dict[str, str]:
+        """Keeps the engine on `address` and its telemetry off. One-node servers get a `scratch` folder."""
+
+    @abstractmethod
+    def version(self, fetch: Fetch) -> str | None: ...
+
+    @abstractmethod
+    def layout_difference(self, planned: Layout, fetch: Fetch, log: str) -> str | None:
+        """How the running server's layout differs from the plan, if it says so anywhere."""
+
+
+def as_word(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+
+
+def as_mapping(value: Any) -> dict[str, Any] | None:
+    """A JSON flag's value, whether it was written as YAML or typed as JSON."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = json.loads(value)
+    return value if isinstance(value, dict) else None
+
+
+def describe_difference(planned: Mapping[str, int], running: Mapping[str, int]) -> str | None:
+    wrong = [
+        f"{name} is {value}, not {planned[name]}" for name, value in running.items() if value != planned[name]
+    ]
+    return "; ".join(wrong) or None

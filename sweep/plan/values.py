@@ -11,6 +11,7 @@ from sweep.redact import hide_argv, hide_text, hide_values
 
 RuntimeKind = Literal["host", "venv", "container", "docker", "podman", "enroot"]
 EvalKind = Literal["gsm8k", "canary", "eos", "image"]
+TRACE_BLOCK_TOKENS = 512
 
 
 def digest(*parts: object) -> str:
@@ -65,7 +66,7 @@ class Server:
     runtime: Runtime = Runtime()
     repeat: int = 0
     simulated: bool = False
-    checkpoints: tuple[str, ...] = ()  # the model, its draft model and its tokenizer: hub names or folders
+    checkpoints: tuple[str, ...] = ()  # the model and its draft model: hub names or folders
     revision: str | None = None
     context: int | None = None
     prefix_cache: bool = False
@@ -137,6 +138,7 @@ class PromptFile:
     path: str
     digest: str
     prompts: tuple[Prompt, ...] = field(repr=False, compare=False)
+    skipped: int = 0
 
 
 @dataclass(frozen=True)
@@ -162,6 +164,7 @@ class Load:
     seed: int = 0
     goodput: tuple[tuple[str, float], ...] = ()  # (ttft_ms | tpot_ms | e2el_ms, limit)
     max_failed_fraction: float = 0.05
+    max_prompt_error: float = 0.1
     loadgen: str = "builtin"
     client_processes: int | None = None
 
@@ -207,6 +210,7 @@ class Point:
     search: Search | None = None
     requests: Counts = Counts()
     warmups: Counts = Counts()
+    load_overrides: tuple[str, ...] = ()  # the workload, as `+exp=endpoint` takes it
 
     @cached_property
     def id(self) -> str:
@@ -218,10 +222,11 @@ class Point:
         return digest(self.series_id, self.load.concurrency, self.load.request_rate)
 
     def probe(self, concurrency: int) -> "Point":
+        count, file = self.requests.at(concurrency), self.load.file
         load = replace(
             self.load,
             concurrency=concurrency,
-            num_requests=self.requests.at(concurrency),
+            num_requests=min(count or len(file.prompts), len(file.prompts)) if file else count,
             warmup_requests=self.warmups.at(concurrency),
         )
         return replace(self, load=load, evals=())

@@ -2,10 +2,9 @@
 
 import pyarrow as pa
 
-FORMAT_VERSION = 1
+from sweep.metrics import METRIC_NAMES
 
-LATENCIES = ("ttft", "tpot", "itl", "e2el")
-STATISTICS = ("mean", "median", "std", "p90", "p99", "p99.9")
+FORMAT_VERSION = 1
 
 _TEXT, _COUNT, _NUMBER, _FLAG = pa.string(), pa.int64(), pa.float64(), pa.bool_()
 _WORDS = pa.list_(_TEXT)
@@ -46,17 +45,13 @@ METRICS = [
     ("failures", pa.map_(_TEXT, _COUNT)),
     *_columns(_COUNT, "over_context short_outputs reconnects total_input_tokens total_output_tokens"),
     ("token_source", _TEXT),
-    *_columns(_NUMBER, "duration request_throughput request_goodput"),
-    *_columns(_NUMBER, "input_throughput output_throughput total_token_throughput"),
-    *_columns(_NUMBER, "input_throughput_per_gpu output_throughput_per_gpu total_token_throughput_per_gpu"),
-    *[(f"{statistic}_{latency}_ms", _NUMBER) for latency in LATENCIES for statistic in STATISTICS],
-    *_columns(_NUMBER, "output_throughput_per_user p90_e2e_throughput_per_user"),
-    *_columns(_NUMBER, "tokens_per_chunk mean_token_pace_ms mean_concurrency"),
+    ("duration", _NUMBER),
+    *[(name, _NUMBER) for name in METRIC_NAMES],
+    *_columns(_NUMBER, "tokens_per_chunk mean_concurrency"),
     *_columns(_COUNT, "max_concurrent_requests client_processes"),
     *_columns(_NUMBER, "client_cpu client_lag_p99_ms send_delay_p99_ms"),
     ("client_saturated", _FLAG),
-    *_columns(_NUMBER, "mean_power_w energy_j energy_per_output_token_j peak_gpu_memory_gb"),
-    *_columns(_NUMBER, "throttled_fraction acceptance_length prefix_cache_hit_rate"),
+    ("throttled_fraction", _NUMBER),
     *_columns(_COUNT, "prefix_cache_hit_tokens preemptions server_input_tokens server_output_tokens"),
 ]
 

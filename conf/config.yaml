@@ -1,0 +1,54 @@
+# Every key is explained in docs/experiments.md.
+defaults:
+  - _self_
+  - rules
+  - model: []
+  - hardware: []
+  - engine: vllm
+  - workload: fixed
+  - eval: []
+  - runtime: host
+  - cluster: local
+
+# Each of these, when set, replaces that value on every row of the grid.
+concurrency: null
+request_rate: null
+isl: null
+osl: null
+num_requests: null
+warmup_requests: null
+repeats: null
+prompt_format: null
+
+grid: {}
+recipe: {}
+arms: {}
+server: {args: {}, env: {}}  # the command line's: it wins over every recipe
+weights: {}
+
+load: {}
+loadgen: builtin
+only: {}
+checks_only: false
+
+limits: {}
+search: false
+gpu_hour_price: {}
+verdict:
+  metrics: [output_throughput]
+  margin: 0.01
+
+url: null
+tokenizer: null
+served_model: null
+
+results_dir: null  # results/<experiment>
+simulate: false
+exclusive: false
+retry_failed: false
+timeouts:
+  boot_s: 3600
+  stall_s: 300  # with no token on any stream
+  flush_s: 30
+  drain_s: 120  # for GPUs that someone else's process holds
+  stop_s: 10    # between SIGTERM and SIGKILL

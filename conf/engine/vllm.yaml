@@ -1,0 +1,3 @@
+recipe:
+  release:
+    requirements: [vllm==0.35.0]

@@ -1,0 +1,3 @@
+# Short questions must end by themselves.
+kind: eos
+concurrency: 8

@@ -1,0 +1,6 @@
+# Measures a server that is already running. Starts no Ray.
+url: ???
+api_key: ${oc.env:OPENAI_API_KEY,null}
+
+grid:
+  fixed: {isl: 1024, osl: 256, concurrency: [1, 8, 32]}

@@ -1,0 +1,2 @@
+# This machine's NVIDIA GPU if it has one, and otherwise its CPU.
+defaults: [cpu]

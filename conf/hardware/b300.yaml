@@ -1,0 +1,3 @@
+generation: blackwell
+gpus_per_node: 8
+memory_gb: 268

@@ -1,0 +1,3 @@
+generation: hopper
+gpus_per_node: 8
+memory_gb: 80

@@ -1,0 +1,5 @@
+defaults: [minimax_m3]
+
+checkpoint: nvidia/MiniMax-M3-NVFP4
+precision: nvfp4
+weights_gb: 222  # an estimate: half of mxfp8

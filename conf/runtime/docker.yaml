@@ -1,0 +1,2 @@
+# The recipe's image, in Docker.
+kind: docker

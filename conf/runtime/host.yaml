@@ -1,0 +1,2 @@
+# The engine that is installed beside the runner, or on PATH.
+kind: host

@@ -1,0 +1,193 @@
+"""Reads the command line, and turns each outcome into an exit status."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from sweep import __version__
+from sweep.errors import UsageError, suggest
+
+_USAGE = """\
+python -m sweep +exp=NAME [overrides]           run, or resume
+       python -m sweep plan +exp=NAME [overrides]      show the grid and every command
+       python -m sweep report RESULTS_DIR              write the reports again
+       python -m sweep compare DIR_A DIR_B             compare two finished runs
+       python -m sweep export RESULTS_DIR --format FORMAT --out PATH
+       python -m sweep import-inferencex MASTER_YAML KEY... --out FILE"""
+_OVERRIDES = """\
+overrides:
+  model=NAME  hardware=[b200,b300]  engine=sglang    choose options; several multiply the grid
+  concurrency=[1,8]  isl=  osl=  num_requests=  repeats=    replace a value on every row
+  +only.tp=4                                         keep the points whose columns match
+  +server.args.FLAG=VALUE  +server.env.NAME=VALUE    win over every recipe; =null removes
+  +arms.NAME.args.FLAG=VALUE                         compare with the recipe as it stands
+  results_dir=DIR  retry_failed=true  cluster=rehearsal"""
+
+
+def main(argv: Sequence[str]) -> int:
+    try:
+        command = _COMMANDS.get(argv[0]) if argv else None
+        status = command(argv[1:]) if command else _run(argv)
+        sys.stdout.flush()
+    except UsageError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as in `plan | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return status
+
+
+def _parser(name: str, description: str) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(f"python -m sweep {name}", description=description, allow_abbrev=False)
+
+
+def _with_config(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+    parser.add_argument(
+        "--config-dir", "-cd", type=Path, metavar="DIR", help="your own exp/, model/ and hardware/"
+    )
+    parser.add_argument("--cfg", "-c", choices=["job"], help="print the composed config, and stop")
+    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # it always is
+    parser.add_argument("--multirun", "-m", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_intermixed_args(argv)
+    if arguments.multirun:
+        raise UsageError("--multirun would share no server. Give lists instead: hardware=[b200,b300].")
+    for override in arguments.overrides:
+        if "=" not in override and not override.startswith("~"):
+            hint = suggest(override, _COMMANDS) if override == argv[0] else "Lists take no spaces: key=[a,b]."
+            raise UsageError(f"'{override}' is neither a command nor KEY=VALUE, such as +exp=NAME. {hint}")
+    if arguments.config_dir:
+        arguments.config_dir = arguments.config_dir.expanduser()
+    return arguments
+
+
+def _print_config(arguments: argparse.Namespace) -> int:
+    from sweep.plan.compose import Library
+    from sweep.plan.config import validate
+    from sweep.plan.plan import as_yaml
+
+    library = Library(arguments.config_dir)
+    validate(data := library.compose(arguments.overrides), library)
+    print(as_yaml(data), end="")
+    return 0
+
+
+def _run(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        "python -m sweep",
+        _USAGE,
+        formatter_class=argparse.RawTextHelpFormatter,
+        add_help=False,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--help", "-h", action="store_true", help="show this, with the options of each group")
+    parser.add_argument("--version", action="version", version=__version__)
+    arguments = _with_config(parser, argv)
+    if arguments.help:
+        from sweep.plan.compose import Library
+        from sweep.plan.source import GROUPS
+
+        library = Library(arguments.config_dir)
+        groups = [f"  {group}: {', '.join(library.options(group))}" for group in ("exp", *GROUPS)]
+        print(parser.format_help(), _OVERRIDES, "\nconfig groups:", *groups, sep="\n")
+        return 0
+    if arguments.cfg:
+        return _print_config(arguments)
+    from sweep.plan.plan import make_plan
+
+    plan = make_plan(arguments.overrides, arguments.config_dir)
+    from sweep.cli.run import run_plan
+
+    return run_plan(plan)
+
+
+def _plan(argv: Sequence[str]) -> int:
+    parser = _parser("plan", "Shows the grid, the boots and every command. Needs no Ray, GPU or network.")
+    view = parser.add_mutually_exclusive_group()
+    view.add_argument("--json", action="store_true", help="one JSON object for each point")
+    view.add_argument("--explain", action="store_true", help="say where each flag came from")
+    view.add_argument("--diff", type=Path, metavar="FILE", help="compare with a saved `plan --json`")
+    arguments = _with_config(parser, argv)
+    if arguments.cfg:
+        return _print_config(arguments)
+    from sweep.cli.plan_text import describe
+    from sweep.plan.diff import describe_changes, json_lines
+    from sweep.plan.plan import make_plan
+
+    plan = make_plan(arguments.overrides, arguments.config_dir)
+    for note in plan.notes:
+        print(f"warning: {note}", file=sys.stderr)
+    if arguments.diff:
+        lines = describe_changes(arguments.diff, plan)
+    else:
+        lines = json_lines(plan) if arguments.json else describe(plan, arguments.explain)
+    print("\n".join(lines))
+    return 0
+
+
+def _report(argv: Sequence[str]) -> int:
+    parser = _parser("report", "Writes report.md and report.html again, from the tables alone.")
+    parser.add_argument("results_dir", type=Path)
+    arguments = parser.parse_args(argv)
+    from sweep.report.write import write_reports
+    from sweep.store.results import Results
+
+    print(*write_reports(Results.open(arguments.results_dir)), sep="\n")
+    return 0
+
+
+def _compare(argv: Sequence[str]) -> int:
+    parser = _parser("compare", "Compares two finished runs, and prints Markdown.")
+    parser.add_argument("dir_a", type=Path, help="the baseline")
+    parser.add_argument("dir_b", type=Path)
+    parser.add_argument("--fail-on-regression", action="store_true", help="exit 1 if B is worse")
+    arguments = parser.parse_args(argv)
+    from sweep.report.compare import compare
+    from sweep.store.results import Results
+
+    comparison = compare(Results.open(arguments.dir_a), Results.open(arguments.dir_b))
+    print(comparison.markdown)
+    return int(comparison.regressed and arguments.fail_on_regression)
+
+
+def _export(argv: Sequence[str]) -> int:
+    parser = _parser("export", "Writes a run's points in another format.")
+    parser.add_argument("results_dir", type=Path)
+    parser.add_argument("--format", required=True, choices=["arrow", "csv", "inferencex"])
+    parser.add_argument("--out", required=True, type=Path)
+    arguments = parser.parse_args(argv)
+    from sweep.report.export import export
+    from sweep.store.results import Results
+
+    print(export(Results.open(arguments.results_dir), arguments.format, arguments.out))
+    return 0
+
+
+def _import_inferencex(argv: Sequence[str]) -> int:
+    parser = _parser(
+        "import-inferencex", "Writes an experiment file from entries of an InferenceX master config."
+    )
+    parser.add_argument("master_yaml", type=Path)
+    parser.add_argument("keys", nargs="+", metavar="KEY")
+    parser.add_argument("--out", required=True, type=Path, help="such as my_conf/exp/imported.yaml")
+    parser.add_argument("--force", action="store_true", help="replace the file if it exists")
+    arguments = parser.parse_args(argv)
+    from sweep.plan.inferencex import import_entries
+
+    print(*import_entries(arguments.master_yaml, arguments.keys, arguments.out, arguments.force), sep="\n")
+    return 0
+
+
+_COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
+    "plan": _plan,
+    "report": _report,
+    "compare": _compare,
+    "export": _export,
+    "import-inferencex": _import_inferencex,
+}

@@ -1,0 +1,76 @@
+"""A plan, for people: comments, and commands that can be pasted into a shell."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator
+
+from sweep.plan.labels import count, lengths_label, load_label, server_label
+from sweep.plan.plan import Plan
+from sweep.plan.values import Work
+from sweep.redact import hide_argv
+
+
+def summary(plan: Plan) -> str:
+    searches = sum(point.search is not None for point in plan.points)
+    parts = [count(searches, "search").replace("hs", "hes") if searches else count(len(plan.points), "point")]
+    parts += [count(len(plan.checks), "accuracy check")] if plan.checks else []
+    url = plan.works[0].server.url
+    where = (
+        f"against {url}"
+        if url
+        else f"on {count(len(plan.works), 'server')} ({count(len(plan.works), 'boot')})"
+    )
+    return f"{plan.experiment}: {' and '.join(parts)} {where}" + ", simulated" * plan.config.simulated
+
+
+def describe(plan: Plan, explain: bool) -> Iterator[str]:
+    for number, work in enumerate(plan.works, 1):
+        row = (work.points or work.checks)[0].columns()
+        yield f"# {number}. {server_label(row, len(plan.arms) > 1)}  (server {work.server.id})"
+        yield from (f"#    {line}" for line in _contents(work))
+        if work.server.argv:
+            yield from _explained(work, plan) if explain else [_command(work)]
+        yield ""
+    yield f"# {summary(plan)}"
+
+
+def _contents(work: Work) -> Iterator[str]:
+    loads = defaultdict(list)
+    for point in work.points:
+        row, search = point.columns(), point.search
+        load = f"search c{search.lowest} to c{search.highest}" if search else load_label(row)
+        loads[f"{point.workload} {lengths_label(row)}" if point.isl else point.workload].append(load)
+    yield from (f"{workload}: {', '.join(labels)}" for workload, labels in loads.items())
+    if work.checks:
+        yield "checks: " + ", ".join(
+            f"{check.eval.name} at c{check.eval.concurrency}" for check in work.checks
+        )
+    runtime = work.server.runtime
+    if runtime.image or runtime.requirements:
+        yield f"{runtime.kind}: {runtime.image or ' '.join(hide_argv(runtime.requirements))}"
+
+
+def _command(work: Work) -> str:
+    server = work.server
+    assignments = [f"{name}={shlex.quote(value)}" for name, value in server.shown_env.items()]
+    return " ".join([*assignments, shlex.join(server.shown_argv)])
+
+
+def _explained(work: Work, plan: Plan) -> Iterator[str]:
+    server = work.server
+    origins = plan.origins[server.recipe_id]
+    command, *flags = "\0".join(server.shown_argv).split("\0--")
+    shown = {name: f"{name}={shlex.quote(value)}" for name, value in server.shown_env.items()}
+    shown["command"] = shlex.join(command.split("\0"))
+    for words in (f"--{flag}".split("\0") for flag in flags):
+        shown[words[0] if words[0] in origins else words[0].replace("--no-", "--", 1)] = shlex.join(words)
+    shown |= {name: f"(no {name})" for name, layers in origins.items() if name not in shown and _is_off(name)}
+    shown |= {"image": f"image {server.runtime.image}"} if server.runtime.image else {}
+    for name, text in shown.items():
+        layers = origins.get(name, [])
+        yield f"  {text:<48} <- {', over '.join(reversed(layers))}" if layers else f"  {text}"
+
+
+def _is_off(name: str) -> bool:
+    """Flags and variables that a layer named, but that are not in the command."""
+    return name.startswith("--") or name.isupper()

@@ -1,0 +1,58 @@
+"""Runs a plan to its tables and reports."""
+
+import signal
+import sys
+from types import FrameType
+
+from sweep.cli.closing import closing_lines
+from sweep.cli.plan_text import summary
+from sweep.cli.progress import Progress
+from sweep.cluster.run import preflight, run
+from sweep.plan.plan import Plan
+from sweep.report.write import write_reports
+from sweep.store.directory import CannotSave, ResultsDirectory
+from sweep.store.ledger import Ledger
+from sweep.store.results import Results
+
+
+def run_plan(plan: Plan) -> int:
+    for note in plan.notes:
+        print(f"warning: {note}", file=sys.stderr)
+    stop = _Stop()
+    exams = preflight(plan)
+    try:
+        with ResultsDirectory(plan.results_dir) as directory:
+            ledger = Ledger(plan, directory)
+            with Progress(ledger) as progress:
+                progress.say(summary(plan))
+                try:
+                    run(ledger, exams, progress)
+                except KeyboardInterrupt:
+                    stop.by = stop.by or signal.SIGINT
+            if ledger.begun:
+                ledger.publish(now=True)
+                write_reports(results := Results.open(plan.results_dir))
+                for line in closing_lines(results, ledger.failures()):
+                    print("".join(c if c.isprintable() or c == "\n" else " " for c in line))
+    except CannotSave as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    if stop.by:
+        print("Stopped. What had finished is saved, and the same command resumes.", file=sys.stderr)
+        return 128 + stop.by
+    return int(bool(ledger.failures()))
+
+
+class _Stop:
+    """Makes SIGTERM, which schedulers send, stop a run as cleanly as Ctrl-C does."""
+
+    def __init__(self) -> None:
+        self.by: int | None = None
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it for background jobs
+        signal.signal(signal.SIGTERM, self._on_terminate)
+
+    def _on_terminate(self, number: int, frame: FrameType | None) -> None:
+        repeated, self.by = self.by, number
+        interrupt = signal.getsignal(signal.SIGINT)  # asyncio's own, while a loop runs
+        if callable(interrupt) and not repeated:
+            interrupt(signal.SIGINT, frame)

@@ -1,0 +1,91 @@
+"""One boot, on one node or several, seen from the driver."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from sweep.cluster.fleet import Fleet, on_node
+from sweep.cluster.hosts import Host
+from sweep.cluster.recorder import Recorder
+from sweep.cluster.remote import ServerActor
+from sweep.engines.base import Rendezvous
+from sweep.errors import Failure
+from sweep.serve.bench import Assignment
+from sweep.serve.events import Failed, Logged
+from sweep.serve.node import Slot
+
+_ACTOR_START_S = 60
+
+
+async def attempt(
+    assignment: Assignment, ranks: Sequence[tuple[Host, Slot]], fleet: Fleet, recorder: Recorder
+) -> None:
+    """All ranks start or none does, and the loss of one stops all. Nothing of them is left on return."""
+    actors = [
+        ServerActor.options(  # type: ignore[attr-defined]
+            scheduling_strategy=on_node(host.member.ray_id),
+            num_gpus=min(len(slot.gpu_ids), host.member.ray_gpus),  # so that others on the cluster keep off
+        ).remote()
+        for host, slot in ranks
+    ]
+    claimed = False
+    try:
+        port = await _claim(actors, assignment, ranks, fleet)
+        claimed = True
+        meetings = [Rendezvous(rank, len(ranks), ranks[0][1].address, port + 1) for rank in range(len(ranks))]
+        await _follow(actors, meetings if len(ranks) > 1 else [None], recorder)
+    except Failure as failure:
+        recorder.take(Failed(failure.status, failure.message))
+    except RayTaskError as error:
+        recorder.take(Failed("runner_error", f"The runner itself failed: {error.cause!r}"))
+        recorder.take(Logged(f"\n{error}\n"))
+    except RayError as error:
+        nodes = ", ".join(host.name for host, _ in ranks)
+        recorder.take(Failed("node_lost", f"The actor on {nodes} was lost: {str(error).splitlines()[0]}"))
+    finally:
+        for actor in actors:
+            ray.kill(actor)
+        wait_s = assignment.timeouts.stop_s + 20
+        await asyncio.gather(
+            *(fleet.wait_until_released(host, slot, wait_s) for host, slot in ranks if claimed)
+        )
+
+
+async def _claim(
+    actors: Sequence[Any], assignment: Assignment, ranks: Sequence[tuple[Host, Slot]], fleet: Fleet
+) -> int:
+    """Returns the first rank's port."""
+    wait_s = assignment.timeouts.drain_s + _ACTOR_START_S
+    try:
+        await asyncio.wait_for(asyncio.gather(*(actor.started.remote() for actor in actors)), wait_s)
+    except TimeoutError:
+        raise Failure("gpu_busy", f"Ray had no free GPUs on {ranks[0][0].name} for {wait_s:g} s.") from None
+    server = assignment.work.server
+    claims = await asyncio.gather(
+        *(
+            actor.claim.remote(assignment, slot, fleet.staged(host, server))
+            for actor, (host, slot) in zip(actors, ranks, strict=True)
+        )
+    )
+    for claim in claims:
+        if isinstance(claim, Failure):
+            raise claim
+    return int(claims[0])
+
+
+async def _follow(actors: Sequence[Any], meetings: Sequence[Rendezvous | None], recorder: Recorder) -> None:
+    async def listen(rank: int) -> None:
+        async for reference in actors[rank].run.remote(meetings[rank]):
+            recorder.take(await reference, rank)
+
+    listeners = [asyncio.create_task(listen(rank)) for rank in range(len(actors))]
+    try:
+        ended, _ = await asyncio.wait(listeners, return_when=asyncio.FIRST_COMPLETED)
+        for listener in ended:
+            listener.result()
+    finally:
+        for listener in listeners:
+            listener.cancel()

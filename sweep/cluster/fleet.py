@@ -1,0 +1,128 @@
+"""The cluster's nodes: finds them, stages them, and notices when they come and go."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from sweep.cluster.hosts import Host, Member, hosts_of
+from sweep.cluster.jobs import job_for
+from sweep.cluster.remote import Steward
+from sweep.errors import Failure
+from sweep.plan.plan import Plan
+from sweep.plan.values import Server, Work
+from sweep.serve.node import Slot
+from sweep.serve.staging import Staged, staging_key
+
+
+def on_node(ray_id: str) -> NodeAffinitySchedulingStrategy:
+    """Ray does not pack, so the runner names the node. If that is dead, this fails rather than waits."""
+    return NodeAffinitySchedulingStrategy(ray_id, soft=False)
+
+
+class Fleet:
+    def __init__(self, plan: Plan, say: Callable[[str], None]) -> None:
+        self._plan, self._say = plan, say
+        self._needs = {
+            (staging_key(work.server), work.server.hardware, work.server.gpus): work for work in plan.works
+        }
+        self._names: Counter[str] = Counter()
+        self._stewards: dict[str, Any] = {}
+        self._joining: dict[str, asyncio.Task[None]] = {}
+        self.hosts: dict[str, Host] = {}  # those that are alive and staged, by node id
+
+    async def discover(self) -> list[Host]:
+        found = await asyncio.gather(*map(self._inspect, self._alive().values()))
+        return [host for hosts in found for host in hosts]
+
+    async def stage(self, hosts: Sequence[Host]) -> None:
+        members = {host.member.ray_id for host in hosts}
+        await asyncio.gather(*(self._stage([h for h in hosts if h.member.ray_id == m]) for m in members))
+
+    def refresh(self) -> None:
+        alive = self._alive()
+        for host in [host for host in self.hosts.values() if host.member.ray_id not in alive]:
+            self._say(f"Node {host.name} is gone.")
+            del self.hosts[host.node.id]
+        self._joining = {ray_id: task for ray_id, task in self._joining.items() if not task.done()}
+        for ray_id in alive.keys() - self._stewards.keys() - self._joining.keys():
+            self._joining[ray_id] = asyncio.create_task(self._join(alive[ray_id]))
+
+    @property
+    def is_growing(self) -> bool:
+        return bool(self._joining)
+
+    def staged(self, host: Host, server: Server) -> Staged | Failure | None:
+        return host.member.staged.get(staging_key(server))
+
+    def outcomes(self, work: Work) -> list[Staged | Failure]:
+        """How staging went on each node that could run this server."""
+        key, job = staging_key(work.server), job_for([work], exclusive=False)
+        return [host.member.staged[key] for host in self.hosts.values() if job.can_use(host.node)]
+
+    def unprepared(self, works: Sequence[Work]) -> frozenset[str]:
+        """The nodes on which one of these servers could not be staged."""
+        keys = {staging_key(work.server) for work in works}
+        return frozenset(
+            node_id
+            for node_id, host in self.hosts.items()
+            if not all(isinstance(host.member.staged.get(key), Staged) for key in keys)
+        )
+
+    async def wait_until_released(self, host: Host, slot: Slot, wait_s: float) -> None:
+        if host.node.id in self.hosts:
+            waiting = self._stewards[host.member.ray_id].wait_until_released.remote(slot, wait_s)
+            await asyncio.gather(asyncio.wait_for(waiting, wait_s), return_exceptions=True)
+
+    def _alive(self) -> dict[str, dict[str, Any]]:
+        nodes = ray.nodes()  # type: ignore[no-untyped-call]
+        return {node["NodeID"]: node for node in nodes if node["Alive"]}
+
+    async def _join(self, node: dict[str, Any]) -> None:
+        if hosts := await self._inspect(node):
+            await self._stage(hosts)
+            self._say(f"Node {hosts[0].member.name} has joined.")
+
+    async def _inspect(self, node: dict[str, Any]) -> list[Host]:
+        ray_id, address = node["NodeID"], node["NodeManagerAddress"]
+        options = {"scheduling_strategy": on_node(ray_id), "max_restarts": -1, "max_task_retries": 2}
+        steward = self._stewards[ray_id] = Steward.options(**options).remote()  # type: ignore[attr-defined]
+        try:
+            machine = await steward.inspect.remote()
+        except RayError as error:
+            self._say(f"Node {address} is left out: {str(error).strip().splitlines()[-1]}")
+            return []
+        self._names[machine.hostname] += 1
+        count = self._names[machine.hostname]
+        name = machine.hostname if count == 1 else f"{machine.hostname}#{count}"
+        card = node.get("Labels", {}).get("ray.io/accelerator-type", "")
+        return hosts_of(
+            Member(ray_id, name, address, machine, int(node["Resources"].get("GPU", 0)), card), self._plan
+        )
+
+    async def _stage(self, hosts: Sequence[Host]) -> None:
+        member = hosts[0].member
+        servers = {
+            key: work.server
+            for (key, _, _), work in self._needs.items()
+            if any(job_for([work], exclusive=False).can_use(host.node) for host in hosts)
+        }
+        prefix = f"{member.name}: " if self._plan.config.cluster.kind == "ray" else ""
+        try:
+            async for reference in self._stewards[member.ray_id].stage.remote(list(servers.values())):
+                if isinstance(news := await reference, str):
+                    self._say(prefix + news)
+                    continue
+                member.staged[news[0]] = news[1]
+                if prefix and isinstance(news[1], Failure):
+                    self._say(prefix + news[1].message)
+        except RayError as error:
+            lost = Failure(
+                "node_lost", f"{member.name} was lost while staging: {str(error).splitlines()[-1]}"
+            )
+            member.staged.update(dict.fromkeys(servers.keys() - member.staged.keys(), lost))
+        self.hosts |= {host.node.id: host for host in hosts}

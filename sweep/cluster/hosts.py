@@ -1,0 +1,99 @@
+"""Nodes as the scheduler sees them: real or virtual, with their cards, GPUs and CPUs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from sweep.cluster.placement import Job, Node, share_cpus
+from sweep.errors import Failure, UsageError
+from sweep.plan.plan import Plan
+from sweep.serve.node import Machine, Slot
+from sweep.serve.staging import Staged
+
+_SPARE_FILES = 128
+
+
+@dataclass(frozen=True)
+class Member:
+    """A machine of the Ray cluster."""
+
+    ray_id: str
+    name: str
+    address: str
+    machine: Machine
+    ray_gpus: int = 0
+    ray_card: str = ""
+    staged: dict[str, Staged | Failure] = field(default_factory=dict, compare=False)  # by staging key
+
+
+@dataclass(frozen=True)
+class Host:
+    node: Node
+    name: str
+    member: Member
+    reported: str  # what it calls its card
+    virtual: bool = False
+
+    def slot(self, group: range, gpus: int) -> Slot:
+        """`group` is what the job holds, and its server uses the first `gpus` of them."""
+        machine = self.member.machine
+        real = () if self.virtual else machine.gpus[: self.node.gpus]
+        ids = [gpu.id for gpu in real] or list(map(str, range(self.node.gpus)))
+        near = [set(gpu.near_cpus) for gpu in real] or [set[int]()] * self.node.units
+        cpus = ((), ()) if self.virtual else share_cpus(machine.cpus, near, group)
+        used = tuple(ids[position] for position in group[:gpus])
+        return Slot(self.name, self.node.id, self.member.address, used, *cpus, virtual=self.virtual)
+
+    def __str__(self) -> str:
+        return f"{self.node.gpus} x {self.reported}" if self.node.gpus else "no GPU"
+
+
+def hosts_of(member: Member, plan: Plan) -> list[Host]:
+    config, gpus = plan.config, member.machine.gpus
+    cards = config.hardware.values()
+    if config.simulated and not member.ray_gpus:
+        return _virtual_hosts(member, plan)
+    count = member.ray_gpus or (len(gpus) if config.cluster.kind == "local" else 0)
+    count = min(count, len(gpus) or count) if not config.simulated else count
+    names = [name for name in (gpus[0].name if gpus else "", member.ray_card) if name]
+    aliased = {config.cluster.aliases.get(name) for name in names}
+    own = {card.name for card in cards if card.name in aliased or any(map(card.is_called, names))}
+    own |= {card.name for card in cards if not card.gpus_per_node}
+    node = Node(member.ray_id, frozenset(own), count)
+    return [Host(node, member.name, member, names[0] if names else "an unnamed card", config.simulated)]
+
+
+def _virtual_hosts(member: Member, plan: Plan) -> list[Host]:
+    hosts: list[Host] = []
+    for card in plan.config.hardware.values():
+        widest = max(
+            (work.server.nodes for work in plan.works if work.server.hardware == card.name), default=0
+        )
+        for number in range(max(widest, plan.config.cluster.virtual_nodes)):
+            name = f"virtual-{card.name}-{number}"
+            node = Node(f"{member.ray_id}/{len(hosts)}", frozenset([card.name]), card.gpus_per_node)
+            on_cluster = plan.config.cluster.kind == "ray"
+            hosts.append(Host(node, f"{member.name}/{name}" if on_cluster else name, member, card.name, True))
+    return hosts
+
+
+def require_room(jobs: Sequence[Job], hosts: Sequence[Host], plan: Plan) -> None:
+    """Refuses work that no node could ever take, which would otherwise wait for ever."""
+    shapes = {replace(job, id="", seconds=0) for job in jobs}
+    unmet = [job for job in shapes if sum(job.can_use(host.node) for host in hosts) < job.nodes]
+    if unmet:
+        needs = sorted(
+            {f"{job.gpus} x {job.card}" + f" on each of {job.nodes} nodes" * (job.nodes > 1) for job in unmet}
+        )
+        has = "; ".join(f"{host.name} has {host}" for host in hosts[:8])
+        raise UsageError(
+            f"{plan.experiment} needs GPUs that are not here: {', '.join(needs)}. Found: {has}.\n"
+            "`python -m sweep plan` shows its commands, and cluster=rehearsal runs it without GPUs. "
+            "hardware=NAME picks another card, and cluster=ray another cluster."
+        )
+    streams = max((point.load.concurrency or 0 for point in plan.points), default=0)
+    for host in hosts:
+        if (most := host.member.machine.most_files) < streams + _SPARE_FILES:
+            raise UsageError(
+                f"Concurrency {streams} needs more open files than the hard limit (ulimit -Hn) "
+                f"of {most} on {host.name}."
+            )

@@ -1,0 +1,69 @@
+"""Groups servers into jobs, and guesses how long each takes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from sweep.cluster.placement import Job
+from sweep.plan.search import MOST_PROBES
+from sweep.plan.values import Point, Server, Work
+
+# Guesses. Only their proportions matter: they order the queue and scale the time left.
+_BOOT_S = 300
+_CHECK_S = 300
+_DECODE_STEP_S = 0.008
+_TOKEN_GPU_S = (1 / 6000, 1 / 1500)  # one GPU's time for a token in, and for one out
+
+
+def point_seconds(point: Point) -> float:
+    load = point.load
+    inputs, outputs = (sum(bounds or (1024, 1024)) / 2 for bounds in (load.input_tokens, load.output_tokens))
+    requests = load.num_requests + load.warmup_requests
+    waiting = requests / load.request_rate if load.request_rate else 0
+    waiting = waiting or requests / (load.concurrency or requests) * outputs * _DECODE_STEP_S
+    computing = requests * (inputs * _TOKEN_GPU_S[0] + outputs * _TOKEN_GPU_S[1]) / (point.server.gpus or 1)
+    return (waiting + computing) * (MOST_PROBES / 3 if point.search else 1)
+
+
+def work_seconds(work: Work, booted: bool = False) -> float:
+    return (0 if booted else _BOOT_S) + sum(map(point_seconds, work.points)) + _CHECK_S * len(work.checks)
+
+
+def job_for(works: Sequence[Work], exclusive: bool) -> Job:
+    server = works[0].server
+    return Job(
+        id=server.id,
+        card=str(server.hardware),
+        gpus=(server.gpus or 0) // server.nodes,
+        seconds=sum(map(work_seconds, works)),
+        nodes=server.nodes,
+        exclusive=exclusive,
+    )
+
+
+def take_turns(works: Sequence[Work], arms: Sequence[str]) -> list[list[Work]]:
+    """Servers whose arms are compared share one slot, and their repeats alternate: ABBA."""
+    leader = {work.server.recipe_id: work.server.recipe_id for work in works}
+
+    def find(recipe_id: str) -> str:
+        while leader[recipe_id] != recipe_id:
+            recipe_id = leader[recipe_id]
+        return recipe_id
+
+    first_in_cell: dict[str, Server] = {}
+    for work in works:
+        for point in work.points:
+            other = first_in_cell.setdefault(point.cell_id, work.server)
+            leader[find(work.server.recipe_id)] = find(other.recipe_id)
+    groups = defaultdict(list)
+    for work in works:
+        groups[find(work.server.recipe_id)].append(work)
+
+    def turn(work: Work) -> tuple[int, int]:
+        repeat, arm = work.server.repeat, arms.index((work.points or work.checks)[0].arms[0])
+        return repeat, -arm if repeat % 2 else arm
+
+    jobs = []
+    for group in groups.values():
+        compared = len({work.server.recipe_id for work in group}) > 1
+        jobs += [sorted(group, key=turn)] if compared else [[work] for work in group]
+    return jobs

@@ -1,0 +1,98 @@
+"""Turns one boot's events into saved rows and a log."""
+
+import os
+import secrets
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from sweep.plan.values import Work
+from sweep.redact import scrub, secrets_in
+from sweep.serve.events import Described, Event, Failed, Graded, Logged, Measured, now
+from sweep.store.files import Row
+from sweep.store.ledger import Ledger
+
+
+class Watcher(Protocol):
+    """Whoever shows the run's progress."""
+
+    def say(self, line: str) -> None: ...
+    def resumed(self) -> None: ...
+    def booting(self, boot: Row) -> None: ...
+    def saved(self, row: Row) -> None: ...
+    def ended(self, boot: Row) -> None: ...
+    def refresh(self) -> None: ...
+
+
+class Recorder:
+    def __init__(
+        self,
+        work: Work,
+        origin: Row,
+        ledger: Ledger,
+        watcher: Watcher,
+        was_shared: Callable[[], bool | None] = lambda: None,
+    ) -> None:
+        self._work, self._ledger, self._watcher, self._was_shared = work, ledger, watcher, was_shared
+        server = work.server
+        self._secrets = secrets_in(
+            (*server.argv, "--api-key", server.api_key or ""), {**os.environ, **server.env}
+        )
+        boot_id = f"{server.id}-{secrets.token_hex(3)}"
+        self._origin = origin | {"boot_id": boot_id}
+        arms = (work.points or work.checks)[0].arms
+        self.boot = (
+            server.columns() | self._origin | {"arm": arms[0], "arms": list(arms), "started_at": now()}
+        )
+        self.failure: Failed | None = None
+        self.saved = 0
+        if not server.url:
+            self._origin["log"] = self.boot["log"] = f"logs/{boot_id}.log"
+            ledger.directory.append_log(self._origin["log"], "")
+            watcher.booting(self.boot)
+
+    def take(self, event: Event, rank: int = 0) -> None:
+        match event:
+            case Logged(text) if text:
+                log = self._origin["log"].replace(".log", f".rank{rank}.log" if rank else ".log")
+                self._ledger.directory.append_log(log, scrub(text, self._secrets))
+            case Described(columns) if rank == 0:
+                self.boot |= columns
+                self._origin |= {name: value for name, value in columns.items() if name != "ready_at"}
+            case Measured(row, requests):
+                self._save("points", row | {"node_shared": self._was_shared()}, requests)
+            case Graded(row, answers):
+                self._save("evals", row, answers)
+            case Failed():
+                self.failure = self.failure or event
+
+    def close(self, interrupted: bool = False) -> None:
+        if self._work.server.url:
+            return
+        self.boot |= {
+            "finished_at": now(),
+            "status": "interrupted" if interrupted else "ok",
+        } | self._outcome()
+        self._ledger.record_boot(self.boot)
+        self._watcher.ended(self.boot)
+
+    def fail_the_rest(self) -> list[Row]:
+        rows = self._ledger.fail(self._work, self._origin | self._outcome())
+        for row in rows:
+            self._watcher.saved(row)
+        return rows
+
+    def _outcome(self) -> Row:
+        failure = self.failure
+        return {"status": failure.status, "error": scrub(failure.error, self._secrets)} if failure else {}
+
+    def _save(self, table: str, row: Row, details: Any) -> None:
+        if row.get("error"):  # a server may quote the key that it refused
+            row = row | {"error": scrub(row["error"], self._secrets)}
+        if details is not None and row.get("failed"):
+            errors = [error and scrub(error, self._secrets) for error in details["error"].to_pylist()]
+            details = details.set_column(
+                details.schema.get_field_index("error"), details.field("error"), [errors]
+            )
+        self._watcher.saved(self._ledger.record(table, row | self._origin, details))
+        self.saved += 1
+        self._ledger.publish()

@@ -1,0 +1,85 @@
+"""SGLang."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from sweep.engines.base import Engine, Fetch, Flags, Layout, Rendezvous, Speculation, describe_difference
+
+
+class Sglang(Engine):
+    name = "sglang"
+    command = ("python3", "-m", "sglang.launch_server", "--model-path")
+    aliases: ClassVar = {
+        "model": "model-path",
+        "tp-size": "tp",
+        "tensor-parallel-size": "tp",
+        "ep": "ep-size",
+        "expert-parallel-size": "ep-size",
+        "dp": "dp-size",
+        "data-parallel-size": "dp-size",
+        "pipeline-parallel-size": "pp-size",
+        "speculative-draft-model": "speculative-draft-model-path",
+    }
+    runner_flags = frozenset({"model-path", "host", "port", "nnodes", "node-rank", "dist-init-addr"})
+    layout_flag_names = frozenset(
+        {"tp", "ep-size", "dp-size", "pp-size", "attn-dp-size", "enable-dp-attention"}
+    )
+    context_flag = "context-length"
+    tokenizer_flag = "tokenizer-path"
+    cache_reset_path = "/flush_cache"
+    counters: ClassVar = {
+        "input_tokens": "sglang:prompt_tokens_total",
+        "output_tokens": "sglang:generation_tokens_total",
+        "cached_tokens": "sglang:cached_tokens_total",
+        "preemptions": "sglang:num_retracted_requests_total",
+        "drafts": "sglang:spec_verify_calls_total",
+    }
+
+    def layout_flags(self, layout: Layout) -> Flags:
+        experts = {"ep-size": layout.ep} if layout.ep > 1 else {}
+        attention = {"enable-dp-attention": True, "dp-size": layout.tp} if layout.dp_attention else {}
+        return {"tp": layout.tp} | experts | attention
+
+    def has_prefix_cache(self, flags: Flags) -> bool:
+        return not flags.get("disable-radix-cache")
+
+    def speculation(self, flags: Flags) -> Speculation | None:
+        if not flags.get("speculative-algorithm"):
+            return None
+        return Speculation(
+            int(flags.get("speculative-num-steps", 3)), flags.get("speculative-draft-model-path")
+        )
+
+    def fixed_acceptance(self, length: float) -> tuple[Flags, Mapping[str, str]]:
+        return {}, {
+            "SGLANG_SIMULATE_ACC_LEN": str(length),
+            "SGLANG_SIMULATE_ACC_METHOD": "match-expected",
+            "SGLANG_SIMULATE_ACC_TOKEN_MODE": "real-draft-token",
+        }
+
+    def rank_flags(self, layout: Layout, meeting: Rendezvous) -> Flags:
+        address = f"{meeting.address}:{meeting.port}"
+        return {"nnodes": meeting.nodes, "node-rank": meeting.rank, "dist-init-addr": address}
+
+    def private_env(self, address: str, scratch: str | None) -> dict[str, str]:
+        # By default /health generates a token, which takes a second and moves the server's counters.
+        env = {"SGLANG_HOST_IP": address, "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
+        if scratch:  # torch's TCP store listens on every interface, whatever address it is given
+            env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/rendezvous"
+        return env
+
+    def version(self, fetch: Fetch) -> str | None:
+        return (fetch("/server_info") or {}).get("version")
+
+    def layout_difference(self, planned: Layout, fetch: Fetch, log: str) -> str | None:
+        info = fetch("/server_info") or {}
+        running = {name: info[name] for name in ("tp_size", "ep_size", "pp_size") if name in info}
+        if "dp_size" in info:  # 0.5.23 moves --dp-size into attn_dp_size
+            running["dp_size"] = max(info["dp_size"], info.get("attn_dp_size") or 1)
+        replicas = planned.tp if planned.dp_attention else 1
+        return describe_difference(
+            {"tp_size": planned.tp, "ep_size": planned.ep, "pp_size": 1, "dp_size": replicas}, running
+        )
+
+
+ENGINE = Sglang()

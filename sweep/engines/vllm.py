@@ -1,0 +1,123 @@
+"""vLLM."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from sweep.engines.base import (
+    Engine,
+    Fetch,
+    Flags,
+    Layout,
+    Rendezvous,
+    Speculation,
+    as_mapping,
+    describe_difference,
+)
+
+
+class Vllm(Engine):
+    name = "vllm"
+    command = ("vllm", "serve")
+    aliases: ClassVar = {
+        "tp": "tensor-parallel-size",
+        "dp": "data-parallel-size",
+        "pp": "pipeline-parallel-size",
+        "ep": "enable-expert-parallel",
+    }
+    runner_flags = frozenset({"model", "host", "port", "nnodes", "node-rank", "master-addr", "master-port"})
+    layout_flag_names = frozenset(aliases.values())
+    context_flag = "max-model-len"
+    tokenizer_flag = "tokenizer"
+    cache_reset_path = "/reset_prefix_cache"
+    cache_reset_env: ClassVar = {"VLLM_SERVER_DEV_MODE": "1"}
+    counters: ClassVar = {
+        "input_tokens": "vllm:prompt_tokens_total",
+        "output_tokens": "vllm:generation_tokens_total",
+        "cached_tokens": "vllm:prefix_cache_hits_total",
+        "preemptions": "vllm:num_preemptions_total",
+        "drafts": "vllm:spec_decode_num_drafts_total",
+        "accepted_tokens": "vllm:spec_decode_num_accepted_tokens_total",
+    }
+
+    def canonical(self, name: str, value: Any) -> tuple[str, Any]:
+        name, value = super().canonical(name, value)
+        if name.startswith("no-") and isinstance(value, bool | None):
+            return name.removeprefix("no-"), None if value is None else not value
+        return name, value
+
+    def words(self, name: str, value: Any) -> list[str]:
+        if isinstance(value, bool) and "." in name:
+            return [f"--{name}", str(value).lower()]  # a key of a JSON flag always takes a value
+        return [f"--no-{name}"] if value is False else super().words(name, value)
+
+    def layout_flags(self, layout: Layout) -> Flags:
+        if layout.ep not in (1, layout.tp):
+            raise ValueError(
+                f"vLLM spreads experts over all of a server's GPUs, so ep must be 1 or {layout.tp}"
+            )
+        sizes = {"tensor-parallel-size": layout.tp}
+        if layout.dp_attention:
+            sizes = {"tensor-parallel-size": 1, "data-parallel-size": layout.tp}
+        return sizes | ({"enable-expert-parallel": True} if layout.ep > 1 else {})
+
+    def has_prefix_cache(self, flags: Flags) -> bool:
+        return flags.get("enable-prefix-caching") is not False
+
+    def speculation(self, flags: Flags) -> Speculation | None:
+        config = as_mapping(flags.get("speculative-config")) or {}
+        prefix = "speculative-config."
+        config = config | {
+            name.removeprefix(prefix): flags[name] for name in flags if name.startswith(prefix)
+        }
+        if not config:
+            return None
+        draft_model = config.get("model")
+        return Speculation(
+            int(config.get("num_speculative_tokens", 1)), None if draft_model == "ngram" else draft_model
+        )
+
+    def fixed_acceptance(self, length: float) -> tuple[Flags, Mapping[str, str]]:
+        return {
+            "speculative-config.rejection_sample_method": "synthetic",
+            "speculative-config.synthetic_acceptance_length": length,
+        }, {}
+
+    def rank_flags(self, layout: Layout, meeting: Rendezvous) -> Flags:
+        headless = {"headless": True} if meeting.rank else {}
+        if not layout.dp_attention:
+            return {
+                "nnodes": meeting.nodes,
+                "node-rank": meeting.rank,
+                "master-addr": meeting.address,
+                "master-port": meeting.port,
+            } | headless
+        local = layout.tp // meeting.nodes
+        # On the first node, a start rank would switch vLLM to its hybrid load balancing.
+        start = {"data-parallel-start-rank": meeting.rank * local} if meeting.rank else {}
+        return {
+            "data-parallel-size-local": local,
+            "data-parallel-address": meeting.address,
+            "data-parallel-rpc-port": meeting.port,
+            **start,
+            **headless,
+        }
+
+    def private_env(self, address: str, scratch: str | None) -> dict[str, str]:
+        return {"VLLM_HOST_IP": address, "VLLM_NO_USAGE_STATS": "1"}
+
+    def version(self, fetch: Fetch) -> str | None:
+        return (fetch("/version") or {}).get("version")
+
+    def layout_difference(self, planned: Layout, fetch: Fetch, log: str) -> str | None:
+        # /server_info exists only in dev mode, but every boot logs its config.
+        config = re.search(r"LLM engine .* tensor_parallel_size=(\d+), pipeline_parallel_size=(\d+)", log)
+        if not config:
+            return None
+        return describe_difference(
+            {"tensor_parallel_size": 1 if planned.dp_attention else planned.tp, "pipeline_parallel_size": 1},
+            {"tensor_parallel_size": int(config[1]), "pipeline_parallel_size": int(config[2])},
+        )
+
+
+ENGINE = Vllm()

@@ -1,0 +1,53 @@
+"""This machine's NVIDIA GPUs, through NVML."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import pynvml
+
+
+@dataclass(frozen=True)
+class Gpu:
+    id: str  # as CUDA_VISIBLE_DEVICES names it: an index or a UUID
+    name: str
+    memory_gb: float
+    near_cpus: tuple[int, ...] = ()  # empty where the topology is unknown
+
+
+@cache
+def has_nvml() -> bool:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return False
+    return True
+
+
+def ask(function: str, *args: object) -> Any:
+    """An NVML reading, or None where this card or driver does not give it."""
+    try:
+        return getattr(pynvml, function)(*args) if has_nvml() else None
+    except pynvml.NVMLError:
+        return None
+
+
+def handle_of(gpu_id: str) -> Any:
+    if gpu_id.isdigit():
+        return ask("nvmlDeviceGetHandleByIndex", int(gpu_id))
+    return ask("nvmlDeviceGetHandleByUUID", gpu_id)
+
+
+def visible_gpus(environ: Mapping[str, str] = os.environ) -> list[Gpu]:
+    every = ",".join(map(str, range(ask("nvmlDeviceGetCount") or 0)))
+    ids = [gpu_id.strip() for gpu_id in environ.get("CUDA_VISIBLE_DEVICES", every).split(",")]
+    return [_describe(gpu_id, handle) for gpu_id in ids if gpu_id and (handle := handle_of(gpu_id))]
+
+
+def _describe(gpu_id: str, handle: Any) -> Gpu:
+    memory = ask("nvmlDeviceGetMemoryInfo", handle)
+    masks = ask("nvmlDeviceGetCpuAffinity", handle, (os.cpu_count() or 1) // 64 + 1) or ()
+    near = tuple(64 * word + bit for word, mask in enumerate(masks) for bit in range(64) if mask >> bit & 1)
+    return Gpu(gpu_id, ask("nvmlDeviceGetName", handle), memory.total / 1e9 if memory else 0, near)

@@ -1,0 +1,176 @@
+"""Drives `vllm bench serve` or `sglang.bench_serving` in place of the built-in load generator."""
+
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from sweep.engines import get_engine
+from sweep.errors import Failure
+from sweep.load.builtin import Measurement
+from sweep.load.summary import throughputs
+from sweep.load.target import Target
+from sweep.load.tokenizer import Tokenizer
+from sweep.load.workloads import seed_of
+from sweep.metrics import METRIC_NAMES
+from sweep.plan.values import Load, Point
+from sweep.store.schema import REQUESTS
+
+# (argv, env, folders that it must see) -> the command as a person would type it
+RunInRuntime = Callable[[Sequence[str], Mapping[str, str], Sequence[str]], list[str]]
+Bounds = tuple[int, int]
+
+
+def client_program(loadgen: str) -> tuple[str, ...]:
+    return ("vllm", "bench", "serve") if loadgen == "vllm" else ("python3", "-m", "sglang.bench_serving")
+
+
+class EngineClient:
+    def __init__(self, point: Point, tokenizer: Tokenizer, run: RunInRuntime) -> None:
+        self._point, self._tokenizer, self._run = point, tokenizer, run
+
+    def close(self) -> None:
+        """It holds nothing between steps."""
+
+    def warm_up(self, target: Target) -> None:
+        """The engine's client sends its own warm-ups."""
+
+    def measure(
+        self, target: Target, context: int | None, window: AbstractContextManager[Any]
+    ) -> Measurement:
+        load = self._point.load
+        with tempfile.TemporaryDirectory(prefix="sweep-load-") as folder:
+            result = Path(folder, "result.json")
+            saving = ["--save-result", "--save-detailed", "--result-filename"]
+            saving = saving if load.loadgen == "vllm" else ["--output-details", "--output-file"]
+            key = {"OPENAI_API_KEY": target.api_key} if target.api_key else {}
+            shown = self._run([*self.argv(target), *saving, str(result)], key, [folder])
+            try:
+                reported = json.loads(result.read_bytes())
+            except (OSError, ValueError) as error:
+                raise Failure("client_died", f"{load.loadgen}'s client left no result: {error}") from None
+        requests = _request_table(reported)
+        # The folder is gone, so the stored command saves where it is run.
+        command = [word.replace(f"{folder}/", "") for word in shown if not word.endswith(folder)]
+        return Measurement(
+            _figures(reported, requests, self._point.server.gpus) | {"load_command": command}, requests
+        )
+
+    def argv(self, target: Target) -> list[str]:
+        load = self._point.load
+        assert load.input_tokens and load.output_tokens
+        template = (
+            len(self._tokenizer.encode(self._tokenizer.chat([("user", "")]))) if load.chat_template else 0
+        )
+        inputs = (max(1, load.input_tokens[0] - template), max(1, load.input_tokens[1] - template))
+        flags = {
+            "base-url": target.url,
+            "model": self._tokenizer.name,
+            "served-model-name": target.model,
+            "num-prompts": load.num_requests,
+            "max-concurrency": load.concurrency,
+            "request-rate": load.request_rate,
+            "seed": seed_of(load, self._point.server.repeat) % 2**31,
+            "disable-tqdm": True,
+        }
+        flags |= (_vllm_flags if load.loadgen == "vllm" else _sglang_flags)(load, inputs, load.output_tokens)
+        engine = get_engine(load.loadgen)
+        words = (engine.words(name, value) for name, value in flags.items() if value is not None)
+        return [*client_program(load.loadgen), *(word for flag in words for word in flag)]
+
+
+def _vllm_flags(load: Load, inputs: Bounds, outputs: Bounds) -> dict[str, Any]:
+    """vLLM draws from floor(L(1 - r)) to ceil(L(1 + r)), so L is the middle of the bounds."""
+
+    def middle_and_ratio(low: int, high: int) -> tuple[int, float]:
+        middle, reach = (low + high) // 2, (high - low) // 2
+        return middle, round(max(reach - 0.5, 0) / middle, 8)
+
+    (input_length, input_ratio), (output_length, output_ratio) = (
+        middle_and_ratio(*inputs),
+        middle_and_ratio(*outputs),
+    )
+    ratio = input_ratio if input_ratio == output_ratio else {"input": input_ratio, "output": output_ratio}
+    return {
+        "backend": "openai-chat" if load.chat_template else "openai",
+        "endpoint": "/v1/chat/completions" if load.chat_template else "/v1/completions",
+        "dataset-name": "random",
+        "random-input-len": input_length,
+        "random-output-len": output_length,
+        "random-range-ratio": ratio,
+        "num-warmups": load.warmup_requests,
+        "burstiness": "inf" if load.request_rate and load.arrival == "even" else None,
+        "temperature": 0,
+        "ignore-eos": True,
+        "percentile-metrics": "ttft,tpot,itl,e2el",
+        "metric-percentiles": "90,99,99.9",
+        "goodput": [f"{name.removesuffix('_ms')}:{limit:g}" for name, limit in load.goodput] or None,
+    }
+
+
+def _sglang_flags(load: Load, inputs: Bounds, outputs: Bounds) -> dict[str, Any]:
+    """SGLang draws from int(rL) to L, with one r for both lengths."""
+    ratio = min(1, max((low + 0.5) / high for low, high in (inputs, outputs)))
+    ids = load.prompt_format == "ids"
+    return {
+        "backend": "sglang" if ids else "sglang-oai-chat" if load.chat_template else "sglang-oai",
+        "dataset-name": "random-ids",  # `random` downloads ShareGPT
+        "tokenize-prompt": ids,
+        "random-input-len": inputs[1],
+        "random-output-len": outputs[1],
+        "random-range-ratio": round(ratio, 8),
+        "warmup-requests": load.warmup_requests,
+        "disable-ignore-eos": not load.ignore_eos,
+    }
+
+
+def _request_table(reported: dict[str, Any]) -> pa.Table:
+    """SGLang's client gives no start times, and no latency but the sum of its gaps."""
+    names = ("errors", "input_lens", "output_lens", "ttfts", "itls", "latencies", "start_times")
+    origin = min(filter(None, reported.get("start_times", [])), default=0)
+    records = []
+    for index, details in enumerate(zip_longest(*(reported.get(name, []) for name in names))):
+        error, inputs, outputs, ttft, gaps, latency, start = details
+        record = {"index": index, "start_s": start - origin if start else None}
+        if error or not outputs:
+            record |= {"status": "client_error", "error": (error or "No tokens came.").strip()[-500:]}
+        else:
+            record |= {
+                "status": "ok",
+                "input_tokens": inputs,
+                "output_tokens": outputs,
+                "token_source": "client",
+            }
+            record |= {"ttft_ms": ttft * 1000, "e2el_ms": (latency or ttft + sum(gaps)) * 1000}
+            record["itl_ms"] = [gap * 1000 for gap in gaps]
+        records.append(record)
+    return pa.Table.from_pylist(records, REQUESTS)
+
+
+def _figures(reported: dict[str, Any], requests: pa.Table, gpus: int | None) -> dict[str, Any]:
+    """The client's own figures, under our names."""
+    failures = Counter(status for status in requests["status"].to_pylist() if status != "ok")
+    figures: dict[str, Any] = {"failed": failures.total(), "failures": dict(failures), "over_context": 0}
+    figures["completed"] = len(requests) - failures.total()
+    if not figures["completed"]:
+        return figures
+    renamed = {name.replace("e2e_latency", "e2el"): value for name, value in reported.items()}
+    kept = ("duration", "total_input_tokens", "total_output_tokens", "request_goodput")
+    figures |= {
+        name: renamed.get(name) for name in (*kept, *(name for name in METRIC_NAMES if name.endswith("_ms")))
+    }
+    if not any(requests["itl_ms"].to_pylist()):  # both clients report 0 for what they could not measure
+        figures |= {name: None for name in figures if name.endswith(("_tpot_ms", "_itl_ms"))}
+    if figures["median_tpot_ms"]:
+        figures["output_throughput_per_user"] = 1000 / figures["median_tpot_ms"]
+    return (
+        figures
+        | throughputs(figures, gpus)
+        | {"token_source": "client", "mean_concurrency": reported.get("concurrency")}
+    )

@@ -1,0 +1,163 @@
+"""One request's reply, decoded as it arrives. This is the hot path."""
+
+from array import array
+
+import httptools
+
+from sweep.load.events import (
+    MOST_EVENT_BYTES,
+    Chunk,
+    EventSplitter,
+    EventTooLarge,
+    decode_chunk,
+    error_message,
+)
+
+_GAVE_UP = frozenset({"abort", "aborted", "error", "cancelled", "timeout"})
+_MOST_ERROR_BYTES = 65_536
+_BYTES_A_TOKEN = 4096  # far more than any engine sends
+
+
+class Reply:
+    """Feed it bytes until `done`. The `on_*` methods are called by httptools."""
+
+    __slots__ = (
+        "_budget", "_error_body", "_is_event_stream", "_mid_event", "_now", "_parser", "_saw_done",
+        "_splitter", "begun", "done", "error", "finish_reason", "finished_at", "first_chunk_tokens",
+        "input_tokens", "keep_alive", "max_tokens", "output_tokens", "status", "texts", "times",
+    )  # fmt: skip
+
+    def __init__(self, max_tokens: int) -> None:
+        self.max_tokens = max_tokens
+        self.times = array("d")  # when each chunk that carried tokens arrived
+        self.texts: list[str] = []  # kept only until the server gives a count
+        self.input_tokens: int | None = None
+        self.output_tokens = 0
+        self.first_chunk_tokens: int | None = None
+        self.finish_reason: str | None = None
+        self.finished_at = 0.0
+        self.status = "ok"
+        self.error: str | None = None
+        self.begun = self.done = self.keep_alive = False
+        self._parser = httptools.HttpResponseParser(self)
+        self._splitter = EventSplitter()
+        self._budget = 2 * MOST_EVENT_BYTES + _BYTES_A_TOKEN * max_tokens
+        self._error_body: bytearray | None = None
+        self._is_event_stream = self._mid_event = self._saw_done = False
+        self._now = 0.0
+
+    def feed(self, data: bytes, now: float) -> None:
+        self._now = now
+        self._budget -= len(data)
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self.keep_alive = False
+            self.fail("bad_reply", f"The reply is not valid HTTP: {error}")
+        if self._budget < 0 or len(self.times) > 2 * self.max_tokens + 64:
+            self.fail("endless_stream", f"The stream ran far past the {self.max_tokens} tokens asked for.")
+
+    def closed(self) -> None:
+        """The connection ended, which also ends a reply that was sent with no length."""
+        if self._error_body is not None or self._saw_done:
+            self.on_message_complete()
+        self.fail("cut_off", "The connection closed before the stream ended.")
+        self.keep_alive = False
+
+    def fail(self, status: str, error: str) -> None:
+        if not self.done:
+            self.status, self.error, self.done = status, error, True
+
+    def release(self) -> None:
+        """Breaks the cycle with the parser: the collector is off while a point is timed."""
+        del self._parser
+
+    def on_message_begin(self) -> None:
+        self.begun = True
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if name.lower() == b"content-type":
+            self._is_event_stream = value.lower().startswith(b"text/event-stream")
+
+    def on_headers_complete(self) -> None:
+        if self._parser.get_status_code() != 200 or not self._is_event_stream:
+            self._error_body = bytearray()
+            self._mid_event = True  # keeps on_body off its fast path
+
+    def on_body(self, body: bytes) -> None:
+        # Engines write one whole event at a time, which needs no splitting.
+        if not self._mid_event and body[-2:] == b"\n\n" and body[:6] == b"data: ":
+            try:
+                chunk = decode_chunk(body[6:])
+            except ValueError:
+                pass
+            else:
+                return self._take(chunk, body)
+        if self._error_body is None:
+            return self._split(body)
+        self._error_body += body
+        if len(self._error_body) > _MOST_ERROR_BYTES:
+            self._fail_by_status(self._error_body)
+        return None
+
+    def on_message_complete(self) -> None:
+        if self._error_body is not None:
+            self._fail_by_status(self._error_body)
+        elif self._mid_event:
+            self._split(b"\n\n", at_end=True)
+        if not self._saw_done and self.finish_reason is None:
+            self.fail("cut_off", "The stream ended with no finish reason and no [DONE].")
+        if not self.times:
+            self.fail("no_tokens", "The stream ended with no tokens.")
+        self.done = True
+        self.keep_alive = self._parser.should_keep_alive()
+
+    def _split(self, body: bytes, at_end: bool = False) -> None:
+        try:
+            for data, is_error in self._splitter.feed(body):
+                if is_error:
+                    self.fail("engine_error", error_message(data))
+                elif data == b"[DONE]":
+                    self._saw_done = True
+                else:
+                    self._take(decode_chunk(data), data)
+        except EventTooLarge:
+            self.fail("event_too_large", f"An event is larger than {MOST_EVENT_BYTES >> 20} MiB.")
+        except (ValueError, RecursionError) as error:
+            self.fail("cut_off" if at_end else "bad_reply", f"An event is not a completion chunk: {error}")
+        self._mid_event = self._splitter.mid_event
+
+    def _take(self, chunk: Chunk, raw: bytes) -> None:
+        if chunk.error or chunk.object == "error":
+            return self.fail("engine_error", error_message(raw.removeprefix(b"data: ")))
+        usage, counted = chunk.usage, 0
+        if usage is not None:
+            self.input_tokens = usage.prompt_tokens or self.input_tokens
+            if (total := usage.completion_tokens) and total > self.output_tokens:
+                counted, self.output_tokens = total - self.output_tokens, total
+        if not chunk.choices:
+            return None
+        choice = chunk.choices[0]
+        text = choice.text
+        if (delta := choice.delta) is not None:
+            text = delta.content or delta.reasoning_content or delta.reasoning
+            if delta.tool_calls:
+                text = text or " "
+        # A token can have no text. Only a running count tells it from an empty chunk.
+        if text or (counted and (choice.finish_reason is None or not self.times)):
+            if not self.times:
+                self.first_chunk_tokens = counted or None
+            self.times.append(self._now)
+            if text and not counted:
+                self.texts.append(text)
+        if choice.finish_reason:
+            self.finish_reason, self.finished_at = choice.finish_reason, self._now
+            if choice.finish_reason in _GAVE_UP:
+                self.fail("engine_error", f"The engine gave up: finish_reason is '{choice.finish_reason}'.")
+        return None
+
+    def _fail_by_status(self, body: bytearray) -> None:
+        code, message = self._parser.get_status_code(), error_message(bytes(body))
+        if code == 200:
+            self.fail("not_a_stream", f"The reply is not text/event-stream: {message}")
+        self.fail(f"http_{code}", f"HTTP {code}: {message}")

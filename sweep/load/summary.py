@@ -1,0 +1,99 @@
+"""A point's figures, worked out from its request records alone. docs/results.md gives each formula."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from sweep.metrics import STATISTICS, THROUGHPUTS
+
+Numbers = NDArray[np.floating[Any]]
+
+
+def summarize(
+    requests: pa.Table, gpus: int | None = None, goodput: Iterable[tuple[str, float]] = ()
+) -> dict[str, Any]:
+    """Figures that could not be measured are left out."""
+    statuses = requests["status"].to_pylist()
+    ok = np.array(statuses) == "ok"
+    failures = Counter(status for status in statuses if status not in ("ok", "over_context"))
+    figures: dict[str, Any] = {
+        "completed": int(ok.sum()),
+        "failed": failures.total(),
+        "failures": dict(failures.most_common()),
+        "over_context": statuses.count("over_context"),
+        "reconnects": int(np.nansum(_numbers(requests, "reconnects"))),
+    }
+    if not ok.any():
+        return figures
+
+    names = ("start_s", "send_delay_ms", "ttft_ms", "e2el_ms", "input_tokens", "output_tokens", "max_tokens")
+    start, delay, ttft, e2el, inputs, outputs, asked = (_numbers(requests, name)[ok] for name in names)
+    end = start + e2el / 1000
+    duration = float(end.max() - np.nanmin(_numbers(requests, "start_s")))
+    decoding = e2el - ttft
+    tpot = decoding / np.maximum(outputs - 1, 1)
+    gaps = np.concatenate([chunk.flatten().to_numpy() for chunk in requests["itl_ms"].chunks])
+    sources = set(requests["token_source"].to_pylist()) - {None}
+
+    figures |= {
+        "duration": duration,
+        "total_input_tokens": int(inputs.sum()),
+        "total_output_tokens": int(outputs.sum()),
+        "token_source": sources.pop() if len(sources) == 1 else "mixed",
+        "short_outputs": int((outputs < asked).sum()),
+        "tokens_per_chunk": float(outputs.sum() / (len(gaps) + len(outputs))),
+        "p90_e2e_throughput_per_user": float(1000 / np.percentile(e2el / outputs, 90)),
+        "send_delay_p99_ms": float(np.percentile(delay, 99)),
+    }
+    figures |= throughputs(figures, gpus) | _concurrency(start + delay / 1000, end, duration)
+    for name, values in {"ttft": ttft, "tpot": tpot[outputs > 1], "e2el": e2el, "itl": gaps}.items():
+        figures |= _spread(name, values)
+    if figures.get("median_tpot_ms"):
+        figures["output_throughput_per_user"] = 1000 / figures["median_tpot_ms"]
+
+    later_tokens = outputs - _numbers(requests, "first_chunk_tokens")[ok]
+    if (paced := later_tokens > 0).any():
+        figures["mean_token_pace_ms"] = float((decoding[paced] / later_tokens[paced]).mean())
+    latencies = {"ttft_ms": ttft, "tpot_ms": tpot, "e2el_ms": e2el}
+    if within := [latencies[name] <= limit for name, limit in goodput]:
+        figures["request_goodput"] = float(np.all(within, axis=0).sum() / duration)
+    return figures
+
+
+def throughputs(figures: dict[str, Any], gpus: int | None) -> dict[str, float]:
+    inputs, outputs, duration = (
+        figures["total_input_tokens"],
+        figures["total_output_tokens"],
+        figures["duration"],
+    )
+    rates = dict(
+        zip(THROUGHPUTS, (inputs / duration, outputs / duration, (inputs + outputs) / duration), strict=True)
+    )
+    per_gpu = {f"{name}_per_gpu": rate / gpus for name, rate in rates.items()} if gpus else {}
+    return {"request_throughput": figures["completed"] / duration, **rates, **per_gpu}
+
+
+def _numbers(requests: pa.Table, name: str) -> Numbers:
+    """Null becomes NaN."""
+    return np.array(requests[name].to_pylist(), dtype=float)
+
+
+def _spread(latency: str, values: Numbers) -> dict[str, float]:
+    if not len(values):
+        return {}
+    mean, std = values.mean(dtype=float), values.std()
+    median, *tail = np.percentile(values, [50, 90, 99, 99.9])
+    numbers = zip(STATISTICS, (mean, median, std, *tail), strict=True)
+    return {f"{statistic}_{latency}_ms": float(number) for statistic, number in numbers}
+
+
+def _concurrency(sent: Numbers, end: Numbers, duration: float) -> dict[str, Any]:
+    ended_before = np.searchsorted(np.sort(end), np.sort(sent), side="right")
+    return {
+        "mean_concurrency": float((end - sent).sum() / duration),
+        "max_concurrent_requests": int((np.arange(1, len(sent) + 1) - ended_before).max()),
+    }

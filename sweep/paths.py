@@ -1,0 +1,12 @@
+"""Where the runner keeps things outside a results directory."""
+
+import os
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parent
+# A wheel holds conf/ inside the package; a checkout holds it beside it.
+BUNDLED_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+def cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "inference-sweep"

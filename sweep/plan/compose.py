@@ -1,0 +1,171 @@
+"""The door: a command line goes in, Hydra composes, and plain data comes out."""
+
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from sweep.errors import UsageError, suggest
+from sweep.paths import BUNDLED_CONF
+from sweep.plan.formula import Typed
+from sweep.plan.source import GROUPS, MULTIPLE, Loader, RecipeSource
+from sweep.redact import hide_argv
+
+# Hydra's grammar rejects or alters JSON, `0,1`, `a=b`, `1_0` and accents, so it never sees these values.
+_AS_TYPED = re.compile(
+    r"(server|arms|weights|cluster\.aliases)\..+|url|tokenizer|results_dir|served_model|api_key"
+    r"|load\.file|workload\.[^.]+\.file|eval\.[^.]+\.data|cluster\.address|runtime\.options(\[\])?"
+)
+# Nor these: it takes seconds over a long list.
+_AS_YAML = re.compile(r"concurrency|request_rate|isl|osl|only\.\w+|limits\..+")
+# Keys whose last part is a name of the user's, dots and all.
+_OPEN_ENDED = re.compile(r"((?:server|arms\.[^.]+)\.(?:args|env)|weights|limits|cluster\.aliases)\.(.+)")
+# Under these, Hydra's own rule holds: a new name needs `+`.
+_NAMED = ("grid.", "recipe.", "rules.", "model.", "hardware.", "engine.")
+_WORDS = {"null": None, "true": True, "false": False}
+
+
+@dataclass(frozen=True)
+class Library:
+    """The config files that can be chosen: the bundled ones and the user's."""
+
+    user_dir: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.user_dir is None or self.user_dir.resolve() == BUNDLED_CONF.resolve():
+            return
+        if not self.user_dir.is_dir():
+            raise UsageError(f"--config-dir {self.user_dir} is not a directory.")
+        for bundled in BUNDLED_CONF.rglob("*.yaml"):
+            if (own := self.user_dir / bundled.relative_to(BUNDLED_CONF)).exists():
+                raise UsageError(f"{own} is hidden by a bundled file of the same name. Rename yours.")
+
+    @property
+    def dirs(self) -> list[Path]:
+        return [BUNDLED_CONF, *([self.user_dir.resolve()] if self.user_dir else [])]
+
+    def options(self, group: str) -> list[str]:
+        return sorted({path.stem for folder in self.dirs for path in (folder / group).glob("[!_.]*.yaml")})
+
+    def compose(self, overrides: Sequence[str]) -> dict[str, Any]:
+        for_hydra, direct = _sort_overrides(overrides)
+        config = self._ask_hydra(for_hydra)
+        for path, value in direct:
+            _put(config, path, value)
+        for group in MULTIPLE:
+            if isinstance(config.get(group), dict):
+                self._settle_options(group, config[group], overrides)
+        return config
+
+    def _settle_options(self, group: str, options: dict[str, Any], overrides: Sequence[str]) -> None:
+        """Options that come from no file: an experiment's own, or its changes to one that is not chosen."""
+        keys = [override.lstrip("+").partition("=")[0] for override in overrides]
+        for name, option in list(options.items()):
+            if not isinstance(option, dict) or "name" in option:
+                continue
+            has_file = name in self.options(group)
+            if any(key.startswith(f"{group}.{name}.") for key in keys) and "checkpoint" not in option:
+                unchosen = f"{group}.{name} is set but not chosen: add {group}={name}."
+                raise UsageError(unchosen if has_file else self._no_such_option(f"{group}/{name}"))
+            if has_file or group in keys:
+                del options[name]
+            else:
+                option["name"] = name
+
+    def _ask_hydra(self, overrides: list[str]) -> dict[str, Any]:
+        Plugins.instance().register(RecipeSource)
+        search_path = create_config_search_path(None)
+        for folder in self.dirs:
+            search_path.prepend("sweep", f"recipe://{folder}", SearchPathQuery(provider="schema"))
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                config = ConfigLoaderImpl(search_path).load_configuration("config", overrides, RunMode.RUN)
+            with open_dict(config):
+                del config["hydra"]
+            return OmegaConf.to_container(config, resolve=True)  # type: ignore[return-value]
+        except MissingConfigException as error:
+            raise UsageError(self._no_such_option(error.missing_cfg_file or "")) from None
+        except OverrideParseException as error:
+            shown = hide_argv([error.override])[0]
+            raise UsageError(f"Cannot read the override {shown}. Write key=value or key=[a,b].") from None
+        except (HydraException, OmegaConfBaseException, ValueError) as error:
+            raise UsageError(_first_sentences(error)) from None
+
+    def _no_such_option(self, missing: str) -> str:
+        group, _, name = missing.partition("/")
+        if misnamed := [path for folder in self.dirs if (path := folder / f"{missing}.yml").exists()]:
+            return f"Rename {misnamed[0]} to end in .yaml."
+        kind = "experiment" if group == "exp" else group
+        return f"There is no {kind} '{name}' (no file {missing}.yaml). {suggest(name, self.options(group))}"
+
+
+def _sort_overrides(overrides: Iterable[str]) -> tuple[list[str], list[tuple[list[str], Any]]]:
+    pairs = [(override, *override.lstrip("+").partition("=")) for override in overrides]
+    measures_endpoint = any(key == "url" for _, key, _, _ in pairs)
+    for_hydra, direct = [], []
+    for override, key, equals, value in pairs:
+        if key == "model" and measures_endpoint:
+            key = "served_model"
+        if not equals or key.startswith("~") or key.startswith(_NAMED):
+            for_hydra.append(override)
+        elif _AS_TYPED.fullmatch(key):
+            direct.append((_path(key.removesuffix("[]")), _as_typed(key, value)))
+        elif _AS_YAML.fullmatch(key):
+            direct.append((_path(key), _as_yaml(key, value)))
+        elif key == "exp":
+            for_hydra.append(f"+exp={value}")
+        elif key in GROUPS:
+            for_hydra.append(f"{key}={'[]' if value == 'null' else value}")
+        else:  # the schema refuses unknown keys, with a better message than Hydra's
+            for_hydra.append(f"++{key}={value}")
+    return for_hydra, direct
+
+
+def _path(key: str) -> list[str]:
+    open_ended = _OPEN_ENDED.fullmatch(key)
+    return [*open_ended[1].split("."), open_ended[2]] if open_ended else key.split(".")
+
+
+def _as_typed(key: str, value: str) -> Any:
+    if key.endswith("[]"):
+        return [Typed(word) for word in value.split(",")]
+    if re.fullmatch(r"arms\.[^.]+", key) and value in ("", "{}"):
+        return {}
+    if ".env." in key and value != "null":
+        return Typed(value)
+    return _WORDS.get(value, Typed(value)) if ".args." in key or value == "null" else Typed(value)
+
+
+def _as_yaml(key: str, value: str) -> Any:
+    try:
+        return yaml.load(value, Loader)
+    except yaml.YAMLError:
+        raise UsageError(f"Cannot read the override {key}={value}. Write {key}=1 or {key}=[1,8].") from None
+
+
+def _put(config: dict[str, Any], path: list[str], value: Any) -> None:
+    for key in path[:-1]:
+        if not isinstance(config.get(key), dict):
+            config[key] = {}
+        config = config[key]
+    if value != {} or not config.get(path[-1]):
+        config[path[-1]] = value
+
+
+def _first_sentences(error: BaseException) -> str:
+    """Hydra's message without the lines about its internals."""
+    cause = error if str(error) else error.__cause__
+    lines = [line.strip() for line in str(cause).splitlines()]
+    return " ".join(line for line in lines if line and not line.startswith(("object_type", "reference_type")))

@@ -1,0 +1,221 @@
+"""A whole run's config, validated, and the messages for one that is wrong."""
+
+import re
+from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal, get_args
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, Field, ValidationError, field_validator
+
+from sweep.engines import engine_names
+from sweep.errors import UsageError, suggest
+from sweep.plan.compose import Library
+from sweep.plan.schema import (
+    Amount,
+    Arm,
+    Axes,
+    Count,
+    EvalSettings,
+    GridRow,
+    Hardware,
+    LoadSettings,
+    Model,
+    Option,
+    Positive,
+    Rule,
+    Section,
+    Settings,
+    Several,
+    When,
+    Words,
+    Workload,
+)
+from sweep.plan.values import RuntimeKind
+
+URL_NOT_GIVEN = "???"
+# Any name is allowed for these; the lists only catch near misses.
+_USUAL = {
+    "precision": {"bf16", "fp16", "fp32", "fp8", "mxfp8", "fp4", "mxfp4", "nvfp4", "int8", "int4"},
+    "generation": {"ampere", "ada", "hopper", "blackwell", "cdna3", "cdna4", "cpu"},
+    "vendor": {"nvidia", "amd", "cpu"},
+}
+
+
+class RuntimeSettings(Section):
+    kind: RuntimeKind
+    options: Words = ()
+
+
+class ClusterSettings(Section):
+    kind: Literal["local", "ray", "rehearsal"]
+    address: str = "auto"
+    aliases: dict[str, str] = {}
+    virtual_nodes: Annotated[Positive, Field(le=128)] = 1
+    attempts: Positive = 3
+    wait_s: Amount = 60
+
+
+class TimeoutSettings(Section):
+    boot_s: Amount
+    stall_s: Amount
+    flush_s: Amount
+    drain_s: Amount
+    stop_s: Amount
+
+
+class Verdict(Section):
+    metrics: Several[str]
+    margin: Annotated[float, Field(ge=0, lt=1)]
+
+
+class Config(Axes):
+    experiment: str | None = None
+    notes: tuple[str, ...] = ()
+    model: dict[str, Model] = {}
+    hardware: dict[str, Hardware] = {}
+    engine: dict[str, Option] = {}
+    workload: dict[str, Workload] = {}
+    eval: dict[str, EvalSettings] = {}
+    runtime: RuntimeSettings
+    cluster: ClusterSettings
+
+    grid: dict[str, GridRow | None] = {}
+    recipe: dict[str, Settings] = {}
+    arms: dict[str, Arm] = {}
+    server: Settings = Settings()
+    weights: dict[str, str] = {}
+    rules: dict[str, Rule | None] = {}
+
+    load: LoadSettings = LoadSettings()
+    prompt_format: Literal["text", "ids"] | None = None
+    loadgen: Literal["builtin", "vllm", "sglang"]
+    only: dict[str, Several[Any]] = {}
+    checks_only: bool
+
+    limits: dict[str, Amount] = {}
+    search: bool
+    gpu_hour_price: dict[str, Amount] = {}
+    verdict: Verdict
+
+    url: str | None = None
+    tokenizer: str | None = None
+    served_model: str | None = None
+    api_key: str | None = None
+    gpus: Annotated[Count, Field(ge=0)] | None = None
+
+    results_dir: Annotated[str, Field(min_length=1)] | None = None
+    simulate: bool
+    exclusive: bool
+    retry_failed: bool
+    timeouts: TimeoutSettings
+
+    @property
+    def simulated(self) -> bool:
+        return self.simulate or self.cluster.kind == "rehearsal"
+
+    @property
+    def rows(self) -> dict[str, GridRow]:
+        return {name: row for name, row in self.grid.items() if row is not None}
+
+    @field_validator("url")
+    @classmethod
+    def _base_url(cls, url: str) -> str:
+        if url == URL_NOT_GIVEN:
+            return url
+        parts = urlsplit(url.strip())
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("should look like http://HOST:PORT")
+        if parts.username or parts.query:
+            raise ValueError("should hold no login or query; give a key as api_key=KEY")
+        path = re.sub(r"(/v1((/chat)?/completions)?)?/*$", "", parts.path, count=1)
+        return f"{parts.scheme}://{parts.netloc}{path}"
+
+    @field_validator("api_key")
+    @classmethod
+    def _fits_a_header(cls, key: str) -> str:
+        if not (key.strip().isascii() and key.strip().isprintable()):
+            raise ValueError("should be printable ASCII")
+        return key.strip()
+
+
+def validate(data: Mapping[str, Any], library: Library) -> Config:
+    try:
+        config = Config.model_validate(data)
+    except ValidationError as error:
+        problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise UsageError("\n".join(map(_explain, problems[:3]))) from None
+    for engine in config.engine.values():
+        if engine.name not in engine_names():
+            raise UsageError(f"engine/{engine.name}.yaml has no module in sweep/engines.")
+    _check_conditions(config, library)
+    return config
+
+
+def every_option(library: Library, *groups: str) -> Config:
+    """A config in which all options of these groups are chosen."""
+    choices = [f"{group}=[{','.join(library.options(group))}]" for group in groups]
+    return validate(library.compose(choices), library)
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    location = [part for part in problem["loc"] if isinstance(part, str) and part != "[key]"]
+    key = ".".join(location)
+    if problem["type"] == "extra_forbidden":
+        known = _keys_at(location[:-1])
+        if len(location) == 1 and location[0] in LoadSettings.model_fields:
+            return f"Unknown key '{key}'. Did you mean 'load.{key}'?"
+        return f"Unknown key '{key}'. {suggest(location[-1], [*known, *([] if location[:-1] else ['exp'])])}"
+    if problem["type"] == "missing":
+        return f"{key} is missing."
+    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")
+    if problem["type"] == "too_short":
+        message = "should not be empty"
+    if problem["type"] in ("model_type", "dict_type"):
+        message = "should hold keys and values"
+    shown = isinstance(problem["input"], int | float) or problem["type"] in ("literal_error", "int_parsing")
+    return f"{key}: {message}" + (f" (got {problem['input']})." if shown else ".")
+
+
+def _keys_at(location: list[str]) -> list[str]:
+    kind: Any = Config
+    for part in location:
+        is_section = isinstance(kind, type) and issubclass(kind, BaseModel)
+        kind = kind.model_fields[part].annotation if is_section else get_args(kind)[1]
+        if type(None) in get_args(kind):
+            kind = get_args(kind)[0]
+    return list(kind.model_fields)
+
+
+def _check_conditions(config: Config, library: Library) -> None:
+    """A misspelt condition would never hold, and its flags would silently go missing."""
+    groups = ("model", "hardware", "engine", "workload")
+    known = {group: [*library.options(group), *getattr(config, group)] for group in groups}
+    known |= {"row": list(config.grid), "arm": list(config.arms)}
+    cards = config.hardware.values()
+    in_use = {model.precision for model in config.model.values()}
+    in_use |= {card.generation for card in cards} | {card.vendor for card in cards}
+    for key, when in _conditions(config):
+        for name, values in when.given().items():
+            usual = _USUAL.get(name, set())
+            for value in values:
+                unknown = name in known and value not in known[name]
+                near = (
+                    usual
+                    and value not in usual | in_use
+                    and get_close_matches(value.lower(), usual, cutoff=0.8)
+                )
+                if unknown or near:
+                    hint = suggest(value.lower(), known.get(name, usual))
+                    raise UsageError(f"{key}.when.{name}: there is no {name} '{value}'. {hint}")
+
+
+def _conditions(config: Config) -> Iterator[tuple[str, When]]:
+    sections: dict[str, Mapping[str, Settings | EvalSettings | Rule | None]] = {
+        name: getattr(config, name) for name in ("grid", "recipe", "arms", "eval", "rules")
+    }
+    for group in ("model", "hardware", "engine"):
+        sections |= {f"{group}.{key}.recipe": option.recipe for key, option in getattr(config, group).items()}
+    for prefix, named in sections.items():
+        yield from ((f"{prefix}.{name}", item.when) for name, item in named.items() if item)
+    yield "server", config.server.when

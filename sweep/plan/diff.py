@@ -1,0 +1,100 @@
+"""`plan --json`, and what has changed since a saved one."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from sweep.errors import UsageError
+from sweep.plan.labels import count, lengths_label, load_label, server_label
+from sweep.plan.plan import Plan
+
+Line = dict[str, Any]
+_COLUMNS = ("model", "engine", "image", "requirements", "source", "simulated", "evals")
+_NEEDED = (
+    "point_id",
+    "cell_id",
+    "arms",
+    "repeat",
+    "argv",
+    "env",
+    "load",
+    "isl",
+    "concurrency",
+    "request_rate",
+    *_COLUMNS,
+)
+
+
+def json_lines(plan: Plan) -> Iterator[str]:
+    return (json.dumps(point.columns(), ensure_ascii=False) for point in plan.points)
+
+
+def describe_changes(saved: Path, plan: Plan) -> Iterator[str]:
+    before, after = _by_place(_read(saved)), _by_place([point.columns() for point in plan.points])
+    changed = defaultdict(list)
+    for place in [place for place in after if place in before]:
+        if changes := tuple(_changes(before[place], after[place])):
+            changed[changes].append(after[place])
+    added = [line for place, line in after.items() if place not in before]
+    removed = [line for place, line in before.items() if place not in after]
+    total = sum(map(len, changed.values()))
+    unchanged = len(after) - len(added) - total
+    yield f"{len(added)} added, {len(removed)} removed, {total} changed, {unchanged} unchanged"
+    groups = [
+        ("Added", (), added),
+        ("Removed", (), removed),
+        *(("Changed", *group) for group in changed.items()),
+    ]
+    for title, changes, lines in groups:
+        if lines:
+            yield f"\n{title}: {count(len(lines), 'point')}"
+            yield from (f"  {change}" for change in changes)
+            for line in lines:
+                server = server_label(line, with_arm=len(plan.arms) > 1)
+                yield f"    {server}  {lengths_label(line)} {load_label(line)}"
+
+
+def _read(path: Path) -> list[Line]:
+    lines = []
+    try:
+        for number, text in enumerate(path.read_text(encoding="utf-8-sig").split("\n"), 1):
+            if text.strip():
+                lines.append(line := json.loads(text))
+                if not isinstance(line, dict) or not line.keys() >= set(_NEEDED):
+                    raise UsageError(f"{path}, line {number}, is not from `plan --json`.")
+    except json.JSONDecodeError:
+        raise UsageError(f"{path}, line {number}, is not from `plan --json`.") from None
+    except (OSError, UnicodeDecodeError) as error:
+        raise UsageError(f"Cannot read {path} as UTF-8 text: {error}") from None
+    return lines
+
+
+def _by_place(lines: list[Line]) -> dict[tuple[str, int, str], Line]:
+    return {
+        (line["cell_id"], line["repeat"], arm): line | {"arms": [arm]}
+        for line in lines
+        for arm in line["arms"]
+    }
+
+
+def _changes(before: Line, after: Line) -> Iterator[str]:
+    old, new = _settings(before), _settings(after)
+    for name in old | new:
+        if name not in old:
+            yield f"+ {name} {new[name]}".rstrip()
+        elif name not in new:
+            yield f"- {name} {old[name]}".rstrip()
+        elif old[name] != new[name]:
+            yield f"~ {name} {old[name]} -> {new[name]}"
+
+
+def _settings(line: Line) -> dict[str, str]:
+    command, *flags = "\0".join(line["argv"]).split("\0--")
+    settings = {"command": command}
+    settings |= {f"--{name}": value for name, _, value in (flag.partition("\0") for flag in flags)}
+    settings |= {f"env {name}": value for name, value in line["env"].items()}
+    settings |= {f"load {name}": str(value) for name, value in json.loads(line["load"]).items()}
+    settings |= {name: str(line[name]) for name in _COLUMNS if line[name]}
+    return {name: value.replace("\0", " ") for name, value in settings.items()}

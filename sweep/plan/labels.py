@@ -1,0 +1,26 @@
+"""Short names for rows, in the terminal."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def server_label(row: Mapping[str, Any], with_arm: bool = True) -> str:
+    layout = f"tp{row['tp']}" if row.get("gpus") and row.get("tp") else ""
+    layout += f" ep{row['ep']}" * ((row.get("ep") or 1) > 1) + " dpa" * bool(row.get("dp_attention"))
+    arms = "+".join(row["arms"]) if with_arm else ""
+    repeat = f"#{row['repeat'] + 1}" if row["repeat"] else ""
+    words = (row.get("hardware"), row.get("precision"), row.get("engine"), layout, arms, repeat)
+    return " ".join(filter(None, words)) or "endpoint"
+
+
+def lengths_label(row: Mapping[str, Any]) -> str:
+    return f"{row['isl']}/{row['osl']}" if row["isl"] else str(row["workload"])
+
+
+def load_label(row: Mapping[str, Any]) -> str:
+    rate = f"{row['request_rate']:g}/s" if row["request_rate"] else ""
+    return " ".join(filter(None, [row["concurrency"] and f"c{row['concurrency']}", rate])) or "as traced"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

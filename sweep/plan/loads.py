@@ -1,0 +1,137 @@
+"""The loads of one cell: one for each concurrency and rate."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import product
+from math import ceil
+
+from sweep.engines.base import as_word
+from sweep.errors import UsageError
+from sweep.plan.cells import Cell
+from sweep.plan.config import Config
+from sweep.plan.prompt_files import read_prompt_file
+from sweep.plan.schema import MOST_REQUESTS, LoadSettings
+from sweep.plan.values import Counts, Load, PromptFile, Search
+
+_OPEN_LOOP_SECONDS = 60
+_REHEARSAL_TOKENS = (32, 8)
+_REHEARSAL_REQUESTS = Counts(per_user=2, at_least=8)
+_COUNT_KEYS = {"isl", "osl", "num_requests", "warmup_requests", "requests_per_user", "warmups_per_user"}
+_PROTOCOL_KEYS = set(LoadSettings.model_fields) - _COUNT_KEYS
+
+
+class Loads:
+    def __init__(self, cell: Cell, config: Config) -> None:
+        self.cell, self.config, self.settings = cell, config, cell.load
+        self.file = _file(cell)
+        self.on_trace_clock = self.settings.prompts == "trace" and self.settings.pace == "trace"
+        self.search = self._search() if config.search else None
+        self.warmups = _counts(self.settings.warmup_requests, self.settings.warmups_per_user)
+        self.requests = _counts(self.settings.num_requests, self.settings.requests_per_user)
+        if config.simulated:
+            self.warmups = self.warmups if config.warmup_requests is not None else Counts(at_least=1)
+            self.requests = self.requests if config.num_requests else _REHEARSAL_REQUESTS
+
+    def __iter__(self) -> Iterator[Load]:
+        axes = self.cell.axes
+        concurrencies: tuple[int | None, ...] = axes.concurrency or (None,)
+        if self.search:
+            concurrencies = (self.search.highest,)
+        elif self.on_trace_clock:
+            if self.config.concurrency or axes.request_rate:
+                raise UsageError(
+                    "A trace keeps its own clock. For a concurrency or a rate, add load.pace=closed."
+                )
+            concurrencies = (None,)
+        elif not axes.concurrency and not axes.request_rate:
+            raise UsageError(f"grid.{self.cell.row_name} needs a concurrency or a request_rate.")
+        template = self._template()
+        for concurrency, rate in product(concurrencies, axes.request_rate or (None,)):
+            yield replace(
+                template,
+                concurrency=concurrency,
+                request_rate=rate,
+                num_requests=self._num_requests(concurrency, rate),
+                warmup_requests=self.warmups.at(concurrency or 1),
+            )
+
+    @cached_property
+    def overrides(self) -> tuple[str, ...]:
+        """What gives `+exp=endpoint` these settings."""
+        settings = self.settings.model_dump(include=_PROTOCOL_KEYS, exclude_defaults=True)
+        settings |= {"file": self.file.path} if self.file else {}
+        settings |= {f"goodput.{name}": limit for name, limit in settings.pop("goodput", {}).items()}
+        lengths = (f"isl={self.cell.isl}", f"osl={self.cell.osl}")
+        return (*lengths, *(f"load.{name}={as_word(value)}" for name, value in settings.items()))
+
+    def _num_requests(self, concurrency: int | None, rate: float | None) -> int:
+        count = self.requests.at(concurrency)
+        if self.file:
+            count = min(count or len(self.file.prompts), len(self.file.prompts))
+        elif rate and not count:
+            count = ceil(rate * _OPEN_LOOP_SECONDS)
+        if not 0 < count <= MOST_REQUESTS:
+            raise UsageError(
+                f"{self.cell}: set num_requests or load.requests_per_user to give "
+                f"from 1 to {MOST_REQUESTS:,} requests a point, not {count:,}."
+            )
+        return count
+
+    def _template(self) -> Load:
+        settings, isl, osl = self.settings, self.cell.isl, self.cell.osl
+        if self.config.simulated:
+            isl, osl = min(isl, _REHEARSAL_TOKENS[0]), min(osl, _REHEARSAL_TOKENS[1])
+        inputs, outputs = _bounds(isl, settings.input_bounds), _bounds(osl, settings.output_bounds)
+        shared = int(inputs[0] * settings.shared_prefix_fraction) if not self.file else 0
+        return Load(
+            input_tokens=None if self.file else inputs,
+            output_tokens=None if settings.prompts == "trace" and not self.config.simulated else outputs,
+            num_requests=0,
+            arrival=settings.arrival,
+            trace_speed=settings.speed if self.on_trace_clock else None,
+            api=settings.api,
+            prompt_format=settings.prompt_format,
+            chat_template=settings.chat_template or settings.api == "chat",
+            ignore_eos=settings.ignore_eos,
+            running_usage=settings.running_usage,
+            shared_prefix_tokens=shared,
+            shared_prefixes=settings.shared_prefixes if shared else 1,
+            file=self.file,
+            seed=settings.seed,
+            goodput=tuple(sorted(settings.goodput.items())),
+            max_failed_fraction=settings.max_failed_fraction,
+            max_prompt_error=settings.max_prompt_error,
+            loadgen="builtin" if self.config.simulated else self.config.loadgen,
+            client_processes=settings.client_processes,
+        )
+
+    def _search(self) -> Search:
+        concurrencies = self.cell.axes.concurrency or ()
+        if not self.config.limits:
+            raise UsageError("search=true needs limits, such as limits.p99_ttft_ms=2000.")
+        if len(set(concurrencies)) < 2 or self.cell.axes.request_rate or self.on_trace_clock:
+            raise UsageError(
+                f"grid.{self.cell.row_name}: search=true needs a closed loop and a range to search, "
+                "such as concurrency=1..1024."
+            )
+        return Search(tuple(sorted(self.config.limits.items())), min(concurrencies), max(concurrencies))
+
+
+def _file(cell: Cell) -> PromptFile | None:
+    settings: LoadSettings = cell.load
+    if settings.prompts == "random":
+        if settings.file:
+            raise UsageError("load.file needs workload=prompts or workload=trace.")
+        return None
+    if not settings.file:
+        raise UsageError(f"workload={cell.workload} needs load.file=PATH.")
+    return read_prompt_file(settings.file, "trace" if settings.prompts == "trace" else "prompts")
+
+
+def _counts(exactly: int | None, per_user: int) -> Counts:
+    return Counts(per_user=per_user) if exactly is None else Counts(at_least=exactly)
+
+
+def _bounds(length: int, multiples: tuple[float, float]) -> tuple[int, int]:
+    return max(1, int(length * multiples[0])), max(1, int(length * multiples[1]))

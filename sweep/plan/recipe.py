@@ -1,0 +1,121 @@
+"""Lays scoped settings over one another to give one server's flags, environment and runtime."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from typing import Any
+
+from sweep.engines import get_engine
+from sweep.engines.base import as_mapping
+from sweep.errors import UsageError
+from sweep.plan.cells import Cell
+from sweep.plan.config import Config
+from sweep.plan.formula import Formula, formulas_in
+from sweep.plan.schema import Settings
+
+_OTHER_SETTINGS = set(Settings.model_fields) - {"when", "args", "env"}
+
+
+class Recipe:
+    """A cell's settings, with formulas not yet worked out, and where each came from."""
+
+    def __init__(self, cell: Cell, config: Config) -> None:
+        self.engine = get_engine(cell.engine.name)
+        self.flags: dict[str, Any] = {}
+        self.env: dict[str, Any] = {}
+        self.settings: dict[str, Any] = {}
+        self.origins: dict[str, list[str]] = defaultdict(list)
+        try:
+            layout_flags = self.engine.layout_flags(cell.layout)
+        except ValueError as error:
+            raise UsageError(f"grid.{cell.row_name}: {error}.") from None
+        self.apply("the layout", layout_flags, {})
+        for origin, layer in _layers(cell, config):
+            if layer.when.holds(cell.facts):
+                self._refuse_reserved(origin, layer)
+                self.apply(origin, layer.args, layer.env)
+                for name in _OTHER_SETTINGS & layer.model_fields_set:
+                    self.settings[name] = getattr(layer, name)
+                    self.origins[name].append(origin)
+        if self.engine.has_prefix_cache(self.flags):
+            self.apply("the cache reset between points", {}, self.engine.cache_reset_env)
+
+    def depends_on(self, variable: str) -> bool:
+        return any(variable in formula.text for formula in formulas_in([self.flags, self.env]))
+
+    def with_fixed_acceptance(self, length: float) -> "Recipe":
+        fixed = deepcopy(self)
+        fixed.apply("acceptance_length", *self.engine.fixed_acceptance(length))
+        return fixed
+
+    def apply(self, origin: str, args: Mapping[str, Any], env: Mapping[str, Any]) -> None:
+        for spelling, setting in args.items():
+            name, value = self.engine.canonical(spelling, setting)
+            try:
+                as_mapping(value)
+                name, value = self._within_json_flag(name, value)
+            except ValueError as error:
+                raise UsageError(f"{origin}.args.{spelling} is not valid JSON: {error}.") from None
+            _set(self.flags, name, value)
+            self.origins[f"--{name}"].append(_describe(origin, value))
+        for name, value in env.items():
+            _set(self.env, name, value)
+            self.origins[name].append(_describe(origin, value))
+
+    def _within_json_flag(self, name: str, value: Any) -> tuple[str, Any]:
+        """`speculative-config.method` edits one key of `speculative-config`, where a recipe set that."""
+        flag, *keys = name.split(".")
+        whole = deepcopy(as_mapping(self.flags.get(flag))) if keys else None
+        if whole is None:
+            return name, value
+        inner = whole
+        for key in keys[:-1]:
+            inner[key] = as_mapping(inner.get(key)) or {}
+            inner = inner[key]
+        _set(inner, keys[-1], _as_json(value))
+        return flag, whole
+
+    def _refuse_reserved(self, origin: str, layer: Settings) -> None:
+        for spelling, value in layer.args.items():
+            name, _ = self.engine.canonical(spelling, value)
+            if name in self.engine.runner_flags:
+                raise UsageError(f"{origin}.args.{spelling}: the runner sets --{name} itself.")
+            if name in self.engine.layout_flag_names:
+                raise UsageError(
+                    f"{origin}.args.{spelling}: the layout sets --{name}, so that a row's label is what ran. "
+                    "Change tp, ep or dp_attention in the grid."
+                )
+
+
+def _layers(cell: Cell, config: Config) -> Iterator[tuple[str, Settings]]:
+    """From the weakest to the strongest."""
+    for group, option in (("engine", cell.engine), ("hardware", cell.hardware), ("model", cell.model)):
+        for name, layer in option.recipe.items():
+            yield f"{group}.{option.name}.recipe.{name}", layer
+    for name, layer in config.recipe.items():
+        yield f"recipe.{name}", layer
+    yield f"grid.{cell.row_name}", cell.row.model_copy(update={"when": Settings().when})
+    yield f"arms.{cell.arm_name}", cell.arm
+    yield "server", config.server
+
+
+def _set(values: dict[str, Any], name: str, value: Any) -> None:
+    if value is None:
+        values.pop(name, None)
+    else:
+        values[name] = value
+
+
+def _as_json(value: Any) -> Any:
+    """Inside JSON, a `5` that was kept as written is a number again."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
+
+
+def _describe(origin: str, value: Any) -> str:
+    if isinstance(value, Formula):
+        return f"{origin}, as $({value.text})"
+    return f"{origin}, which removes it" if value is None else origin

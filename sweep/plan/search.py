@@ -1,0 +1,29 @@
+"""Finds the highest concurrency that meets latency limits."""
+
+from collections.abc import Mapping
+from math import sqrt
+from typing import Any
+
+from sweep.plan.values import Search
+
+MOST_PROBES = 12
+_CLOSE_ENOUGH = 1.02
+
+
+def next_probe(search: Search, passed: Mapping[int, bool]) -> int | None:
+    """The next concurrency to try, or None. It depends on the outcomes alone, so a search resumes."""
+    if len(passed) >= MOST_PROBES:
+        return None
+    good = max((level for level, ok in passed.items() if ok), default=None)
+    bad = min((level for level, ok in passed.items() if not ok and level > (good or 0)), default=None)
+    low, high = good or search.lowest, bad or search.highest
+    # Halving on a log scale keeps the error relative, and tries the costly top of the range last.
+    if high > low + 1 and high > low * _CLOSE_ENOUGH:
+        return min(max(round(sqrt(low * high)), low + 1), high - 1)
+    return next((end for end in (low, high) if end not in passed), None)
+
+
+def meets(search: Search, row: Mapping[str, Any]) -> bool:
+    return row["status"] == "ok" and all(
+        row.get(name) is not None and row[name] <= limit for name, limit in search.limits
+    )

@@ -1,0 +1,128 @@
+"""From a recipe and a concurrency to one exact command."""
+
+from pathlib import Path
+from typing import Any
+
+from sweep.engines.base import as_mapping, as_word
+from sweep.errors import UsageError
+from sweep.plan.cells import Cell
+from sweep.plan.config import URL_NOT_GIVEN, Config
+from sweep.plan.formula import work_out
+from sweep.plan.recipe import Recipe
+from sweep.plan.values import Runtime, Server
+
+
+def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Config) -> Server:
+    engine, card, layout = recipe.engine, cell.hardware, cell.layout
+    gpus = layout.tp if card.gpus_per_node else 0
+    variables = {"isl": cell.isl, "osl": cell.osl, "tp": layout.tp, "ep": layout.ep, "gpus": gpus}
+    if concurrency is not None:
+        variables["concurrency"] = concurrency
+    folders = {name: _folder(f"weights.{name}", folder) for name, folder in config.weights.items()}
+
+    def flags_at(draft_tokens: int) -> dict[str, Any]:
+        flags = work_out(recipe.flags, variables | {"draft_tokens": draft_tokens})
+        return {name: _with_folders(name, value, folders) for name, value in flags.items()}
+
+    flags = flags_at(0)
+    try:
+        speculation = engine.speculation(flags)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{cell}: cannot read its speculative decoding flags: {error}.") from None
+    variables["draft_tokens"] = speculation.draft_tokens if speculation else 0
+    if speculation:
+        flags = flags_at(speculation.draft_tokens)
+    env = {name: as_word(value) for name, value in work_out(recipe.env, variables).items()}
+
+    checkpoint = folders.get(cell.model.checkpoint) or _name_or_folder(cell.model.checkpoint)
+    tokenizer = _name_or_folder(config.tokenizer or flags.get(engine.tokenizer_flag) or checkpoint)
+    draft = [speculation.draft_model] if speculation and speculation.draft_model else []
+    words = [word for name, value in flags.items() for word in engine.words(name, value)]
+    return Server(
+        model=cell.model.checkpoint,
+        tokenizer=tokenizer,
+        served_name=_first(flags.get("served-model-name")) or checkpoint,
+        engine=engine.name,
+        precision=cell.model.precision,
+        hardware=card.name,
+        layout=layout,
+        gpus=gpus,
+        nodes=-(-gpus // card.gpus_per_node) if gpus else 1,
+        argv=(*recipe.settings.get("command", engine.command), checkpoint, *words),
+        env=env,
+        runtime=runtime_for(recipe.settings, config),
+        simulated=config.simulated,
+        checkpoints=(checkpoint, *draft),
+        revision=flags.get("revision"),
+        context=engine.context(flags) or cell.model.context,
+        prefix_cache=engine.has_prefix_cache(flags),
+        speculative=speculation is not None,
+        api_key=_first(flags.get("api-key")) or env.get(f"{engine.name.upper()}_API_KEY"),
+    )
+
+
+def endpoint_server(config: Config) -> Server:
+    """A server that is already running, or the stand-in in its place."""
+    if config.simulated:
+        return Server("stand-in", "", "stand-in", engine="vllm", hardware="cpu", gpus=0, simulated=True)
+    if config.url == URL_NOT_GIVEN:
+        raise UsageError("url is missing: add url=http://HOST:PORT.")
+    if config.server.args or config.server.env or len(config.arms) > 0:
+        raise UsageError("With url= no server is started, so server.args, server.env and arms do nothing.")
+    tokenizer = _name_or_folder(config.tokenizer or "")
+    return Server(
+        model=config.served_model or config.tokenizer or "",
+        tokenizer=tokenizer,
+        served_name=config.served_model,
+        gpus=config.gpus,
+        runtime=runtime_for(config.server.given(), config),
+        url=config.url,
+        api_key=config.api_key,
+    )
+
+
+def runtime_for(settings: dict[str, Any], config: Config) -> Runtime:
+    """Keeps only the settings that the chosen runtime uses, so that the others change no id."""
+    kind = config.runtime.kind
+    source = _folder("source", settings["source"]) if "source" in settings else None
+    if kind == "host":
+        return Runtime(source=source)
+    needed = "requirements" if kind == "venv" else "image"
+    if not settings.get(needed):
+        raise UsageError(f"runtime={kind} needs server.{needed}, and no recipe sets it for this server.")
+    if kind == "venv":
+        lists = {
+            name: settings.get(name, ()) for name in ("requirements", "bare_requirements", "skip_packages")
+        }
+        return Runtime(kind, source=source, **lists)
+    mounts = tuple(_mount(mount) for mount in settings.get("mounts", ()))
+    return Runtime(kind, settings["image"], source=source, mounts=mounts, options=config.runtime.options)
+
+
+def _mount(mount: str) -> str:
+    outside, colon, inside = mount.partition(":")
+    outside = _folder("mounts", outside)
+    return f"{outside}:{inside if colon else outside}"
+
+
+def _folder(key: str, path: str) -> str:
+    """Absolute, as the server starts elsewhere. It may exist on the nodes alone."""
+    if not path:
+        raise UsageError(f"{key} should be a folder.")
+    return str(Path(path).expanduser().absolute())
+
+
+def _name_or_folder(name: str) -> str:
+    return _folder(name, name) if name.startswith((".", "~")) or (name and Path(name).exists()) else name
+
+
+def _with_folders(flag: str, value: Any, folders: dict[str, str]) -> Any:
+    if not folders or flag == "served-model-name":
+        return value
+    if (mapping := as_mapping(value)) is not None:
+        return {key: _with_folders(key, item, folders) for key, item in mapping.items()}
+    return folders.get(value, value) if isinstance(value, str) else value
+
+
+def _first(value: Any) -> str | None:
+    return as_word(value[0] if isinstance(value, list) else value) if value else None

@@ -1,0 +1,103 @@
+"""Takes a slot's GPUs and a range of ports for one boot."""
+
+import socket
+import time
+from contextlib import ExitStack
+
+from sweep.errors import Failure
+from sweep.gpus import ask, handle_of
+from sweep.serve.node import Slot
+
+# Above Ray's workers and below the engines' default meeting points. SGLang derives ports up to port + 247.
+_PORTS = range(20_000, 29_400, 256)
+# A desktop or a driver holds a little; NVML lists no processes of other containers.
+_IDLE_MEMORY = 0.15
+
+
+class Claim(ExitStack):
+    """Locks are abstract sockets: they leave no file, and last as long as any process holds them."""
+
+    def __init__(self, slot: Slot, wait_s: float) -> None:
+        super().__init__()
+        self.locks: list[int] = []
+        try:
+            self._wait_for_gpus(slot, wait_s)
+            self.port = self._free_ports()
+        except Failure:
+            self.close()
+            raise
+
+    def _wait_for_gpus(self, slot: Slot, wait_s: float) -> None:
+        deadline = time.monotonic() + wait_s
+        for name in _lock_names(slot):
+            while not self._lock(name):
+                _pause(
+                    deadline, f"After {wait_s:g} s, another sweep's server still holds {name} on {slot.node}."
+                )
+        while not slot.virtual and (occupant := _occupant(slot)):
+            _pause(deadline, f"After {wait_s:g} s, on {slot.node}, {occupant}. It was left running.")
+
+    def _free_ports(self) -> int:
+        for first in _PORTS:
+            if all(map(_is_free, range(first, first + _PORTS.step))) and self._lock(f"ports {first}"):
+                return first
+        raise Failure("port_taken", f"No range of ports from {_PORTS.start} to {_PORTS.stop} is free.")
+
+    def _lock(self, name: str) -> bool:
+        if lock := _bind(name):
+            self.locks.append(self.enter_context(lock).fileno())
+        return lock is not None
+
+
+def wait_until_released(slot: Slot, wait_s: float) -> None:
+    """Returns once the watchdog of the slot's last server has finished, or the time is up."""
+    deadline = time.monotonic() + wait_s
+    while (lock := _bind(_lock_names(slot)[0])) is None and time.monotonic() < deadline:
+        time.sleep(0.05)
+    if lock:
+        lock.close()
+
+
+def _lock_names(slot: Slot) -> list[str]:
+    """Real GPUs are locked against every sweep on the machine; the rest only within a cluster."""
+    if slot.gpu_ids and not slot.virtual:
+        return [f"GPU {gpu_id}" for gpu_id in slot.gpu_ids]
+    return [f"{slot.node_id[-40:]} {gpu_id}" for gpu_id in slot.gpu_ids or ["CPU"]]
+
+
+def _bind(name: str) -> socket.socket | None:
+    lock = socket.socket(socket.AF_UNIX)
+    try:
+        lock.bind(f"\0inference-sweep {name}")
+    except OSError:
+        lock.close()
+        return None
+    return lock
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", port))
+        except OSError:
+            return False
+    return True
+
+
+def _occupant(slot: Slot) -> str | None:
+    for gpu_id in slot.gpu_ids:
+        if (handle := handle_of(gpu_id)) is None:
+            continue
+        if processes := ask("nvmlDeviceGetComputeRunningProcesses", handle):
+            return f"GPU {gpu_id} is still used by process {processes[0].pid}"
+        memory = ask("nvmlDeviceGetMemoryInfo", handle)
+        if memory and memory.used > max(_IDLE_MEMORY * memory.total, 2e9):
+            return f"GPU {gpu_id} still has {memory.used / 1e9:.0f} GB in use"
+    return None
+
+
+def _pause(deadline: float, complaint: str) -> None:
+    if time.monotonic() > deadline:
+        raise Failure("gpu_busy", complaint)
+    time.sleep(0.1)

@@ -1,0 +1,25 @@
+"""Runs an engine's own load generator inside that engine's runtime."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from sweep.errors import Failure
+from sweep.load.engine_clients import RunInRuntime
+from sweep.serve.process import Process
+from sweep.serve.runtimes.base import Installed, Launch
+
+
+def client_runner(installed: Installed, like: Launch, environ: Mapping[str, str]) -> RunInRuntime:
+    def run(argv: Sequence[str], env: Mapping[str, str], folders: Sequence[str]) -> list[str]:
+        name = f"{like.name}-load-{uuid.uuid4().hex[:8]}"
+        launch = replace(like, name=name, argv=argv, env=env, folders=(*like.folders, *folders))
+        command = installed.command(launch, environ)
+        with Process(command, stop_s=2, cpus=like.cpus) as process:
+            while (status := process.exit_status(wait_s=1)) is None:
+                pass
+            if status:
+                raise Failure("client_died", f"{argv[0]} exited with status {status}: {process.cause()}")
+        return list(command.shown)
+
+    return run

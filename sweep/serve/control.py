@@ -1,0 +1,84 @@
+"""Asks a running server about itself, and resets its cache."""
+
+import time
+from typing import Any
+
+import httpx
+
+from sweep.engines import engine_names, get_engine
+from sweep.engines.base import Engine
+from sweep.errors import Failure
+from sweep.load.target import Target
+from sweep.serve.telemetry import read_counters
+
+_TIMEOUT_S = 10
+
+
+class Control:
+    def __init__(self, target: Target, engine: Engine | None) -> None:
+        self.target, self.engine = target, engine
+        self._http = target.client(_TIMEOUT_S)
+
+    def close(self) -> None:
+        self._http.close()
+
+    def healthy(self) -> bool:
+        return self._get("/health") is not None
+
+    def fetch(self, path: str) -> Any:
+        try:
+            return reply.json() if (reply := self._get(path)) else None
+        except ValueError:
+            return None
+
+    def models(self) -> list[dict[str, Any]]:
+        """Raises Failure where nothing answers. A server may well have no /v1/models."""
+        try:
+            reply = self._http.get("/v1/models", timeout=5)
+        except httpx.HTTPError as error:
+            raise Failure("unreachable", f"Cannot reach {self.target.url}: {error or 'no answer'}") from None
+        if reply.status_code in (401, 403):
+            raise Failure(
+                "probe_failed", f"{self.target.url} answered HTTP {reply.status_code}: check api_key."
+            )
+        try:
+            return [dict(model, id=str(model["id"])) for model in reply.json()["data"]]
+        except (ValueError, LookupError, TypeError):
+            return []
+
+    def recognise(self, owner: object) -> None:
+        """Someone else's server names its engine as the owner of its model."""
+        if self.engine is None and owner in engine_names():
+            self.engine = get_engine(str(owner))
+
+    def counters(self) -> dict[str, float]:
+        reply = self._get("/metrics") if self.engine else None
+        try:
+            return read_counters(reply.text, self.engine.counters) if reply and self.engine else {}
+        except ValueError:
+            return {}
+
+    def reset_cache(self, wait_s: float) -> str:
+        """Engines refuse while the last requests are still being cleared away."""
+        assert self.engine
+        deadline, tries = time.monotonic() + wait_s, 0
+        while True:
+            tries += 1
+            try:
+                reply = self._http.post(self.engine.cache_reset_path)
+            except httpx.HTTPError:
+                return "failed"
+            if reply.status_code in (404, 405):
+                return "unsupported"
+            if reply.is_success and '"success":false' not in reply.text.replace(" ", ""):
+                return "ok" if tries == 1 else f"ok after {tries} tries"
+            if time.monotonic() > deadline:
+                return "refused"
+            time.sleep(min(0.1 * tries, 1))
+
+    def _get(self, path: str) -> httpx.Response | None:
+        try:
+            reply = self._http.get(path)
+        except httpx.HTTPError:
+            return None
+        return reply if reply.is_success else None

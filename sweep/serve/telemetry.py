@@ -1,0 +1,97 @@
+"""What the GPUs and the engine's own counters say about a timed window."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from sweep.gpus import ask, handle_of
+
+_SAMPLE_S = 0.1  # NVML updates about this often
+_SHORTEST_S = 0.5  # too few updates below this for an energy figure
+# Power cap, hardware slowdown, and the two thermal and the power-brake slowdowns; not idling.
+_THROTTLED = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
+
+
+class GpuWindow:
+    """Samples the GPUs for as long as it is held."""
+
+    def __init__(self, gpu_ids: Sequence[str]) -> None:
+        self._handles = [handle for gpu_id in gpu_ids if (handle := handle_of(gpu_id))]
+        self._over = threading.Event()
+        self._sampler = threading.Thread(target=self._sample, daemon=True)
+        self._memory: list[int] = []
+        self._throttled: list[bool] = []
+        self._energy_j: float | None = None
+
+    def __enter__(self) -> Self:
+        self._began, self._energy_before = time.monotonic(), self._each("nvmlDeviceGetTotalEnergyConsumption")
+        if self._handles:
+            self._sampler.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._seconds = time.monotonic() - self._began
+        after = self._each("nvmlDeviceGetTotalEnergyConsumption")
+        if after and self._energy_before and self._seconds >= _SHORTEST_S:
+            self._energy_j = (sum(after) - sum(self._energy_before)) / 1000
+        self._over.set()
+        if self._handles:
+            self._sampler.join()
+
+    def figures(self, output_tokens: int | None) -> dict[str, float]:
+        figures = {}
+        if self._memory:
+            figures["peak_gpu_memory_gb"] = max(self._memory) / 1e9
+        if self._throttled:
+            figures["throttled_fraction"] = sum(self._throttled) / len(self._throttled)
+        if self._energy_j:
+            figures |= {"energy_j": self._energy_j, "mean_power_w": self._energy_j / self._seconds}
+            figures |= {"energy_per_output_token_j": self._energy_j / output_tokens} if output_tokens else {}
+        return figures
+
+    def _sample(self) -> None:
+        while not self._over.is_set():
+            self._memory += [memory.used for memory in self._each("nvmlDeviceGetMemoryInfo")]
+            if reasons := self._each("nvmlDeviceGetCurrentClocksEventReasons"):
+                self._throttled.append(any(reason & _THROTTLED for reason in reasons))
+            self._over.wait(_SAMPLE_S)
+
+    def _each(self, function: str) -> list[Any]:
+        """A reading from every GPU, or none: part of a sum would be a wrong figure."""
+        readings = [ask(function, handle) for handle in self._handles]
+        return [] if None in readings else readings
+
+
+def read_counters(exposition: str, names: Mapping[str, str]) -> dict[str, float]:
+    """Sums each counter over its labels. `names` maps ours to the engine's."""
+    from prometheus_client.parser import text_string_to_metric_families
+
+    ours = {theirs: name for name, theirs in names.items()}
+    wanted = "".join(line for line in exposition.splitlines(keepends=True) if line.startswith(tuple(ours)))
+    totals: Counter[str] = Counter()
+    for family in text_string_to_metric_families(wanted):
+        for sample in family.samples:
+            if sample.name in ours:
+                totals[ours[sample.name]] += sample.value  # type: ignore[assignment]
+    return dict(totals)
+
+
+def counter_figures(before: Mapping[str, float], after: Mapping[str, float]) -> dict[str, float]:
+    if "output_tokens" not in before or "output_tokens" not in after:
+        return {}
+    # SGLang leaves a counter out until it first moves.
+    moved = Counter({name: round(value - before.get(name, 0)) for name, value in after.items()})
+    figures: dict[str, float] = {
+        "server_input_tokens": moved["input_tokens"],
+        "server_output_tokens": moved["output_tokens"],
+        "preemptions": moved["preemptions"],
+        "prefix_cache_hit_tokens": moved["cached_tokens"],
+    }
+    if moved["input_tokens"]:
+        figures["prefix_cache_hit_rate"] = moved["cached_tokens"] / moved["input_tokens"]
+    if drafts := moved["drafts"]:
+        accepted = moved["accepted_tokens"] if "accepted_tokens" in after else moved["output_tokens"] - drafts
+        figures["acceptance_length"] = 1 + accepted / drafts
+    return figures

@@ -1,0 +1,150 @@
+"""A results directory, opened for writing by one run at a time."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+import pyarrow as pa
+from filelock import FileLock, Timeout
+
+from sweep.errors import UsageError
+from sweep.store.files import DamagedFile, Row, read_table, rows_of, write_table, write_text
+from sweep.store.journal import append_to_journal, read_journal
+from sweep.store.results import RunInfo
+from sweep.store.schema import BOOTS, EVALS, POINTS
+
+SCHEMAS = {"points": POINTS, "evals": EVALS, "boots": BOOTS}
+_DETAILS = {"points": "requests", "evals": "answers"}
+_SUPERSEDED = "superseded"
+
+
+class CannotSave(Exception):
+    """The disk is full, say. The run stops, and the command exits 1."""
+
+
+class ResultsDirectory(ExitStack):
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.path, self._journal = path, path / "journal.jsonl"
+        self.rows: dict[str, dict[str, Row]] = {table: {} for table in SCHEMAS}  # by row_id, oldest first
+        self.publish_seconds = 0.0
+        try:
+            self._lock()
+            for table, row in read_journal(self._journal):
+                self._remember(table, row)
+            self._recover_from_tables()
+        except BaseException:
+            self.close()
+            raise
+
+    def save(self, table: str, rows: list[Row], details: pa.Table | None = None) -> None:
+        """A row's requests or answers go first, so that no saved row lacks them."""
+        with self._saving():
+            if details is not None:
+                write_table(self._details_path(table, rows[0]), details)
+            append_to_journal(self._journal, table, rows)
+        for row in rows:
+            self._remember(table, row)
+
+    def is_whole(self, table: str, row: Row) -> bool:
+        """Whether the requests or answers behind a row can still be read."""
+        if row.get("completed") is None and row.get("questions") is None:
+            return True
+        paths = [self._details_path(table, row), self._details_path(table, row, _SUPERSEDED)]
+        try:
+            read_table(next(filter(Path.exists, paths), paths[0]))
+        except DamagedFile:
+            return False
+        return True
+
+    def append_log(self, name: str, text: str) -> None:
+        with self._saving():
+            (self.path / name).parent.mkdir(exist_ok=True)
+            with (self.path / name).open("a", encoding="utf-8") as log:
+                log.write(text)
+
+    def save_config(self, config_yaml: str) -> None:
+        with self._saving():
+            self._journal.touch()
+            write_text(self.path / "config.yaml", config_yaml)
+
+    def publish(self, run: RunInfo, points: Sequence[Row], evals: Sequence[Row]) -> None:
+        """Rewrites the tables. Rows that are not current go under superseded/."""
+        began = time.monotonic()
+        with self._saving():
+            self._write("boots.parquet", "boots", self.rows["boots"].values())
+            for table, current in (("evals", evals), ("points", points)):
+                kept = {row["row_id"] for row in current}
+                older = [row for row_id, row in self.rows[table].items() if row_id not in kept]
+                if older or (self.path / _SUPERSEDED / f"{table}.parquet").exists():
+                    self._write(f"{_SUPERSEDED}/{table}.parquet", table, older)
+                self._file_details(table, kept)
+                self._write(f"{table}.parquet", table, current, run)
+        self.publish_seconds = time.monotonic() - began
+
+    def _lock(self) -> None:
+        ours = self._journal.exists() or (self.path / "points.parquet").exists()
+        for name in () if ours else ("config.yaml", "report.md", "report.html", "requests", "answers"):
+            if (self.path / name).exists():
+                raise UsageError(f"{self.path} holds someone else's {name}. Choose another results_dir.")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self.enter_context(FileLock(self.path / ".lock", blocking=False))
+        except Timeout:
+            raise UsageError(
+                f"Another run is writing to {self.path}. Wait, or choose another results_dir."
+            ) from None
+        except OSError as error:
+            raise UsageError(f"Cannot use results_dir {self.path}: {error.strerror}.") from None
+
+    def _recover_from_tables(self) -> None:
+        """The tables and the journal each make good the other's damage."""
+        for table in SCHEMAS:
+            older, current = (
+                self._read(self.path / folder / f"{table}.parquet") for folder in (_SUPERSEDED, "")
+            )
+            if any(row["row_id"] not in self.rows[table] for row in (*older, *current)):
+                newer = list(self.rows[table].values())
+                listed = {row["row_id"] for row in (*older, *current)}
+                self.save(table, [*older, *current, *(row for row in newer if row["row_id"] not in listed)])
+
+    def _read(self, path: Path) -> list[Row]:
+        try:
+            return rows_of(read_table(path)) if path.exists() else []
+        except DamagedFile:
+            with self._saving():
+                path.replace(path.with_suffix(f".damaged-{int(time.time())}"))
+            return []
+
+    def _remember(self, table: str, row: Row) -> None:
+        self.rows[table].pop(row["row_id"], None)
+        self.rows[table][row["row_id"]] = row
+
+    def _write(self, name: str, table: str, rows: Iterable[Row], run: RunInfo | None = None) -> None:
+        write_table(
+            self.path / name, pa.Table.from_pylist(list(rows), SCHEMAS[table]), asdict(run) if run else None
+        )
+
+    def _file_details(self, table: str, current: set[str]) -> None:
+        """Keeps requests/ to the current rows, so that it can be read as one table."""
+        here, aside = self.path / _DETAILS[table], self.path / _SUPERSEDED / _DETAILS[table]
+        moves = [(path, aside) for path in here.glob("[!.]*.parquet") if path.stem not in current]
+        moves += [(path, here) for path in aside.glob("[!.]*.parquet") if path.stem in current]
+        for path, folder in moves:
+            folder.mkdir(parents=True, exist_ok=True)
+            path.replace(folder / path.name)
+
+    def _details_path(self, table: str, row: Row, folder: str = "") -> Path:
+        return self.path / folder / _DETAILS[table] / f"{row['row_id']}.parquet"
+
+    @contextmanager
+    def _saving(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CannotSave(
+                f"Cannot write to {self.path}: {error.strerror or error}. "
+                "Earlier rows are intact, and the same command resumes."
+            ) from None
