@@ -1,5 +1,6 @@
 """Writes an experiment file from entries of an InferenceX master config."""
 
+import io
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -146,15 +147,24 @@ class _Experiment:
             {"recipe": recipe},
         ]
         text = [f"# Imported from InferenceX: {' '.join(', '.join(e.key for e in self._entries).split())}\n"]
-        text += [_dump(section, flow=None) for section in sections if section]
+        text += [_dump(section) for section in sections if section]
         text.append("grid:  # 1..64 doubles: 1, 2, 4, ... 64")
         for name, row in self.rows.items():
             when = {axis: own for axis, own in self._places[name].items() if len(self._options(axis)) > 1}
-            text.append(f"  {name}: {_dump(({'when': when} if when else {}) | row, flow=True).strip()}")
+            text.append(
+                f"  {name}: {_dump(({'when': when} if when else {}) | row, on_one_line=True).strip()}"
+            )
         return "\n".join(text).replace("${", "\\${") + "\n"
 
 
-def _dump(content: dict[str, Any], flow: bool | None) -> str:
-    return yaml.safe_dump(
-        content, sort_keys=False, default_flow_style=flow, allow_unicode=True, width=1000 if flow else 100
-    )
+def _dump(content: dict[str, Any], on_one_line: bool = False) -> str:
+    """Conditions and lists of names go on one line, and flags one to a line, as in the bundled files."""
+    root = yaml.SafeDumper(io.StringIO(), sort_keys=False).represent_data(content)
+    pending = [("when" if on_one_line else "", root)]
+    while pending:
+        key, node = pending.pop()
+        if isinstance(node, yaml.CollectionNode):
+            is_list = isinstance(node, yaml.SequenceNode)
+            node.flow_style = key == "when" or (is_list and key not in ("defaults", "notes"))
+            pending += [] if is_list else [(name.value, value) for name, value in node.value]
+    return str(yaml.serialize(root, allow_unicode=True, width=1000))

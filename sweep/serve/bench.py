@@ -124,7 +124,9 @@ class Bench(ExitStack):
         reset = control.reset_cache(self._assignment.timeouts.flush_s) if point.server.prefix_cache else None
         before, window, started = control.counters(), GpuWindow(subject.metered_gpus), now()
         measurement = prepared.measure(target, subject.context, window)
-        figures = measurement.figures | {"started_at": started, "finished_at": now(), "cache_reset": reset}
+        figures: dict[str, Any] = dict(
+            measurement.figures, started_at=started, finished_at=now(), cache_reset=reset
+        )
         if isinstance(prepared, PreparedLoad):  # an engine's client also warms up inside this window
             figures |= counter_figures(before, control.counters())
             figures |= window.figures(figures.get("total_output_tokens"))
