@@ -40,6 +40,12 @@ def handle_of(gpu_id: str) -> Any:
     return ask("nvmlDeviceGetHandleByUUID", gpu_id)
 
 
+def uuid_of(gpu_id: str) -> str:
+    """An index holds only within one Slurm job's cgroup. Without NVML, the id is returned as it is."""
+    handle = handle_of(gpu_id)
+    return str((handle and ask("nvmlDeviceGetUUID", handle)) or gpu_id)
+
+
 def visible_gpus(environ: Mapping[str, str] = os.environ) -> list[Gpu]:
     every = ",".join(map(str, range(ask("nvmlDeviceGetCount") or 0)))
     ids = [gpu_id.strip() for gpu_id in environ.get("CUDA_VISIBLE_DEVICES", every).split(",")]

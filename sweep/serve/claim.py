@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack
 
 from sweep.errors import Failure
-from sweep.gpus import ask, handle_of
+from sweep.gpus import ask, handle_of, uuid_of
 from sweep.serve.node import Slot
 
 # Above Ray's workers and below the engines' default meeting points. SGLang derives ports up to port + 247.
@@ -61,7 +61,7 @@ def wait_until_released(slot: Slot, wait_s: float) -> None:
 def _lock_names(slot: Slot) -> list[str]:
     """Real GPUs are locked against every sweep on the machine; the rest only within a cluster."""
     if slot.gpu_ids and not slot.virtual:
-        return [f"GPU {gpu_id}" for gpu_id in slot.gpu_ids]
+        return [f"GPU {uuid_of(gpu_id)}" for gpu_id in slot.gpu_ids]
     return [f"{slot.node_id[-40:]} {gpu_id}" for gpu_id in slot.gpu_ids or ["CPU"]]
 
 
