@@ -99,8 +99,11 @@ class Ledger:
         return points + [self.record("evals", check.columns() | outcome) for check in checks]
 
     def forget(self, rows: Iterable[Row]) -> None:
+        """Puts these failures down to their node, so that neither this run nor a later one keeps them."""
         for row in rows:
-            self.done.pop(row.get("point_id") or row["check_id"], None)
+            table = "points" if "point_id" in row else "evals"
+            self.directory.save(table, [row | {"status": "node_lost"}])
+            self.done.pop(row[_KEYS[table]], None)
 
     def failures(self) -> list[Row]:
         """A probe that overloads a server is a finding, so long as a lighter one worked."""
