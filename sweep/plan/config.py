@@ -33,7 +33,7 @@ from sweep.plan.schema import (
 )
 from sweep.plan.values import RuntimeKind
 
-URL_NOT_GIVEN = "???"
+URL_NOT_GIVEN = "required"
 # Any name is allowed for these; the lists only catch near misses.
 _USUAL = {
     "precision": {"bf16", "fp16", "fp32", "fp8", "mxfp8", "fp4", "mxfp4", "nvfp4", "int8", "int4"},
@@ -52,6 +52,7 @@ class ClusterSettings(Section):
     address: str = "auto"
     aliases: dict[str, str] = {}
     virtual_nodes: Annotated[Positive, Field(le=128)] = 1
+    nodes: Positive = 1
     attempts: Positive = 3
     wait_s: Amount = 60
 
