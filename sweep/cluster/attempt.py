@@ -14,10 +14,12 @@ from sweep.cluster.remote import ServerActor
 from sweep.engines.base import Rendezvous
 from sweep.errors import Failure
 from sweep.serve.bench import Assignment
-from sweep.serve.events import Failed, Logged
+from sweep.serve.events import Event, Failed, Graded, Logged, Measured
 from sweep.serve.node import Slot
 
 _ACTOR_START_S = 60
+_DEATHS = ("server_died", "boot_failed", "rank_died")
+_SECOND_THOUGHTS_S = 1
 
 
 async def attempt(
@@ -31,20 +33,21 @@ async def attempt(
         ).remote()
         for host, slot in ranks
     ]
+    hosts = [host for host, _ in ranks]
     claimed = False
     try:
         port = await _claim(actors, assignment, ranks, fleet)
         claimed = True
         meetings = [Rendezvous(rank, len(ranks), ranks[0][1].address, port + 1) for rank in range(len(ranks))]
-        await _follow(actors, meetings if len(ranks) > 1 else [None], recorder)
+        await _follow(actors, meetings if len(ranks) > 1 else [None], hosts, fleet, recorder)
     except Failure as failure:
         recorder.take(Failed(failure.status, failure.message))
     except RayTaskError as error:
         recorder.take(Failed("runner_error", f"The runner itself failed: {error.cause!r}"))
         recorder.take(Logged(f"\n{error}\n"))
     except RayError as error:
-        nodes = ", ".join(host.name for host, _ in ranks)
-        recorder.take(Failed("node_lost", f"The actor on {nodes} was lost: {str(error).splitlines()[0]}"))
+        cause = str(error).splitlines()[0]
+        recorder.take(Failed("node_lost", f"The actor on {_names(hosts)} was lost: {cause}"))
     finally:
         for actor in actors:
             ray.kill(actor)
@@ -76,10 +79,19 @@ async def _claim(
     return int(claims[0])
 
 
-async def _follow(actors: Sequence[Any], meetings: Sequence[Rendezvous | None], recorder: Recorder) -> None:
+async def _follow(
+    actors: Sequence[Any],
+    meetings: Sequence[Rendezvous | None],
+    hosts: Sequence[Host],
+    fleet: Fleet,
+    recorder: Recorder,
+) -> None:
     async def listen(rank: int) -> None:
         async for reference in actors[rank].run.remote(meetings[rank]):
-            recorder.take(await reference, rank)
+            event = await reference
+            if _status(event) in _DEATHS:
+                await _rule_out_a_shutdown(hosts, fleet)
+            recorder.take(event, rank)
 
     listeners = [asyncio.create_task(listen(rank)) for rank in range(len(actors))]
     try:
@@ -89,3 +101,20 @@ async def _follow(actors: Sequence[Any], meetings: Sequence[Rendezvous | None], 
     finally:
         for listener in listeners:
             listener.cancel()
+
+
+async def _rule_out_a_shutdown(hosts: Sequence[Host], fleet: Fleet) -> None:
+    """When a job or a node is ended, its server may be the first to go. The recipe is not to blame."""
+    await asyncio.sleep(_SECOND_THOUGHTS_S)
+    if lost := await fleet.lost(hosts):
+        raise Failure("node_lost", f"{_names(lost)} went down, and the server with it.")
+
+
+def _status(event: Event) -> str | None:
+    if isinstance(event, Measured | Graded):
+        return str(event.row["status"])
+    return event.status if isinstance(event, Failed) else None
+
+
+def _names(hosts: Sequence[Host]) -> str:
+    return ", ".join(host.name for host in hosts)

@@ -1,75 +1,94 @@
-"""Starts a private Ray, or joins a cluster."""
+"""Starts a private Ray, or joins a cluster. Ray is imported only once its settings are in place."""
 
 import logging
 import os
 import secrets
+import shutil
 import signal
-import site
-import tempfile
+import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
+from sweep.cluster import ray_settings
 from sweep.errors import UsageError
 from sweep.plan.config import ClusterSettings
 
-REAL_HOME = "SWEEP_REAL_HOME"
-
-# Ray reads these as it is imported.
-_QUIET = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or else, under `uv run`, it uploads the working directory
-}
-_PRIVATE = {
-    # Despite its name, this keeps Ray on loopback. Otherwise it picks its address by way of public DNS.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_memory_monitor_refresh_ms": "0",  # it would count an engine's memory, and kill our actor for it
-}
-_OBJECT_STORE_BYTES = 512 * 2**20
+_SILENT: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+_CONNECT_S = 5
 
 
 @contextmanager
 def connected(cluster: ClusterSettings) -> Iterator[None]:
-    private = cluster.kind != "ray"
-    os.environ.update(_QUIET | (_PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)} if private else {}))
-    import ray
-
+    os.environ.update(ray_settings.QUIET | ray_settings.NO_ADDRESS_PROBE)
     terminate = signal.getsignal(signal.SIGTERM)
     with ExitStack() as stack:
-        stack.callback(ray.shutdown)
-        common: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
-        if private:
-            with _borrowed_home(stack):
-                # No GPUs: the runner hands them out itself, and nobody else can join.
-                ray.init(
-                    address="local",
-                    num_cpus=min(os.cpu_count() or 1, 4),
-                    num_gpus=0,
-                    include_dashboard=False,
-                    object_store_memory=_OBJECT_STORE_BYTES,
-                    **common,
-                )
+        if cluster.kind == "ray":
+            _join(_find(cluster.address), stack)
         else:
-            try:
-                ray.init(address=cluster.address, **common)
-            except (ConnectionError, ray.exceptions.RayError) as error:
-                raise UsageError(
-                    f"Cannot join the Ray cluster at cluster.address={cluster.address}: {error}"
-                ) from None
+            _start(stack)
         signal.signal(signal.SIGTERM, terminate)  # Ray put its own in place
         yield
 
 
-@contextmanager
-def _borrowed_home(stack: ExitStack) -> Iterator[None]:
-    """Ray's head asks cloud metadata servers where it is, unless its home holds a bootstrap config."""
-    home = stack.enter_context(tempfile.TemporaryDirectory(prefix="sweep-ray-"))
-    Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    real = str(Path.home())
-    os.environ.update({REAL_HOME: real, "HOME": home, "PYTHONUSERBASE": site.getuserbase()})
+def knock(address: str) -> None:
+    """Raises OSError unless something listens at HOST:PORT."""
+    parts = urlsplit(f"//{address}")
+    if not (parts.hostname and parts.port):
+        raise ValueError("it should look like HOST:PORT")
+    socket.create_connection((parts.hostname, parts.port), _CONNECT_S).close()
+
+
+def _start(stack: ExitStack) -> None:
+    folder = ray_settings.private_folder()
+    stack.callback(shutil.rmtree, folder, ignore_errors=True)
+    os.environ.pop("RAY_ADDRESS", None)
+    os.environ.update(ray_settings.node_settings(folder), RAY_AUTH_TOKEN=secrets.token_hex(32))
     try:
-        yield
+        import ray
+
+        stack.callback(ray.shutdown)
+        ray.init(
+            address="local",
+            num_cpus=ray_settings.CPUS,
+            num_gpus=0,  # the runner hands them out itself, and nobody else can join
+            include_dashboard=False,
+            object_store_memory=ray_settings.OBJECT_STORE_BYTES,
+            _temp_dir=folder,
+            **_SILENT,
+        )
     finally:
-        os.environ["HOME"] = real
+        os.environ["HOME"] = os.environ[ray_settings.REAL_HOME]
+
+
+def _find(address: str) -> str:
+    """Ray's own search would take any Ray on the machine, and try a dead one for minutes."""
+    if address == "auto":
+        folder = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
+        note = Path(folder, "ray/ray_current_cluster")  # `ray start` writes it
+        address = os.environ.get("RAY_ADDRESS") or (note.read_text().strip() if note.exists() else "")
+    if not address:
+        raise UsageError(
+            "cluster=ray found no Ray cluster on this machine. Name one with cluster.address=HOST:PORT, "
+            "or start one with a file of launch/ (docs/cluster.md)."
+        )
+    try:
+        knock(address)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot reach a Ray cluster at {address}: {error}.") from None
+    return address
+
+
+def _join(address: str, stack: ExitStack) -> None:
+    import ray
+
+    stack.callback(ray.shutdown)
+    try:
+        ray.init(address=address, **_SILENT)
+    except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
+        raise UsageError(
+            f"Cannot join the Ray cluster at {address}: {str(error).strip() or 'no answer.'}\n"
+            "The sweep must run on one of its nodes, with its token and its versions of Ray and Python."
+        ) from None

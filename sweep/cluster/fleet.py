@@ -1,6 +1,7 @@
 """The cluster's nodes: finds them, stages them, and notices when they come and go."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -36,6 +37,13 @@ class Fleet:
         self.hosts: dict[str, Host] = {}  # those that are alive and staged, by node id
 
     async def discover(self) -> list[Host]:
+        cluster = self._plan.config.cluster
+        deadline = time.monotonic() + cluster.wait_s
+        while (count := len(self._alive())) < cluster.nodes:
+            if time.monotonic() > deadline:
+                self._say(f"Going on with {count} of {cluster.nodes} nodes. The others may still join.")
+                break
+            await asyncio.sleep(0.2)
         found = await asyncio.gather(*map(self._inspect, self._alive().values()))
         return [host for hosts in found for host in hosts]
 
@@ -73,6 +81,13 @@ class Fleet:
             if not all(isinstance(host.member.staged.get(key), Staged) for key in keys)
         )
 
+    async def lost(self, hosts: Sequence[Host]) -> list[Host]:
+        """Asks the nodes themselves, as Ray goes on listing a dead one for some seconds."""
+        calls = (self._stewards[host.member.ray_id].answer.remote() for host in hosts)
+        answers = await asyncio.gather(*calls, return_exceptions=True)
+        self.refresh()
+        return [host for host, error in zip(hosts, answers, strict=True) if error]
+
     async def wait_until_released(self, host: Host, slot: Slot, wait_s: float) -> None:
         if host.node.id in self.hosts:
             waiting = self._stewards[host.member.ray_id].wait_until_released.remote(slot, wait_s)
@@ -89,8 +104,8 @@ class Fleet:
 
     async def _inspect(self, node: dict[str, Any]) -> list[Host]:
         ray_id, address = node["NodeID"], node["NodeManagerAddress"]
-        options = {"scheduling_strategy": on_node(ray_id), "max_restarts": -1, "max_task_retries": 2}
-        steward = self._stewards[ray_id] = Steward.options(**options).remote()  # type: ignore[attr-defined]
+        steward = Steward.options(scheduling_strategy=on_node(ray_id)).remote()  # type: ignore[attr-defined]
+        self._stewards[ray_id] = steward
         try:
             machine = await steward.inspect.remote()
         except RayError as error:

@@ -40,8 +40,11 @@ class Placement:
 
 
 def longest_first(jobs: Iterable[Job]) -> list[Job]:
-    """Wide jobs go before narrow ones, which can fill whatever gaps are left at the end."""
-    return sorted(jobs, key=lambda job: (-job.gpus * job.nodes, -job.seconds))
+    """Wide jobs go before narrow ones, which can fill whatever gaps are left at the end.
+
+    Jobs with fewer nodes to choose from go before all others.
+    """
+    return sorted(jobs, key=lambda job: (not job.avoid, -job.gpus * job.nodes, -job.seconds))
 
 
 def place(queue: Iterable[Job], nodes: Iterable[Node], busy: Mapping[str, Set[int]]) -> list[Placement]:

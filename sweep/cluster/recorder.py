@@ -31,8 +31,10 @@ class Recorder:
         ledger: Ledger,
         watcher: Watcher,
         was_shared: Callable[[], bool | None] = lambda: None,
+        on_ready: Callable[[], None] = lambda: None,
     ) -> None:
-        self._work, self._ledger, self._watcher, self._was_shared = work, ledger, watcher, was_shared
+        self._work, self._ledger, self._watcher = work, ledger, watcher
+        self._was_shared, self._on_ready = was_shared, on_ready
         server = work.server
         self._secrets = secrets_in(
             (*server.argv, "--api-key", server.api_key or ""), {**os.environ, **server.env}
@@ -45,6 +47,7 @@ class Recorder:
         )
         self.failure: Failed | None = None
         self.saved = 0
+        self._last_status = None
         if not server.url:
             self._origin["log"] = self.boot["log"] = f"logs/{boot_id}.log"
             ledger.directory.append_log(self._origin["log"], "")
@@ -58,10 +61,15 @@ class Recorder:
             case Described(columns) if rank == 0:
                 self.boot |= columns
                 self._origin |= {name: value for name, value in columns.items() if name != "ready_at"}
+                if "ready_at" in columns:
+                    self._was_shared()  # a neighbour that left during the boot disturbed no point
+                    self._on_ready()
             case Measured(row, requests):
                 self._save("points", row | {"node_shared": self._was_shared()}, requests)
             case Graded(row, answers):
                 self._save("evals", row, answers)
+            case Failed("rank_died") if self._first_rank_is_done():
+                pass  # the others only followed it
             case Failed():
                 self.failure = self.failure or event
 
@@ -76,10 +84,20 @@ class Recorder:
         self._watcher.ended(self.boot)
 
     def fail_the_rest(self) -> list[Row]:
-        rows = self._ledger.fail(self._work, self._origin | self._outcome())
+        return self._fail(self._work)
+
+    def fail_the_next(self) -> None:
+        if left := self._ledger.left(self._work):
+            self._fail(Work(left.server, left.points[:1], () if left.points else left.checks[:1]))
+
+    def _fail(self, work: Work) -> list[Row]:
+        rows = self._ledger.fail(work, self._origin | self._outcome())
         for row in rows:
             self._watcher.saved(row)
         return rows
+
+    def _first_rank_is_done(self) -> bool:
+        return self._last_status in ("server_died", "stalled") or not self._ledger.left(self._work)
 
     def _outcome(self) -> Row:
         failure = self.failure
@@ -95,4 +113,5 @@ class Recorder:
             )
         self._watcher.saved(self._ledger.record(table, row | self._origin, details))
         self.saved += 1
+        self._last_status = row["status"]
         self._ledger.publish()

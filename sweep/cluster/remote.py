@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import psutil
 import ray
 
-from sweep.cluster.connect import REAL_HOME
+from sweep.cluster.ray_settings import REAL_HOME
 from sweep.engines.base import Rendezvous
 from sweep.errors import Failure
 from sweep.plan.values import Server
@@ -27,9 +27,13 @@ def node_environ() -> dict[str, str]:
     return environ
 
 
-@ray.remote(num_cpus=0)
+@ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=2, max_concurrency=32)
 class Steward:
-    """Looks a node over and stages it. It takes no GPU."""
+    """Looks a node over and stages it. It takes no GPU, and lasts as long as the node."""
+
+    @ray.method(max_task_retries=-1)
+    def answer(self) -> None:
+        """Returns if the node is alive, and fails once Ray has found that it is not."""
 
     def inspect(self) -> Machine:
         return inspect_machine(node_environ())

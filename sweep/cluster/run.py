@@ -37,9 +37,8 @@ def run(ledger: Ledger, exams: Mapping[Eval, Exam], watcher: Watcher) -> None:
     if plan.works[0].server.url:
         return _run_on_endpoint(ledger, exams, watcher)
     with connected(plan.config.cluster):
-        from sweep.cluster.scheduler import (
-            Scheduler,
-        )  # Ray may be imported only once its settings are in place
+        # Ray may be imported only once its settings are in place.
+        from sweep.cluster.scheduler import Scheduler
 
         return asyncio.run(Scheduler(ledger, exams, watcher).run())
 

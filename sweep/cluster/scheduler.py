@@ -35,7 +35,7 @@ class Scheduler:
         self._faults: Counter[str] = Counter()  # in a row, for each server
         self._idle_since: float | None = None
         self._suspects = Suspects()
-        self._aside: set[Node] = set()
+        self._usable: list[Node] = []
         self._failed_boots: dict[Node, list[tuple[Work, list[Row]]]] = defaultdict(list)
 
     async def run(self) -> None:
@@ -45,7 +45,7 @@ class Scheduler:
                 self._start_what_fits()
                 await self._wait_a_moment()
                 self._fleet.refresh()
-                self._review_suspects()
+                self._review_nodes()
                 self._ledger.publish()
                 self._watcher.refresh()
         finally:
@@ -58,6 +58,7 @@ class Scheduler:
         hosts = await fleet.discover()
         require_room([job_for([work], exclusive=False) for work in plan.works], hosts, plan)
         await fleet.stage(hosts)
+        self._review_nodes()
         hopeless = []
         for work in plan.works:
             outcomes = fleet.outcomes(work)
@@ -72,19 +73,21 @@ class Scheduler:
             self._enqueue(works)
 
     def _enqueue(self, works: Sequence[Work], avoid: frozenset[str] = frozenset()) -> None:
+        """`avoid` is only a wish: it is dropped if no other nodes are left."""
         if left := [rest for work in works if (rest := self._ledger.left(work))]:
-            job = job_for(left, self._plan.config.exclusive)
-            self._queue[replace(job, avoid=avoid | self._fleet.unprepared(left))] = left
+            job = replace(job_for(left, self._plan.config.exclusive), avoid=self._fleet.unprepared(left))
+            choosy = replace(job, avoid=job.avoid | avoid)
+            self._queue[choosy if avoid and self._has_nodes(choosy) else job] = left
 
-    def _usable(self) -> list[Node]:
-        return [host.node for host in self._fleet.hosts.values() if host.node not in self._aside]
+    def _has_nodes(self, job: Job) -> bool:
+        return sum(map(job.can_use, self._usable)) >= job.nodes
 
     def _start_what_fits(self) -> None:
         busy: dict[str, set[int]] = defaultdict(set)
         for placement in self._running.values():
             for node_id, group in placement.taken.items():
                 busy[node_id].update(group)
-        for placement in place(longest_first(self._queue), self._usable(), busy):
+        for placement in place(longest_first(self._queue), self._usable, busy):
             works = self._queue.pop(placement.job)
             hosts = [self._fleet.hosts[node_id] for node_id in placement.taken]
             self._starts.update(placement.taken.keys())
@@ -110,11 +113,11 @@ class Scheduler:
         job = placement.job
         for work in works:
             while left := self._ledger.left(work):
-                gone = any(host.node not in self._usable() for host in hosts)
+                gone = any(host.node not in self._usable for host in hosts)
                 if gone or self._fleet.unprepared([left]) & placement.taken.keys():
                     return self._enqueue(works, job.avoid)
                 recorder = await self._boot(left, placement, hosts)
-                if (avoid := self._settle(left, recorder, job, hosts)) is not None:
+                if (avoid := await self._settle(left, recorder, job, hosts)) is not None:
                     return self._enqueue(works, avoid)
         return None
 
@@ -129,7 +132,8 @@ class Scheduler:
         }
         exams = {check.eval: self._exams[check.eval] for check in work.checks}
         probed = {point.id: self._ledger.probed(point) for point in work.points if point.search}
-        recorder = Recorder(work, origin, self._ledger, self._watcher, self._sharing(hosts[0].node.id))
+        was_shared = self._sharing(hosts[0].node.id)
+        recorder = Recorder(work, origin, self._ledger, self._watcher, was_shared, lambda: self._trust(hosts))
         try:
             await attempt(Assignment(work, self._plan.timeouts, exams, probed), ranks, self._fleet, recorder)
         except asyncio.CancelledError:
@@ -138,46 +142,54 @@ class Scheduler:
         recorder.close()
         return recorder
 
-    def _settle(self, work: Work, recorder: Recorder, job: Job, hosts: list[Host]) -> frozenset[str] | None:
+    async def _settle(
+        self, work: Work, recorder: Recorder, job: Job, hosts: list[Host]
+    ) -> frozenset[str] | None:
         """Returns the nodes to avoid if the job is to be placed afresh, and None if it goes on here."""
         failure, server = recorder.failure, work.server
-        if recorder.boot.get("ready_at"):
-            self._suspects.booted(host.node for host in hosts)
-            for host in hosts:
-                self._failed_boots.pop(host.node, None)
         if recorder.saved:
             self._faults[server.id] = 0
         if failure is None:
             return None
+        if failure.status == "rank_died" and "ready_at" in recorder.boot:
+            recorder.fail_the_next()  # as on one node, a fresh boot serves the rest
+            return None
         if failure.status in INFRASTRUCTURE:
+            if await self._fleet.lost(hosts) and "server_command" not in recorder.boot:
+                return job.avoid  # the node was dead already, so this was no attempt
             self._faults[server.id] += 1
             elsewhere = replace(job, avoid=job.avoid | {host.node.id for host in hosts})
-            can_move = sum(map(elsewhere.can_use, self._usable())) >= job.nodes
-            if self._faults[server.id] < self._cluster.attempts and (
-                can_move or failure.status != "gpu_busy"
-            ):
-                return elsewhere.avoid if failure.status == "gpu_busy" else job.avoid
+            busy = failure.status == "gpu_busy"
+            if self._faults[server.id] < self._cluster.attempts and (not busy or self._has_nodes(elsewhere)):
+                return elsewhere.avoid if busy else job.avoid
         rows = recorder.fail_the_rest()
         if failure.status in ("boot_failed", "boot_timeout") and len(hosts) == 1:
             self._suspects.failed(hosts[0].node, server.recipe_id)
             self._failed_boots[hosts[0].node].append((work, rows))
+            self._review_nodes()
         return None
 
-    def _review_suspects(self) -> None:
-        before, self._aside = (
-            self._aside,
-            self._suspects.set_aside(h.node for h in self._fleet.hosts.values()),
-        )
-        for node in self._aside:
-            if node not in before and node.id in self._fleet.hosts:
-                name = self._fleet.hosts[node.id].name
-                self._watcher.say(f"Node {name} is set aside: servers boot elsewhere, but not there.")
-            works = []
-            for work, rows in self._failed_boots.pop(node, []):
-                self._ledger.forget(rows)
-                works.append(work)
-            for group in take_turns(works, self._plan.arms):
-                self._enqueue(group, frozenset([node.id]))
+    def _trust(self, hosts: list[Host]) -> None:
+        for host in hosts:
+            self._suspects.booted(host.node)
+            self._failed_boots.pop(host.node, None)
+
+    def _review_nodes(self) -> None:
+        """Follows the nodes that came, went, or fell under suspicion."""
+        alive = [host.node for host in self._fleet.hosts.values()]
+        resting = self._suspects.resting(alive)
+        before, self._usable = self._usable, [node for node in alive if node not in resting]
+        if self._usable != before:
+            queue, self._queue = self._queue, {}
+            for job, works in queue.items():
+                self._enqueue(works, job.avoid)
+        for node in self._suspects.set_aside(alive) & self._failed_boots.keys():
+            if host := self._fleet.hosts.get(node.id):
+                self._watcher.say(f"Node {host.name} is set aside: servers boot elsewhere, but not there.")
+            failed = self._failed_boots.pop(node)
+            self._ledger.forget(row for _, rows in failed for row in rows)
+            for works in take_turns([work for work, _ in failed], self._plan.arms):
+                self._enqueue(works, frozenset([node.id]))
 
     def _sharing(self, node_id: str) -> Callable[[], bool]:
         """Tells whether another job was on the node at any time since it was last asked."""

@@ -1,7 +1,7 @@
 """Tells a bad node from a bad recipe."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from sweep.cluster.placement import Node
 
@@ -9,29 +9,37 @@ _FAILURES_TO_SUSPECT = 2
 
 
 class Suspects:
-    """A node is set aside when servers fail to boot there, and only there, while a peer works."""
+    """A node is in doubt when its last boots failed, and those recipes have failed on no working node."""
 
     def __init__(self) -> None:
-        self._failed: dict[Node, set[str]] = defaultdict(set)  # since the node's last good boot
+        self._failed: dict[Node, list[str]] = defaultdict(list)  # since the node's last good boot
         self._failed_on: dict[str, set[Node]] = defaultdict(set)
         self._working: set[Node] = set()
 
-    def booted(self, nodes: Iterable[Node]) -> None:
-        for node in nodes:
-            self._working.add(node)
-            self._failed.pop(node, None)
+    def booted(self, node: Node) -> None:
+        self._working.add(node)
+        self._failed.pop(node, None)
 
     def failed(self, node: Node, recipe_id: str) -> None:
-        self._failed[node].add(recipe_id)
+        self._failed[node].append(recipe_id)
         self._failed_on[recipe_id].add(node)
 
-    def set_aside(self, alive: Iterable[Node]) -> set[Node]:
-        doubtful = {
-            node
-            for node, recipes in self._failed.items()
-            if sum(len(self._failed_on[recipe]) == 1 for recipe in recipes) >= _FAILURES_TO_SUSPECT
-        }
-        peers = self._working.intersection(alive) - doubtful
+    def resting(self, alive: Collection[Node]) -> set[Node]:
+        """These take no more work. A broken node fails fast, and would empty the queue while others boot."""
+        return self._replaceable_by(alive)
+
+    def set_aside(self, alive: Collection[Node]) -> set[Node]:
+        """What failed on these is worth another boot, as a peer is known to work."""
+        return self._replaceable_by(self._working.intersection(alive))
+
+    def _replaceable_by(self, nodes: Iterable[Node]) -> set[Node]:
+        doubtful = set(filter(self._is_in_doubt, self._failed))
+        peers = set(nodes) - doubtful
         return {
             node for node in doubtful if any(node.cards <= p.cards and node.gpus <= p.gpus for p in peers)
         }
+
+    def _is_in_doubt(self, node: Node) -> bool:
+        others = self._working - {node}
+        unexplained = sum(others.isdisjoint(self._failed_on[recipe]) for recipe in self._failed[node])
+        return unexplained >= _FAILURES_TO_SUSPECT

@@ -1,0 +1,107 @@
+"""Runs one Ray node for the scripts in launch/, until it is told to stop, and leaves nothing behind.
+
+    python -m sweep.cluster.node [--join HOST:PORT] [options of `ray start`]
+
+Without --join it is the head. Once it is up, it prints the cluster's address. It needs RAY_AUTH_TOKEN.
+"""
+
+import argparse
+import ipaddress
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from sweep.cluster import ray_settings
+from sweep.cluster.connect import knock
+from sweep.serve.process import Command, Process
+
+_STOP_S = 30  # its servers' own watchdogs need part of this
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--join", metavar="HOST:PORT")
+    arguments, options = parser.parse_known_args()
+    if not os.environ.get("RAY_AUTH_TOKEN"):
+        sys.exit("error: RAY_AUTH_TOKEN is not set.")
+    if arguments.join:
+        try:
+            knock(arguments.join)
+        except (OSError, ValueError) as error:
+            sys.exit(f"error: Cannot reach a Ray cluster at {arguments.join}: {error}.")
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, _leave)
+    _run(arguments.join, [*_role(arguments.join), *options])
+
+
+def _leave(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second one would cut the clean-up short
+    sys.exit()
+
+
+def _run(head: str | None, options: list[str]) -> None:
+    folder = ray_settings.private_folder()
+    argv = [
+        *(sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--temp-dir={folder}"),
+        *(f"--num-cpus={ray_settings.CPUS}", f"--object-store-memory={ray_settings.OBJECT_STORE_BYTES}"),
+        # Any free ports, so that two jobs can share a machine.
+        *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
+        *options,
+    ]
+    # Ray refuses to join a cluster with the probe off, and makes none when it joins one.
+    probe = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"} if head else ray_settings.NO_ADDRESS_PROBE
+    env = {**os.environ, **ray_settings.node_settings(folder), **probe}
+    env.pop("RAY_ADDRESS", None)
+    note, address = Path(folder, "ray_current_cluster"), ""
+    with Process(Command(argv, env), _STOP_S, scratch=folder) as ray:
+        while ray.exit_status(wait_s=1 if address else 0.1) is None:
+            if not address and note.exists() and (address := note.read_text().strip()):
+                print(address, flush=True)
+            if head and _has_closed(head):
+                return
+        sys.exit(f"error: Ray ended on {socket.gethostname()}: {ray.cause()}")
+
+
+def _role(head: str | None) -> list[str]:
+    interface = os.environ.get("SWEEP_INTERFACE")
+    if head and not interface:
+        return [f"--address={head}"]  # Ray takes the address from which the head is reached
+    own = f"--node-ip-address={_own_address(interface)}"
+    if head:
+        return [f"--address={head}", own]
+    return ["--head", own, "--port=0", "--ray-client-server-port=0", "--include-dashboard=false"]
+
+
+def _own_address(interface: str | None) -> str:
+    """The one that the machine's name stands for, or else the first that is not loopback."""
+    addresses = [
+        entry.address
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == socket.AF_INET and interface in (None, "", name)
+    ]
+    if not addresses:
+        sys.exit(f"error: SWEEP_INTERFACE={interface} has no IPv4 address on {socket.gethostname()}.")
+    named = None
+    if len(addresses) > 1:
+        with suppress(OSError):
+            named = socket.gethostbyname(socket.gethostname())
+    return min(addresses, key=lambda address: (ipaddress.ip_address(address).is_loopback, address != named))
+
+
+def _has_closed(head: str) -> bool:
+    """Only a refusal counts: Ray itself rides out a short loss of the network."""
+    try:
+        knock(head)
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""Keeps a Ray that the runner starts private, quiet and small."""
+
+import os
+import site
+import tempfile
+from pathlib import Path
+
+REAL_HOME = "SWEEP_REAL_HOME"
+OBJECT_STORE_BYTES = 512 * 2**20
+CPUS = min(os.cpu_count() or 1, 4)  # our actors ask for none, and Ray starts an idle worker for each
+
+# Ray reads these as it is imported.
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or else, under `uv run`, it uploads the working directory
+}
+# Despite its name, this keeps Ray from picking its address by way of public DNS: it takes loopback.
+NO_ADDRESS_PROBE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+def private_folder() -> str:
+    """For one node's sockets and logs. Not under TMPDIR, which may be too long for a socket's path."""
+    return tempfile.mkdtemp(prefix="sweep-ray-", dir=os.environ.get("RAY_TMPDIR") or "/tmp")
+
+
+def node_settings(folder: str) -> dict[str, str]:
+    """Ray's head asks cloud metadata servers where it is, unless its home holds a bootstrap config."""
+    Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    return QUIET | {
+        "HOME": folder,
+        REAL_HOME: str(Path.home()),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_AUTH_MODE": "token",
+        "RAY_memory_monitor_refresh_ms": "0",  # it would count an engine's memory, and kill our actor for it
+    }
