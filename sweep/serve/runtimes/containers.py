@@ -1,13 +1,16 @@
 """Engines in images: Docker, Podman and enroot."""
 
 import hashlib
+import re
 import shutil
 import subprocess
+import uuid
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from sweep.errors import Failure
+from sweep.gpus import uuid_of
 from sweep.paths import cache_dir
 from sweep.plan.values import Runtime, digest
 from sweep.redact import hide_argv, is_secret
@@ -56,7 +59,7 @@ class Container(Installed):
         return int(pid) if pid else None
 
     def _gpu_options(self, launch: Launch) -> list[str]:
-        ids = ",".join(launch.gpu_ids)
+        ids = _gpus(launch)
         if not ids:
             return []
         if has_amd_gpus():
@@ -68,7 +71,7 @@ class Container(Installed):
             ]
         if self.tool == "docker":
             return [f'--gpus="device={ids}"']  # Docker reads this as CSV, so the quotes are its own
-        return [f"--device=nvidia.com/gpu={gpu_id}" for gpu_id in launch.gpu_ids]
+        return [f"--device=nvidia.com/gpu={gpu_id}" for gpu_id in ids.split(",")]
 
 
 @dataclass(frozen=True)
@@ -81,9 +84,12 @@ class Enroot(Installed):
         return "enroot"
 
     def command(self, launch: Launch, environ: Mapping[str, str]) -> Command:
+        visible = {"NVIDIA_VISIBLE_DEVICES": _gpus(launch) or "void"}
+        if has_amd_gpus():
+            visible = {"ROCR_VISIBLE_DEVICES": _gpus(launch)}
+
         def start(own: list[str], env: Mapping[str, str]) -> list[str]:
-            visible = "ROCR_VISIBLE_DEVICES" if has_amd_gpus() else "NVIDIA_VISIBLE_DEVICES"
-            env = {**env, visible: ",".join(launch.gpu_ids) or "void"}
+            env = {**env, **visible}
             return [
                 *("enroot", "start", "--rw", "--rc", self.script, *own),
                 *(word for mount in _mounts(launch) for word in ("--mount", _enroot_mount(mount))),
@@ -94,7 +100,8 @@ class Enroot(Installed):
 
         own = ["--mount", _enroot_mount(f"{launch.scratch}:{launch.scratch}")] if launch.scratch else []
         argv = start(own, {**launch.private_env, **launch.env})
-        return Command(argv, {**environ, **_secrets(launch)}, hide_argv(start([], launch.env)))
+        # Enroot's GPU hook prefers the host's variable to the container's.
+        return Command(argv, {**environ, **visible, **_secrets(launch)}, hide_argv(start([], launch.env)))
 
 
 def stage_container(runtime: Runtime, environ: Mapping[str, str]) -> Generator[str, None, Installed]:
@@ -113,35 +120,58 @@ def stage_container(runtime: Runtime, environ: Mapping[str, str]) -> Generator[s
     if not _ask(inspect, environ):
         yield f"Pulling {image}."
         yield from run_to_end([tool, "pull", _with_registry(image)], environ, f"Pulling {image}")
-    image_id, *digests = _ask(inspect, environ).split()
-    return Container(digests[0].partition("@")[2] if digests else image_id, tool, image_id)
+    if not (found := _ask(inspect, environ)):
+        raise Failure("setup_failed", f"{tool} pulled {image}, but does not know it by that name.")
+    image_id, *names = found.split()
+    return Container(min((name.partition("@")[2] for name in names), default=image_id), tool, image_id)
 
 
 def _stage_enroot(image: str, environ: Mapping[str, str]) -> Generator[str, None, Installed]:
     folder = cache_dir() / "images"
     squashed = Path(image) if image.endswith(".sqsh") else folder / f"{digest(image)}.sqsh"
+    if image.endswith(".sqsh") and not squashed.exists():
+        raise Failure("setup_failed", f"There is no image file {image}.")
     with alone_with(folder / digest(image)):
         if not squashed.exists():
             yield f"Importing {image} into {squashed}."
             partial = squashed.with_suffix(".partial")
             partial.unlink(missing_ok=True)
-            address = "docker://" + _with_registry(image).replace("/", "#", 1).removeprefix("docker.io#")
-            yield from run_to_end(
-                ["enroot", "import", "--output", str(partial), address], environ, "enroot import"
-            )
+            command = ["enroot", "import", "--output", str(partial), _enroot_address(image)]
+            yield from run_to_end(command, environ, "enroot import")
             partial.replace(squashed)
-        checksum = folder / f"{digest(image, squashed.stat().st_mtime_ns)}.sha256"
-        if not checksum.exists():
-            with squashed.open("rb") as file:
-                checksum.write_text(hashlib.file_digest(file, "sha256").hexdigest())
-        root = f"sweep-{checksum.read_text()[:16]}"
-        if root not in _ask(["enroot", "list"], environ).split():
-            yield from run_to_end(
-                ["enroot", "create", "--name", root, str(squashed)], environ, "enroot create"
-            )
-        script = folder / "start.sh"  # in place of the image's entry point
-        script.write_text('exec "$@"\n')
-    return Enroot(f"sqsh:{checksum.read_text()}", root, str(script))
+        checksum = _checksum(squashed, folder / f"{digest(image, squashed.stat().st_mtime_ns)}.sha256")
+        root = yield from _unpack(squashed, f"sweep-{digest(image, checksum)}", folder, environ)
+    return Enroot(f"sqsh:{checksum}", root, str(folder / f"{root}.sh"))
+
+
+def _checksum(squashed: Path, note: Path) -> str:
+    if not (note.exists() and note.stat().st_size):
+        with squashed.open("rb") as file:
+            note.write_text(hashlib.file_digest(file, "sha256").hexdigest())
+    return note.read_text()
+
+
+def _unpack(
+    squashed: Path, prefix: str, folder: Path, environ: Mapping[str, str]
+) -> Generator[str, None, str]:
+    """Enroot unpacks in place, and lists what it left half done. A root is whole once it has its script."""
+    for root in _ask(["enroot", "list"], environ).split():
+        if root.startswith(prefix):
+            if (folder / f"{root}.sh").exists():
+                return root
+            _ask(["enroot", "remove", "--force", root], environ)
+    root = f"{prefix}-{uuid.uuid4().hex[:6]}"  # nodes may share `folder` but not their roots
+    yield from run_to_end(["enroot", "create", "--name", root, str(squashed)], environ, "enroot create")
+    (folder / f"{root}.sh").write_text('exec "$@"\n')  # in place of the image's entry point
+    return root
+
+
+def _enroot_address(image: str) -> str:
+    """docker://[REGISTRY#]NAME[:TAG], where a digest stands as the tag."""
+    registry, _, name = _with_registry(image).partition("/")
+    if "@" in name:
+        name = re.sub(r"(:[^@]*)?@", ":", name)
+    return f"docker://{name}" if registry == "docker.io" else f"docker://{registry}#{name}"
 
 
 def _ask(argv: list[str], environ: Mapping[str, str]) -> str:
@@ -154,6 +184,11 @@ def _with_registry(image: str) -> str:
     return image if slash and ("." in first or ":" in first or first == "localhost") else f"docker.io/{image}"
 
 
+def _gpus(launch: Launch) -> str:
+    """By UUID: inside a Slurm job, GPU 0 need not be the one that Docker's daemon or CDI calls 0."""
+    return ",".join(map(uuid_of, launch.gpu_ids))
+
+
 def _mounts(launch: Launch) -> list[str]:
     source = [f"{launch.runtime.source}:{_SOURCE}"] if launch.runtime.source else []
     return [
@@ -164,7 +199,8 @@ def _mounts(launch: Launch) -> list[str]:
 
 
 def _enroot_mount(mount: str) -> str:
-    outside, inside, *options = mount.split(":")
+    """A line of fstab, with colons for spaces."""
+    outside, inside, *options = mount.replace(" ", r"\040").split(":")
     return f"{outside}:{inside}:none:{','.join(['x-create=auto', 'rbind', *options])}"
 
 
