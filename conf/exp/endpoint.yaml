@@ -1,5 +1,5 @@
 # Measures a server that is already running. Starts no Ray.
-url: ???
+url: required
 api_key: ${oc.env:OPENAI_API_KEY,null}
 
 grid:

@@ -4,6 +4,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 
+from sweep.engines import get_engine
 from sweep.plan.labels import count, lengths_label, load_label, server_label
 from sweep.plan.plan import Plan
 from sweep.plan.values import Work
@@ -63,7 +64,8 @@ def _explained(work: Work, plan: Plan) -> Iterator[str]:
     shown = {name: f"{name}={shlex.quote(value)}" for name, value in server.shown_env.items()}
     shown["command"] = shlex.join(command.split("\0"))
     for words in (f"--{flag}".split("\0") for flag in flags):
-        shown[words[0] if words[0] in origins else words[0].replace("--no-", "--", 1)] = shlex.join(words)
+        name, _ = get_engine(str(server.engine)).canonical(words[0], True)
+        shown[f"--{name}"] = shlex.join(words)
     shown |= {name: f"(no {name})" for name, layers in origins.items() if name not in shown and _is_off(name)}
     shown |= {"image": f"image {server.runtime.image}"} if server.runtime.image else {}
     for name, text in shown.items():

@@ -32,8 +32,8 @@ _AS_TYPED = re.compile(
 _AS_YAML = re.compile(r"concurrency|request_rate|isl|osl|only\.\w+|limits\..+")
 # Keys whose last part is a name of the user's, dots and all.
 _OPEN_ENDED = re.compile(r"((?:server|arms\.[^.]+)\.(?:args|env)|weights|limits|cluster\.aliases)\.(.+)")
-# Under these, Hydra's own rule holds: a new name needs `+`.
-_NAMED = ("grid.", "recipe.", "rules.", "model.", "hardware.", "engine.")
+# Under these, a new name needs `+`, so that a misspelt one is not taken for new.
+_NAMED = re.compile(r"(grid|recipe|rules)\.([^.=]+)\.")
 _WORDS = {"null": None, "true": True, "false": False}
 
 
@@ -62,6 +62,13 @@ class Library:
     def compose(self, overrides: Sequence[str]) -> dict[str, Any]:
         for_hydra, direct = _sort_overrides(overrides)
         config = self._ask_hydra(for_hydra)
+        if named := [match for override in overrides if (match := _NAMED.match(override))]:
+            before = self._ask_hydra(
+                [o for o in for_hydra if f"+{o[2:]}" in overrides or not _NAMED.match(o[2:])]
+            )
+            for section, name in (match.groups() for match in named):
+                if name not in before[section]:
+                    raise UsageError(f"There is no {section}.{name}. {suggest(name, before[section])}")
         for path, value in direct:
             _put(config, path, value)
         for group in MULTIPLE:
@@ -118,7 +125,7 @@ def _sort_overrides(overrides: Iterable[str]) -> tuple[list[str], list[tuple[lis
     for override, key, equals, value in pairs:
         if key == "model" and measures_endpoint:
             key = "served_model"
-        if not equals or key.startswith("~") or key.startswith(_NAMED):
+        if not equals or key.startswith("~"):
             for_hydra.append(override)
         elif _AS_TYPED.fullmatch(key):
             direct.append((_path(key.removesuffix("[]")), _as_typed(key, value)))

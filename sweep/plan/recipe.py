@@ -23,6 +23,7 @@ class Recipe:
     def __init__(self, cell: Cell, config: Config) -> None:
         self.engine = get_engine(cell.engine.name)
         self.flags: dict[str, Any] = {}
+        self.spellings: dict[str, str] = {}
         self.env: dict[str, Any] = {}
         self.settings: dict[str, Any] = {}
         self.origins: dict[str, list[str]] = defaultdict(list)
@@ -58,6 +59,8 @@ class Recipe:
             except ValueError as error:
                 raise UsageError(f"{origin}.args.{spelling} is not valid JSON: {error}.") from None
             _set(self.flags, name, value)
+            if "." in name:  # vLLM's own documents write these with underscores
+                self.spellings[name] = spelling.lstrip("-")
             self.origins[f"--{name}"].append(_describe(origin, value))
         for name, value in env.items():
             _set(self.env, name, value)

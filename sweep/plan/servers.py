@@ -37,7 +37,11 @@ def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Conf
     checkpoint = folders.get(cell.model.checkpoint) or _name_or_folder(cell.model.checkpoint)
     tokenizer = _name_or_folder(config.tokenizer or flags.get(engine.tokenizer_flag) or checkpoint)
     draft = [speculation.draft_model] if speculation and speculation.draft_model else []
-    words = [word for name, value in flags.items() for word in engine.words(name, value)]
+    words = [
+        word
+        for name, value in flags.items()
+        for word in engine.words(recipe.spellings.get(name, name), value)
+    ]
     return Server(
         model=cell.model.checkpoint,
         tokenizer=tokenizer,

@@ -18,6 +18,7 @@ MULTIPLE = ("model", "hardware", "engine", "workload", "eval")
 GROUPS = (*MULTIPLE, "runtime", "cluster")
 
 _TAG = "tag:yaml.org,2002:"
+_MAPPINGS = ("grid", "recipe", "arms", "rules", "server", "load", "only", "limits", "verdict", "timeouts")
 _AS_WRITTEN = ("args", "env")
 _POINT_INTERPOLATION = re.compile(r"\$\{(" + "|".join(VARIABLES) + r")\}")
 _MOST_NODES = 1_000_000
@@ -103,6 +104,9 @@ class RecipeSource(FileConfigSource):
         content = read_yaml(path)
         package = None
         if group == "exp":
+            for key in _MAPPINGS:
+                if not isinstance(content.get(key) or {}, dict):
+                    raise UsageError(f"{path}: {key} should hold names and values, not a list.")
             package, content = "_global_", _as_experiment(name, content)
         elif group in MULTIPLE:
             package, content = f"{group}.{option_key(name)}", _as_option(name, content)

@@ -1,0 +1,115 @@
+"""The whole command, as a user runs it."""
+
+import os
+import pty
+import resource
+import subprocess
+import sys
+from collections import Counter
+
+import pyarrow.parquet as pq
+import pytest
+
+from sweep.load.tokenizer import Tokenizer
+from sweep.serve.claim import Claim
+from sweep.store.results import Results
+from tests.serve.booting import eventually, new_slot
+
+SWEEP = (sys.executable, "-m", "sweep")
+
+
+def sweep(*argv, **options):
+    return subprocess.run([*SWEEP, *map(str, argv)], capture_output=True, text=True, **options)
+
+
+def test_the_mtp_grid_is_rehearsed_whole_and_then_boots_nothing(tmp_path):
+    command = (
+        "+exp=minimax_m3_mtp",
+        "cluster=rehearsal",
+        f"results_dir={tmp_path}",
+        "+server.env.HF_TOKEN=hf_abcdefg",
+    )
+    first = sweep(*command)
+    assert first.returncode == 0, first.stdout + first.stderr
+    results = Results.open(tmp_path)
+    assert Counter((row["status"], row["simulated"]) for row in results.points) == {("ok", True): 122}
+    assert Counter(row["status"] for row in results.evals) == {"ok": 18}
+    assert len(results.boots) == len(list((tmp_path / "logs").iterdir())) == 24
+    assert all(row["max_concurrent_requests"] <= row["concurrency"] for row in results.points)
+    assert {",".join(row["gpu_ids"]) for row in results.points} == {"0,1,2,3", "4,5,6,7", "0,1,2,3,4,5,6,7"}
+    assert len(pq.read_table(tmp_path / "requests")) == sum(row["num_requests"] for row in results.points)
+    assert "simulated" in (tmp_path / "report.md").read_text().splitlines()[0].lower()
+    assert "\x1b" not in first.stdout and str(tmp_path / "points.parquet") in first.stdout
+    for path in (path for path in tmp_path.rglob("*") if path.is_file()):
+        content = str(pq.read_table(path).to_pylist()) if path.suffix == ".parquet" else path.read_text()
+        assert "hf_abcdefg" not in content, path
+
+    again = sweep(*command)
+    assert again.returncode == 0 and "Booting" not in again.stdout
+    assert Results.open(tmp_path).points == results.points
+
+
+def test_an_arm_that_answers_wrongly_keeps_its_rows_marked_and_fails_the_run(tmp_path):
+    run = sweep(
+        "+exp=minimax_m3_prefill_graph",
+        "cluster=rehearsal",
+        f"results_dir={tmp_path}",
+        "repeats=2",
+        "+only.dp_attention=false",
+        "+arms.breakable.env.SWEEP_STAND_IN=wrong_answers",
+    )
+    results = Results.open(tmp_path)
+    assert run.returncode == 1 and "check_failed" in run.stdout
+    assert Counter((row["arm"], row["status"], row["checks_passed"]) for row in results.points) == {
+        ("baseline", "ok", True): 6,
+        ("breakable", "ok", False): 6,
+    }
+    assert [boot["arm"] for boot in results.boots] == ["baseline", "breakable", "breakable", "baseline"]
+    assert len({(row["node"], *row["gpu_ids"]) for row in results.points}) == 1
+    (tmp_path / "report.md").unlink()
+    assert sweep("report", tmp_path).returncode == 0
+    assert "--cuda-graph-backend-prefill breakable" in (tmp_path / "report.md").read_text()
+
+
+@pytest.fixture
+def endpoint(tmp_path):
+    """The overrides that measure a running stand-in."""
+    Tokenizer.toy().backend.save(str(tmp_path / "tokenizer.json"))
+    with Claim(new_slot(), 0) as claim:
+        server = subprocess.Popen([sys.executable, "-m", "sweep.serve.stand_in", "--port", str(claim.port)])
+        url = f"http://127.0.0.1:{claim.port}"
+        eventually(
+            lambda: subprocess.run(["bash", "-c", f": </dev/tcp/127.0.0.1/{claim.port}"]).returncode == 0
+        )
+        yield ("+exp=endpoint", f"url={url}", f"tokenizer={tmp_path}", "isl=8", f"results_dir={tmp_path}/r")
+        server.kill()
+        server.wait()
+
+
+def test_R13_a_full_disk_is_a_clear_error_and_the_run_resumes(endpoint, tmp_path):
+    def fill_at_20_kb():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    assert sweep(*endpoint, "osl=2", "concurrency=1").returncode == 0
+    [saved] = Results.open(tmp_path / "r").points
+    full = sweep(*endpoint, "osl=2", "concurrency=[1,2,3]", preexec_fn=fill_at_20_kb)
+    assert (
+        full.returncode == 1 and "Earlier rows are intact" in full.stderr and "Traceback" not in full.stderr
+    )
+    assert Results.open(tmp_path / "r").points == [saved]
+    assert sweep(*endpoint, "osl=2", "concurrency=[1,2,3]").returncode == 0
+    points = Results.open(tmp_path / "r").points
+    assert [row["concurrency"] for row in points] == [1, 2, 3] and points[0] == saved
+
+
+def test_a_terminal_gets_a_live_panel(endpoint):
+    ours, theirs = pty.openpty()
+    env = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    with subprocess.Popen([*SWEEP, *endpoint, "osl=2"], stdout=theirs, env=env) as run:
+        os.close(theirs)
+        screen = b""
+        with pytest.raises(OSError), open(ours, "rb", buffering=0) as terminal:  # a closed terminal raises
+            while True:
+                screen += terminal.read(4096)
+    assert run.returncode == 0
+    assert b"2/3 points" in screen and b" left" in screen and b"output tok/s" in screen

@@ -1,0 +1,43 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from sweep.cli.main import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def shared_reference():
+    """Other people's data, which is kept beside the checkout and never in it."""
+    folder = Path(__file__).parents[2] / "shared" / "reference"
+    if not folder.is_dir():
+        pytest.skip("needs third-party reference data in ../shared/reference")
+    return folder
+
+
+@pytest.fixture
+def conf(tmp_path):
+    """Writes a user's config files, as in conf(exp__mine="..."), and returns their folder."""
+
+    def write(**files):
+        for name, text in files.items():
+            path = tmp_path / "conf" / f"{name.replace('__', '/')}.yaml"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return tmp_path / "conf"
+
+    return write
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process, and returns its exit status, stdout and stderr."""
+
+    def run(*argv):
+        status = main(list(map(str, argv)))
+        return status, *capsys.readouterr()
+
+    return run

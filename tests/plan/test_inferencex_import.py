@@ -1,0 +1,106 @@
+import pytest
+import yaml
+
+from sweep.plan.plan import make_plan
+from tests.plan.commands import rows
+
+MINIMAX = ["minimaxm3-fp8-b200-vllm-mtp", "minimaxm3-fp8-b300-vllm-mtp"]
+
+
+def entry(spaces, **changes):
+    scenarios = {"fixed-seq-len": [{"isl": 1024, "osl": 1024, "search-space": spaces}]}
+    fields = {"image": "some/image:1", "model": "org/Other", "runner": "h200-lab", "precision": "fp8"}
+    return fields | {"framework": "sglang", "scenarios": scenarios} | changes
+
+
+@pytest.fixture
+def imported(cli, tmp_path):
+    def run(master, *keys):
+        if isinstance(master, dict):
+            (tmp_path / "master.yaml").write_text(yaml.safe_dump(master))
+            master, keys = tmp_path / "master.yaml", keys or list(master)
+        return cli("import-inferencex", master, *keys, "--out", tmp_path / "exp/imported.yaml")
+
+    return run
+
+
+def test_the_minimax_entries_give_the_shipped_grid(imported, shared_reference, tmp_path):
+    assert imported(shared_reference / "inferencex_master_excerpt.yaml", *MINIMAX)[0] == 0
+    ours = {row["point_id"]: row["evals"] for row in rows("+exp=minimax_m3_mtp")}
+    assert {row["point_id"]: row["evals"] for row in rows("+exp=imported", config_dir=tmp_path)} == ours
+
+
+def test_the_sglang_entry_plans_and_tensorrt_is_refused(imported, shared_reference, tmp_path):
+    master = shared_reference / "inferencex_master_excerpt.yaml"
+    status, _, err = imported(master, "dsr1-fp4-b200-trt")
+    assert status == 2 and "dsr1-fp4-b200-trt" in err and "TensorRT-LLM" in err
+    assert imported(master, "dsr1-fp4-b200-sglang")[0] == 0
+    assert len(rows("+exp=imported", config_dir=tmp_path)) == 29
+
+
+def test_an_unknown_model_gets_layout_flags_and_a_warning(imported, tmp_path):
+    spaces = [{"tp": 2, "conc-start": 4, "conc-end": 12}, {"tp": 4, "ep": 4, "conc-list": [5]}]
+    status, out, _ = imported({"other": entry(spaces)})
+    planned = rows("+exp=imported", config_dir=tmp_path)
+    assert status == 0 and "no recipe for org/Other" in out
+    assert [(row["tp"], row["ep"], row["concurrency"]) for row in planned] == [
+        (2, 1, 4),
+        (2, 1, 8),
+        (2, 1, 12),
+        (4, 4, 5),
+    ]
+    assert (planned[0]["hardware"], planned[0]["precision"], planned[0]["image"]) == (
+        "h200",
+        "fp8",
+        "some/image:1",
+    )
+    assert set(planned[0]["flags"]) == {"model-path", "tp", "enable-metrics"}
+    assert "no recipe" in make_plan(["+exp=imported"], tmp_path).notes[0]
+
+
+def test_a_recipe_reaches_only_its_own_rows(imported, tmp_path):
+    space = {"tp": 8, "conc-list": [8]}
+    minimax = {"model": "MiniMaxAI/MiniMax-M3-MXFP8", "framework": "vllm"}
+    imported(
+        {
+            "plain": entry([space], **minimax),
+            "mtp": entry([space | {"spec-decoding": "mtp"}], **minimax, image="other/image:2"),
+            "other": entry([space], framework="vllm"),
+        }
+    )
+    seen = {
+        (
+            row["precision"],
+            row["image"],
+            "block-size" in row["flags"],
+            row["speculative"],
+            row["chat_template"],
+        )
+        for row in rows("+exp=imported", config_dir=tmp_path)
+    }
+    assert seen == {
+        ("mxfp8", "some/image:1", True, False, False),
+        ("mxfp8", "other/image:2", True, True, True),
+        ("fp8", "some/image:1", False, False, False),
+    }
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"disagg": True}, "disaggregated"),
+        ({"runner": "tpu7"}, "no card 'tpu7'"),
+        ({"model": None}, "$.model"),
+    ],
+)
+def test_an_entry_that_cannot_run_is_named_beside_those_that_can(imported, changes, reason):
+    spaces = [{"tp": 1, "conc-list": [1]}]
+    status, out, _ = imported({"good": entry(spaces), "bad": entry(spaces, **changes)})
+    assert status == 0 and "bad cannot be imported" in out and reason in out
+
+
+def test_a_misspelt_key_and_an_existing_file_are_refused(imported):
+    master = {"good-entry": entry([{"tp": 1, "conc-list": [1]}])}
+    assert "Did you mean 'good-entry'" in imported(master, "good-entyr")[2]
+    assert imported(master)[0] == 0
+    assert "--force" in imported(master)[2]

@@ -1,0 +1,72 @@
+import json
+import shlex
+import subprocess
+import sys
+
+import yaml
+
+MTP = "+exp=minimax_m3_mtp"
+PROMISED = "point_id server_id arm repeat model precision hardware engine tp ep dp_attention gpus isl osl concurrency"
+
+
+def test_json_has_a_line_for_each_point(cli):
+    status, out, _ = cli("plan", MTP, "--json")
+    lines = [json.loads(line) for line in out.splitlines()]
+    assert (status, len(lines), len({line["server_id"] for line in lines})) == (0, 122, 24)
+    assert lines[0].keys() >= {*PROMISED.split(), "num_requests", "evals", "argv", "env"}
+
+
+def test_printed_commands_split_back_into_the_planned_words(cli):
+    awkward = "+server.args.note=it's a $(test); really"
+    line = json.loads(cli("plan", "--json", MTP, awkward)[1].splitlines()[0])
+    out = cli("plan", MTP, awkward)[1]
+    commands = [text for text in out.splitlines() if text and not text.startswith("#")]
+    assert (
+        shlex.split(commands[0]) == [f"{name}={value}" for name, value in line["env"].items()] + line["argv"]
+    )
+    assert len(commands) == 24
+    assert "122 points and 18 accuracy checks on 24 servers (24 boots)" in out
+
+
+def test_explain_names_where_each_flag_came_from(cli):
+    out = cli("plan", "+exp=minimax_m3", "hardware=b300", "--explain", "+server.args.block-size=64")[1]
+    lines = {line.split()[0]: line for line in out.splitlines() if line.startswith("  ")}
+    assert lines["--block-size"].endswith("server, over model.minimax_m3_mxfp8.recipe.vllm")
+    assert "recipe.b300, as $(" in lines["--max-cudagraph-capture-size"]
+    assert lines["--no-enable-prefix-caching"].endswith("recipe.vllm")
+
+
+def test_diff_shows_the_reach_of_a_change(cli, conf, tmp_path):
+    saved = tmp_path / "before.jsonl"
+    saved.write_text("\ufeff" + cli("plan", MTP, "--json")[1], newline="\r\n")
+    assert cli("plan", MTP, "--diff", saved)[1].strip() == "0 added, 0 removed, 0 changed, 122 unchanged"
+    folder = conf(
+        exp__edited="defaults: [minimax_m3_mtp]\n"
+        "recipe:\n  edit: {when: {hardware: b300, tp: 4, ep: 1}, args: {block-size: 64, x: 1, stream-interval: null}}\n"
+        "grid:\n  tp4_ep4_dpa_8k: {concurrency: [128, 192, 256]}\n"
+    )
+    out = cli("plan", "+exp=edited", "--config-dir", folder, "eval=[]", "--diff", saved)[1]
+    assert out.startswith("4 added, 2 removed, ")
+    assert "Changed: 13 points\n  ~ --block-size 128 -> 64\n  - --stream-interval 20\n  + --x 1\n" in out
+    assert "b200 mxfp8 vllm tp4 ep4 dpa  8192/1024 c192" in out
+
+
+def test_diff_refuses_another_kind_of_file(cli, tmp_path):
+    (tmp_path / "notes").write_text("\nhello\n")
+    status, _, err = cli("plan", MTP, "--diff", tmp_path / "notes")
+    assert status == 2 and "line 2" in err
+
+
+def test_cfg_job_and_help(cli):
+    config = yaml.safe_load(cli(MTP, "--cfg", "job", "+server.env.HF_TOKEN=hf_abcdefg")[1])
+    assert list(config["hardware"]) == ["b200", "b300"]
+    assert config["server"]["env"] == {"HF_TOKEN": "<hidden>"}
+    status, out, _ = cli("--help")
+    assert status == 0 and "minimax_m3_mtp" in out and "gb300" in out
+
+
+def test_planning_loads_neither_ray_nor_arrow():
+    code = f"import sys; from sweep.cli.main import main; main(['plan', '{MTP}']); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "hydra" in loaded.split()
+    assert {"ray", "pyarrow", "httpx"}.isdisjoint(loaded.split())

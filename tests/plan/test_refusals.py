@@ -1,0 +1,109 @@
+"""Whatever is wrong, the command exits 2 with a short message that names the cause."""
+
+import pytest
+
+MTP, PLAIN, GRAPH = "+exp=minimax_m3_mtp", "+exp=minimax_m3", "+exp=minimax_m3_prefill_graph"
+NGRAM = '+server.args.speculative-config={"method":"ngram","num_speculative_tokens":3}'
+
+
+def assert_refused(outcome, *phrases):
+    status, out, err = outcome
+    assert (status, out) == (2, "")
+    assert len(err) < 700
+    for phrase in phrases:
+        assert phrase in err
+
+
+@pytest.mark.parametrize(
+    ("overrides", "phrases"),
+    [
+        (["+exp=minimax_m3_marlin", "+server.args.moe_backend=marlin"], ["Marlin", "bf16", "from server"]),
+        ([GRAPH, "+server.args.cuda-graph-backend-prefill=tc_piecewise"], ["tc_piecewise"]),
+        ([GRAPH, "hardware=h200"], ["nvfp4", "Blackwell"]),
+        ([MTP, "model=minimax_m3"], ["854 GB", "4 GPUs of 180 GB"]),
+        ([MTP, "+server.args.max-model-len=2k"], ["context (2000 tokens)", "2048"]),
+        ([PLAIN, NGRAM], ["raw random prompts", "load.chat_template=true"]),  # M17
+        ([MTP, "+server.args.tensor-parallel-size=2"], ["the layout sets"]),
+        ([MTP, "+server.args.port=1"], ["--port"]),
+        ([MTP, "+server.args.speculative-config={oops"], ["not valid JSON"]),
+        ([MTP, "grid.tp8.ep=2"], ["grid.tp8", "ep must be 1 or 8"]),
+        ([MTP, "runtime=host", "+arms.new.image=mine:1"], ["arms.new.image", "runtime=container"]),
+        ([PLAIN, "server.acceptance_length=2"], ["needs speculative decoding"]),
+        ([GRAPH, "engine=[sglang,vllm]"], ["engine=vllm has no rows"]),
+        (["+exp=minimax_m3_mpt"], ["'minimax_m3_mtp'"]),
+        ([MTP, "hardware=b20"], ["'b20'", "Did you mean 'b200'"]),
+        ([MTP, "hardware=[b200,b30]"], ["'b30'", "Did you mean 'b300'"]),
+        ([MTP, "concurency=4"], ["'concurency'", "'concurrency'"]),
+        ([MTP, "+server.arg.x=1"], ["'server.arg'", "'args'"]),
+        ([MTP, "seed=1"], ["'load.seed'"]),
+        ([MTP, "timeouts.boot=1"], ["'boot_s'"]),
+        ([MTP, "grid.tp9.concurrency=1"], ["grid.tp9"]),
+        ([MTP, "eval.eos.concurrency=1"], ["add eval=eos"]),
+        ([MTP, "concurrency=0"], ["concurrency", "greater than 0"]),
+        ([MTP, "concurrency=[]"], ["concurrency", "empty"]),
+        ([MTP, "concurrency=1,8"], ["[1,8]"]),
+        ([MTP, "concurrency=true"], ["concurrency"]),
+        ([MTP, "concurrency=[1,", "8]"], ["no spaces"]),
+        ([MTP, "repeats=1.5"], ["repeats"]),
+        ([MTP, "hardware=b200,b300"], ["hardware", "list"]),
+        ([MTP, "+only.tp=3"], ["only.tp=3", "4, 8"]),
+        ([MTP, "+only.concurency=1"], ["'concurrency'"]),
+        ([MTP, "limits.p99_ttft=1"], ["'p99_ttft_ms'"]),
+        ([MTP, "search=true"], ["needs limits"]),
+        ([MTP, "repeats=1000000000"], ["100,000"]),
+        ([MTP, "workload=prompts"], ["load.file"]),
+        ([MTP, "loadgen=sglang"], ["runtime"]),
+        ([MTP, "--multirun"], ["lists"]),
+        ([MTP, "--config-dir", "/no/such/folder"], ["/no/such/folder"]),
+        (["+exp=endpoint"], ["url=http://HOST:PORT"]),
+        (["+exp=endpoint", "url=localhost:8000"], ["url", "http://HOST:PORT"]),
+        (["+exp=endpoint", "url=http://localhost:port"], ["url"]),
+        ([], ["+exp=NAME", "quickstart"]),
+    ],
+)
+def test_a_wrong_call(cli, overrides, phrases):
+    assert_refused(cli("plan", *overrides), *phrases)
+
+
+def test_M17_the_user_may_insist(cli):
+    assert cli("plan", PLAIN, NGRAM, "load.allow_raw_speculation=true")[0] == 0
+
+
+def test_a_misspelt_command(cli):
+    assert_refused(cli("plann", MTP), "Did you mean 'plan'")
+
+
+@pytest.mark.parametrize(
+    ("text", "phrases"),
+    [
+        ("grid:\n  a: {concurrency: [1, 2}\n", ["mine.yaml, line 3", "broken YAML"]),
+        ("grid:\n\ta: 1\n", ["mine.yaml, line 3"]),
+        ("isl: 1\nisl: 2\n", ["mine.yaml, line 3", "'isl' is given twice"]),
+        ("gird: {}\n", ["'gird'", "'grid'"]),
+        ("grid: {a: {concurency: 1}}\n", ["'grid.a.concurency'", "'concurrency'"]),
+        ("recipe: {a: {when: {hardware: b20}}}\n", ["recipe.a.when.hardware", "'b200'"]),
+        ("recipe: {a: {when: {generation: blackwel}}}\n", ["'blackwell'"]),
+        ("recipe: {a: {when: {arm: new}}}\n", ["no arm 'new'"]),
+        ("recipe: {a: {args: {x: $(ils + 1)}}}\n", ["'ils'", "'isl'"]),
+        ("recipe: {a: {args: {x: $(1 // 0)}}}\n", ["$(1 // 0)"]),
+        ("recipe:\n  a:\n    args:\n      x: ${isl}\n", ["line 5", "$(isl)"]),
+        ("recipe:\n  a:\n    args:\n      x: ${nowhere}\n", ["nowhere"]),
+        ("recipe: {a: {args: [x]}}\n", ["recipe.a.args"]),
+        ("grid: [1]\n", ["grid"]),
+        ("# caf\xe9\n".encode("latin-1"), ["mine.yaml", "UTF-8"]),
+    ],
+)
+def test_a_wrong_file(cli, conf, text, phrases):
+    folder = conf(exp__mine=text if isinstance(text, bytes) else f"defaults: [quickstart]\n{text}")
+    assert_refused(cli("plan", "+exp=mine", "--config-dir", folder), *phrases)
+
+
+def test_a_users_file_that_a_bundled_one_would_hide(cli, conf):
+    folder = conf(hardware__b200="gpus_per_node: 4\n")
+    assert_refused(cli("plan", MTP, "--config-dir", folder), str(folder / "hardware/b200.yaml"), "hidden")
+
+
+def test_without_the_hardware_a_run_stops_before_it_writes(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert_refused(cli(MTP, f"results_dir={tmp_path}/r"), "8 x b200", "no GPU", "plan", "cluster=rehearsal")
+    assert not (tmp_path / "r").exists()

@@ -1,0 +1,89 @@
+import os
+import subprocess
+import sys
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from sweep.errors import Failure
+from sweep.plan.plan import make_plan
+from sweep.serve.process import Command, Process
+from sweep.serve.runtimes import stage_runtime
+from sweep.serve.runtimes.base import Launch
+from sweep.serve.weights import stage_checkpoint
+from tests.serve.booting import finish
+
+
+def server_of(*overrides):
+    return make_plan(["+exp=quickstart", "engine=vllm", *overrides]).works[0].server
+
+
+def wheel(folder, version):
+    """A package named vllm that holds only its version."""
+    path, info = folder / f"vllm-{version}-py3-none-any.whl", f"vllm-{version}.dist-info"
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("vllm.py", f"print('{version}')")
+        archive.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n")
+        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        archive.writestr(f"{info}/RECORD", "")
+    return path
+
+
+@pytest.fixture
+def offline(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return os.environ | {"UV_OFFLINE": "1"}
+
+
+def test_two_versions_get_an_environment_each_built_once(tmp_path, offline):
+    old, new = (server_of(f"server.requirements={wheel(tmp_path, version)}") for version in ("1.0", "2.0"))
+    with ThreadPoolExecutor() as pool:
+        said = list(pool.map(lambda server: list(stage_runtime(server, offline)), [old, old, new]))
+    assert sorted(map(bool, said)) == [False, True, True]
+    for server, version in ((old, "1.0"), (new, "2.0")):
+        installed = finish(stage_runtime(server, offline))
+        command = installed.command(Launch("x", server.runtime, ["python3", "-m", "vllm"]), offline)
+        assert subprocess.check_output(command.argv, env=command.env, text=True).strip() == version
+
+
+def test_a_failed_install_names_its_cause_and_is_not_taken_for_whole(offline):
+    server = server_of("server.requirements=./no-such-1.0-py3-none-any.whl")
+    for _ in range(2):
+        with pytest.raises(Failure, match="no-such"):
+            list(stage_runtime(server, offline))
+
+
+def test_a_missing_engine_says_how_to_get_it():
+    with pytest.raises(Failure, match="runtime=venv"):
+        list(stage_runtime(server_of("runtime=host", "server.command=no-such-vllm serve"), os.environ))
+
+
+def test_an_edited_source_checkout_is_another_build(tmp_path):
+    server = server_of(
+        "runtime=host", f"server.command={sys.executable} serve.py", f"server.source={tmp_path}"
+    )
+    builds = []
+    for text in ("a = 1", "a = 2", "a = 1"):
+        (tmp_path / "kernel.py").write_text(text)
+        builds.append((installed := finish(stage_runtime(server, os.environ))).build)
+    assert builds[0] == builds[2] != builds[1]
+    env = installed.command(Launch("x", server.runtime, server.argv, gpu_ids=("4", "5")), {}).env
+    assert (env["PYTHONPATH"], env["CUDA_VISIBLE_DEVICES"]) == (str(tmp_path), "4,5")
+
+
+def test_a_missing_weights_folder_is_named(tmp_path):
+    with pytest.raises(Failure, match="gone"):
+        list(stage_checkpoint(str(tmp_path / "gone")))
+
+
+def test_the_cause_of_a_death_is_the_first_error_not_its_echo():
+    log = (
+        "INFO loading\n(EngineCore) ValueError: No available memory for the cache blocks.\n"
+        "RuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s): {}\nbye"
+    )
+    with Process(
+        Command([sys.executable, "-c", f"print({log!r}); exit(1)"], os.environ), stop_s=1
+    ) as process:
+        assert process.exit_status(wait_s=60) == 1
+        assert process.cause() == "(EngineCore) ValueError: No available memory for the cache blocks."
