@@ -1,6 +1,10 @@
+import gc
 import sys
 
 from sweep.cli.main import main
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    gc.set_threshold(200_000)  # at the default of 700, imports alone set off hundreds of collections
+    status = main(sys.argv[1:])
+    gc.freeze()  # or Python collects once more on its way out
+    sys.exit(status)

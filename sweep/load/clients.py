@@ -12,8 +12,6 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.sharedctypes import Synchronized
 from time import monotonic
 
-import uvloop
-
 from sweep.errors import Failure
 from sweep.load.batch import Batch
 from sweep.load.generator import Generator, Share
@@ -96,12 +94,9 @@ def _generate(
     tickets: Iterator[int],
     start: Callable[[], float],
 ) -> Share:
-    async def run() -> Share:
-        return await Generator(target, batch, cap, stall_s).run(tickets, start)
-
     gc.disable()  # a collection would pause every stream
     try:
-        return uvloop.run(run())
+        return Generator(target, batch, tickets, cap, stall_s).run(start)
     finally:
         gc.enable()
 

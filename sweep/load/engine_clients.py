@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import zip_longest
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,11 @@ from sweep.metrics import METRIC_NAMES
 from sweep.plan.values import Load, Point
 from sweep.store.schema import REQUESTS
 
-# (argv, env, folders that it must see) -> the command as a person would type it
-RunInRuntime = Callable[[Sequence[str], Mapping[str, str], Sequence[str]], list[str]]
+# (argv, env, folders that it must see, seconds that it may be silent) -> the command, as typed
+RunInRuntime = Callable[[Sequence[str], Mapping[str, str], Sequence[str], float], list[str]]
 Bounds = tuple[int, int]
+
+_SLOWEST_TOKEN_S = 0.5
 
 
 def client_program(loadgen: str) -> tuple[str, ...]:
@@ -32,8 +35,8 @@ def client_program(loadgen: str) -> tuple[str, ...]:
 
 
 class EngineClient:
-    def __init__(self, point: Point, tokenizer: Tokenizer, run: RunInRuntime) -> None:
-        self._point, self._tokenizer, self._run = point, tokenizer, run
+    def __init__(self, point: Point, tokenizer: Tokenizer, run: RunInRuntime, stall_s: float) -> None:
+        self._point, self._tokenizer, self._run, self._stall_s = point, tokenizer, run, stall_s
 
     def close(self) -> None:
         """It holds nothing between steps."""
@@ -50,17 +53,24 @@ class EngineClient:
             saving = ["--save-result", "--save-detailed", "--result-filename"]
             saving = saving if load.loadgen == "vllm" else ["--output-details", "--output-file"]
             key = {"OPENAI_API_KEY": target.api_key} if target.api_key else {}
-            shown = self._run([*self.argv(target), *saving, str(result)], key, [folder])
+            shown = self._run([*self.argv(target), *saving, str(result)], key, [folder], self._patience_s)
             try:
                 reported = json.loads(result.read_bytes())
             except (OSError, ValueError) as error:
                 raise Failure("client_died", f"{load.loadgen}'s client left no result: {error}") from None
         requests = _request_table(reported)
-        # The folder is gone, so the stored command saves where it is run.
-        command = [word.replace(f"{folder}/", "") for word in shown if not word.endswith(folder)]
+        # The folder is gone, so the stored command names the one above it.
+        command = [word.replace(folder, str(Path(folder).parent)) for word in shown]
         return Measurement(
             _figures(reported, requests, self._point.server.gpus) | {"load_command": command}, requests
         )
+
+    @property
+    def _patience_s(self) -> float:
+        """Its progress bar moves only when a request ends, so allow for a long one and a late one."""
+        load = self._point.load
+        assert load.output_tokens
+        return self._stall_s + load.output_tokens[1] * _SLOWEST_TOKEN_S + 10 / (load.request_rate or inf)
 
     def argv(self, target: Target) -> list[str]:
         load = self._point.load
@@ -77,7 +87,6 @@ class EngineClient:
             "max-concurrency": load.concurrency,
             "request-rate": load.request_rate,
             "seed": seed_of(load, self._point.server.repeat) % 2**31,
-            "disable-tqdm": True,
         }
         flags |= (_vllm_flags if load.loadgen == "vllm" else _sglang_flags)(load, inputs, load.output_tokens)
         engine = get_engine(load.loadgen)

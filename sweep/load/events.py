@@ -35,6 +35,7 @@ class Chunk(Struct, gc=False):
 
 
 decode_chunk = msgspec.json.Decoder(Chunk).decode
+NOT_A_CHUNK = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 class EventTooLarge(Exception):
@@ -84,6 +85,6 @@ def error_message(body: bytes) -> str:
         content = msgspec.json.decode(body)
         inner = content.get("error") or content
         text = str(inner.get("message", inner) if isinstance(inner, dict) else inner)
-    except (ValueError, AttributeError, RecursionError):
+    except (*NOT_A_CHUNK, AttributeError):
         text = body.decode(errors="replace")
     return " ".join(text[:1000].split())[:500]

@@ -1,23 +1,26 @@
-"""Sends a batch from one event loop, in a closed or an open loop."""
+"""Sends a batch from one thread, in a closed or an open loop."""
 
-import asyncio
 import os
-import ssl
 from array import array
-from collections.abc import Callable, Coroutine, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
-from time import monotonic, thread_time
-from typing import cast
-from urllib.parse import quote, urlsplit
+from math import inf
+from pathlib import Path
+from time import monotonic, sleep, thread_time, time
 
 from sweep.load.batch import Batch
+from sweep.load.connection import Connection
+from sweep.load.pool import Pool
 from sweep.load.reply import Reply
 from sweep.load.target import Target
 
-_CONNECT_S = 5
-_CONNECTING_AT_ONCE = 64  # below any listen backlog
 _SPARE_CONNECTIONS = 64  # in an open loop, so that no request waits for a handshake
+_SENDS_A_TURN = 64  # so that a burst of requests does not hold up reading
 _TICK_S = 0.02
+_CROWD = 128  # streams
+_PAUSE_S = 0.001
 _MOST_STREAMS = 65_536
 
 
@@ -37,213 +40,166 @@ class Share:
     """What one process sent, and how hard it worked."""
 
     exchanges: list[Exchange] = field(default_factory=list)
-    lag_s: "array[float]" = field(default_factory=lambda: array("d"))
+    lag_s: "array[float]" = field(default_factory=lambda: array("d", [0]))
     cpu: float = 0
     origin: float = 0  # when sending began
 
 
-class Connection(asyncio.Protocol):
-    transport: asyncio.Transport
-
-    def __init__(self, generator: "Generator") -> None:
-        self.generator = generator
-        self.exchange: Exchange | None = None
-        self.was_idle = False
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-
-    def data_received(self, data: bytes) -> None:
-        if (exchange := self.exchange) is None:
-            return self.transport.abort()
-        reply = exchange.reply
-        reply.feed(data, monotonic())
-        if reply.done:
-            self.generator.finish(self, exchange)
-        return None
-
-    def connection_lost(self, error: Exception | None) -> None:
-        self.generator.lost(self)
-
-
 class Generator:
-    def __init__(self, target: Target, batch: Batch, cap: int | None, stall_s: float) -> None:
-        url = urlsplit(target.url)
-        self._host, self._port = str(url.hostname), url.port or (443 if url.scheme == "https" else 80)
-        self._tls = ssl.create_default_context() if url.scheme == "https" else None
-        headers = {"Host": url.netloc, "Content-Type": "application/json", "Accept": "text/event-stream"}
-        lines = "".join(f"{name}: {value}\r\n" for name, value in (headers | target.headers).items())
-        self._heads = [
-            f"POST {quote(url.path, safe='/%')}/v1/{api} HTTP/1.1\r\n{lines}Content-Length: ".encode()
-            for api in ("completions", "chat/completions")
-        ]
-        self._batch, self._cap, self._stall_s = batch, cap or _MOST_STREAMS, stall_s
-        self._loop = asyncio.get_running_loop()
-        self._idle: dict[Connection, None] = {}
-        self._busy: set[Connection] = set()
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._gate = asyncio.Semaphore(_CONNECTING_AT_ONCE)
-        self._finished = asyncio.Event()
-        self._share = Share()
-        self._tickets: Iterator[int] = iter(())
-        self._next: int | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._in_flight = 0
-        self._unreachable: str | None = None
+    """Sends the requests of `batch` that `tickets` name, at most `cap` at once."""
 
-    async def run(self, tickets: Iterator[int], start: Callable[[], float]) -> Share:
-        """Connects, asks `start` when to begin, and sends the requests that `tickets` name."""
-        self._spool = os.open(self._batch.path, os.O_RDONLY)
-        try:
+    def __init__(
+        self, target: Target, batch: Batch, tickets: Iterator[int], cap: int | None, stall_s: float
+    ) -> None:
+        self._batch, self._tickets, self._cap, self._stall_s = batch, tickets, cap or _MOST_STREAMS, stall_s
+        self._heads = [target.post_head(route) for route in ("/v1/completions", "/v1/chat/completions")]
+        self._pool = Pool(target)
+        self._share = Share()
+        self._next: int | None = None  # a ticket that is not yet due
+        self._waiting: deque[Exchange] = deque()  # for a connection
+        self._streaming: dict[Connection, Exchange] = {}
+        self._wall_clock_lead = _wall_clock_lead()
+        self._progress = 0.0  # when any stream last had a token, as far as is known
+        self._may_pause = False
+
+    def run(self, start: Callable[[], float]) -> Share:
+        """Connects, and then asks `start` when sending begins."""
+        with closing(self._pool), Path(self._batch.path).open("rb") as self._spool:
             wanted = self._cap if self._batch.due_s is None else min(self._cap, _SPARE_CONNECTIONS)
-            await asyncio.gather(*(self._add_spare() for _ in range(min(wanted, len(self._batch.entries)))))
-            self._tickets, self._share.origin = tickets, start()
+            for _ in range(min(wanted, len(self._batch.entries))):
+                self._pool.open_another()
+            self._take_new_connections(wait=True)
+            self._share.origin = self._progress = start()
             cpu = thread_time()
-            self._pump()
-            await self._watch()
+            self._send_and_receive()
             self._share.cpu = (thread_time() - cpu) / (monotonic() - self._share.origin)
-        finally:
-            self._stop("interrupted", "The run was stopped.")
-            os.close(self._spool)
         return self._share
 
-    def finish(self, connection: Connection, exchange: Exchange) -> None:
-        connection.exchange = None
-        self._busy.discard(connection)
-        if exchange.reply.keep_alive:
-            connection.was_idle = True
-            self._idle[connection] = None
-        else:
-            connection.transport.abort()
-        self._record(exchange)
+    @property
+    def _in_flight(self) -> int:
+        return len(self._streaming) + len(self._waiting)
 
-    def lost(self, connection: Connection) -> None:
-        self._idle.pop(connection, None)
-        if (exchange := connection.exchange) is None:
-            return
-        if connection.was_idle and not exchange.reply.begun and not exchange.reconnects:
-            # The server closed an idle connection just as we reused it.
-            connection.exchange, exchange.reconnects = None, 1
-            self._busy.discard(connection)
-            self._in_background(self._connect_and_send(exchange))
-        else:
-            exchange.reply.closed()
-            self.finish(connection, exchange)
+    def _send_and_receive(self) -> None:
+        tick = monotonic() + _TICK_S
+        while (next_due := self._send_what_is_due()) < inf or self._in_flight:
+            if self._may_pause and next_due > monotonic() + _PAUSE_S:
+                sleep(_PAUSE_S)
+            self._receive(wait_s=min(next_due, tick) - monotonic())
+            if self._pool.opening:
+                self._take_new_connections()
+            if (now := monotonic()) >= tick:
+                self._share.lag_s.append(now - tick)
+                self._wall_clock_lead, tick = _wall_clock_lead(), now + _TICK_S
+                if self._has_stalled(now):
+                    return self._give_up()
+        return None
 
-    def _record(self, exchange: Exchange) -> None:
-        exchange.reply.release()
-        if exchange.reply.output_tokens:
-            exchange.reply.texts.clear()
-        self._share.exchanges.append(exchange)
-        self._in_flight -= 1
-        self._pump()
-
-    def _pump(self) -> None:
-        """Sends every request that is due, as far as the cap allows."""
+    def _send_what_is_due(self) -> float:
+        """Returns when there will be more to send: never, while the cap is reached or no ticket is left."""
         schedule = self._batch.due_s
-        while self._in_flight < self._cap:
+        for _ in range(_SENDS_A_TURN):
+            if self._in_flight >= self._cap:
+                return inf
             if (index := next(self._tickets, None) if self._next is None else self._next) is None:
-                if not self._in_flight:
-                    self._finished.set()
-                return
-            now = monotonic()
-            due = now if schedule is None else self._share.origin + schedule[index]
-            if due > now:
+                return inf
+            if schedule and (due := self._share.origin + schedule[index]) > monotonic():
                 self._next = index
-                self._timer = self._timer or self._loop.call_later(due - now, self._wake)
-                return
+                return due
             self._next = None
-            self._in_flight += 1
-            self._dispatch(Exchange(index, due, now, Reply(self._batch.entries[index].max_tokens)))
-
-    def _wake(self) -> None:
-        self._timer = None
-        self._pump()
+            reply, now = Reply(self._batch.entries[index].max_tokens), monotonic()
+            self._dispatch(Exchange(index, due if schedule else now, now, reply))
+        return 0
 
     def _dispatch(self, exchange: Exchange) -> None:
-        if not self._idle:
-            return self._in_background(self._connect_and_send(exchange))
-        self._send(self._idle.popitem()[0], exchange)
-        spares = len(self._idle) + len(self._tasks)
-        if self._batch.due_s is not None and spares < min(_SPARE_CONNECTIONS, self._cap - self._in_flight):
-            self._in_background(self._add_spare())
-        return None
+        pool = self._pool
+        if not self._in_flight:
+            self._progress = exchange.sent
+        if pool.idle:
+            self._send(pool.idle.popitem()[0], exchange)
+        else:
+            self._waiting.append(exchange)
+        spares = min(_SPARE_CONNECTIONS, self._cap - self._in_flight) if self._batch.due_s else 0
+        if len(pool.idle) + len(pool.opening) < len(self._waiting) + spares:
+            pool.open_another()
 
     def _send(self, connection: Connection, exchange: Exchange) -> None:
         entry = self._batch.entries[exchange.index]
-        body = os.pread(self._spool, entry.size, entry.offset)
+        body = os.pread(self._spool.fileno(), entry.size, entry.offset)
         message = b"%b%d\r\n\r\n%b" % (self._heads[entry.chat], entry.size, body)
-        connection.exchange = exchange
-        self._busy.add(connection)
-        connection.transport.write(message)
+        self._streaming[connection] = exchange
+        exchange.sent = monotonic()
+        if self._batch.due_s is None and connection.was_idle:
+            exchange.due = exchange.sent  # fetching a prompt is none of the server's time
+        self._pool.write(connection, message)
 
-    async def _connect(self) -> Connection:
-        async with self._gate:
-            if self._unreachable:
-                raise OSError(self._unreachable)
-            try:
-                async with asyncio.timeout(_CONNECT_S):
-                    _, connection = await self._loop.create_connection(
-                        lambda: Connection(self), self._host, self._port, ssl=self._tls
-                    )
-            except TimeoutError:
-                self._unreachable = f"no answer in {_CONNECT_S} s"  # so that each request need not wait again
-                raise OSError(self._unreachable) from None
-        return connection
+    def _take_new_connections(self, wait: bool = False) -> None:
+        for opened in self._pool.newly_opened(wait):
+            if isinstance(opened, Connection) and self._waiting:
+                self._send(opened, self._waiting.popleft())
+            elif isinstance(opened, Connection):
+                self._pool.keep(opened)
+            elif len(self._waiting) > len(self._pool.opening):  # or else it was only a spare
+                self._waiting[0].reply.fail("unreachable", opened)
+                self._record(self._waiting.popleft())
 
-    async def _add_spare(self) -> None:
-        try:
-            connection = await self._connect()
-        except OSError:
-            return  # the request that needs it will try again, and report the cause
-        connection.was_idle = True
-        if not connection.transport.is_closing():
-            self._idle[connection] = None
+    def _receive(self, wait_s: float) -> None:
+        reads = self._pool.read(wait_s)
+        now, lead, streaming = monotonic(), self._wall_clock_lead, self._streaming
+        for connection, (data, stamp) in reads:
+            exchange = streaming.get(connection)
+            if data and exchange:
+                # The kernel's time is free of our own delay. It is of no use if the clock was just set.
+                arrived, reply = stamp - lead, exchange.reply
+                reply.feed(data, arrived if exchange.sent < arrived < now else now)
+                if reply.done:
+                    self._finish(connection)
+            elif data is not None:
+                self._lose(connection)
+        # Waking for every chunk of a crowd is costly, and stamped chunks lose nothing by waiting.
+        self._may_pause = len(streaming) >= _CROWD > len(reads) > 0 and stamp > 0
 
-    async def _connect_and_send(self, exchange: Exchange) -> None:
-        try:
-            connection = await self._connect()
-            if connection.transport.is_closing():
-                raise OSError("the server closed the connection")
-        except OSError as error:
-            exchange.reply.fail("unreachable", f"Cannot connect to {self._host}:{self._port}: {error}")
-            return self._record(exchange)
-        return self._send(connection, exchange)
+    def _lose(self, connection: Connection) -> None:
+        if (exchange := self._streaming.get(connection)) is None:
+            self._pool.drop(connection)
+        elif connection.was_idle and not exchange.reply.begun and not exchange.reconnects:
+            # The server closed an idle connection just as we reused it.
+            exchange.reconnects = 1
+            self._waiting.append(self._streaming.pop(connection))
+            self._pool.drop(connection)
+            self._pool.open_another()
+        else:
+            exchange.reply.closed()
+            self._finish(connection)
 
-    def _in_background(self, work: Coroutine[None, None, None]) -> None:
-        task = self._loop.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+    def _finish(self, connection: Connection) -> None:
+        exchange = self._streaming.pop(connection)
+        # After an early reply, the server would take the next request for the rest of this one.
+        if exchange.reply.keep_alive and not connection.unsent:
+            self._pool.keep(connection)
+        else:
+            self._pool.drop(connection)
+        self._record(exchange)
 
-    async def _watch(self) -> None:
-        """Samples the loop's own lag, and gives up when no stream has had a token for too long."""
-        finished = asyncio.ensure_future(self._finished.wait())
-        progress = checked = monotonic()
-        answered = 0
-        while not finished.done():
-            expected = monotonic() + _TICK_S
-            await asyncio.wait([finished], timeout=_TICK_S)
-            now = monotonic()
-            self._share.lag_s.append(max(now - expected, 0))
-            if not self._in_flight:
-                progress = now
-            elif now - checked > min(1, self._stall_s / 4):
-                # A queued or preempted request may wait long, so any stream's token counts as progress.
-                replies = [c.exchange.reply for c in self._busy if c.exchange]
-                replies += [exchange.reply for exchange in self._share.exchanges[answered:]]
-                progress = max([progress, *(reply.times[-1] for reply in replies if reply.times)])
-                checked, answered = now, len(self._share.exchanges)
-                if now - progress > self._stall_s:
-                    self._stop("stalled", f"No stream had a token for {self._stall_s:g} s.")
+    def _record(self, exchange: Exchange) -> None:
+        if times := exchange.reply.times:
+            self._progress = max(self._progress, times[-1])
+        exchange.reply.release()
+        self._share.exchanges.append(exchange)
 
-    def _stop(self, status: str, error: str) -> None:
-        self._tickets, self._next = iter(()), None
-        for task in self._tasks:
-            task.cancel()
-        for connection in list(self._busy):
-            if exchange := connection.exchange:
-                exchange.reply.fail(status, error)
-                self.finish(connection, exchange)
-        for connection in list(self._idle):
-            connection.transport.abort()
-        self._finished.set()
+    def _has_stalled(self, now: float) -> bool:
+        """A queued or preempted request may wait long, so any stream's token counts as progress."""
+        if not self._in_flight or now - self._progress <= self._stall_s:
+            return False
+        replies = (exchange.reply for exchange in self._streaming.values())
+        self._progress = max([self._progress, *(reply.times[-1] for reply in replies if reply.times)])
+        return now - self._progress > self._stall_s
+
+    def _give_up(self) -> None:
+        for exchange in (*self._streaming.values(), *self._waiting):
+            exchange.reply.fail("stalled", f"No stream had a token for {self._stall_s:g} s.")
+            self._record(exchange)
+
+
+def _wall_clock_lead() -> float:
+    """Being preempted between the two readings can only make the difference smaller."""
+    return max(time() - monotonic() for _ in range(3))

@@ -62,7 +62,7 @@ def _measured(exchange: Exchange, entry: Entry, origin: float, tokenizer: Tokeni
         "e2el_ms": (max(times[-1], reply.finished_at) - exchange.due) * 1000,
         "itl_ms": (np.diff(times) * 1000).astype(np.float32),
         "input_tokens": reply.input_tokens or entry.input_tokens,
-        "output_tokens": reply.output_tokens or max(len(tokenizer.encode("".join(reply.texts))), 1),
+        "output_tokens": reply.output_tokens or max(len(tokenizer.encode(reply.text.decode())), 1),
         "first_chunk_tokens": reply.first_chunk_tokens,
         "token_source": "server" if reply.output_tokens else "tokenizer",
     }

@@ -6,6 +6,7 @@ import httptools
 
 from sweep.load.events import (
     MOST_EVENT_BYTES,
+    NOT_A_CHUNK,
     Chunk,
     EventSplitter,
     EventTooLarge,
@@ -24,13 +25,13 @@ class Reply:
     __slots__ = (
         "_budget", "_error_body", "_is_event_stream", "_mid_event", "_now", "_parser", "_saw_done",
         "_splitter", "begun", "done", "error", "finish_reason", "finished_at", "first_chunk_tokens",
-        "input_tokens", "keep_alive", "max_tokens", "output_tokens", "status", "texts", "times",
+        "input_tokens", "keep_alive", "max_tokens", "output_tokens", "status", "text", "times",
     )  # fmt: skip
 
     def __init__(self, max_tokens: int) -> None:
         self.max_tokens = max_tokens
         self.times = array("d")  # when each chunk that carried tokens arrived
-        self.texts: list[str] = []  # kept only until the server gives a count
+        self.text = bytearray()  # kept only until the server gives a count
         self.input_tokens: int | None = None
         self.output_tokens = 0
         self.first_chunk_tokens: int | None = None
@@ -51,6 +52,8 @@ class Reply:
         self._budget -= len(data)
         try:
             self._parser.feed_data(data)
+        except httptools.HttpParserCallbackError as error:
+            raise error.__context__ or error from None  # Ctrl-C, say, which is no fault of the server's
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.keep_alive = False
             self.fail("bad_reply", f"The reply is not valid HTTP: {error}")
@@ -70,7 +73,9 @@ class Reply:
 
     def release(self) -> None:
         """Breaks the cycle with the parser: the collector is off while a point is timed."""
-        del self._parser
+        del self._parser, self._splitter, self._error_body
+        if self.output_tokens or self.status != "ok":
+            self.text.clear()
 
     def on_message_begin(self) -> None:
         self.begun = True
@@ -80,16 +85,20 @@ class Reply:
             self._is_event_stream = value.lower().startswith(b"text/event-stream")
 
     def on_headers_complete(self) -> None:
-        if self._parser.get_status_code() != 200 or not self._is_event_stream:
+        code = self._parser.get_status_code()
+        if code > 200 or (code == 200 and not self._is_event_stream):
             self._error_body = bytearray()
             self._mid_event = True  # keeps on_body off its fast path
 
     def on_body(self, body: bytes) -> None:
         # Engines write one whole event at a time, which needs no splitting.
         if not self._mid_event and body[-2:] == b"\n\n" and body[:6] == b"data: ":
+            if body == b"data: [DONE]\n\n":
+                self._saw_done = True
+                return None
             try:
                 chunk = decode_chunk(body[6:])
-            except ValueError:
+            except NOT_A_CHUNK:
                 pass
             else:
                 return self._take(chunk, body)
@@ -101,6 +110,8 @@ class Reply:
         return None
 
     def on_message_complete(self) -> None:
+        if self._parser.get_status_code() < 200:  # an interim reply, with the real one to follow
+            return
         if self._error_body is not None:
             self._fail_by_status(self._error_body)
         elif self._mid_event:
@@ -123,7 +134,7 @@ class Reply:
                     self._take(decode_chunk(data), data)
         except EventTooLarge:
             self.fail("event_too_large", f"An event is larger than {MOST_EVENT_BYTES >> 20} MiB.")
-        except (ValueError, RecursionError) as error:
+        except NOT_A_CHUNK as error:
             self.fail("cut_off" if at_end else "bad_reply", f"An event is not a completion chunk: {error}")
         self._mid_event = self._splitter.mid_event
 
@@ -149,7 +160,7 @@ class Reply:
                 self.first_chunk_tokens = counted or None
             self.times.append(self._now)
             if text and not counted:
-                self.texts.append(text)
+                self.text += text.encode()
         if choice.finish_reason:
             self.finish_reason, self.finished_at = choice.finish_reason, self._now
             if choice.finish_reason in _GAVE_UP:

@@ -1,7 +1,8 @@
 """The server that load is sent to."""
 
+import ssl
 from dataclasses import dataclass, field
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import httpx
 
@@ -16,10 +17,25 @@ class Target:
     def headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
 
+    @property
+    def address(self) -> tuple[str, int]:
+        url = urlsplit(self.url)
+        return str(url.hostname), url.port or (443 if url.scheme == "https" else 80)
+
+    def tls(self) -> ssl.SSLContext | None:
+        """Trusts the system's certificates, or those that SSL_CERT_FILE names."""
+        return ssl.create_default_context() if self.url.startswith("https:") else None
+
+    def post_head(self, route: str) -> bytes:
+        """A streaming request, up to the value of its Content-Length."""
+        url = urlsplit(self.url)
+        headers = {"Host": url.netloc, "Content-Type": "application/json", "Accept": "text/event-stream"}
+        lines = "".join(f"{name}: {value}\r\n" for name, value in (headers | self.headers).items())
+        return f"POST {quote(url.path, safe='/%')}{route} HTTP/1.1\r\n{lines}Content-Length: ".encode()
+
     def client(self, timeout_s: float) -> httpx.Client:
         """For everything but timed load. Like that load, it goes through no proxy."""
-        secure = urlsplit(self.url).scheme == "https"
         # Loading the system's certificates takes 20 ms, which plain HTTP need not pay.
-        transport = httpx.HTTPTransport(verify=secure, limits=httpx.Limits(max_connections=None))
+        transport = httpx.HTTPTransport(verify=self.tls() or False, limits=httpx.Limits(max_connections=None))
         timeout = httpx.Timeout(timeout_s, connect=min(timeout_s, 5))
         return httpx.Client(base_url=self.url, headers=self.headers, timeout=timeout, transport=transport)

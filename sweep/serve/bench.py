@@ -89,7 +89,9 @@ class Bench(ExitStack):
         try:
             raise_file_limit(point.load.concurrency or 0)
             if point.load.loadgen != "builtin":
-                return EngineClient(point, self._tokenizer, self._run_in_runtime)
+                return EngineClient(
+                    point, self._tokenizer, self._run_in_runtime, self._assignment.timeouts.stall_s
+                )
             prepared = PreparedLoad(point, self._model, self._tokenizer, self._clients)
         except Failure as failure:
             return failure

@@ -1,5 +1,6 @@
 """Runs an engine's own load generator inside that engine's runtime."""
 
+import time
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,13 +12,19 @@ from sweep.serve.runtimes.base import Installed, Launch
 
 
 def client_runner(installed: Installed, like: Launch, environ: Mapping[str, str]) -> RunInRuntime:
-    def run(argv: Sequence[str], env: Mapping[str, str], folders: Sequence[str]) -> list[str]:
+    def run(
+        argv: Sequence[str], env: Mapping[str, str], folders: Sequence[str], patience_s: float
+    ) -> list[str]:
         name = f"{like.name}-load-{uuid.uuid4().hex[:8]}"
         launch = replace(like, name=name, argv=argv, env=env, folders=(*like.folders, *folders))
         command = installed.command(launch, environ)
         with Process(command, stop_s=2, cpus=like.cpus) as process:
-            while (status := process.exit_status(wait_s=1)) is None:
-                pass
+            heard = time.monotonic()
+            while (status := process.exit_status(wait_s=0.2)) is None:
+                if process.new_log():
+                    heard = time.monotonic()
+                elif time.monotonic() - heard > patience_s:
+                    raise Failure("stalled", f"{argv[0]} showed no progress for {patience_s:g} s.")
             if status:
                 raise Failure("client_died", f"{argv[0]} exited with status {status}: {process.cause()}")
         return list(command.shown)

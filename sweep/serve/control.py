@@ -36,7 +36,11 @@ class Control:
         try:
             reply = self._http.get("/v1/models", timeout=5)
         except httpx.HTTPError as error:
-            raise Failure("unreachable", f"Cannot reach {self.target.url}: {error or 'no answer'}") from None
+            raise Failure(
+                "unreachable", f"Cannot reach {self.target.url}: {str(error) or 'no answer'}"
+            ) from None
+        if reply.status_code in (502, 503, 504):  # a gateway, with nothing behind it
+            raise Failure("unreachable", f"{self.target.url} answered HTTP {reply.status_code}.")
         if reply.status_code in (401, 403):
             raise Failure(
                 "probe_failed", f"{self.target.url} answered HTTP {reply.status_code}: check api_key."

@@ -61,6 +61,16 @@ class Endpoint:
             if self._tokenizer:
                 bench.prepare(self._tokenizer)
             try:
-                yield from bench.run(Subject(self._target, self._control, self._context))
+                for event in bench.run(Subject(self._target, self._control, self._context)):
+                    if event.row.get("failed") or event.row["status"] not in ("ok", "check_failed"):
+                        self._require_an_answer()
+                    yield event
             except Failure as failure:
                 yield Failed(failure.status, failure.message)
+
+    def _require_an_answer(self) -> None:
+        """A lost server says nothing about the load that it was under, so that row is tried again too."""
+        try:
+            self._control.models()
+        except Failure as failure:
+            raise Failure("unreachable", f"The server was lost during the run. {failure.message}") from None
