@@ -17,6 +17,7 @@ from sweep.store.files import Row
 from sweep.store.ledger import Ledger
 
 _MOST_SERVERS_SHOWN = 12
+_DRAWING_SHARE = 0.05  # of the driver's time, however large the plan
 
 
 class Progress(ExitStack):
@@ -27,6 +28,7 @@ class Progress(ExitStack):
         self._began = time.monotonic()
         self._at_start: float | None = None
         self._last_error = ""
+        self._next_draw = 0.0
         self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         # It is drawn between events, never from a thread that would delay a timed request.
         self._live = (
@@ -73,7 +75,7 @@ class Progress(ExitStack):
             self.say(f"{self._name(boot)} on {boot['node']}: {boot['status']}: {boot['error']}")
 
     def refresh(self) -> None:
-        if not self._live or self._at_start is None:
+        if not self._live or self._at_start is None or (began := time.monotonic()) < self._next_draw:
             return
         servers, left = self._left()
         share = 1 - left / self._at_start if self._at_start else 1
@@ -92,6 +94,7 @@ class Progress(ExitStack):
             for boot in list(self._boots.values())[:_MOST_SERVERS_SHOWN]
         ]
         self._live.update(Group(bar, *running), refresh=True)
+        self._next_draw = began + (time.monotonic() - began) / _DRAWING_SHARE
 
     def _left(self) -> tuple[int, float]:
         """The servers that have work left, and a guess at its size."""
