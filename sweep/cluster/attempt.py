@@ -14,11 +14,10 @@ from sweep.cluster.remote import ServerActor
 from sweep.engines.base import Rendezvous
 from sweep.errors import Failure
 from sweep.serve.bench import Assignment
-from sweep.serve.events import Event, Failed, Graded, Logged, Measured
+from sweep.serve.events import Failed, Graded, Logged, Measured
 from sweep.serve.node import Slot
 
 _ACTOR_START_S = 60
-_DEATHS = ("server_died", "boot_failed", "rank_died")
 _SECOND_THOUGHTS_S = 1
 
 
@@ -86,21 +85,24 @@ async def _follow(
     fleet: Fleet,
     recorder: Recorder,
 ) -> None:
-    async def listen(rank: int) -> None:
+    async def listen(rank: int) -> Failed | None:
         async for reference in actors[rank].run.remote(meetings[rank]):
-            event = await reference
-            if _status(event) in _DEATHS:
+            if isinstance(event := await reference, Failed):
+                return event
+            if isinstance(event, Measured | Graded) and event.row["status"] == "server_died":
                 await _rule_out_a_shutdown(hosts, fleet)
             recorder.take(event, rank)
+        return None
 
     listeners = [asyncio.create_task(listen(rank)) for rank in range(len(actors))]
     try:
         ended, _ = await asyncio.wait(listeners, return_when=asyncio.FIRST_COMPLETED)
-        for listener in ended:
-            listener.result()
     finally:
         for listener in listeners:
             listener.cancel()
+    for failure in filter(None, [listener.result() for listener in listeners if listener in ended]):
+        await _rule_out_a_shutdown(hosts, fleet)
+        recorder.take(failure)
 
 
 async def _rule_out_a_shutdown(hosts: Sequence[Host], fleet: Fleet) -> None:
@@ -108,12 +110,6 @@ async def _rule_out_a_shutdown(hosts: Sequence[Host], fleet: Fleet) -> None:
     await asyncio.sleep(_SECOND_THOUGHTS_S)
     if lost := await fleet.lost(hosts):
         raise Failure("node_lost", f"{_names(lost)} went down, and the server with it.")
-
-
-def _status(event: Event) -> str | None:
-    if isinstance(event, Measured | Graded):
-        return str(event.row["status"])
-    return event.status if isinstance(event, Failed) else None
 
 
 def _names(hosts: Sequence[Host]) -> str:

@@ -19,6 +19,8 @@ from sweep.plan.values import Server, Work
 from sweep.serve.node import Slot
 from sweep.serve.staging import Staged, staging_key
 
+_STEWARD_THREADS = 32  # it waits for each of its node's slots at once
+
 
 def on_node(ray_id: str) -> NodeAffinitySchedulingStrategy:
     """Ray does not pack, so the runner names the node. If that is dead, this fails rather than waits."""
@@ -104,8 +106,8 @@ class Fleet:
 
     async def _inspect(self, node: dict[str, Any]) -> list[Host]:
         ray_id, address = node["NodeID"], node["NodeManagerAddress"]
-        steward = Steward.options(scheduling_strategy=on_node(ray_id)).remote()  # type: ignore[attr-defined]
-        self._stewards[ray_id] = steward
+        options = {"scheduling_strategy": on_node(ray_id), "max_concurrency": _STEWARD_THREADS}
+        steward = self._stewards[ray_id] = Steward.options(**options).remote()  # type: ignore[attr-defined]
         try:
             machine = await steward.inspect.remote()
         except RayError as error:

@@ -12,6 +12,7 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -56,6 +57,7 @@ def _run(head: str | None, options: list[str]) -> None:
     # Ray refuses to join a cluster with the probe off, and makes none when it joins one.
     probe = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"} if head else ray_settings.NO_ADDRESS_PROBE
     env = {**os.environ, **ray_settings.node_settings(folder), **probe}
+    env["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] = "0"  # it would wait for a head that is stopping too
     env.pop("RAY_ADDRESS", None)
     note, address = Path(folder, "ray_current_cluster"), ""
     with Process(Command(argv, env), _STOP_S, scratch=folder) as ray:
@@ -74,7 +76,14 @@ def _role(head: str | None) -> list[str]:
     own = f"--node-ip-address={_own_address(interface)}"
     if head:
         return [f"--address={head}", own]
-    return ["--head", own, "--port=0", "--ray-client-server-port=0", "--include-dashboard=false"]
+    # Where grpc is installed, Ray also serves clients, by default on a fixed port.
+    clients = [f"--ray-client-server-port={_free_port()}"] if find_spec("grpc") else []
+    return ["--head", own, "--port=0", "--include-dashboard=false", "--no-monitor", *clients]
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 def _own_address(interface: str | None) -> str:

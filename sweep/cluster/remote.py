@@ -27,7 +27,7 @@ def node_environ() -> dict[str, str]:
     return environ
 
 
-@ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=2, max_concurrency=32)
+@ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=2)
 class Steward:
     """Looks a node over and stages it. It takes no GPU, and lasts as long as the node."""
 

@@ -36,6 +36,7 @@ class Scheduler:
         self._idle_since: float | None = None
         self._suspects = Suspects()
         self._usable: list[Node] = []
+        self._aside: set[Node] = set()
         self._failed_boots: dict[Node, list[tuple[Work, list[Row]]]] = defaultdict(list)
 
     async def run(self) -> None:
@@ -183,8 +184,9 @@ class Scheduler:
             queue, self._queue = self._queue, {}
             for job, works in queue.items():
                 self._enqueue(works, job.avoid)
-        for node in self._suspects.set_aside(alive) & self._failed_boots.keys():
-            if host := self._fleet.hosts.get(node.id):
+        known, self._aside = self._aside, self._suspects.set_aside(alive)
+        for node in self._aside & self._failed_boots.keys():
+            if node not in known and (host := self._fleet.hosts.get(node.id)):
                 self._watcher.say(f"Node {host.name} is set aside: servers boot elsewhere, but not there.")
             failed = self._failed_boots.pop(node)
             self._ledger.forget(row for _, rows in failed for row in rows)

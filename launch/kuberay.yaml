@@ -1,0 +1,65 @@
+# Runs a sweep as a RayJob (KubeRay 1.6 or later): kubectl create -f launch/kuberay.yaml
+#
+# A pod cannot start containers, so IMAGE holds the runner and the engine, and the sweep uses runtime=host.
+# Results go to the volume claim `sweep-results`. Creating the job again resumes.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  generateName: sweep-
+spec:
+  entrypoint: >-
+    python -m sweep +exp=minimax_m3_mtp hardware=b200 runtime=host
+    cluster=ray cluster.nodes=3 results_dir=/results/minimax_m3_mtp
+  shutdownAfterJobFinishes: true
+  rayClusterSpec:
+    rayVersion: "2.61.0" # the one in IMAGE
+    authOptions:
+      mode: token # the operator makes a Secret for this job's cluster alone
+    headGroupSpec:
+      rayStartParams: {num-gpus: "0"}
+      template:
+        spec:
+          containers:
+            - name: head
+              image: &image IMAGE
+              env: &quiet
+                - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+                - {name: RAY_USAGE_STATS_REPORT_URL, value: ""}
+                # It would count an engine's memory, and kill the runner's actor for it.
+                - {name: RAY_memory_monitor_refresh_ms, value: "0"}
+              resources:
+                limits: {cpu: "4", memory: 16Gi}
+              volumeMounts:
+                - {name: results, mountPath: /results}
+                # Without this file in its HOME, the head asks cloud metadata servers where it is.
+                - {name: bootstrap, mountPath: /root/ray_bootstrap_config.yaml, subPath: config}
+          volumes:
+            - name: results
+              persistentVolumeClaim: {claimName: sweep-results}
+            - name: bootstrap
+              downwardAPI:
+                items:
+                  - path: config
+                    fieldRef: {fieldPath: "metadata.annotations['ray-bootstrap-config']"}
+        metadata:
+          annotations:
+            ray-bootstrap-config: "provider: {type: local}"
+    workerGroupSpecs:
+      - groupName: gpus
+        replicas: 2
+        minReplicas: 2
+        maxReplicas: 2
+        rayStartParams: {num-cpus: "4"} # Ray starts an idle worker for each; engines get all of the pod's
+        template:
+          spec:
+            containers:
+              - name: worker
+                image: *image
+                env: *quiet
+                resources:
+                  limits: {nvidia.com/gpu: 8, cpu: "96", memory: 1000Gi}
+                volumeMounts:
+                  - {name: shared-memory, mountPath: /dev/shm}
+            volumes:
+              - name: shared-memory
+                emptyDir: {medium: Memory}
