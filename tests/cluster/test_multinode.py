@@ -1,0 +1,71 @@
+"""Real Ray clusters of separate raylets, with the stand-in server."""
+
+import re
+
+import pytest
+
+from tests.cluster.network import Cluster
+from tests.cluster.soak import ACTOR, soak
+from tests.cluster.sweeps import STAND_IN, Drill, kill, matching, until
+
+pytestmark = [pytest.mark.multinode, pytest.mark.timeout(600)]
+
+
+def test_a_sweep_survives_the_loss_of_an_actor_a_node_and_the_driver(network, tmp_path):
+    cluster = Cluster(network)
+    cluster.add(2)
+    run = cluster.sweep(Drill(tmp_path, "simulate=true", "repeats=12", "osl=80", "concurrency=[1,2,3,4,5,6]"))
+    run.wait_for_points(2)
+    kill(matching(network.processes(), ACTOR)[:1])
+    until(lambda: "node_lost" in run.output, "the actor to be missed")
+    cluster.kill_node(cluster.workers[0])
+    until(lambda: " is gone." in run.output, "the node to be missed")
+    assert run.process.poll() is None
+    run.process.kill()
+    run.process.wait()
+    network.assert_gone(STAND_IN, ACTOR, wait_s=30)
+
+    cluster.sweep(run).finish()
+
+    run.assert_each_point_once()
+    assert {row["status"] for row in run.history()} == {"ok"}
+    assert len({row["node"] for row in run.results.points}) >= 2
+    assert {tuple(row["gpu_ids"]) for row in run.results.points} == {tuple("0123"), tuple("4567")}
+    assert "node_lost" in {boot["status"] for boot in run.results.boots}
+
+    boots = len(run.results.boots)
+    cluster.sweep(run).finish()
+    assert len(run.results.boots) == boots
+    cluster.stop()
+    network.assert_gone("")
+    assert not list(network.ray_folder.iterdir())
+
+
+def test_r10_a_node_that_fails_every_boot_is_set_aside_and_its_work_moves(network, tmp_path):
+    cluster = Cluster(network)
+    cluster.add(SWEEP_STAND_IN="die_at_boot=1")
+    run = cluster.sweep(Drill(tmp_path, "simulate=true", "repeats=8"))
+    run.finish()
+
+    run.assert_each_point_once()
+    [broken] = re.findall(r"Node (\S+) is set aside", run.output)
+    there = [boot["status"] for boot in run.results.boots if boot["node"] == broken]
+    assert there in (["boot_failed"] * 2, ["boot_failed"] * 3)
+    assert {row["status"] for row in run.history() if row["node"] == broken} == {"node_lost"}
+
+
+def test_dead_nodes_that_ray_still_lists_cost_no_attempt(network, tmp_path):
+    cluster = Cluster(network)
+    cluster.add(2)
+    run = cluster.sweep(Drill(tmp_path, "simulate=true", "osl=150"), "+cluster.attempts=2")
+    run.wait_for_points(1)
+    for worker in list(cluster.workers):
+        cluster.kill_node(worker)
+    kill(matching(network.processes(), ACTOR))
+    run.finish()
+    run.assert_each_point_once()
+
+
+def test_random_kills_lose_nothing(network, tmp_path):
+    tally = soak(network, tmp_path, kills=6, seed=1)
+    assert tally["points"] >= 96

@@ -1,0 +1,3 @@
+from tests.cluster.conftest import network
+
+__all__ = ["network"]

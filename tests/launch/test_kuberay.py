@@ -1,0 +1,19 @@
+import shlex
+
+import yaml
+
+from sweep.plan.plan import make_plan
+from tests.cluster.sweeps import ROOT
+
+
+def test_the_jobs_sweep_plans_and_fits_its_pods():
+    job = yaml.safe_load((ROOT / "launch/kuberay.yaml").read_text())["spec"]
+    plan = make_plan(shlex.split(job["entrypoint"])[3:])
+    [workers] = job["rayClusterSpec"]["workerGroupSpecs"]
+    [worker] = workers["template"]["spec"]["containers"]
+    [head] = job["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["containers"]
+
+    assert plan.config.cluster.nodes == workers["replicas"] + 1
+    assert max(work.server.gpus for work in plan.works) <= worker["resources"]["limits"]["nvidia.com/gpu"]
+    assert not any(work.server.runtime.in_container for work in plan.works)
+    assert any(plan.results_dir.is_relative_to(mount["mountPath"]) for mount in head["volumeMounts"])
