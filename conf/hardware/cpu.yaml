@@ -10,11 +10,10 @@ recipe:
       device: cpu
       attention-backend: torch_native
       max-total-tokens: 8192  # or else its KV cache takes most of the machine's memory
-    requirements: [sglang==0.5.23, --prerelease=allow, dill]  # dill came with `datasets`, which is skipped
     bare_requirements: [vllm==0.35.0]  # it borrows one operator from vLLM
     # GPU kernels and tools that a CPU server never loads: 4 GB of 11.
     skip_packages: [
-      anthropic, blobfile, build, cuda-python, cuda-tile, datasets, deepseek-recipe, flash-attn-4,
+      anthropic, blobfile, build, cuda-python, cuda-tile, deepseek-recipe, flash-attn-4,
       flashinfer-python, humming-kernels, kernels, llguidance, modelscope, nccl-extensions, nccl4py, numba,
       nvidia-cuda-nvcc, nvidia-cudnn-frontend, nvidia-cutlass-dsl, nvidia-mathdx, nvshmem4py-cu13, outlines,
       py-spy, quack-kernels, sgl-deep-ep, sgl-deep-gemm, sgl-flash-mla, sglang-kernel, smg-grpc-servicer,
