@@ -14,6 +14,7 @@ _FIRST_WORD = "the"  # templates trim their content, which would change how a ra
 _MARK = "\0"
 _CANDIDATES = 16_384
 _FEWEST_WORDS = 64
+_MOST_TRIALS = 16
 
 
 class IdPrompts:
@@ -48,14 +49,10 @@ class TextPrompts:
         return content if self._server_applies_it else content.join(self._around), length
 
     def _by_trial(self, draws: Draws, wanted: int) -> tuple[str, int]:
-        """For a vocabulary with no such words: decode random tokens, and cut where the count is right."""
-        ordinary = self._tokenizer.ordinary_ids
-        text = self._tokenizer.decode([ordinary[draw % len(ordinary)] for draw in draws.tolist()]) + " ."
-        ids = self._tokenizer.encode(text)
-        ids *= 2 * len(draws) // len(ids) + 1
-        kept = len(draws)
-        for _ in range(8):
-            content = self._first + self._tokenizer.decode(ids[:kept])
+        """With no such words: joins other tokens, which may merge, until the count is right."""
+        pieces, kept = _one_token_pieces(self._tokenizer), len(draws)
+        for _ in range(_MOST_TRIALS):
+            content = self._first + "".join(pieces[np.resize(draws, kept) % len(pieces)].tolist())
             if (length := self._count(content)) == wanted:
                 break
             kept = max(1, kept + wanted - length)
@@ -92,3 +89,13 @@ def _one_token_words(tokenizer: Tokenizer) -> NDArray[np.object_]:
     if len(tokenizer.encode(_FIRST_WORD + "".join(sample))) != len(first) + len(sample):
         words = []
     return np.array(words, dtype=object)
+
+
+@cache
+def _one_token_pieces(tokenizer: Tokenizer) -> NDArray[np.object_]:
+    """Runs of letters or digits that are one token when they stand alone."""
+    texts = tokenizer.backend.decode_batch([[id_] for id_ in tokenizer.ordinary_ids[:_CANDIDATES]])
+    pieces = [text for text in texts if text.isalnum() and len(tokenizer.encode(text)) == 1]
+    if not pieces:
+        raise Failure("bad_prompts", f"Cannot make text with {tokenizer.name}. Add prompt_format=ids.")
+    return np.array(pieces, dtype=object)
