@@ -10,10 +10,7 @@ from collections import Counter
 import pyarrow.parquet as pq
 import pytest
 
-from sweep.load.tokenizer import Tokenizer
-from sweep.serve.claim import Claim
 from sweep.store.results import Results
-from tests.serve.booting import eventually, new_slot
 
 SWEEP = (sys.executable, "-m", "sweep")
 
@@ -72,18 +69,9 @@ def test_an_arm_that_answers_wrongly_keeps_its_rows_marked_and_fails_the_run(tmp
 
 
 @pytest.fixture
-def endpoint(tmp_path):
-    """The overrides that measure a running stand-in."""
-    Tokenizer.toy().backend.save(str(tmp_path / "tokenizer.json"))
-    with Claim(new_slot(), 0) as claim:
-        server = subprocess.Popen([sys.executable, "-m", "sweep.serve.stand_in", "--port", str(claim.port)])
-        url = f"http://127.0.0.1:{claim.port}"
-        eventually(
-            lambda: subprocess.run(["bash", "-c", f": </dev/tcp/127.0.0.1/{claim.port}"]).returncode == 0
-        )
-        yield ("+exp=endpoint", f"url={url}", f"tokenizer={tmp_path}", "isl=8", f"results_dir={tmp_path}/r")
-        server.kill()
-        server.wait()
+def endpoint(stand_in, tmp_path):
+    url, tokenizer = stand_in
+    return "+exp=endpoint", f"url={url}", f"tokenizer={tokenizer}", "isl=8", f"results_dir={tmp_path}/r"
 
 
 def test_R13_a_full_disk_is_a_clear_error_and_the_run_resumes(endpoint, tmp_path):
@@ -108,7 +96,10 @@ def test_a_terminal_gets_a_live_panel(endpoint):
     with subprocess.Popen([*SWEEP, *endpoint, "osl=2"], stdout=theirs, env=env) as run:
         os.close(theirs)
         screen = b""
-        with pytest.raises(OSError), open(ours, "rb", buffering=0) as terminal:  # a closed terminal raises
+        with (
+            pytest.raises(OSError),
+            os.fdopen(ours, "rb", buffering=0) as terminal,
+        ):  # a closed terminal raises
             while True:
                 screen += terminal.read(4096)
     assert run.returncode == 0

@@ -6,14 +6,15 @@ import sys
 import yaml
 
 MTP = "+exp=minimax_m3_mtp"
-PROMISED = "point_id server_id arm repeat model precision hardware engine tp ep dp_attention gpus isl osl concurrency"
+PROMISED = """point_id server_id arm repeat model precision hardware engine tp ep dp_attention gpus isl osl
+concurrency num_requests evals argv env"""
 
 
 def test_json_has_a_line_for_each_point(cli):
     status, out, _ = cli("plan", MTP, "--json")
     lines = [json.loads(line) for line in out.splitlines()]
     assert (status, len(lines), len({line["server_id"] for line in lines})) == (0, 122, 24)
-    assert lines[0].keys() >= {*PROMISED.split(), "num_requests", "evals", "argv", "env"}
+    assert lines[0].keys() >= set(PROMISED.split())
 
 
 def test_printed_commands_split_back_into_the_planned_words(cli):
@@ -42,7 +43,8 @@ def test_diff_shows_the_reach_of_a_change(cli, conf, tmp_path):
     assert cli("plan", MTP, "--diff", saved)[1].strip() == "0 added, 0 removed, 0 changed, 122 unchanged"
     folder = conf(
         exp__edited="defaults: [minimax_m3_mtp]\n"
-        "recipe:\n  edit: {when: {hardware: b300, tp: 4, ep: 1}, args: {block-size: 64, x: 1, stream-interval: null}}\n"
+        "recipe:\n  edit: {when: {hardware: b300, tp: 4, ep: 1}, "
+        "args: {block-size: 64, x: 1, stream-interval: null}}\n"
         "grid:\n  tp4_ep4_dpa_8k: {concurrency: [128, 192, 256]}\n"
     )
     out = cli("plan", "+exp=edited", "--config-dir", folder, "eval=[]", "--diff", saved)[1]
