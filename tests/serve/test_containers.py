@@ -1,5 +1,5 @@
-import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -220,7 +220,7 @@ def test_a_server_runs_in_podman_and_nothing_outlives_a_killed_actor(podman, tmp
         *("hardware=cpu", "grid.short.tp=1", "osl=100", "runtime=podman", "+server.image=localhost/bare:1"),
         f"+weights.HuggingFaceTB/SmolLM2-135M-Instruct={weights}",
         f"+server.command={sys.executable} -m {STAND_IN}",
-        f"+server.mounts={json.dumps(mounts)}",
+        f"+server.mounts={shlex.join(mounts)}",
         "+server.env.SWEEP_STAND_IN=stubborn_child=1",
         "timeouts.stop_s=1",
     )
