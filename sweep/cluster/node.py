@@ -66,7 +66,8 @@ def _run(head: str | None, options: list[str]) -> None:
                 print(address, flush=True)
             if head and _has_closed(head):
                 return
-        sys.exit(f"error: Ray ended on {socket.gethostname()}: {ray.cause()}")
+        cause = "one of its processes died." if address else ray.cause()
+        sys.exit(f"error: Ray ended on {socket.gethostname()}: {cause}")
 
 
 def _role(head: str | None) -> list[str]:
