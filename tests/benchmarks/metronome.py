@@ -1,0 +1,107 @@
+"""For the load generator's benchmarks: a server with a known clock on one core, a client on another."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import pyarrow.parquet as pq
+
+from sweep.serve.weights import stage_checkpoint
+
+SOURCE = Path(__file__).parents[1] / "data/metronome.c"
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SERVER_CORE, CLIENT_CORE = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
+
+
+@dataclass(frozen=True)
+class Run:
+    """One whole command: what it reported, what the server really did, and what it cost."""
+
+    reported: dict
+    truth: dict
+    seconds: float
+    cpu_s: float
+    peak_mb: float
+
+
+class Metronome:
+    def __init__(self, port, folder):
+        self.url, self._folder = f"http://127.0.0.1:{port}", folder
+
+    def truth(self):
+        """What it served since it was last asked."""
+        return httpx.get(f"{self.url}/truth", trust_env=False, verify=False).json()
+
+    def sweep(self, tokenizer, *overrides):
+        results = Path(tempfile.mkdtemp(dir=self._folder))
+        where = [f"url={self.url}", f"tokenizer={tokenizer}", f"results_dir={results}"]
+        cost = self._run([sys.executable, "-m", "sweep", "+exp=endpoint", *where, *overrides])
+        [row] = pq.ParquetFile(results / "points.parquet").read().to_pylist()
+        return Run(row | {"results_dir": results}, self.truth(), *cost)
+
+    def bench_serve(self, program, tokenizer, *flags):
+        """vLLM's two clients take the same flags."""
+        result = Path(tempfile.mkdtemp(dir=self._folder), "result.json")
+        where = [f"--base-url={self.url}", "--model=metronome", f"--tokenizer={tokenizer}"]
+        saving = ["--save-result", f"--result-filename={result}"]
+        cost = self._run([program, "bench", "serve", *where, *saving, *flags])
+        return Run(json.loads(result.read_text()), self.truth(), *cost)
+
+    def _run(self, argv):
+        with tempfile.TemporaryFile("w+") as log:
+            began = time.monotonic()
+            child = subprocess.Popen(["taskset", "-c", str(CLIENT_CORE), *argv], stdout=log, stderr=log)
+            _, child.returncode, used = os.wait4(child.pid, 0)
+            if child.returncode:
+                log.seek(0)
+                sys.exit(f"{argv[0]} failed:\n{log.read()[-2000:]}")
+        return time.monotonic() - began, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024 / 1e6
+
+
+@contextmanager
+def metronome(ttft_ms, gap_ms, tokens_a_chunk=1):
+    if SERVER_CORE == CLIENT_CORE:
+        sys.exit("This benchmark needs two cores.")
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["cc", "-O2", "-o", f"{folder}/metronome", SOURCE], check=True)
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        argv = ["taskset", "-c", SERVER_CORE, f"{folder}/metronome", port, ttft_ms, gap_ms, tokens_a_chunk]
+        with subprocess.Popen(map(str, argv)) as process:
+            server = Metronome(port, folder)
+            try:
+                while process.poll() is None:
+                    time.sleep(0.05)
+                    with suppress(httpx.ConnectError):
+                        server.truth()
+                        break
+                yield server
+            finally:
+                process.kill()
+
+
+def tokenizer_folder(name):
+    """Every client gets the same folder, so that none is timed while it downloads."""
+    steps = stage_checkpoint(str(Path(name).absolute()) if Path(name).exists() else name, tokenizer_only=True)
+    try:
+        while True:
+            print(next(steps))
+    except StopIteration as finished:
+        return finished.value
+
+
+class Targets:
+    def __init__(self):
+        self.missed = 0
+
+    def check(self, what, holds):
+        self.missed += not holds
+        print(f"{'met   ' if holds else 'MISSED'}  {what}", flush=True)
