@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import psutil
+
 from sweep.cluster import ray_settings
 from sweep.errors import UsageError
 from sweep.plan.config import ClusterSettings
@@ -78,6 +80,8 @@ def _find(address: str) -> str:
         knock(address)
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot reach a Ray cluster at {address}: {error}.") from None
+    if not any(process.info["name"] == "raylet" for process in psutil.process_iter(["name"])):
+        raise UsageError(f"This machine is no node of the Ray cluster at {address}. Run the sweep on one.")
     return address
 
 

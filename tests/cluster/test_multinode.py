@@ -6,7 +6,7 @@ import pytest
 
 from tests.cluster.network import Cluster
 from tests.cluster.soak import ACTOR, soak
-from tests.cluster.sweeps import STAND_IN, Drill, kill, matching, until
+from tests.cluster.sweeps import STAND_IN, SWEEP, Drill, kill, matching, until
 
 pytestmark = [pytest.mark.multinode, pytest.mark.timeout(600)]
 
@@ -64,6 +64,15 @@ def test_dead_nodes_that_ray_still_lists_cost_no_attempt(network, tmp_path):
     kill(matching(network.processes(), ACTOR))
     run.finish()
     run.assert_each_point_once()
+
+
+def test_a_driver_without_the_token_or_off_the_cluster_is_refused(network, tmp_path):
+    env, run = Cluster(network).env, Drill(tmp_path, "cluster=ray", "simulate=true")
+    run.start(command=(*network.enter, *SWEEP), env=env | {"RAY_AUTH_TOKEN": "another"}).finish(2)
+    assert "Cannot join" in run.output
+    another_machine = ("unshare", "--pid", "--fork", "--mount-proc")
+    run.start(command=(*network.enter, *another_machine, *SWEEP), env=env).finish(2)
+    assert "is no node of the Ray cluster" in run.output
 
 
 def test_random_kills_lose_nothing(network, tmp_path):
