@@ -19,7 +19,7 @@ def judge(figures: dict[str, Any], requests: pa.Table, load: Load) -> dict[str, 
     example = next((record["error"] for record in records if record["status"] == kinds[0]), "")
     counts = ", ".join(f"{count} {kind}" for kind, count in figures["failures"].items())
     return outcome | {
-        "status": "stalled" if "stalled" in kinds else "requests_failed",
+        "status": next((kind for kind in ("stalled", "unreachable") if kind in kinds), "requests_failed"),
         "error": f"{completed} of {len(records)} requests succeeded ({counts or 'none was sent'}). {example}",
     }
 

@@ -78,7 +78,7 @@ def test_requests_that_cannot_connect_are_each_recorded(serve, measure):
         await frozen(call)
 
     row, records = measure(serve(script), concurrency=4, num_requests=50)
-    assert (len(records), row["failed"]) == (50, 50)
+    assert (len(records), row["failed"], row["status"]) == (50, 50, "unreachable")
     assert row["failures"]["unreachable"] >= 42
 
 
