@@ -62,7 +62,8 @@ def test_the_loss_of_one_rank_stops_both_and_fails_one_point(rehearse):
     assert sorted(statuses(results.points)) == ["ok", "ok", "rank_died"]
     assert statuses(results.boots) == ["rank_died", "ok"]
     assert {row["node"] for row in results.points} == {"virtual-gb300-0,virtual-gb300-1"}
-    assert len(list(run.results_dir.glob("logs/*.rank1.log"))) == 2
+    second_log = (run.results_dir / results.boots[0]["log"]).with_suffix(".rank1.log")
+    assert "--node-rank 1" in second_log.read_text()
     assert len(ranks) == 2 and not matching(run.processes(), STAND_IN)
 
 
