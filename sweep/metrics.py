@@ -1,4 +1,7 @@
-"""The names of the figures by which points are compared."""
+"""The figures by which points are compared."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 LATENCIES = ("ttft", "tpot", "itl", "e2el")
 STATISTICS = ("mean", "median", "std", "p90", "p99", "p99.9")
@@ -20,3 +23,9 @@ METRIC_NAMES = (
     "acceptance_length",
     "prefix_cache_hit_rate",
 )
+
+
+def within_limits(row: Mapping[str, Any], limits: Iterable[tuple[str, float]]) -> bool:
+    return row["status"] == "ok" and all(
+        row.get(name) is not None and row[name] <= most for name, most in limits
+    )

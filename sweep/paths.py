@@ -10,3 +10,8 @@ BUNDLED_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.p
 
 def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "inference-sweep"
+
+
+def absolute(path: str) -> Path:
+    """As a shell would read it: `~` is a home directory, and an unknown `~name` stays as written."""
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 - pathlib's raises instead

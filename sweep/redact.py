@@ -8,8 +8,12 @@ from typing import Any
 HIDDEN = "<hidden>"
 
 # The last word decides: `HF_TOKEN` and `api-key` are secret, `tokenizer` and `max-num-tokens` are not.
-_SECRET_NAME = re.compile(
-    r"(^|[-_.])(token|(api)?key|secret|password|passwd|credentials?|authorization)$", re.IGNORECASE
+_LAST_WORD = r"(?<![a-z0-9])(?:token|(?:api)?key|secret|password|passwd|credentials?|authorization)(?:\[\])?"
+_SECRET_NAME = re.compile(_LAST_WORD + "$", re.IGNORECASE)
+# Within a longer value, as in `env HF_TOKEN=x vllm serve --api-key y`.
+_EMBEDDED = re.compile(
+    rf"""({_LAST_WORD}=(?:bearer |basic )?|--[\w.-]*{_LAST_WORD} +(?!-)|authorization: \w+ )([^\s"']+)""",
+    re.IGNORECASE,
 )
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 _JSON_PAIR = re.compile(r'("([\w.-]+)"\s*:\s*")((?:[^"\\]|\\.)*)')
@@ -23,7 +27,9 @@ def is_secret(name: str) -> bool:
 
 
 def hide_text(text: str) -> str:
-    """Hides the logins of URLs and the secret keys of JSON."""
+    """Hides the logins of URLs, the secret keys of JSON, and secrets that are set within the text."""
+    if "=" in text or " " in text:
+        text = _EMBEDDED.sub(lambda setting: setting[1] + HIDDEN, text)
     if "@" in text:
         text = _URL_LOGIN.sub(HIDDEN, text)
     if '"' in text:
@@ -66,6 +72,7 @@ def secrets_in(argv: Sequence[str], env: Mapping[str, str]) -> set[str]:
     found = {word for word, shown in zip(argv, hide_argv(argv), strict=True) if shown == HIDDEN}
     found |= {value for name, value in env.items() if is_secret(name)}
     found |= {login for word in words for login in _URL_LOGIN.findall(word)}
+    found |= {setting[2] for word in words for setting in _EMBEDDED.finditer(word)}
     found |= {pair[3] for word in words for pair in _JSON_PAIR.finditer(word) if is_secret(pair[2])}
     return {value for value in found if len(value) >= _SHORTEST_SCRUBBED}
 

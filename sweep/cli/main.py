@@ -9,6 +9,7 @@ from pathlib import Path
 
 from sweep import __version__
 from sweep.errors import UsageError, suggest
+from sweep.paths import absolute
 
 _USAGE = """\
 python -m sweep +exp=NAME [overrides]           run, or resume
@@ -62,8 +63,8 @@ def _with_config(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argpar
         if "=" not in override and not override.startswith("~"):
             hint = suggest(override, _COMMANDS) if override == argv[0] else "Lists take no spaces: key=[a,b]."
             raise UsageError(f"'{override}' is neither a command nor KEY=VALUE, such as +exp=NAME. {hint}")
-    if arguments.config_dir:
-        arguments.config_dir = arguments.config_dir.expanduser()
+    if str(arguments.config_dir).startswith("~"):
+        arguments.config_dir = absolute(str(arguments.config_dir))
     return arguments
 
 

@@ -5,21 +5,22 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from sweep.engines import get_engine
-from sweep.plan.labels import count, lengths_label, load_label, server_label
+from sweep.plan.labels import lengths_label, load_label, server_label
 from sweep.plan.plan import Plan
 from sweep.plan.values import Work
 from sweep.redact import hide_argv
+from sweep.words import counted
 
 
 def summary(plan: Plan) -> str:
-    searches = sum(point.search is not None for point in plan.points)
-    parts = [count(searches, "search").replace("hs", "hes") if searches else count(len(plan.points), "point")]
-    parts += [count(len(plan.checks), "accuracy check")] if plan.checks else []
+    nouns = ("search", "searches") if plan.config.search else ("point", "points")
+    parts = [counted(len(plan.points), *nouns)] if plan.points else []
+    parts += [counted(len(plan.checks), "accuracy check")] if plan.checks else []
     url = plan.works[0].server.url
     where = (
         f"against {url}"
         if url
-        else f"on {count(len(plan.works), 'server')} ({count(len(plan.works), 'boot')})"
+        else f"on {counted(len(plan.works), 'server')} ({counted(len(plan.works), 'boot')})"
     )
     return f"{plan.experiment}: {' and '.join(parts)} {where}" + ", simulated" * plan.config.simulated
 

@@ -12,9 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 from sweep.cluster.jobs import work_seconds
-from sweep.plan.labels import count, lengths_label, load_label, server_label
+from sweep.plan.labels import lengths_label, load_label, server_label
 from sweep.store.files import Row
 from sweep.store.ledger import Ledger
+from sweep.words import counted
 
 _MOST_SERVERS_SHOWN = 12
 _DRAWING_SHARE = 0.05  # of the driver's time, however large the plan
@@ -46,7 +47,7 @@ class Progress(ExitStack):
 
     def resumed(self) -> None:
         if done := len(self._ledger.done):
-            self.say(f"Resuming: {count(done, 'row')} already saved.")
+            self.say(f"Resuming: {counted(done, 'row')} already saved in {self._plan.results_dir}.")
         self._began, self._at_start = time.monotonic(), self._left()[1]
 
     def booting(self, boot: Row) -> None:

@@ -24,8 +24,6 @@ class Exam:
 
 
 def prepare(eval: Eval, simulated: bool) -> Exam:
-    if eval.questions is not None and eval.questions < 1:
-        raise UsageError(f"eval.{eval.name}.questions must be at least 1, not {eval.questions}.")
     if eval.kind == "eos":
         questions = [Question(text, expected="stop") for text in SHORT_QUESTIONS]
     elif eval.kind == "image":

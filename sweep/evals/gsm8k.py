@@ -1,7 +1,6 @@
 """The GSM8K problems, from a user's folder or from their public source."""
 
 import hashlib
-import os
 from codecs import BOM_UTF8
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from filelock import FileLock
 
 from sweep.errors import UsageError
 from sweep.evals.numbers import last_marked_number
+from sweep.paths import cache_dir
 from sweep.store.files import replacing
 
 SOURCE = "https://raw.githubusercontent.com/openai/grade-school-math/master/grade_school_math/data"
@@ -33,7 +33,7 @@ class Problem:
 def load(name: str, folder: str | None, at_least: int) -> list[Problem]:
     """The problems of `test.jsonl` or `train.jsonl`. Without a folder, they are downloaded once."""
     try:
-        path = Path(folder, name).expanduser() if folder else _cached(name)
+        path = Path(folder, name) if folder else _cached(name)
         lines = path.read_bytes().removeprefix(BOM_UTF8).splitlines()
     except OSError as error:
         raise UsageError(f"Cannot use GSM8K's {name}: {error}.") from None
@@ -54,8 +54,7 @@ def _parse(line: bytes, place: str) -> Problem:
 
 
 def _cached(name: str) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    path = cache / "inference-sweep" / "gsm8k" / name
+    path = cache_dir() / "gsm8k" / name
     if not (path.exists() and _is_published(name, path.read_bytes())):
         content = _download(name)
         with FileLock(f"{path}.lock"), replacing(path) as partial:

@@ -79,6 +79,9 @@ def cells_of(config: Config) -> list[Cell]:
         if points > MOST_POINTS:
             raise UsageError(f"The grid has over {MOST_POINTS:,} points, which is the limit. Split it up.")
         cells.append(cell)
+    if not cells:
+        chosen = ", ".join(f"{name}={'/'.join(options)}" for name, options in groups.items())
+        raise UsageError(f"No row of the grid applies to {chosen}: see each row's `when`.")
     for name, options in groups.items():
         used = {cell.facts[name] for cell in cells}
         for option in options.values():

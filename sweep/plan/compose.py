@@ -70,7 +70,10 @@ class Library:
                 if name not in before[section]:
                     raise UsageError(f"There is no {section}.{name}. {suggest(name, before[section])}")
         for path, value in direct:
-            _put(config, path, value)
+            if path[0] == "arms" and len(path) == 2 and value is None:
+                _drop_arm(config["arms"], path[1])
+            else:
+                _put(config, path, value)
         for group in MULTIPLE:
             if isinstance(config.get(group), dict):
                 self._settle_options(group, config[group], overrides)
@@ -107,8 +110,12 @@ class Library:
         except OverrideParseException as error:
             shown = hide_argv([error.override])[0]
             raise UsageError(f"Cannot read the override {shown}. Write key=value or key=[a,b].") from None
+        except RecursionError:
+            raise UsageError("A file builds on itself, through its defaults or theirs.") from None
         except (HydraException, OmegaConfBaseException, ValueError) as error:
-            raise UsageError(_first_sentences(error)) from None
+            variable = re.search(r"Interpolation key '([A-Z_]+)' not found", str(error))
+            hint = f" For an environment variable, write ${{oc.env:{variable[1]}}}." if variable else ""
+            raise UsageError(_first_sentences(error) + hint) from None
 
     def _no_such_option(self, missing: str) -> str:
         group, _, name = missing.partition("/")
@@ -134,6 +141,8 @@ def _sort_overrides(overrides: Iterable[str]) -> tuple[list[str], list[tuple[lis
         elif key == "exp":
             for_hydra.append(f"+exp={value}")
         elif key in GROUPS:
+            if "," in value and not value.startswith("["):
+                raise UsageError(f"Write a list as {key}=[{value}].")
             for_hydra.append(f"{key}={'[]' if value == 'null' else value}")
         else:  # the schema refuses unknown keys, with a better message than Hydra's
             for_hydra.append(f"++{key}={value}")
@@ -152,7 +161,7 @@ def _as_typed(key: str, value: str) -> Any:
         return {}
     if ".env." in key and value != "null":
         return Typed(value)
-    return _WORDS.get(value, Typed(value)) if ".args." in key or value == "null" else Typed(value)
+    return _WORDS.get(value.lower(), Typed(value)) if ".args." in key or value == "null" else Typed(value)
 
 
 def _as_yaml(key: str, value: str) -> Any:
@@ -169,6 +178,12 @@ def _put(config: dict[str, Any], path: list[str], value: Any) -> None:
         config = config[key]
     if value != {} or not config.get(path[-1]):
         config[path[-1]] = value
+
+
+def _drop_arm(arms: dict[str, Any], name: str) -> None:
+    if name not in arms:
+        raise UsageError(f"There is no arms.{name}. {suggest(name, arms)}")
+    del arms[name]
 
 
 def _first_sentences(error: BaseException) -> str:

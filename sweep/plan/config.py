@@ -34,6 +34,7 @@ from sweep.plan.schema import (
 from sweep.plan.values import RuntimeKind
 
 URL_NOT_GIVEN = "required"
+ENDPOINT = "endpoint"  # the name of the model and the card of a server that someone else runs
 # Any name is allowed for these; the lists only catch near misses.
 _USUAL = {
     "precision": {"bf16", "fp16", "fp32", "fp8", "mxfp8", "fp4", "mxfp4", "nvfp4", "int8", "int4"},
@@ -201,11 +202,7 @@ def _check_conditions(config: Config, library: Library) -> None:
             usual = _USUAL.get(name, set())
             for value in values:
                 unknown = name in known and value not in known[name]
-                near = (
-                    usual
-                    and value not in usual | in_use
-                    and get_close_matches(value.lower(), usual, cutoff=0.8)
-                )
+                near = usual and value not in usual | in_use and get_close_matches(value, usual, cutoff=0.8)
                 if unknown or near:
                     hint = suggest(value.lower(), known.get(name, usual))
                     raise UsageError(f"{key}.when.{name}: there is no {name} '{value}'. {hint}")

@@ -3,12 +3,14 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from sweep.errors import UsageError
-from sweep.plan.labels import count, lengths_label, load_label, server_label
+from sweep.plan.labels import lengths_label, load_label, server_label
 from sweep.plan.plan import Plan
+from sweep.words import counted
 
 Line = dict[str, Any]
 _COLUMNS = ("model", "engine", "image", "requirements", "source", "simulated", "evals")
@@ -23,16 +25,28 @@ _NEEDED = (
     "isl",
     "concurrency",
     "request_rate",
+    "settings",
     *_COLUMNS,
 )
 
 
 def json_lines(plan: Plan) -> Iterator[str]:
-    return (json.dumps(point.columns(), ensure_ascii=False) for point in plan.points)
+    return (json.dumps(line, ensure_ascii=False) for line in _lines(plan))
+
+
+def _lines(plan: Plan) -> list[Line]:
+    """A point's columns, and the settings of its search and of the checks that follow it."""
+    lines = []
+    for point in plan.points:
+        more = {"search": asdict(point.search)} if point.search else {}
+        more |= {f"eval {exam.name}": exam.content for exam in point.evals}
+        settings = {f"{part} {key}": str(value) for part, keys in more.items() for key, value in keys.items()}
+        lines.append(point.columns() | {"settings": settings})
+    return lines
 
 
 def describe_changes(saved: Path, plan: Plan) -> Iterator[str]:
-    before, after = _by_place(_read(saved)), _by_place([point.columns() for point in plan.points])
+    before, after = _by_place(_read(saved)), _by_place(_lines(plan))
     changed = defaultdict(list)
     for place in [place for place in after if place in before]:
         if changes := tuple(_changes(before[place], after[place])):
@@ -49,7 +63,7 @@ def describe_changes(saved: Path, plan: Plan) -> Iterator[str]:
     ]
     for title, changes, lines in groups:
         if lines:
-            yield f"\n{title}: {count(len(lines), 'point')}"
+            yield f"\n{title}: {counted(len(lines), 'point')}"
             yield from (f"  {change}" for change in changes)
             for line in lines:
                 server = server_label(line, with_arm=len(plan.arms) > 1)
@@ -96,5 +110,5 @@ def _settings(line: Line) -> dict[str, str]:
     settings |= {f"--{name}": value for name, _, value in (flag.partition("\0") for flag in flags)}
     settings |= {f"env {name}": value for name, value in line["env"].items()}
     settings |= {f"load {name}": str(value) for name, value in json.loads(line["load"]).items()}
-    settings |= {name: str(line[name]) for name in _COLUMNS if line[name]}
+    settings |= {name: str(line[name]) for name in _COLUMNS if line[name]} | line["settings"]
     return {name: value.replace("\0", " ") for name, value in settings.items()}

@@ -12,6 +12,7 @@ from sweep.errors import UsageError, suggest
 
 VARIABLES = ("isl", "osl", "concurrency", "tp", "ep", "gpus", "draft_tokens")
 _FUNCTIONS = {"min": min, "max": max, "int": int, "next_pow2": lambda n: 1 << (int(n) - 1).bit_length()}
+_WITHIN_TEXT = re.compile(rf"\$\([^)]*\b({'|'.join(VARIABLES)})\b[^)]*\)")
 _CALCULATOR = SimpleEval(functions=_FUNCTIONS)
 
 
@@ -54,6 +55,8 @@ def parse_formulas(value: Any) -> Any:
         return str(value)
     if isinstance(value, str) and (formula := re.fullmatch(r"\$\((.*)\)", value)):
         return Formula.parse(formula[1])
+    if isinstance(value, str) and (part := _WITHIN_TEXT.search(value)):
+        raise ValueError(f"{part[0]} must be a whole value, not part of {value}")
     return value
 
 

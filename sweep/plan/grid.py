@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from sweep.engines.base import as_word
@@ -18,6 +19,8 @@ from sweep.plan.servers import endpoint_server, server_for
 from sweep.plan.values import Check, Point, Server, Work, digest
 
 Origins = dict[str, list[str]]
+ServersAt = Callable[[int | None], tuple[Server, Server]]  # for a concurrency: the measured, and the checked
+_ANY_CONCURRENCY = 1024
 
 
 class Grid:
@@ -35,12 +38,22 @@ class Grid:
         points: dict[str, list[Point]] = defaultdict(list)
         checks: dict[str, dict[str, Check]] = defaultdict(dict)
         servers: dict[str, Server] = {}
-        for draft in _filtered(drafts, self.config.only):
-            point, verifier = draft.point, draft.verifying_server
+        kept = _filtered(drafts, self.config.only)
+        for draft in kept:
+            if draft.refusal:
+                raise draft.refusal
             if not self.config.checks_only:
-                servers[point.server.id] = point.server
-                points[point.server.id].append(point)
+                servers[draft.point.server.id] = draft.point.server
+                points[draft.point.server.id].append(draft.point)
+        kept_points, kept_servers = {d.point.id for d in kept}, {d.point.server.id for d in kept}
+        of_the_server = {exam.name for exam in self.config.eval.values() if exam.at == "each_server"}
+        for draft in drafts:
+            point, verifier = draft.point, draft.verifying_server
             for exam in draft.evals:
+                if not (
+                    point.server.id in kept_servers if exam.name in of_the_server else point.id in kept_points
+                ):
+                    continue
                 cell_id = digest(point.cell_id, exam.name)
                 check = Check(verifier, exam, point.server.recipe_id, cell_id, point.arms)
                 servers[verifier.id] = verifier
@@ -55,9 +68,10 @@ class Grid:
         drafts: dict[str, Draft] = {}
         for cell in cells_of(self.config):
             for draft in self._drafts(cell):
-                arms = drafts.setdefault(draft.point.id, draft).arms
-                if cell.arm_name not in arms:
-                    arms.append(cell.arm_name)
+                first = drafts.setdefault(draft.point.id, draft)
+                first.refusal = first.refusal or draft.refusal
+                if cell.arm_name not in first.arms:
+                    first.arms.append(cell.arm_name)
         return list(drafts.values())
 
     def _drafts(self, listed: Cell) -> Iterator[Draft]:
@@ -65,11 +79,20 @@ class Grid:
         loads = Loads(cell, self.config)
         isl, osl = (None, None) if loads.file else (cell.isl, cell.osl)
         place = [listed.facts[name] for name in ("model", "hardware", "engine", "workload", "tp", "ep")]
-        series_id = digest(place, cell.layout.dp_attention, isl, osl, loads.file and loads.file.path)
-        servers_at = self._resolver(cell)
+        series_id = digest(
+            place, cell.layout.dp_attention, isl, osl, loads.file and Path(loads.file.path).name
+        )
+        if self.config.url:
+            servers_at, refusal = self._endpoint(cell), None
+        else:
+            recipe = Recipe(cell, self.config)
+            servers_at, refusal = (
+                self._resolver(cell, recipe),
+                _refusal(check_recipe, cell, recipe, self.config),
+            )
         for load in loads:
             measured, verifying = servers_at(load.concurrency)
-            check_load(cell, measured, load)
+            load_refusal = refusal or _refusal(check_load, cell, measured, load)
             for repeat in range(cell.axes.repeats or 1):
                 point = Point(
                     server=self._shared(measured, repeat),
@@ -84,16 +107,17 @@ class Grid:
                     requests=loads.requests,
                     warmups=loads.warmups,
                     load_overrides=loads.overrides,
+                    recipe_family_id=servers_at(_ANY_CONCURRENCY)[0].recipe_id,
                 )
-                yield Draft(point, cell, self._shared(verifying, 0), [])
+                yield Draft(point, cell, self._shared(verifying, 0), [], refusal=load_refusal)
 
-    def _resolver(self, cell: Cell) -> Callable[[int | None], tuple[Server, Server]]:
-        """A function from a concurrency to the server that is measured and the one that is checked."""
-        if self.config.url:
-            endpoint = endpoint_server(self.config)
-            return lambda concurrency: (endpoint, endpoint)
-        recipe = Recipe(cell, self.config)
-        check_recipe(cell, recipe, self.config)
+    def _endpoint(self, cell: Cell) -> ServersAt:
+        """An engine's own client is installed as that engine would be."""
+        client = replace(cell, engine=self.catalog.engine.get(self.config.loadgen, cell.engine))
+        endpoint = endpoint_server(client, Recipe(client, self.config), self.config)
+        return lambda concurrency: (endpoint, endpoint)
+
+    def _resolver(self, cell: Cell, recipe: Recipe) -> ServersAt:
         length = recipe.settings.get("acceptance_length")
 
         @cache
@@ -133,6 +157,15 @@ class Grid:
         return replace(cell, model=model, engine=engines[arm.engine] if arm.engine else cell.engine)
 
 
+def _refusal(check: Callable[..., None], *arguments: object) -> UsageError | None:
+    """It is raised only for a point that `only` keeps."""
+    try:
+        check(*arguments)
+    except UsageError as error:
+        return error
+    return None
+
+
 def _separate_rows_that_collide(drafts: list[Draft]) -> None:
     """Rows with one layout and workload share a series, unless they differ at the same concurrency."""
     places = Counter((d.point.cell_id, d.point.server.repeat, arm) for d in drafts for arm in d.arms)
@@ -141,12 +174,14 @@ def _separate_rows_that_collide(drafts: list[Draft]) -> None:
     for draft in drafts:
         point = draft.point
         if point.series_id in colliding:
-            draft.point = replace(point, series_id=digest(point.series_id, point.grid_row, draft.cell.isl))
+            draft.point = replace(
+                point, series_id=digest(point.series_id, point.grid_row, draft.cell.isl, draft.cell.osl)
+            )
 
 
 def _filtered(drafts: list[Draft], only: dict[str, tuple[Any, ...]]) -> list[Draft]:
     for draft in drafts:
-        draft.point = replace(draft.point, arms=tuple(draft.arms), evals=tuple(e.name for e in draft.evals))
+        draft.point = replace(draft.point, arms=tuple(draft.arms), evals=tuple(draft.evals))
     for name, wanted in only.items():
         known = drafts[0].point.columns()
         if name not in known:

@@ -13,8 +13,8 @@ from sweep.errors import UsageError, suggest
 from sweep.plan.compose import Library
 from sweep.plan.config import every_option
 from sweep.plan.inferencex_entries import Entry, Space, read_entry
-from sweep.plan.labels import count
 from sweep.plan.source import read_yaml
+from sweep.words import counted
 
 _AXES = ("model", "hardware", "engine")
 _ACCURACY = {"when": {"isl": 8192, "osl": 1024}, "min_concurrency": 16, "at": "highest_and_median"}
@@ -23,6 +23,10 @@ _ACCURACY = {"when": {"isl": 8192, "osl": 1024}, "min_concurrency": 16, "at": "h
 def import_entries(master: Path, keys: Sequence[str], out: Path, force: bool = False) -> list[str]:
     """Returns what to tell the user."""
     library, content = Library(), read_yaml(master)
+    if out.suffix != ".yaml":
+        raise UsageError(f"--out {out} should end in .yaml, or it could not be chosen with +exp.")
+    if out.stem in library.options("exp"):
+        raise UsageError(f"--out {out} would be hidden by the bundled {out.stem}. Choose another name.")
     if out.exists() and not force:
         raise UsageError(f"{out} exists. Add --force to replace it.")
     entries, refusals = [], []
@@ -46,7 +50,7 @@ def import_entries(master: Path, keys: Sequence[str], out: Path, force: bool = F
     else:
         usage = f"Move it to DIR/exp/, then: python -m sweep plan --config-dir DIR +exp={out.stem}"
     warnings = [f"warning: {line}" for line in (*refusals, *experiment.notes)]
-    return [*warnings, f"Wrote {count(len(experiment.rows), 'row')} to {out}.", usage]
+    return [*warnings, f"Wrote {counted(len(experiment.rows), 'row')} to {out}.", usage]
 
 
 class _Experiment:

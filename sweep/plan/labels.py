@@ -20,7 +20,3 @@ def lengths_label(row: Mapping[str, Any]) -> str:
 def load_label(row: Mapping[str, Any]) -> str:
     rate = f"{row['request_rate']:g}/s" if row["request_rate"] else ""
     return " ".join(filter(None, [row["concurrency"] and f"c{row['concurrency']}", rate])) or "as traced"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

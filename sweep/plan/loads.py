@@ -26,12 +26,12 @@ class Loads:
         self.cell, self.config, self.settings = cell, config, cell.load
         self.file = _file(cell)
         self.on_trace_clock = self.settings.prompts == "trace" and self.settings.pace == "trace"
-        self.search = self._search() if config.search else None
         self.warmups = _counts(self.settings.warmup_requests, self.settings.warmups_per_user)
         self.requests = _counts(self.settings.num_requests, self.settings.requests_per_user)
         if config.simulated:
             self.warmups = self.warmups if config.warmup_requests is not None else Counts(at_least=1)
             self.requests = self.requests if config.num_requests else _REHEARSAL_REQUESTS
+        self.search = self._search() if config.search else None
 
     def __iter__(self) -> Iterator[Load]:
         axes = self.cell.axes
@@ -115,7 +115,13 @@ class Loads:
                 f"grid.{self.cell.row_name}: search=true needs a closed loop and a range to search, "
                 "such as concurrency=1..1024."
             )
-        return Search(tuple(sorted(self.config.limits.items())), min(concurrencies), max(concurrencies))
+        highest = max(concurrencies)
+        if (requests := self._num_requests(highest, None)) < highest:
+            raise UsageError(
+                f"grid.{self.cell.row_name}: {requests} requests cannot keep {highest} users busy. "
+                f"Search up to {requests}, or give more requests."
+            )
+        return Search(tuple(sorted(self.config.limits.items())), min(concurrencies), highest)
 
 
 def _file(cell: Cell) -> PromptFile | None:

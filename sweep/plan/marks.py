@@ -2,11 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
 
+from sweep.errors import UsageError
+from sweep.paths import absolute
 from sweep.plan.cells import Cell
 from sweep.plan.schema import EvalSettings
-from sweep.plan.values import Eval, Point, Server
+from sweep.plan.values import Eval, Point, Server, digest
 
 _OPEN_LOOP_CONCURRENCY = 32
 
@@ -20,6 +25,7 @@ class Draft:
     verifying_server: Server  # the point's own, less any fixed acceptance length
     arms: list[str]
     evals: list[Eval] = field(default_factory=list)
+    refusal: UsageError | None = None
 
     @property
     def concurrency(self) -> int:
@@ -66,5 +72,20 @@ def _eval_at(draft: Draft, settings: EvalSettings) -> Eval:
         protocol=settings.protocol,
         questions=settings.questions,
         floor=floor,
-        data=settings.data,
+        data=settings.data and str(absolute(settings.data)),
+        data_digest=settings.data and _data_digest(absolute(settings.data)),
     )
+
+
+def _data_digest(folder: Path) -> str:
+    """A file that cannot be read is reported when the run prepares its checks."""
+    digests = {}
+    for path in (folder / "test.jsonl", folder / "train.jsonl"):
+        with suppress(OSError, UnicodeDecodeError):
+            digests[path.name] = _file_digest(path, path.stat().st_mtime_ns)
+    return digest(digests)
+
+
+@lru_cache(maxsize=8)  # every check asks for the same files
+def _file_digest(path: Path, modified: int) -> str:
+    return digest(path.read_text(encoding="utf-8-sig").split())

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,9 +13,10 @@ import yaml
 from sweep.errors import UsageError, suggest
 from sweep.gpus import visible_gpus
 from sweep.metrics import METRIC_NAMES
+from sweep.paths import absolute
 from sweep.plan.cells import arms_of
 from sweep.plan.compose import Library
-from sweep.plan.config import Config, every_option, validate
+from sweep.plan.config import ENDPOINT, Config, every_option, validate
 from sweep.plan.grid import Grid, Origins
 from sweep.plan.schema import Hardware, Model
 from sweep.plan.values import Check, Point, Timeouts, Work
@@ -48,7 +49,8 @@ class Plan:
 
     @property
     def results_dir(self) -> Path:
-        return Path(self.config.results_dir or f"results/{self.experiment}").expanduser()
+        name = self.config.results_dir or f"results/{self.experiment}"
+        return absolute(name) if name.startswith("~") else Path(name)
 
     @property
     def timeouts(self) -> Timeouts:
@@ -60,7 +62,7 @@ class Plan:
         notes = [
             f"{model.checkpoint} has no weights_gb, so its size is not checked against the GPUs' memory."
             for model in self.config.model.values()
-            if model.weights_gb is None and not self.config.url
+            if model.weights_gb is None and model.name != ENDPOINT
         ]
         files = {point.load.file for point in self.points if point.load.file}
         notes += [
@@ -68,7 +70,21 @@ class Plan:
             for f in files
             if f.skipped
         ]
-        return [*self.config.notes, *notes]
+        notes += [
+            f"{f.path} has no hash_ids, so its prompts share no prefix."
+            for f in files
+            if f.kind == "trace" and not any(line.hash_ids for line in f.prompts)
+        ]
+        return [*self.config.notes, *notes, *self._names_that_match_nothing()]
+
+    def _names_that_match_nothing(self) -> Iterator[str]:
+        servers = [work.server for work in self.works]
+        cards = {server.hardware for server in servers if server.hardware}
+        for card in self.config.gpu_hour_price.keys() - cards:
+            yield f"gpu_hour_price.{card} does nothing: no server has hardware={card}."
+        for name, folder in self.config.weights.items():
+            if not any(str(absolute(folder)) in word for server in servers for word in server.argv):
+                yield f"weights.{name} does nothing: no server loads a model of that name."
 
 
 def make_plan(overrides: Sequence[str], config_dir: Path | None = None) -> Plan:
@@ -78,7 +94,9 @@ def make_plan(overrides: Sequence[str], config_dir: Path | None = None) -> Plan:
     if not (config.experiment or config.model or config.url):
         raise UsageError(f"Name an experiment with +exp=NAME. {suggest('', library.options('exp'))}")
     _check_metric_names(config)
-    config = _with_endpoint_labels(config) if config.url else _with_this_machines_card(config)
+    config = _with_this_machines_card(config)
+    if config.url:
+        config = _with_endpoint_labels(config)
     grid = Grid(config, _catalog(config, library))
     works = grid.works()
     if config.server.acceptance_length and not any(work.server.speculative for work in works):
@@ -106,13 +124,17 @@ def _check_metric_names(config: Config) -> None:
 
 def _with_endpoint_labels(config: Config) -> Config:
     """Someone else's server has no model, card or engine to choose; the grid still needs one of each."""
-    return config.model_copy(
-        update={
-            "model": {"endpoint": Model(name="endpoint", checkpoint="", precision="")},
-            "hardware": {"endpoint": Hardware(name="endpoint", gpus_per_node=0)},
-            "engine": dict(list(config.engine.items())[:1]),
-        }
-    )
+    if config.model:
+        raise UsageError(f"+exp={config.experiment} starts its own servers. With url=, use +exp=endpoint.")
+    if len(config.hardware) > 1:
+        raise UsageError("With url=, hardware only labels the rows: name one card.")
+    labels = {
+        "model": {ENDPOINT: Model(name=ENDPOINT, checkpoint="stand-in", precision="")},
+        "hardware": config.hardware or {ENDPOINT: Hardware(name=ENDPOINT, gpus_per_node=0)},
+        "engine": dict(list(config.engine.items())[:1]),
+    }
+    rehearsed = {"url": None, "hardware": {"cpu": Hardware(name="cpu", vendor="cpu", gpus_per_node=0)}}
+    return config.model_copy(update=labels | rehearsed if config.simulated else labels)
 
 
 def _with_this_machines_card(config: Config) -> Config:
@@ -128,7 +150,7 @@ def _with_this_machines_card(config: Config) -> Config:
 
 
 def _catalog(config: Config, library: Library) -> Config:
-    if not any(arm.engine or arm.checkpoint for arm in config.arms.values()):
+    if config.loadgen == "builtin" and not any(arm.engine or arm.checkpoint for arm in config.arms.values()):
         return config
     everything = every_option(library, "model", "engine")
     chosen = {group: getattr(everything, group) | getattr(config, group) for group in ("model", "engine")}

@@ -11,8 +11,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from sweep.errors import UsageError
+from sweep.paths import absolute
 from sweep.plan.schema import MOST_TOKENS
-from sweep.plan.values import Prompt, PromptFile, digest
+from sweep.plan.values import TRACE_BLOCK_TOKENS, Prompt, PromptFile, digest
 
 MOST_BYTES = 2**30
 
@@ -49,14 +50,17 @@ class _TraceLine(Struct):
 
 
 def read_prompt_file(name: str, kind: Literal["prompts", "trace"]) -> PromptFile:
-    path = Path(name).expanduser().absolute()
+    path = absolute(name)
     try:
         status = path.stat()
         if status.st_size > MOST_BYTES:
             raise UsageError(f"{path} is larger than 1 GiB, which is the limit. Take a part of it.")
         return _read(path, kind, status.st_mtime_ns)
-    except (OSError, UnicodeDecodeError) as error:
-        raise UsageError(f"Cannot read load.file {path} as UTF-8 text: {error}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: not UTF-8 text.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot read load.file {path}: {error.strerror}.") from None
 
 
 @lru_cache(maxsize=8)  # every cell asks for the same file
@@ -93,6 +97,11 @@ def _records(path: Path) -> Iterator[tuple[str, Any]]:
 
 def _trace_line(record: Any) -> Prompt:
     line = msgspec.convert(record, _TraceLine, strict=False)
+    if (len(line.hash_ids) - 1) * TRACE_BLOCK_TOKENS >= line.input_length:
+        raise ValueError(
+            f"{len(line.hash_ids)} hash_ids are too many for {line.input_length} tokens: "
+            f"each stands for {TRACE_BLOCK_TOKENS}"
+        )
     return Prompt(
         input_tokens=line.input_length,
         output_tokens=line.output_length,

@@ -58,6 +58,7 @@ def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:
 Count = Annotated[int, BeforeValidator(_not_a_flag)]
 Positive = Annotated[Count, Field(gt=0)]
 Amount = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0, allow_inf_nan=False)]
+Keyword = Annotated[str, AfterValidator(str.lower)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Tokens = Annotated[Positive, Field(le=MOST_TOKENS)]
 Requests = Annotated[Count, Field(ge=0, le=MOST_REQUESTS)]
@@ -92,10 +93,10 @@ class When(Section):
     """Conditions that must all hold. A list means any of these."""
 
     model: Several[str] = ()
-    precision: Several[str] = ()
+    precision: Several[Keyword] = ()
     hardware: Several[str] = ()
-    generation: Several[str] = ()
-    vendor: Several[str] = ()
+    generation: Several[Keyword] = ()
+    vendor: Several[Keyword] = ()
     engine: Several[str] = ()
     workload: Several[str] = ()
     row: Several[str] = ()
@@ -139,7 +140,7 @@ class Option(Section):
 
 class Model(Option):
     checkpoint: str
-    precision: str
+    precision: Keyword
     weights_gb: Amount | None = None
     context: Positive | None = None
     floors: dict[Literal["sglang", "inferencex"], Fraction] = {}
@@ -147,8 +148,8 @@ class Model(Option):
 
 
 class Hardware(Option):
-    generation: str = "unknown"
-    vendor: str = "nvidia"
+    generation: Keyword = "unknown"
+    vendor: Keyword = "nvidia"
     gpus_per_node: Annotated[Count, Field(ge=0)]
     memory_gb: Amount | None = None
     reported_as: Several[str] = ()

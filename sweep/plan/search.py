@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from math import sqrt
-from typing import Any
 
 from sweep.plan.values import Search
 
@@ -21,9 +20,3 @@ def next_probe(search: Search, passed: Mapping[int, bool]) -> int | None:
     if high > low + 1 and high > low * _CLOSE_ENOUGH:
         return min(max(round(sqrt(low * high)), low + 1), high - 1)
     return next((end for end in (low, high) if end not in passed), None)
-
-
-def meets(search: Search, row: Mapping[str, Any]) -> bool:
-    return row["status"] == "ok" and all(
-        row.get(name) is not None and row[name] <= limit for name, limit in search.limits
-    )

@@ -5,8 +5,9 @@ from typing import Any
 
 from sweep.engines.base import as_mapping, as_word
 from sweep.errors import UsageError
+from sweep.paths import absolute
 from sweep.plan.cells import Cell
-from sweep.plan.config import URL_NOT_GIVEN, Config
+from sweep.plan.config import ENDPOINT, URL_NOT_GIVEN, Config
 from sweep.plan.formula import work_out
 from sweep.plan.recipe import Recipe
 from sweep.plan.values import Runtime, Server
@@ -18,6 +19,8 @@ def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Conf
     variables = {"isl": cell.isl, "osl": cell.osl, "tp": layout.tp, "ep": layout.ep, "gpus": gpus}
     if concurrency is not None:
         variables["concurrency"] = concurrency
+    elif recipe.depends_on("concurrency"):
+        raise UsageError(f"{cell}: its recipe uses $(concurrency), and a trace or an uncapped rate has none.")
     folders = {name: _folder(f"weights.{name}", folder) for name, folder in config.weights.items()}
 
     def flags_at(draft_tokens: int) -> dict[str, Any]:
@@ -35,7 +38,7 @@ def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Conf
     env = {name: as_word(value) for name, value in work_out(recipe.env, variables).items()}
 
     checkpoint = folders.get(cell.model.checkpoint) or _name_or_folder(cell.model.checkpoint)
-    tokenizer = _name_or_folder(config.tokenizer or flags.get(engine.tokenizer_flag) or checkpoint)
+    tokenizer = _name_or_folder(config.tokenizer or _first(flags.get(engine.tokenizer_flag)) or checkpoint)
     draft = [speculation.draft_model] if speculation and speculation.draft_model else []
     words = [
         word
@@ -65,10 +68,8 @@ def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Conf
     )
 
 
-def endpoint_server(config: Config) -> Server:
-    """A server that is already running, or the stand-in in its place."""
-    if config.simulated:
-        return Server("stand-in", "", "stand-in", engine="vllm", hardware="cpu", gpus=0, simulated=True)
+def endpoint_server(cell: Cell, recipe: Recipe, config: Config) -> Server:
+    """A server that is already running. The recipe only says where an engine's own client comes from."""
     if config.url == URL_NOT_GIVEN:
         raise UsageError("url is missing: add url=http://HOST:PORT.")
     if config.server.args or config.server.env or len(config.arms) > 0:
@@ -78,8 +79,9 @@ def endpoint_server(config: Config) -> Server:
         model=config.served_model or config.tokenizer or "",
         tokenizer=tokenizer,
         served_name=config.served_model,
+        hardware=None if cell.hardware.name == ENDPOINT else cell.hardware.name,
         gpus=config.gpus,
-        runtime=runtime_for(config.server.given(), config),
+        runtime=runtime_for(recipe.settings, config),
         url=config.url,
         api_key=config.api_key,
     )
@@ -113,7 +115,7 @@ def _folder(key: str, path: str) -> str:
     """Absolute, as the server starts elsewhere. It may exist on the nodes alone."""
     if not path:
         raise UsageError(f"{key} should be a folder.")
-    return str(Path(path).expanduser().absolute())
+    return str(absolute(path))
 
 
 def _name_or_folder(name: str) -> str:

@@ -102,6 +102,8 @@ class RecipeSource(FileConfigSource):
         group, _, name = config_path.removesuffix(".yaml").partition("/")
         path = Path(self.path, self._normalize_file_name(config_path))
         content = read_yaml(path)
+        if isinstance(content.get("defaults"), str):
+            content["defaults"] = [content["defaults"]]
         package = None
         if group == "exp":
             for key in _MAPPINGS:

@@ -88,7 +88,7 @@ class Server:
     def recipe_id(self) -> str:
         """The same for every repeat, and whatever the order of the flags."""
         flags = sorted("\0".join(self.shown_argv).split("\0--"))
-        endpoint = self.url and (hide_text(self.url), self.served_name, self.tokenizer)
+        endpoint = self.url and (hide_text(self.url), self.served_name, self.tokenizer, self.gpus)
         return digest(flags, self.shown_env, self.runtime.content, self.hardware, self.simulated, endpoint)
 
     @cached_property
@@ -206,11 +206,12 @@ class Point:
     grid_row: str
     series_id: str  # the place in the grid, but for arm, repeat and concurrency
     arms: tuple[str, ...]  # several where arms resolve to the same server
-    evals: tuple[str, ...] = ()
+    evals: tuple["Eval", ...] = ()
     search: Search | None = None
     requests: Counts = Counts()
     warmups: Counts = Counts()
     load_overrides: tuple[str, ...] = ()  # the workload, as `+exp=endpoint` takes it
+    recipe_family_id: str | None = None  # one for the whole series, also where flags follow the concurrency
 
     @cached_property
     def id(self) -> str:
@@ -236,6 +237,7 @@ class Point:
             "point_id": self.id,
             "cell_id": self.cell_id,
             "series_id": self.series_id,
+            "recipe_family_id": self.recipe_family_id,
             "grid_row": self.grid_row,
             "arm": self.arms[0],
             "arms": list(self.arms),
@@ -251,7 +253,7 @@ class Point:
             "loadgen": self.load.loadgen,
             "load": json.dumps(self.load.content),
             "search": self.search is not None,
-            "evals": list(self.evals),
+            "evals": [exam.name for exam in self.evals],
         }
 
 
@@ -266,6 +268,12 @@ class Eval:
     questions: int | None = None  # None asks them all
     floor: float | None = None
     data: str | None = None  # a folder with test.jsonl and train.jsonl, in place of the download
+    data_digest: str | None = None
+
+    @property
+    def content(self) -> dict[str, Any]:
+        """What decides a result. The data counts by its content, not its path."""
+        return {key: value for key, value in _set_fields(self).items() if key not in ("name", "data")}
 
 
 @dataclass(frozen=True)
@@ -280,7 +288,7 @@ class Check:
 
     @cached_property
     def id(self) -> str:
-        return digest(self.server.id, _set_fields(replace(self.eval, name="")))
+        return digest(self.server.id, self.eval.content)
 
     def columns(self) -> dict[str, Any]:
         return {

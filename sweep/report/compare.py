@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from sweep.errors import UsageError
 from sweep.report.contents import progress
 from sweep.report.document import Document, Section, Table
-from sweep.report.figures import counted
 from sweep.report.markdown import render_markdown
 from sweep.report.matching import Match, match, of_arm
 from sweep.report.names import Names, joined
@@ -20,6 +19,7 @@ from sweep.report.statistics import Verdict
 from sweep.report.verdicts import judge
 from sweep.store.files import Row
 from sweep.store.results import Results
+from sweep.words import counted
 
 _NOT_PAIRED = (
     "These runs were not paired: whatever else changed between them, such as the node, is part of the "
@@ -44,10 +44,7 @@ def compare(a: Results, b: Results) -> Comparison:
     all_checks = _matches(a.evals, b.evals, arms)
     points, checks = ([one for one in found if one.two_sided] for found in (all_points, all_checks))
     if not points and not checks:
-        raise UsageError(
-            f"{a.directory} and {b.directory} have no point in common. "
-            "Points are matched by their place in the grid, and by arm where a run has several."
-        )
+        raise UsageError(f"{a.directory} and {b.directory} have no point in common. {_why_none_match(a, b)}")
 
     names = Names([*a.points, *b.points], [*a.evals, *b.evals])
     titles = {arm: "B against A" if len(arms) == 1 else f"B against A, arm {arm}" for arm in arms}
@@ -83,6 +80,15 @@ def compare(a: Results, b: Results) -> Comparison:
         reruns={"To repeat A:": a.run.command, "To repeat B:": b.run.command},
     )
     return Comparison(render_markdown(document), regressed)
+
+
+def _why_none_match(a: Results, b: Results) -> str:
+    for column in ("engine", "model", "hardware", "workload", "tp", "isl", "osl", "concurrency"):
+        in_a, in_b = (distinct(str(row[column]) for row in run.points) for run in (a, b))
+        if in_a and in_b and set(in_a).isdisjoint(in_b):
+            hint = " To compare those, make them arms of one run." if column in ("engine", "model") else ""
+            return f"They differ in {column}: {', '.join(in_a)} against {', '.join(in_b)}.{hint}"
+    return "Points are matched by their place in the grid, and by arm where a run has several."
 
 
 def _arms(a: Results, b: Results) -> dict[str, str]:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from sweep.report.commands import boots_to_show
 from sweep.report.document import Document
-from sweep.report.figures import counted
 from sweep.report.matching import between_arms, of_arm
 from sweep.report.names import Names
 from sweep.report.rows import failed_checks, is_simulated, succeeded
@@ -18,6 +17,7 @@ from sweep.report.sections.versions import versions_section
 from sweep.report.verdicts import Verdicts
 from sweep.store.files import Row
 from sweep.store.results import Results
+from sweep.words import counted
 
 
 def describe_run(results: Results, verdicts: Verdicts, names: Names) -> Document:

@@ -9,14 +9,15 @@ from typing import Literal
 import pyarrow as pa
 
 from sweep.errors import UsageError
-from sweep.report.figures import counted
 from sweep.report.inferencex import inferencex_result
 from sweep.report.rows import failed_checks, is_simulated, succeeded
 from sweep.store.files import read_table, replacing
 from sweep.store.results import Results
 from sweep.store.schema import POINTS
+from sweep.words import counted
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
+_THE_RUNS_OWN = {"journal.jsonl", "config.yaml", "report.md", "report.html", "requests", "answers", "logs"}
 
 
 def export(results: Results, format: Literal["arrow", "csv", "inferencex"], out: Path) -> str:
@@ -44,9 +45,10 @@ def _require_measurements(results: Results) -> None:
 
 def _destination(out: Path, directory: Path) -> Path:
     path, directory = out.resolve(), directory.resolve()
-    among_tables = path.parent in (directory / "requests", directory / "answers")
-    if among_tables or (path.is_relative_to(directory) and path.suffix == ".parquet"):
-        raise UsageError(f"{out} would overwrite or hide among the run's own tables. Choose another path.")
+    if path.is_relative_to(directory) and (
+        path.suffix == ".parquet" or _THE_RUNS_OWN.intersection(path.relative_to(directory).parts[:1])
+    ):
+        raise UsageError(f"{out} would overwrite or hide among the run's own files. Choose another path.")
     if path.exists() and not path.is_file():
         raise UsageError(f"Cannot write {out}: it is not a regular file. Give the name of a file.")
     return path

@@ -57,7 +57,3 @@ def percent(change: float | None) -> str:
     if change is None:
         return NOT_MEASURED
     return f"{change:+,.1%}" if abs(change) >= 0.1 else f"{change:+.2%}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from sweep.report.rows import average, failed_checks, grouped, load_level, succeeded, value
+from sweep.metrics import within_limits
+from sweep.report.rows import average, failed_checks, grouped, load_level, succeeded
 from sweep.store.files import Row
 
 _SECONDS_AN_HOUR = 3600
@@ -19,7 +20,8 @@ class Capacity:
     @property
     def next_load(self) -> Row | None:
         """The lightest load above the best. Without one, the true limit was not reached."""
-        heavier = [row for row in self.tried if not self.best or load_level(row) > load_level(self.best[0])]
+        reached = filter(_was_reached, self.tried)
+        heavier = [row for row in reached if not self.best or load_level(row) > load_level(self.best[0])]
         return min(heavier, key=load_level, default=None)
 
     def cost_of_a_million(self, throughput_per_gpu: str, gpu_hour_price: Mapping[str, float]) -> float | None:
@@ -34,7 +36,7 @@ def capacities(points: Sequence[Row], limits: Mapping[str, float]) -> list[Capac
 
 def _heaviest_within(rows: Sequence[Row], limits: Mapping[str, float]) -> list[Row]:
     repeats = grouped(succeeded(rows), lambda row: row["repeat"]).values()
-    for level, at_level in sorted(grouped(rows, load_level).items(), reverse=True):
+    for level, at_level in sorted(grouped(filter(_was_reached, rows), load_level).items(), reverse=True):
         if all(_meets(row, limits) for row in at_level) and not any(
             _stopped_below(level, repeat, limits) for repeat in repeats
         ):
@@ -42,11 +44,13 @@ def _heaviest_within(rows: Sequence[Row], limits: Mapping[str, float]) -> list[R
     return []
 
 
+def _was_reached(row: Row) -> bool:
+    """A point with fewer requests than users says nothing about that many users."""
+    return bool(row["request_rate"]) or (row["concurrency"] or 0) <= row["num_requests"]
+
+
 def _meets(row: Row, limits: Mapping[str, float]) -> bool:
-    within = all(
-        (found := value(row, column)) is not None and found <= most for column, most in limits.items()
-    )
-    return within and row["status"] == "ok" and not failed_checks([row])
+    return within_limits(row, limits.items()) and not failed_checks([row])
 
 
 def _stopped_below(level: tuple[float, float], repeat: Sequence[Row], limits: Mapping[str, float]) -> bool:

@@ -65,10 +65,12 @@ class Names:
             self._varying.discard("model")
         self._several_workloads = len(set(map(workload_name, points))) > 1
         self._variants: dict[str, str] = {}
-        self._number_lookalikes(points)
+        self._tell_lookalikes_apart(points)
 
     def server(self, rows: Sequence[Row], *, card: bool = True) -> str:
         shown = (self._varying | {"layout"}) - (set() if card else {"card"})
+        if not all(map(_speculation, rows)):  # or the name would claim it for an arm without it
+            shown.discard("speculation")
         name = joined(*(_values(facet, rows) for name, facet in _FACETS.items() if name in shown))
         return joined(name or rows[0]["model"], self._variants.get(rows[0].get("series_id", "")))
 
@@ -78,10 +80,13 @@ class Names:
     def point(self, rows: Sequence[Row]) -> str:
         return joined(self.series(rows), load_name(rows[0]))
 
-    def _number_lookalikes(self, points: Sequence[Row]) -> None:
-        """Series that differ only in their flags would otherwise share a name."""
+    def _tell_lookalikes_apart(self, points: Sequence[Row]) -> None:
+        """Series that differ only in their flags or their load would otherwise share a name."""
         series = grouped(points, lambda row: row["series_id"])
         for alike in grouped(series, lambda series_id: self.series(series[series_id])).values():
             loads = [load for series_id in alike for load in set(map(load_level, series[series_id]))]
             if len(set(loads)) < len(loads):
-                self._variants |= {series_id: f"variant {n}" for n, series_id in enumerate(alike, 1)}
+                labels = distinct(series[series_id][0]["grid_row"] for series_id in alike)
+                if len(labels) < len(alike):
+                    labels = [f"variant {n}" for n in range(1, len(alike) + 1)]
+                self._variants |= dict(zip(alike, labels, strict=True))

@@ -16,7 +16,8 @@ from sweep.load.engine_clients import EngineClient, RunInRuntime
 from sweep.load.judge import judge
 from sweep.load.target import Target
 from sweep.load.tokenizer import Tokenizer
-from sweep.plan.search import meets, next_probe
+from sweep.metrics import within_limits
+from sweep.plan.search import next_probe
 from sweep.plan.values import Check, Eval, Point, Timeouts, Work
 from sweep.serve.commands import eval_command, load_command
 from sweep.serve.control import Control
@@ -79,7 +80,7 @@ class Bench(ExitStack):
             passed = dict(self._assignment.probed.get(point.id, {}))
             while concurrency := next_probe(point.search, passed):
                 measured = self._measure(point.probe(concurrency), subject)
-                passed[concurrency] = meets(point.search, measured.row)
+                passed[concurrency] = within_limits(measured.row, point.search.limits)
                 yield measured
         for check in self._work.checks:
             yield self._grade(check, subject)
@@ -132,10 +133,14 @@ class Bench(ExitStack):
         if isinstance(prepared, PreparedLoad):  # an engine's client also warms up inside this window
             figures |= counter_figures(before, control.counters())
             figures |= window.figures(figures.get("total_output_tokens"))
-            figures["load_command"] = load_command(point, target, point.server.tokenizer)
+            figures["load_command"] = load_command(point, target)
         figures |= judge(figures, measurement.requests, point.load)
         if reset and not reset.startswith("ok"):
             figures["warnings"].append(f"The prefix cache was not reset before this point ({reset}).")
+        if point.server.url and point.load.file and point.load.file.kind == "prompts":
+            figures["warnings"].append(
+                "An endpoint's prefix cache is not reset, so it may have held the file's prompts already."
+            )
         return figures, measurement.requests
 
     def _grade(self, check: Check, subject: Subject) -> Graded:

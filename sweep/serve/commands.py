@@ -1,30 +1,40 @@
 """The commands that repeat one load or one check by hand, against a server that is up."""
 
+from sweep.engines.base import as_word
 from sweep.load.target import Target
-from sweep.plan.values import Check, Point
+from sweep.plan.values import Check, Point, Server
 from sweep.redact import HIDDEN
 
 
-def load_command(point: Point, target: Target, tokenizer: str) -> list[str]:
-    load = point.load
+def load_command(point: Point, target: Target) -> list[str]:
+    load, server = point.load, point.server
     counts = {
         "concurrency": load.concurrency,
         "request_rate": load.request_rate,
         "num_requests": load.num_requests,
         "warmup_requests": load.warmup_requests,
-        "gpus": point.server.gpus or None,
+        "gpus": server.gpus or None,
     }
     given = [f"{name}={value}" for name, value in counts.items() if value is not None]
-    return [*_endpoint(target), f"tokenizer={tokenizer or 'NAME'}", *point.load_overrides, *given]
+    tokenizer = [f"tokenizer={server.tokenizer}"] if server.tokenizer else []
+    return [*_endpoint(server, target), *tokenizer, *point.load_overrides, *given]
 
 
 def eval_command(check: Check, target: Target) -> list[str]:
+    """In terms of the bundled eval of its kind, so that it needs no file of the user's."""
     exam = check.eval
+    bundled = f"gsm8k_{exam.protocol}" if exam.kind == "gsm8k" else exam.kind
     settings = {name: getattr(exam, name) for name in ("concurrency", "questions", "floor", "data")}
-    given = [f"eval.{exam.name}.{name}={value}" for name, value in settings.items() if value is not None]
-    return [*_endpoint(target), "checks_only=true", f"eval={exam.name}", *given]
+    settings = {name: value for name, value in settings.items() if value is not None}
+    if exam.kind == "canary":
+        settings |= {"protocol": exam.protocol, "questions": exam.questions or "null"}
+    given = [f"eval.{bundled}.{name}={as_word(value)}" for name, value in settings.items()]
+    return [*_endpoint(check.server, target), "checks_only=true", f"eval={bundled}", *given]
 
 
-def _endpoint(target: Target) -> list[str]:
+def _endpoint(server: Server, target: Target) -> list[str]:
     key = [f"api_key={HIDDEN}"] if target.api_key else []
-    return ["python", "-m", "sweep", "+exp=endpoint", f"url={target.url}", *key]
+    model = [f"model={server.served_name}"] if server.url and server.served_name else []
+    # A folder for each server, or one arm's command would resume from the other's rows.
+    results = f"results_dir=results/by_hand/{server.id}"
+    return ["python", "-m", "sweep", "+exp=endpoint", f"url={target.url}", *key, *model, results]

@@ -9,15 +9,39 @@ from sweep.store.files import Row
 Place = tuple[str, int, str]  # a cell or a series, a repeat, an arm
 
 
-def newest_in_each_place(rows: Iterable[Row], taken: Iterable[Place] = ()) -> list[Row]:
-    """A row is superseded by a later one at the same place in the grid. Oldest first."""
+class _Setups:
+    """Rows that a report pools or joins in a curve must be measured alike. The first to ask decides."""
+
+    def __init__(self) -> None:
+        self._decided: dict[object, object] = {}
+
+    def admit(self, row: Row) -> bool:
+        claims: dict[object, object] = {}
+        for arm in row["arms"]:
+            curve = (row.get("series_id") or row["cell_id"], row.get("grid_row"), arm)
+            claims[curve, "recipe"] = row.get("recipe_family_id")
+            claims[curve, "build"] = row.get("engine_build")
+            claims[row["cell_id"], arm] = (row["recipe_id"], row.get("load"))
+        known = {key: claim for key, claim in claims.items() if claim is not None}
+        if any(self._decided.get(key, claim) != claim for key, claim in known.items()):
+            return False
+        self._decided |= known
+        return True
+
+
+def newest_in_each_place(
+    rows: Iterable[Row], taken: Iterable[Place] = (), planned: Iterable[Row] = ()
+) -> list[Row]:
+    """A row is superseded by a later one at its place in the grid, or by a later setup. Oldest first."""
     seen: set[object] = set(taken)
-    newest = []
+    setups, newest = _Setups(), []
+    for row in planned:
+        setups.admit(row)
     for row in reversed(list(rows)):
         names = (row["cell_id"], row.get("series_id"))
         places = [(name, row["repeat"], arm) for name in names for arm in row["arms"]]
         identity = row.get("point_id") or row["check_id"]
-        if identity not in seen and seen.isdisjoint(places):
+        if identity not in seen and seen.isdisjoint(places) and setups.admit(row):
             seen.update([identity, *places[: len(row["arms"])]])
             newest.append(row)
     return newest[::-1]
@@ -29,12 +53,15 @@ def current_rows(
     """The plan's own rows, after those of earlier runs at places that the plan does not reach."""
     own = [done[item.id] for item in planned if item.id in done]
     ids = {item.id for item in planned}
-    others = (
+    others = [
         row
         for row in stored
         if row["simulated"] == simulated and (row.get("point_id") or row["check_id"]) not in ids
-    )
-    return [*newest_in_each_place(others, (place for item in planned for place in _places(item))), *own]
+    ]
+    if not others:
+        return own
+    places = (place for item in planned for place in _places(item))
+    return [*newest_in_each_place(others, places, (done.get(i.id) or i.columns() for i in planned)), *own]
 
 
 def with_checks_passed(points: Iterable[Row], evals: Iterable[Row]) -> list[Row]:

@@ -9,8 +9,9 @@ import pyarrow as pa
 
 import sweep
 from sweep.errors import INFRASTRUCTURE, UsageError
+from sweep.metrics import within_limits
 from sweep.plan.plan import Plan
-from sweep.plan.search import meets, next_probe
+from sweep.plan.search import next_probe
 from sweep.plan.values import Check, Point, Work
 from sweep.store.current import current_rows, newest_in_each_place, with_checks_passed
 from sweep.store.directory import ResultsDirectory
@@ -22,6 +23,7 @@ _KEYS = {"points": "point_id", "evals": "check_id"}
 _LABELS = {
     "cell_id",
     "series_id",
+    "recipe_family_id",
     "grid_row",
     "arm",
     "arms",
@@ -72,7 +74,7 @@ class Ledger:
         while point.search and (level := next_probe(point.search, passed)):
             if (row := self.done.get(point.probe(level).id)) is None:
                 break
-            passed[level] = meets(point.search, row)
+            passed[level] = within_limits(row, point.search.limits)
             if not row.get("started_at"):  # its server never came up
                 break
         return passed
@@ -132,6 +134,8 @@ class Ledger:
     def _take_up(self, table: str, item: Point | Check, builds: Collection[str]) -> bool:
         for row in reversed(self._stored[item.id]):
             if row["status"] in INFRASTRUCTURE or (builds and row.get("engine_build") not in builds):
+                continue
+            if item.server.url and row["status"] == "probe_failed":  # a wrong key, say; no boot is at stake
                 continue
             if self.plan.config.retry_failed and row["status"] != "ok":
                 return False

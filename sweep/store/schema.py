@@ -57,7 +57,7 @@ METRICS = [
 
 POINTS = pa.schema(
     [
-        *_columns(_TEXT, "row_id point_id cell_id series_id grid_row"),
+        *_columns(_TEXT, "row_id point_id cell_id series_id recipe_family_id grid_row"),
         *_SERVER,
         ("workload", _TEXT),
         *_columns(_COUNT, "isl osl concurrency"),

@@ -68,6 +68,18 @@ def test_an_arm_that_answers_wrongly_keeps_its_rows_marked_and_fails_the_run(tmp
     assert "--cuda-graph-backend-prefill breakable" in (tmp_path / "report.md").read_text()
 
 
+def test_a_rehearsals_printed_commands_need_no_file_and_share_no_folder(tmp_path, conf, cli):
+    folder = conf(eval__mine="kind: canary\nprotocol: inferencex\nquestions: 4\n")
+    overrides = ("+exp=endpoint", "cluster=rehearsal", "concurrency=2", "eval=mine", "+arms.b.args.x=1")
+    run = sweep("--config-dir", folder, *overrides, f"results_dir={tmp_path}/r")
+    assert run.returncode == 0 and "mine c2" in run.stdout
+    results = Results.open(tmp_path / "r")
+    folders = {word for row in results.points for word in row["load_command"] if "results_dir=" in word}
+    assert len(folders) == 2
+    for row in results.evals:
+        assert "canary at c2" in cli("plan", *row["eval_command"][3:])[1]
+
+
 @pytest.fixture
 def endpoint(stand_in, tmp_path):
     url, tokenizer = stand_in

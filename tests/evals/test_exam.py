@@ -83,10 +83,9 @@ def test_five_shots_need_five_problems(folder):
         questions(data=folder)
 
 
-@pytest.mark.parametrize(("key", "value"), [("questions", 0), ("protocol", None)])
-def test_a_setting_that_makes_no_exam_is_refused(folder, key, value):
-    with pytest.raises(UsageError, match=f"eval.math.{key}"):
-        questions(data=folder, **{key: value})
+def test_gsm8k_needs_a_protocol(folder):
+    with pytest.raises(UsageError, match=r"eval\.math\.protocol"):
+        questions(data=folder, protocol=None)
 
 
 def test_each_file_is_downloaded_once_and_only_if_needed(source, published):

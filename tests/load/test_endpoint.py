@@ -135,3 +135,19 @@ def test_an_untrusted_certificate_is_refused(tls, serve, sweep):
     run = sweep(server.url, f"api_key={KEY}")
     assert (run.status, server.heads) == (1, [])
     assert "CERTIFICATE_VERIFY_FAILED" in run.output
+
+
+def test_a_refused_probe_is_tried_again_by_the_same_command(serve, sweep):
+    async def script(call):
+        await call.reply(401, {"error": "wrong key"})
+
+    server = serve(script, probe=script)
+    assert [row["status"] for row in sweep(server.url).points] == ["probe_failed"]
+    server.stop()
+    assert sweep(serve(port=server.port).url).status == 0
+
+
+def test_a_files_prompts_may_be_cached_and_the_row_says_so(serve, sweep, tmp_path):
+    (tmp_path / "p.jsonl").write_text('{"prompt": "w1 w2"}\n' * 2)
+    run = sweep(serve().url, "workload=prompts", f"load.file={tmp_path}/p.jsonl")
+    assert "prefix cache is not reset" in run.output

@@ -3,7 +3,10 @@ import shlex
 import subprocess
 import sys
 
+import pytest
 import yaml
+
+from sweep.plan.plan import make_plan
 
 MTP = "+exp=minimax_m3_mtp"
 PROMISED = """point_id server_id arm repeat model precision hardware engine tp ep dp_attention gpus isl osl
@@ -72,3 +75,32 @@ def test_planning_loads_neither_ray_nor_arrow():
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "hydra" in loaded.split()
     assert {"ray", "pyarrow", "httpx"}.isdisjoint(loaded.split())
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "change"),
+    [
+        ("eval.gsm8k_inferencex.floor=0.5", "eval.gsm8k_inferencex.floor=0.6", "floor 0.5 -> 0.6"),
+        ("limits.p99_ttft_ms=1", "limits.p99_ttft_ms=2", "~ search limits"),
+    ],
+)
+def test_diff_shows_the_settings_of_checks_and_searches(cli, tmp_path, before, after, change):
+    search = ["search=true", "concurrency=1..64"] if before.startswith("limits") else []
+    (tmp_path / "saved").write_text(cli("plan", MTP, *search, before, "--json")[1])
+    assert change in cli("plan", MTP, *search, after, "--diff", tmp_path / "saved")[1]
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "+server.args.api-key[]=s3cr3t-a,s3cr3t-b",
+        "+runtime.options=-e MY_KEY=s3cr3t-a",
+        "server.command=env HF_TOKEN=s3cr3t-a vllm serve --api-key s3cr3t-b",
+        "+server.env.OTEL_HEADERS=authorization=Bearer s3cr3t-a",
+        "+server.args.header=Authorization: Bearer s3cr3t-a",
+    ],
+)
+def test_a_secret_within_a_value_is_hidden(cli, override):
+    shown = [cli("plan", MTP, override, *view)[1] for view in ([], ["--json"], ["--cfg", "job"])]
+    assert "<hidden>" in shown[-1]
+    assert "s3cr3t" not in "".join([*shown, *make_plan([MTP, override]).command])

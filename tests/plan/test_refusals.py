@@ -45,7 +45,13 @@ def assert_refused(outcome, *phrases):
         ([MTP, "concurrency=true"], ["concurrency"]),
         ([MTP, "concurrency=[1,", "8]"], ["no spaces"]),
         ([MTP, "repeats=1.5"], ["repeats"]),
-        ([MTP, "hardware=b200,b300"], ["hardware", "list"]),
+        ([MTP, "hardware=b200,b300"], ["hardware=[b200,b300]"]),
+        ([GRAPH, "engine=vllm"], ["No row", "engine=vllm"]),
+        ([GRAPH, "arms.breakble=null"], ["'breakable'"]),
+        ([GRAPH, "eval.canary.questions=0"], ["eval.canary.questions"]),
+        ([MTP, "url=http://127.0.0.1:1"], ["+exp=endpoint"]),
+        ([MTP, "workload=prompts", "load.file=~nobody-here/x"], ["~nobody-here/x"]),
+        ([MTP, "search=true", "limits.p99_ttft_ms=1", "concurrency=1..64", "num_requests=9"], ["up to 9"]),
         ([MTP, "+only.tp=3"], ["only.tp=3", "4, 8"]),
         ([MTP, "+only.concurency=1"], ["'concurrency'"]),
         ([MTP, "limits.p99_ttft=1"], ["'p99_ttft_ms'"]),
@@ -69,6 +75,40 @@ def test_M17_the_user_may_insist(cli):
     assert cli("plan", PLAIN, NGRAM, "load.allow_raw_speculation=true")[0] == 0
 
 
+def test_a_filter_can_leave_out_the_rows_that_are_refused(cli):
+    assert cli("plan", MTP, "model=minimax_m3", "+only.tp=8")[0] == 0
+
+
+def test_a_rule_holds_whatever_the_case_of_a_precision(cli, conf):
+    folder = conf(model__loud="checkpoint: a/b\nprecision: BF16\n")
+    marlin = ("model=loud", "engine=vllm", "+server.args.moe-backend=marlin")
+    assert_refused(cli("plan", "+exp=quickstart", "--config-dir", folder, *marlin), "Marlin")
+
+
+def test_a_file_that_builds_on_itself(cli, conf):
+    assert_refused(cli("plan", "+exp=loop", "--config-dir", conf(exp__loop="defaults: loop\n")), "itself")
+
+
+@pytest.mark.parametrize(
+    ("line", "phrase"),
+    [
+        (b'{"timestamp": 1, "input_length": 512, "output_length": 1, "hash_ids": [1, 2]}', "too many"),
+        (b'{"timestamp": 1, "note": "caf\xe9"}', "UTF-8"),
+        (b'{"timestamp": 1, "input_length": 5}', "output_length"),
+    ],
+)
+def test_a_bad_line_of_a_trace_is_named(cli, tmp_path, line, phrase):
+    (tmp_path / "t.jsonl").write_bytes(b'{"timestamp": 0, "input_length": 9, "output_length": 1}\n' + line)
+    outcome = cli("plan", "+exp=quickstart", "workload=trace", f"load.file={tmp_path}/t.jsonl")
+    assert_refused(outcome, "t.jsonl, line 2", phrase)
+
+
+@pytest.mark.parametrize("override", ["gpu_hour_price.b20=4", "+weights.Nobody/Model=/w"])
+def test_a_name_that_matches_nothing_gets_a_warning(cli, override):
+    status, _, err = cli("plan", MTP, override)
+    assert status == 0 and f"{override.lstrip('+').partition('=')[0]} does nothing" in err
+
+
 def test_a_misspelt_command(cli):
     assert_refused(cli("plann", MTP), "Did you mean 'plan'")
 
@@ -90,6 +130,8 @@ def test_a_misspelt_command(cli):
         ("recipe:\n  a:\n    args:\n      x: ${nowhere}\n", ["nowhere"]),
         ("recipe: {a: {args: [x]}}\n", ["recipe.a.args"]),
         ("grid: [1]\n", ["grid"]),
+        ("recipe: {a: {args: {x: $(gpus)G}}}\n", ["$(gpus) must be a whole value"]),
+        ("recipe:\n  a:\n    args:\n      x: ${HOME}/x\n", ["${oc.env:HOME}"]),
         ("# caf\xe9\n".encode("latin-1"), ["mine.yaml", "UTF-8"]),
     ],
 )

@@ -73,6 +73,7 @@ def point(
         "row_id": row_id,
         "point_id": row_id,
         "series_id": series,
+        "num_requests": 10 * concurrency,
         "cell_id": f"{series}-{concurrency}",
         "workload": "random",
         "isl": isl,

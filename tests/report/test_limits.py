@@ -17,6 +17,7 @@ def probe(concurrency, tpot, **columns):
         ([probe(1, 30), probe(8, 20)], 8),
         ([probe(1, 5), probe(8, 5, status="server_died")], 1),
         ([probe(1, 5), probe(8, None)], 1),
+        ([probe(1, 5), probe(8, 5, num_requests=4)], 1),
         ([probe(1, 5), probe(8, 24), probe(8, 26, repeat=1)], 1),
         ([probe(40, 24), probe(44, 26), probe(36, 24, repeat=1), probe(38, 26, repeat=1)], 36),
         ([probe(1, 5, checks_passed=False)], None),

@@ -22,8 +22,9 @@ POINTS = 8
 def sweep(tmp_path):
     """Plays a run's part: saves a row for each point that is left, and returns those points."""
 
-    def run(*overrides, build="v1", status="ok", stop_after=None, publish=True):
-        plan = make_plan([*GRID, f"results_dir={tmp_path}", *overrides])
+    def run(*overrides, build="v1", status="ok", stop_after=None, publish=True, config_dir=None):
+        grid = GRID[1:] if config_dir else GRID
+        plan = make_plan([*grid, f"results_dir={tmp_path}", *overrides], config_dir)
         with ResultsDirectory(tmp_path) as directory:
             ledger = Ledger(plan, directory)
             for work in plan.works:
@@ -102,6 +103,28 @@ def test_a_narrower_run_keeps_the_other_rows_and_more_repeats_run_alone(sweep, t
     sweep("concurrency=2")
     assert len(current(tmp_path)) == POINTS
     assert {point.server.repeat for point in sweep("repeats=2")} == {1}
+
+
+@pytest.mark.parametrize(("edit", "build"), [(["+server.args.x=1"], "v1"), ([], "v2")])
+def test_a_narrower_run_of_another_setup_is_not_pooled_with_the_old_one(sweep, tmp_path, edit, build):
+    sweep("repeats=2")
+    before = {row["row_id"] for row in current(tmp_path)}
+    sweep(*edit, "+only.grid_row=tp4", "concurrency=1", build=build)
+    for _ in range(2):
+        assert [(r["concurrency"], r["repeat"]) for r in current(tmp_path) if r["grid_row"] == "tp4"] == [
+            (1, 0)
+        ]
+        assert len(current(tmp_path)) == 2 * POINTS - 3
+        sweep("+only.grid_row=tp8")
+    assert sweep("repeats=2") == []
+    assert {row["row_id"] for row in current(tmp_path)} == before
+
+
+def test_flags_that_follow_the_concurrency_are_one_setup(sweep, tmp_path, conf):
+    folder = conf(exp__follows="defaults: [minimax_m3_mtp]\nrecipe: {f: {args: {x: $(concurrency)}}}\n")
+    sweep("+exp=follows", config_dir=folder)
+    sweep("+exp=follows", "concurrency=1", config_dir=folder)
+    assert len(current(tmp_path)) == POINTS
 
 
 def test_naming_an_arm_relabels_rows_and_reruns_none(sweep, tmp_path):

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from sweep.report.document import Figure, Section, Table
-from sweep.report.figures import counted, figure, percent, title_of
+from sweep.report.figures import figure, percent, title_of
 from sweep.report.names import Names
 from sweep.report.rows import distinct, failed_checks, grouped, succeeded
 from sweep.report.sections.accuracy import check_name
@@ -11,6 +11,7 @@ from sweep.report.sections.speed import FAILED_CHECKS
 from sweep.report.statistics import MOST_FURTHER_REPEATS, Standard, Verdict, mcnemar
 from sweep.report.verdicts import AccuracyChange, SpeedChange, Verdicts
 from sweep.store.files import Row
+from sweep.words import counted
 
 Record = dict[str, str | None]
 

@@ -1,0 +1,5 @@
+"""Wording that the terminal and the reports share."""
+
+
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
