@@ -1,9 +1,8 @@
-from pathlib import Path
-
 import pytest
 from hypothesis import settings
 
 from sweep.cli.main import main
+from tests.reference import REFERENCE
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -11,11 +10,9 @@ settings.load_profile("seeded")
 
 @pytest.fixture
 def shared_reference():
-    """Other people's data, which is kept beside the checkout and never in it."""
-    folder = Path(__file__).parents[2] / "shared" / "reference"
-    if not folder.is_dir():
-        pytest.skip("needs third-party reference data in ../shared/reference")
-    return folder
+    if not REFERENCE.is_dir():
+        pytest.skip("needs third-party data: set SWEEP_REFERENCE")
+    return REFERENCE
 
 
 @pytest.fixture

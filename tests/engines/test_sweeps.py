@@ -17,12 +17,13 @@ import pytest
 
 from sweep.serve.process import Command, Process
 from sweep.store.results import Results
+from tests.reference import REFERENCE
 from tests.serve.booting import eventually
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1500)]
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 4, "prompt_lookup_min": 2}
-GSM8K = Path(__file__).parents[3] / "shared/reference/gsm8k"
+GSM8K = REFERENCE / "gsm8k"
 SMALL = ("hardware=cpu", "isl=64", "osl=16", "num_requests=4", "warmup_requests=1")
 
 

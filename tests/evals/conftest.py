@@ -1,6 +1,5 @@
 import json
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 from threading import Event, Thread
 
 import pytest
@@ -69,8 +68,5 @@ def source(serve, monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def reference():
-    folder = Path(__file__).parents[3] / "shared/reference/gsm8k"
-    if not folder.is_dir():
-        pytest.skip("needs the published GSM8K files in ../shared/reference/gsm8k")
-    return folder
+def reference(shared_reference):
+    return shared_reference / "gsm8k"
