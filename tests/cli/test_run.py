@@ -116,3 +116,13 @@ def test_a_terminal_gets_a_live_panel(endpoint):
                 screen += terminal.read(4096)
     assert run.returncode == 0
     assert b"2/3 points" in screen and b" left" in screen and b"output tok/s" in screen
+
+
+def test_a_command_is_printed_whole_in_any_locale(tmp_path):
+    (tmp_path / "exp").mkdir()
+    (tmp_path / "exp/mine.yaml").write_text(
+        "defaults: [minimax_m3_mtp]\nrecipe: {name: {args: {served-model-name: Zoë}}}", encoding="utf-8"
+    )
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0"}
+    plan = sweep("plan", "--config-dir", tmp_path, "+exp=mine", env=ascii_only, encoding="utf-8")
+    assert "--served-model-name 'Zoë'" in plan.stdout, plan.stderr
