@@ -4,6 +4,8 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from threading import Thread
 from typing import Any
 
 import ray
@@ -27,6 +29,21 @@ def on_node(ray_id: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(ray_id, soft=False)
 
 
+async def _alive() -> dict[str, dict[str, Any]]:
+    """Ray never answers once its head is gone. A stop must not wait for that, as it would for a pool."""
+    answer: Future[list[dict[str, Any]]] = Future()
+    answer.set_running_or_notify_cancel()
+
+    def ask() -> None:
+        try:
+            answer.set_result(ray.nodes())  # type: ignore[no-untyped-call]
+        except Exception as error:
+            answer.set_exception(error)
+
+    Thread(target=ask, daemon=True).start()
+    return {node["NodeID"]: node for node in await asyncio.wrap_future(answer) if node["Alive"]}
+
+
 class Fleet:
     def __init__(self, plan: Plan, say: Callable[[str], None]) -> None:
         self._plan, self._say = plan, say
@@ -41,20 +58,20 @@ class Fleet:
     async def discover(self) -> list[Host]:
         cluster = self._plan.config.cluster
         deadline = time.monotonic() + cluster.wait_s
-        while (count := len(self._alive())) < cluster.nodes:
+        while len(alive := await _alive()) < cluster.nodes:
             if time.monotonic() > deadline:
-                self._say(f"Going on with {count} of {cluster.nodes} nodes. The others may still join.")
+                self._say(f"Going on with {len(alive)} of {cluster.nodes} nodes. The others may still join.")
                 break
             await asyncio.sleep(0.2)
-        found = await asyncio.gather(*map(self._inspect, self._alive().values()))
+        found = await asyncio.gather(*map(self._inspect, alive.values()))
         return [host for hosts in found for host in hosts]
 
     async def stage(self, hosts: Sequence[Host]) -> None:
         members = {host.member.ray_id for host in hosts}
         await asyncio.gather(*(self._stage([h for h in hosts if h.member.ray_id == m]) for m in members))
 
-    def refresh(self) -> None:
-        alive = self._alive()
+    async def refresh(self) -> None:
+        alive = await _alive()
         for host in [host for host in self.hosts.values() if host.member.ray_id not in alive]:
             self._say(f"Node {host.name} is gone.")
             del self.hosts[host.node.id]
@@ -87,17 +104,13 @@ class Fleet:
         """Asks the nodes themselves, as Ray goes on listing a dead one for some seconds."""
         calls = (self._stewards[host.member.ray_id].answer.remote() for host in hosts)
         answers = await asyncio.gather(*calls, return_exceptions=True)
-        self.refresh()
+        await self.refresh()
         return [host for host, error in zip(hosts, answers, strict=True) if error]
 
     async def wait_until_released(self, host: Host, slot: Slot, wait_s: float) -> None:
         if host.node.id in self.hosts:
             waiting = self._stewards[host.member.ray_id].wait_until_released.remote(slot, wait_s)
             await asyncio.gather(asyncio.wait_for(waiting, wait_s), return_exceptions=True)
-
-    def _alive(self) -> dict[str, dict[str, Any]]:
-        nodes = ray.nodes()  # type: ignore[no-untyped-call]
-        return {node["NodeID"]: node for node in nodes if node["Alive"]}
 
     async def _join(self, node: dict[str, Any]) -> None:
         if hosts := await self._inspect(node):

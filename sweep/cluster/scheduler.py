@@ -45,7 +45,7 @@ class Scheduler:
             while self._queue or self._running:
                 self._start_what_fits()
                 await self._wait_a_moment()
-                self._fleet.refresh()
+                await self._fleet.refresh()
                 self._review_nodes()
                 self._ledger.publish()
                 self._watcher.refresh()

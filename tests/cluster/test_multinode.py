@@ -1,6 +1,7 @@
 """Real Ray clusters of separate raylets, with the stand-in server."""
 
 import re
+import time
 
 import pytest
 
@@ -64,6 +65,19 @@ def test_dead_nodes_that_ray_still_lists_cost_no_attempt(network, tmp_path):
     kill(matching(network.processes(), ACTOR))
     run.finish()
     run.assert_each_point_once()
+
+
+def test_a_sweep_stops_cleanly_although_its_head_went_first(network, tmp_path):
+    """Slurm signals every process of a cancelled job at once."""
+    cluster = Cluster(network)
+    run = cluster.sweep(Drill(tmp_path, "simulate=true", "repeats=20", "osl=100"))
+    run.wait_for_points(1)
+    kill(process for process in network.processes() if process.name() == "gcs_server")
+    time.sleep(1)  # until the scheduler has asked for the nodes again
+    run.process.terminate()
+    run.finish(143)
+    assert {row["status"] for row in run.results.points} == {"ok"}
+    assert (run.results_dir / "report.md").exists()
 
 
 def test_a_driver_without_the_token_or_off_the_cluster_is_refused(network, tmp_path):
