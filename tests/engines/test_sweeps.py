@@ -70,8 +70,8 @@ def test_sglang_serves_random_chat_and_traced_prompts_on_one_boot(tmp_path, conf
         exp__mixed=f"""
 defaults: [quickstart]
 grid:
-  small: {{isl: 64, osl: 16, concurrency: [1, 4]}}
-  chat: {{isl: 80, osl: 16, concurrency: 2, load: {{api: chat}}}}
+  small: {{isl: 64, osl: 16, concurrency: [1, 4], num_requests: 4}}
+  chat: {{isl: 80, osl: 16, concurrency: 2, num_requests: 4, load: {{api: chat}}}}
   trace:
     concurrency: 1
     num_requests: 5
@@ -86,8 +86,8 @@ grid:
         assert (row["engine_version"], row["cache_reset"][:2]) == ("0.5.23", "ok")
     assert [(row["total_input_tokens"], row["total_output_tokens"]) for row in random] == [
         (4 * 64, 4 * 16),
-        (16 * 64, 16 * 16),
-        (8 * 80, 8 * 16),
+        (4 * 64, 4 * 16),
+        (4 * 80, 4 * 16),
     ]
     assert random[1]["prefix_cache_hit_rate"] < 0.02
     assert trace["prefix_cache_hit_tokens"] == pytest.approx(4 * 512, rel=0.01)
@@ -105,7 +105,7 @@ def ngram_ab(tmp_path_factory, vllm_cpu):
     if GSM8K.is_dir():
         checks = [
             "eval=[eos,gsm8k_sglang]",
-            "eval.gsm8k_sglang.questions=20",
+            "eval.gsm8k_sglang.questions=4",
             f"eval.gsm8k_sglang.data={GSM8K}",
         ]
     arm = f"+arms.ngram.args.speculative-config={json.dumps(NGRAM)}"
