@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from threading import Thread
 from typing import Any
 
@@ -22,6 +23,7 @@ from sweep.serve.node import Slot
 from sweep.serve.staging import Staged, staging_key
 
 _STEWARD_THREADS = 32  # it waits for each of its node's slots at once
+_ANSWER_S = 5  # giving up early is safe: the next boot waits for the slot's lock
 
 
 def on_node(ray_id: str) -> NodeAffinitySchedulingStrategy:
@@ -108,9 +110,12 @@ class Fleet:
         return [host for host, error in zip(hosts, answers, strict=True) if error]
 
     async def wait_until_released(self, host: Host, slot: Slot, wait_s: float) -> None:
-        if host.node.id in self.hosts:
-            waiting = self._stewards[host.member.ray_id].wait_until_released.remote(slot, wait_s)
-            await asyncio.gather(asyncio.wait_for(waiting, wait_s), return_exceptions=True)
+        """Asks a second at a time: with its head gone, Ray never reports that a node died."""
+        steward, deadline = self._stewards[host.member.ray_id], time.monotonic() + wait_s
+        with suppress(RayError, TimeoutError):
+            while host.node.id in self.hosts and time.monotonic() < deadline:
+                if await asyncio.wait_for(steward.wait_until_released.remote(slot, 1), _ANSWER_S):
+                    return
 
     async def _join(self, node: dict[str, Any]) -> None:
         if hosts := await self._inspect(node):

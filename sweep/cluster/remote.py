@@ -46,8 +46,8 @@ class Steward:
             except Failure as failure:
                 yield staging_key(server), failure
 
-    def wait_until_released(self, slot: Slot, wait_s: float) -> None:
-        wait_until_released(slot, wait_s)
+    def wait_until_released(self, slot: Slot, wait_s: float) -> bool:
+        return wait_until_released(slot, wait_s)
 
 
 @ray.remote(num_cpus=0)

@@ -49,13 +49,14 @@ class Claim(ExitStack):
         return lock is not None
 
 
-def wait_until_released(slot: Slot, wait_s: float) -> None:
-    """Returns once the watchdog of the slot's last server has finished, or the time is up."""
+def wait_until_released(slot: Slot, wait_s: float) -> bool:
+    """Whether the watchdog of the slot's last server finished in time."""
     deadline = time.monotonic() + wait_s
     while (lock := _bind(_lock_names(slot)[0])) is None and time.monotonic() < deadline:
         time.sleep(0.05)
     if lock:
         lock.close()
+    return lock is not None
 
 
 def _lock_names(slot: Slot) -> list[str]:

@@ -70,12 +70,14 @@ def test_dead_nodes_that_ray_still_lists_cost_no_attempt(network, tmp_path):
 def test_a_sweep_stops_cleanly_although_its_head_went_first(network, tmp_path):
     """Slurm signals every process of a cancelled job at once."""
     cluster = Cluster(network)
+    cluster.add()
     run = cluster.sweep(Drill(tmp_path, "simulate=true", "repeats=20", "osl=100"))
     run.wait_for_points(1)
-    kill(process for process in network.processes() if process.name() == "gcs_server")
+    kill(process for process in network.processes() if process.name() in ("gcs_server", "raylet"))
+    kill(matching(network.processes(), "ray::"))
     time.sleep(1)  # until the scheduler has asked for the nodes again
     run.process.terminate()
-    run.finish(143)
+    run.finish(143, wait_s=30)  # when Slurm would kill it
     assert {row["status"] for row in run.results.points} == {"ok"}
     assert (run.results_dir / "report.md").exists()
 
