@@ -43,6 +43,8 @@ tokenizer: null
 served_model: null
 
 results_dir: null  # results/<experiment>
+cache_dir: null    # $SWEEP_CACHE_DIR, or else ~/.cache/inference-sweep
+refresh_images: false
 simulate: false
 exclusive: false
 retry_failed: false

@@ -1,15 +1,20 @@
 """Where the runner keeps things outside a results directory."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent
 # A wheel holds conf/ inside the package; a checkout holds it beside it.
 BUNDLED_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+CACHE_VARIABLE = "SWEEP_CACHE_DIR"
 
 
-def cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "inference-sweep"
+def cache_dir(environ: Mapping[str, str] = os.environ) -> Path:
+    """Holds images, engine environments, compile caches and eval data."""
+    if chosen := environ.get(CACHE_VARIABLE):
+        return absolute(chosen)
+    return Path(environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "inference-sweep"
 
 
 def absolute(path: str) -> Path:

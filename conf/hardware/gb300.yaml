@@ -1,4 +1,4 @@
-# Its hosts are aarch64, so images must be built for that.
 generation: blackwell
 gpus_per_node: 4
 memory_gb: 288
+cpu_architecture: aarch64  # `stage` fetches images for this, whatever the login node is

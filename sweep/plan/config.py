@@ -107,6 +107,8 @@ class Config(Axes):
     gpus: Annotated[Count, Field(ge=0)] | None = None
 
     results_dir: Annotated[str, Field(min_length=1)] | None = None
+    cache_dir: Annotated[str, Field(min_length=1)] | None = None
+    refresh_images: bool = False
     simulate: bool
     exclusive: bool
     retry_failed: bool

@@ -153,6 +153,7 @@ class Hardware(Option):
     gpus_per_node: Annotated[Count, Field(ge=0)]
     memory_gb: Amount | None = None
     reported_as: Several[str] = ()
+    cpu_architecture: Literal["x86_64", "aarch64"] | None = None
 
     def is_called(self, reported: str) -> bool:
         """`h100` is "NVIDIA H100 80GB HBM3", and `b200` is not "NVIDIA GB200"."""

@@ -36,6 +36,9 @@ _ORIGIN = [
     *_columns(_TEXT, "boot_id node"),
     ("gpu_ids", _WORDS),
     *_columns(_TEXT, "gpu_name driver_version runtime engine_version engine_build sweep_version"),
+    ("revisions", pa.map_(_TEXT, _TEXT)),
+    ("gpu_power_limit_w", pa.list_(_NUMBER)),
+    *_columns(pa.list_(_COUNT), "gpu_sm_clock_limit_mhz gpu_memory_clock_limit_mhz"),
     ("server_command", _WORDS),
     *_columns(_TIME, "started_at finished_at"),
 ]
@@ -52,6 +55,8 @@ METRICS = [
     *_columns(_NUMBER, "client_cpu client_lag_p99_ms send_delay_p99_ms"),
     ("client_saturated", _FLAG),
     ("throttled_fraction", _NUMBER),
+    ("xid_errors", pa.list_(_COUNT)),
+    *_columns(_COUNT, "ecc_corrected_errors ecc_uncorrected_errors"),
     *_columns(_COUNT, "prefix_cache_hit_tokens preemptions server_input_tokens server_output_tokens"),
 ]
 
