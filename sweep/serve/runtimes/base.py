@@ -31,6 +31,8 @@ class Launch:
 @dataclass(frozen=True)
 class Installed(ABC):
     build: str  # a version or a digest: rows of another build do not count as done
+    # What makes another node, or a resumed run, use the same image. Only a registry's images have one.
+    pin: str | None = field(default=None, kw_only=True)
 
     @property
     @abstractmethod
@@ -48,12 +50,18 @@ def run_to_end(argv: Sequence[str], environ: Mapping[str, str], doing: str) -> G
     """Yields the command's lines as they come. It ends with us, however we end."""
     with Process(Command(argv, environ), stop_s=5) as process:
         while (status := process.exit_status(wait_s=0.5)) is None:
-            yield from process.new_log().splitlines()
+            yield from _new_lines(process)
         process.stop()
-        yield from process.new_log().splitlines()
+        yield from _new_lines(process)
         if status:
             last_lines = " ".join(" ".join(process.log().splitlines()[-6:]).split())
             raise Failure("setup_failed", f"{doing} failed: {last_lines[-800:]}")
+
+
+def _new_lines(process: Process) -> Generator[str, None, None]:
+    """A generator, because Ray resumes us with `send`, which an iterator over a list does not have."""
+    for line in process.new_log().splitlines():  # noqa: UP028
+        yield line
 
 
 @contextmanager
