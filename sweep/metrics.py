@@ -1,31 +1,39 @@
-"""The figures by which points are compared."""
+"""The metrics by which points are compared, looked up by name."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-LATENCIES = ("ttft", "tpot", "itl", "e2el")
-STATISTICS = ("mean", "median", "std", "p90", "p99", "p99.9")
-THROUGHPUTS = ("input_throughput", "output_throughput", "total_token_throughput")
+from sweep.columns import metrics
+from sweep.columns.column import columns_of
+from sweep.columns.points import PointRow
+from sweep.status import Status
 
-METRIC_NAMES = (
-    "request_throughput",
-    "request_goodput",
-    *THROUGHPUTS,
-    *(f"{name}_per_gpu" for name in THROUGHPUTS),
-    "output_throughput_per_user",
-    "p90_e2e_throughput_per_user",
-    *(f"{statistic}_{latency}_ms" for latency in LATENCIES for statistic in STATISTICS),
-    "mean_token_pace_ms",
-    "mean_power_w",
-    "energy_j",
-    "energy_per_output_token_j",
-    "peak_gpu_memory_gb",
-    "acceptance_length",
-    "prefix_cache_hit_rate",
-)
+STATISTICS = tuple(metrics.STATISTICS)
+THROUGHPUTS = ("input_throughput", "output_throughput", "total_token_throughput")
+METRIC_NAMES = tuple(columns_of(metrics.Metrics))
+_COLUMNS = columns_of(PointRow)
+
+
+def metric_of(row: Mapping[str, Any], name: str) -> float | None:
+    """A row's value for a metric, or None if it was not measured or is not finite."""
+    number: float | None = row.get(name)
+    return number if number is not None and math.isfinite(number) else None
+
+
+def title_of(name: str) -> str:
+    """What reports and the terminal call a metric, with its unit: "Median TTFT, ms"."""
+    column = _COLUMNS[name]
+    title = column.title.format(unit=column.unit)
+    return title.capitalize() if title == column.unit else title
+
+
+def higher_is_better(name: str) -> bool:
+    return _COLUMNS[name].better == "higher"
 
 
 def within_limits(row: Mapping[str, Any], limits: Iterable[tuple[str, float]]) -> bool:
-    return row["status"] == "ok" and all(
-        row.get(name) is not None and row[name] <= most for name, most in limits
+    """Whether a point succeeded with every named metric at or below its limit."""
+    return row["status"] == Status.OK and all(
+        row.get(name) is not None and row[name] <= limit for name, limit in limits
     )

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from sweep.metrics import LATENCIES, STATISTICS
+from sweep.columns.metrics import LATENCIES, STATISTICS
 from sweep.report.rows import value
 from sweep.store.files import Row
 

@@ -3,11 +3,13 @@
 import json
 from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
 from sweep.errors import UsageError
 from sweep.store.files import Row, read_table, rows_of
+from sweep.store.schema import ANSWERS, BOOTS, EVALS, POINTS
 
 
 @dataclass(frozen=True)
@@ -40,16 +42,23 @@ class Results:
         points = read_table(directory / "points.parquet")
         stored = json.loads(points.schema.metadata[b"run"])
         run = RunInfo(**{item.name: stored[item.name] for item in fields(RunInfo) if item.name in stored})
-        evals, boots = (
-            rows_of(read_table(path)) if path.exists() else []
-            for path in (directory / "evals.parquet", directory / "boots.parquet")
-        )
-        return cls(directory, run, rows_of(points), evals, boots)
+        evals, boots = _rows(directory / "evals.parquet", EVALS), _rows(directory / "boots.parquet", BOOTS)
+        return cls(directory, run, _complete(points, POINTS), evals, boots)
 
     def requests(self, point: Row) -> pa.Table:
+        """A point's timed requests, one a row."""
         return read_table(self.directory / "requests" / f"{point['row_id']}.parquet")
 
     def answers(self, check: Row) -> list[Row]:
-        """Each question's answer; none for a check that never reached its server."""
-        path = self.directory / "answers" / f"{check['row_id']}.parquet"
-        return rows_of(read_table(path)) if path.exists() else []
+        """An eval's answers. There are none if it never reached its server."""
+        return _rows(self.directory / "answers" / f"{check['row_id']}.parquet", ANSWERS)
+
+
+def _rows(path: Path, schema: pa.Schema) -> list[Any]:
+    return _complete(read_table(path), schema) if path.exists() else []
+
+
+def _complete(table: pa.Table, schema: pa.Schema) -> list[Any]:
+    """The table's rows, with None in the columns that were added after it was written."""
+    nulls = dict.fromkeys(schema.names)
+    return [nulls | row for row in rows_of(table)]

@@ -1,0 +1,81 @@
+"""The rows of `evals.parquet` and of `answers/`."""
+
+from typing import Annotated, TypedDict, final
+
+from sweep.columns.column import Column
+from sweep.columns.server import OriginColumns, OutcomeColumns, RowId, ServerColumns
+
+
+class _EvalIds(RowId):
+    check_id: Annotated[str, Column("Identifies what was measured: the server and the eval.")]
+    cell_id: Annotated[str, Column("Identifies the eval's place in the grid. All arms share it.")]
+    vouches_for: Annotated[str, Column("The `recipe_id` of the points that this eval passes or fails.")]
+
+
+class _EvalSettings(TypedDict):
+    eval: Annotated[str, Column("The eval's name.")]
+    kind: Annotated[str, Column("`gsm8k`, `canary`, `eos` or `image`.")]
+    protocol: Annotated[str | None, Column("The GSM8K protocol: `sglang` or `inferencex`.")]
+    concurrency: Annotated[int, Column("How many questions were in flight at once.")]
+
+
+class _Scores(TypedDict):
+    score: Annotated[
+        float | None,
+        Column(
+            "`correct` / `questions`. It is the strict score under `inferencex`, and covers the second "
+            "pass of `canary` and both passes of `image`.",
+            better="higher",
+        ),
+    ]
+    score_low: Annotated[float | None, Column("The lower end of the score's 95% Wilson interval.")]
+    score_high: Annotated[float | None, Column("The upper end of that interval.")]
+    flexible_score: Annotated[
+        float | None, Column("The flexible score, under `inferencex`.", better="higher")
+    ]
+    serial_score: Annotated[
+        float | None, Column("The score of the pass that asks one question at a time.", better="higher")
+    ]
+    p_value: Annotated[float | None, Column("The p-value of the canary's McNemar test.")]
+    floor: Annotated[float | None, Column("The lowest score that passes.")]
+    questions: Annotated[int | None, Column("How many answers the score covers.")]
+    correct: Annotated[int | None, Column("How many of those were right.")]
+    truncated: Annotated[
+        int | None, Column("The replies that the token budget cut off. They are graded as they stand.")
+    ]
+    unparsed: Annotated[int | None, Column("The complete replies with no answer in them.")]
+    failed: Annotated[
+        int | None,
+        Column("The requests that got an error, an aborted reply or no reply. They count as wrong."),
+    ]
+
+
+@final
+class EvalRow(_EvalIds, ServerColumns, _EvalSettings, OutcomeColumns, _Scores, OriginColumns):
+    """One eval on one server."""
+
+    eval_command: Annotated[list[str] | None, Column("The command that runs this eval again.")]
+
+
+class GradedReply(TypedDict):
+    """One reply to one question."""
+
+    question: Annotated[int, Column("The question's number, counted from 0.")]
+    phase: Annotated[str, Column("`batch`, or `serial` for the pass that asks one question at a time.")]
+    text: Annotated[str, Column("The whole prompt.")]
+    expected: Annotated[str, Column("The right answer.")]
+    reply: Annotated[str | None, Column("The server's reply.")]
+    parsed: Annotated[str | None, Column("The answer that was read from the reply.")]
+    finish_reason: Annotated[str | None, Column("The server's reason for ending the reply.")]
+    error: Annotated[str | None, Column("Why the request failed.")]
+    correct: Annotated[bool, Column("Whether `parsed` equals `expected`.")]
+
+
+class _AnswerId(TypedDict):
+    check_id: Annotated[str, Column("The eval that asked the question.")]
+
+
+class AnswerRow(_AnswerId, GradedReply):
+    """A graded reply as it is stored."""
+
+    simulated: Annotated[bool, Column("True if the stand-in server gave the reply.")]

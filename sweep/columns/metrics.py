@@ -1,0 +1,183 @@
+"""The columns that hold what was measured at a point."""
+
+from typing import Annotated, TypedDict
+
+from sweep.columns.column import Column
+
+LATENCIES = ("ttft", "tpot", "itl", "e2el")
+STATISTICS = {"mean": "mean", "median": "median", "std": "standard deviation"}
+STATISTICS |= {f"p{rank}": f"{rank}th percentile" for rank in (90, 99, 99.9)}
+
+
+class Throughputs(TypedDict):
+    request_throughput: Annotated[
+        float | None, Column("`completed` / `duration`.", "req/s", "higher", "Throughput, {unit}")
+    ]
+    request_goodput: Annotated[
+        float | None,
+        Column(
+            "The requests that met every `load.goodput` limit / `duration`.",
+            "req/s",
+            "higher",
+            "Goodput, {unit}",
+        ),
+    ]
+    input_throughput: Annotated[
+        float | None, Column("`total_input_tokens` / `duration`.", "tok/s", "higher", "Input {unit}")
+    ]
+    output_throughput: Annotated[
+        float | None, Column("`total_output_tokens` / `duration`.", "tok/s", "higher", "Output {unit}")
+    ]
+    total_token_throughput: Annotated[
+        float | None,
+        Column("Input and output tokens together / `duration`.", "tok/s", "higher", "Total {unit}"),
+    ]
+    input_throughput_per_gpu: Annotated[
+        float | None, Column("`input_throughput` / `gpus`.", "tok/s/GPU", "higher", "Input {unit}")
+    ]
+    output_throughput_per_gpu: Annotated[
+        float | None, Column("`output_throughput` / `gpus`.", "tok/s/GPU", "higher", "Output {unit}")
+    ]
+    total_token_throughput_per_gpu: Annotated[
+        float | None, Column("`total_token_throughput` / `gpus`.", "tok/s/GPU", "higher", "Total {unit}")
+    ]
+    output_throughput_per_user: Annotated[
+        float | None, Column("1000 / `median_tpot_ms`.", "tok/s/user", "higher", "{unit}")
+    ]
+    p90_e2e_throughput_per_user: Annotated[
+        float | None,
+        Column(
+            "1 / p90 of (E2EL in seconds / output tokens), which InferenceX reports for traces.",
+            "tok/s/user",
+            "higher",
+            "p90 end-to-end {unit}",
+        ),
+    ]
+
+
+def _latency(statistic: str, latency: str) -> object:
+    description = f"The {STATISTICS[statistic]} of {latency.upper()}."
+    name = statistic.capitalize() if statistic.isalpha() else statistic
+    return Annotated[float | None, Column(description, "ms", "lower", f"{name} {latency.upper()}, {{unit}}")]
+
+
+# Type checkers cannot see generated names, so read these columns with `sweep.metrics.metric_of`.
+Latencies = TypedDict(  # type: ignore[misc]
+    "Latencies", {f"{stat}_{name}_ms": _latency(stat, name) for name in LATENCIES for stat in STATISTICS}
+)
+
+
+class Metrics(Throughputs, Latencies):
+    """The columns that a verdict or a limit can name."""
+
+    mean_token_pace_ms: Annotated[
+        float | None,
+        Column(
+            "The mean of (E2EL - TTFT) / tokens after the first chunk. Unlike TPOT, it is right when that"
+            " chunk holds several tokens. The server must report usage with each chunk.",
+            "ms",
+            "lower",
+            "Token pace, {unit}",
+        ),
+    ]
+    mean_power_w: Annotated[
+        float | None,
+        Column("The mean power of the server's GPUs together.", "W", "lower", "Mean power, {unit}"),
+    ]
+    energy_j: Annotated[
+        float | None,
+        Column(
+            "NVML's energy counter, summed over the server's GPUs. Null for a window under 0.5 s.",
+            "J",
+            "lower",
+            "Energy, {unit}",
+        ),
+    ]
+    energy_per_output_token_j: Annotated[
+        float | None, Column("`energy_j` / `total_output_tokens`.", "J", "lower", "{unit}/output token")
+    ]
+    peak_gpu_memory_gb: Annotated[
+        float | None,
+        Column(
+            "The most memory that any one GPU used, sampled ten times a second.",
+            "GB",
+            "lower",
+            "Peak GPU memory, {unit}",
+        ),
+    ]
+    acceptance_length: Annotated[
+        float | None,
+        Column(
+            "1 + accepted tokens / drafts. For SGLang, output tokens / verify calls.",
+            "tokens",
+            "higher",
+            "Acceptance length",
+        ),
+    ]
+    prefix_cache_hit_rate: Annotated[
+        float | None,
+        Column(
+            "`prefix_cache_hit_tokens` / `server_input_tokens`.",
+            better="higher",
+            title="Prefix cache hit rate",
+        ),
+    ]
+
+
+class RequestCounts(TypedDict):
+    completed: Annotated[int | None, Column("The requests that succeeded.")]
+    failed: Annotated[int | None, Column("The requests that failed.")]
+    failures: Annotated[dict[str, int] | None, Column("How many requests failed in each way.")]
+    over_context: Annotated[
+        int | None, Column("The requests that were not sent, being longer than the context.")
+    ]
+    short_outputs: Annotated[int | None, Column("The replies with fewer tokens than were asked for.")]
+    reconnects: Annotated[int | None, Column("How often an idle connection had to be opened again.")]
+    total_input_tokens: Annotated[int | None, Column("The input of the requests that succeeded.", "tokens")]
+    total_output_tokens: Annotated[int | None, Column("The output of the requests that succeeded.", "tokens")]
+    token_source: Annotated[
+        str | None,
+        Column(
+            "Who counted the tokens: the `server`, our `tokenizer`, both (`mixed`), or an engine's own "
+            "`client`."
+        ),
+    ]
+    duration: Annotated[
+        float | None, Column("From the first request's start to the last successful end.", "s")
+    ]
+
+
+class ClientColumns(TypedDict):
+    """What the load generator saw of the streams and of itself."""
+
+    tokens_per_chunk: Annotated[float | None, Column("Output tokens / streamed chunks.", "tokens")]
+    mean_concurrency: Annotated[
+        float | None, Column("The requests' total time in flight / `duration`.", title="Mean concurrency")
+    ]
+    max_concurrent_requests: Annotated[int | None, Column("The most requests that were in flight at once.")]
+    client_processes: Annotated[int | None, Column("How many processes the load generator used.")]
+    client_cpu: Annotated[
+        float | None, Column("The CPU use of the load generator's busiest process.", "cores")
+    ]
+    client_lag_p99_ms: Annotated[float | None, Column("The p99 of the load generator's own delay.", "ms")]
+    send_delay_p99_ms: Annotated[
+        float | None, Column("The p99 of how late requests left, in an open loop.", "ms")
+    ]
+    client_saturated: Annotated[bool | None, Column("True if the load generator could not keep up.")]
+
+
+class TelemetryColumns(TypedDict):
+    """What NVML and the engine's `/metrics` reported during the timed window."""
+
+    throttled_fraction: Annotated[
+        float | None, Column("The share of samples in which power or heat held a GPU back.")
+    ]
+    xid_errors: Annotated[list[int] | None, Column("The Xid error codes that the GPUs reported.")]
+    ecc_corrected_errors: Annotated[int | None, Column("The GPU memory errors that were corrected.")]
+    ecc_uncorrected_errors: Annotated[int | None, Column("The GPU memory errors that were not corrected.")]
+    prefix_cache_hit_tokens: Annotated[
+        int | None, Column("The input that the engine found in its prefix cache.", "tokens")
+    ]
+    preemptions: Annotated[int | None, Column("How often the engine preempted a request.")]
+    server_input_tokens: Annotated[int | None, Column("The input that the engine counted.", "tokens")]
+    server_output_tokens: Annotated[int | None, Column("The output that the engine counted.", "tokens")]

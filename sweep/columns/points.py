@@ -1,0 +1,88 @@
+"""The rows of `points.parquet` and of `requests/`."""
+
+from typing import Annotated, NewType, TypedDict, final
+
+from sweep.columns.column import Column
+from sweep.columns.metrics import ClientColumns, Metrics, RequestCounts, TelemetryColumns
+from sweep.columns.server import OriginColumns, OutcomeColumns, RowId, ServerColumns
+
+Float32 = NewType("Float32", float)
+
+
+class _PointIds(RowId):
+    point_id: Annotated[str, Column("Identifies what was measured: the server, the repeat and the load.")]
+    cell_id: Annotated[str, Column("Identifies the place in the grid. All arms and repeats share it.")]
+    series_id: Annotated[str, Column("Like `cell_id`, but shared by all the loads of one curve.")]
+    recipe_family_id: Annotated[
+        str | None, Column("Like `recipe_id`, but without the flags that are computed from `concurrency`.")
+    ]
+    grid_row: Annotated[str | None, Column("The name of the row of the experiment's grid.")]
+
+
+class _LoadColumns(TypedDict):
+    workload: Annotated[str, Column("The workload's name.")]
+    isl: Annotated[int | None, Column("The input length. Null if a file decides it.", "tokens")]
+    osl: Annotated[int | None, Column("The output length. Null if a file decides it.", "tokens")]
+    concurrency: Annotated[int | None, Column("The most requests allowed in flight.", title="Concurrency")]
+    request_rate: Annotated[
+        float | None, Column("The arrival rate of an open loop.", "req/s", title="Request rate, {unit}")
+    ]
+    num_requests: Annotated[int, Column("How many timed requests were planned.")]
+    warmup_requests: Annotated[int | None, Column("How many warm-up requests were planned.")]
+    chat_template: Annotated[bool | None, Column("Whether prompts go through the chat template.")]
+    loadgen: Annotated[str | None, Column("The load generator: `builtin`, `vllm` or `sglang`.")]
+    load: Annotated[str | None, Column("The load's settings, as JSON.")]
+    search: Annotated[bool | None, Column("Whether the point is a step of a search.")]
+    evals: Annotated[list[str] | None, Column("The evals that follow this point.")]
+
+
+class _PointOutcome(OutcomeColumns):
+    warnings: Annotated[list[str] | None, Column("Reasons to be wary of a point that succeeded.")]
+    checks_passed: Annotated[
+        bool | None,
+        Column("False if this server failed an eval. Null if it had none, or if one could not be run."),
+    ]
+    cache_reset: Annotated[
+        str | None,
+        Column(
+            "How the prefix cache's reset after the warm-up went: `ok`, `ok after N tries`, `refused`, "
+            "`unsupported` or `failed`. Null if the cache is off, and for an endpoint."
+        ),
+    ]
+
+
+class Measurements(RequestCounts, Metrics, ClientColumns, TelemetryColumns):
+    """Everything that is measured at a point."""
+
+
+@final
+class PointRow(_PointIds, ServerColumns, _LoadColumns, _PointOutcome, Measurements, OriginColumns):
+    """One load on one server. Use `sweep.metrics.metric_of` to read a metric whose name is in a variable."""
+
+    node_shared: Annotated[
+        bool | None, Column("Whether another server of this sweep was on the node meanwhile.")
+    ]
+    load_command: Annotated[list[str] | None, Column("The command that sends this load again.")]
+
+
+class RequestRow(TypedDict):
+    """One timed request of a point."""
+
+    point_id: Annotated[str, Column("The point that sent the request.")]
+    index: Annotated[int, Column("The request's place in its point, counted from 0.")]
+    status: Annotated[str, Column("`ok`, or how the request failed.")]
+    error: Annotated[str | None, Column("Why the request failed.")]
+    finish_reason: Annotated[str | None, Column("The server's reason for ending the reply.")]
+    start_s: Annotated[float | None, Column("When the request was due, from the start of the point.", "s")]
+    send_delay_ms: Annotated[float | None, Column("How much later than that it was sent.", "ms")]
+    ttft_ms: Annotated[float | None, Column("The request's TTFT.", "ms")]
+    e2el_ms: Annotated[float | None, Column("The request's E2EL.", "ms")]
+    itl_ms: Annotated[list[Float32] | None, Column("Each gap between two chunks with tokens.", "ms")]
+    intended_input_tokens: Annotated[int | None, Column("The input length that was intended.", "tokens")]
+    input_tokens: Annotated[int | None, Column("The input length that was counted.", "tokens")]
+    max_tokens: Annotated[int | None, Column("The output length that was asked for.", "tokens")]
+    output_tokens: Annotated[int | None, Column("The output length that was counted.", "tokens")]
+    first_chunk_tokens: Annotated[int | None, Column("The output in the first chunk.", "tokens")]
+    token_source: Annotated[str | None, Column("Who counted this request's tokens.")]
+    reconnects: Annotated[int | None, Column("How often its connection had to be opened again.")]
+    simulated: Annotated[bool, Column("True if the stand-in server answered it.")]

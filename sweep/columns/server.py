@@ -1,0 +1,90 @@
+"""The columns that points, evals and boots share: which server it was, how it ended and where it ran."""
+
+from datetime import datetime
+from typing import Annotated, TypedDict, final
+
+from sweep.columns.column import Column
+
+
+class RowId(TypedDict):
+    row_id: Annotated[str, Column("Identifies this row, and names its file of requests or answers.")]
+
+
+class ServerColumns(TypedDict):
+    """The server, as it was planned."""
+
+    server_id: Annotated[str, Column("Identifies the server together with its repeat.")]
+    recipe_id: Annotated[
+        str, Column("Identifies the server's command, environment and image. All repeats share it.")
+    ]
+    experiment: Annotated[str, Column("The experiment's name.")]
+    arm: Annotated[str, Column("The first name in `arms`.")]
+    arms: Annotated[list[str], Column("Every arm that the row stands for. Arms with one server share rows.")]
+    repeat: Annotated[int, Column("Which repeat this is, counted from 0.")]
+    model: Annotated[str, Column("The checkpoint.")]
+    precision: Annotated[str | None, Column("The checkpoint's precision, such as `fp8`.")]
+    hardware: Annotated[str | None, Column("The GPU type, such as `h200`.")]
+    engine: Annotated[str | None, Column("The engine, such as `vllm`.")]
+    tp: Annotated[int | None, Column("The tensor-parallel size.")]
+    ep: Annotated[int | None, Column("The expert-parallel size.")]
+    dp_attention: Annotated[bool | None, Column("Whether attention is data-parallel.")]
+    gpus: Annotated[int | None, Column("How many GPUs the server uses.")]
+    nodes: Annotated[int | None, Column("How many nodes the server spans.")]
+    speculative: Annotated[bool | None, Column("Whether speculative decoding is on.")]
+    fixed_acceptance_length: Annotated[
+        float | None, Column("The acceptance length, if it was forced.", "tokens")
+    ]
+    argv: Annotated[list[str], Column("The engine's own command, without host, port or container.")]
+    env: Annotated[dict[str, str], Column("The environment variables that the recipe sets.")]
+    image: Annotated[str | None, Column("The container image that the engine came from.")]
+    requirements: Annotated[list[str] | None, Column("The packages that the engine came from.")]
+    source: Annotated[str | None, Column("The source checkout that the engine came from.")]
+
+
+class OutcomeColumns(TypedDict):
+    """How a point, an eval or a boot ended."""
+
+    status: Annotated[str, Column("`ok`, or the kind of failure.")]
+    error: Annotated[str | None, Column("The cause of the failure.")]
+    log: Annotated[str | None, Column("The path of the server's log in the results directory.")]
+    simulated: Annotated[bool, Column("True if the stand-in server took the engine's place.")]
+
+
+class OriginColumns(TypedDict):
+    """Where and when it ran."""
+
+    boot_id: Annotated[str | None, Column("Identifies one attempt to boot the server.")]
+    node: Annotated[str | None, Column("The node that ran the server.")]
+    gpu_ids: Annotated[list[str] | None, Column("The server's GPUs on that node.")]
+    gpu_name: Annotated[str | None, Column("The GPUs' name, as their driver reports it.")]
+    driver_version: Annotated[str | None, Column("The version of the GPU driver.")]
+    runtime: Annotated[str | None, Column("What ran the engine, such as `docker` or `venv`.")]
+    engine_version: Annotated[str | None, Column("The version that the engine reports.")]
+    engine_build: Annotated[
+        str | None,
+        Column("The installed version or the image's digest, and the fingerprint of a source checkout."),
+    ]
+    sweep_version: Annotated[str | None, Column("The version of inference-sweep.")]
+    revisions: Annotated[
+        dict[str, str] | None,
+        Column("The commit of each checkpoint, draft model and tokenizer from the Hugging Face hub."),
+    ]
+    gpu_power_limit_w: Annotated[list[float] | None, Column("Each GPU's power limit at boot.", "W")]
+    gpu_sm_clock_limit_mhz: Annotated[list[int] | None, Column("Each GPU's SM clock limit at boot.", "MHz")]
+    gpu_memory_clock_limit_mhz: Annotated[
+        list[int] | None, Column("Each GPU's memory clock limit at boot.", "MHz")
+    ]
+    server_command: Annotated[list[str] | None, Column("The command that starts this server again.")]
+    started_at: Annotated[datetime | None, Column("When the timed window, the eval or the boot began.")]
+    finished_at: Annotated[datetime | None, Column("When it ended. A boot ends when its server stops.")]
+
+
+class ServerRow(RowId, ServerColumns, OutcomeColumns, OriginColumns):
+    """A point, an eval or a boot, where it does not matter which."""
+
+
+@final
+class BootRow(ServerRow):
+    """A row of `boots.parquet`: one attempt to boot a server."""
+
+    ready_at: Annotated[datetime | None, Column("When the server became ready. Null if it never did.")]
