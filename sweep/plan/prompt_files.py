@@ -1,8 +1,7 @@
 """Reads users' prompts (JSON Lines or ShareGPT JSON) and Mooncake traces."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import astuple
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,9 +12,10 @@ from msgspec import Meta, Struct
 from sweep.errors import UsageError
 from sweep.paths import absolute
 from sweep.plan.schema import MOST_TOKENS
-from sweep.plan.values import TRACE_BLOCK_TOKENS, Prompt, PromptFile, digest
+from sweep.plan.values import TRACE_BLOCK_TOKENS, Prompt, PromptFile, digest, set_fields
 
 MOST_BYTES = 2**30
+_FIRST_FIELDS = ("text", "messages", "output_tokens", "input_tokens", "hash_ids", "at_ms")
 
 _Tokens = Annotated[int, Meta(ge=1, le=MOST_TOKENS)]
 
@@ -77,7 +77,16 @@ def _read(path: Path, kind: Literal["prompts", "trace"], modified: int) -> Promp
     if kind == "trace":
         found = tuple(sorted(found, key=lambda prompt: prompt.at_ms or 0))
     skipped = len(prompts) - len(found)
-    return PromptFile(kind, str(path), digest([astuple(prompt) for prompt in found]), found, skipped)
+    return PromptFile(kind, str(path), digest_of(found), found, skipped)
+
+
+def digest_of(prompts: Iterable[Prompt]) -> str:
+    """Stored ids hold the first six fields by position. A field added since counts only where it is set."""
+    rows = []
+    for prompt in prompts:
+        later = [item for item in set_fields(prompt).items() if item[0] not in _FIRST_FIELDS]
+        rows.append([*(getattr(prompt, name) for name in _FIRST_FIELDS), *sorted(later)])
+    return digest(rows)
 
 
 def _records(path: Path) -> Iterator[tuple[str, Any]]:

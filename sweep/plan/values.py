@@ -18,7 +18,7 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _set_fields(value: Any) -> dict[str, Any]:
+def set_fields(value: Any) -> dict[str, Any]:
     """Fields left at their defaults stay out of an id, so that a new field changes no stored id."""
     fields = value.__dataclass_fields__
     return {name: item for name in fields if (item := getattr(value, name)) != fields[name].default}
@@ -44,7 +44,7 @@ class Runtime:
     @property
     def content(self) -> dict[str, Any]:
         """What decides a result: the image does, the tool that runs it does not."""
-        shown: dict[str, Any] = hide_values(_set_fields(replace(self, kind="host", options=())))
+        shown: dict[str, Any] = hide_values(set_fields(replace(self, kind="host", options=())))
         return shown
 
 
@@ -171,7 +171,7 @@ class Load:
     @cached_property
     def content(self) -> dict[str, Any]:
         """What decides a result. A file counts by its content, not its path."""
-        return _set_fields(self) | ({"file": self.file.digest} if self.file else {})
+        return set_fields(self) | ({"file": self.file.digest} if self.file else {})
 
 
 @dataclass(frozen=True)
@@ -273,7 +273,7 @@ class Eval:
     @property
     def content(self) -> dict[str, Any]:
         """What decides a result. The data counts by its content, not its path."""
-        return {key: value for key, value in _set_fields(self).items() if key not in ("name", "data")}
+        return {key: value for key, value in set_fields(self).items() if key not in ("name", "data")}
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,3 @@
+generation: ada
+gpus_per_node: 4
+memory_gb: 48

@@ -1,0 +1,37 @@
+"""An id depends on what is measured, not on how the classes that describe it are declared."""
+
+from dataclasses import dataclass, replace
+
+from sweep.plan import prompt_files
+from sweep.plan.plan import make_plan
+from tests.release.cases import INPUTS
+
+
+def with_a_new_field(value):
+    @dataclass(frozen=True)
+    class Later(type(value)):
+        added: int = 0
+
+    return Later(**{name: getattr(value, name) for name in value.__dataclass_fields__})
+
+
+def test_a_new_field_of_a_prompt_changes_no_files_digest():
+    for name, kind in (("messages.jsonl", "prompts"), ("trace.jsonl", "trace")):
+        file = prompt_files.read_prompt_file(str(INPUTS / name), kind)
+        assert prompt_files.digest_of(map(with_a_new_field, file.prompts)) == file.digest
+
+
+def test_a_new_field_changes_no_id_until_it_is_set():
+    plan = make_plan(["+exp=own", "eval=eos", "runtime=venv"], INPUTS / "conf")
+    point, check = plan.points[0], plan.checks[0]
+    server = with_a_new_field(replace(point.server, runtime=with_a_new_field(point.server.runtime)))
+    later = with_a_new_field(replace(point, server=server, load=with_a_new_field(point.load)))
+    assert (later.id, later.cell_id) == (point.id, point.cell_id)
+    assert replace(check, server=server, eval=with_a_new_field(check.eval)).id == check.id
+    assert replace(later, load=replace(later.load, added=1)).id != point.id
+
+
+def test_a_new_field_of_a_prompt_changes_the_digest_once_it_is_set():
+    file = prompt_files.read_prompt_file(str(INPUTS / "prompts.jsonl"), "prompts")
+    later = [replace(with_a_new_field(prompt), added=1) for prompt in file.prompts]
+    assert prompt_files.digest_of(later) != file.digest

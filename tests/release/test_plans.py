@@ -1,0 +1,19 @@
+"""Today's plans equal the release's, so that no finished sweep runs again. New keys are allowed."""
+
+import json
+import lzma
+
+import pytest
+
+from tests.release.cases import CASES, PLANS, planned
+
+RELEASED = json.loads(lzma.decompress(PLANS.read_bytes()))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_released_key_and_id_is_unchanged(case):
+    today = planned(case)
+    for table, released_rows in RELEASED[case].items():
+        assert len(today[table]) == len(released_rows), table
+        for row, released in zip(today[table], released_rows, strict=True):
+            assert {key: row[key] for key in released} == released
