@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from sweep.command_line import flags_in
 from sweep.errors import UsageError
 from sweep.plan.labels import lengths_label, load_label, server_label
 from sweep.plan.plan import Plan
@@ -105,10 +106,7 @@ def _changes(before: Line, after: Line) -> Iterator[str]:
 
 
 def _settings(line: Line) -> dict[str, str]:
-    command, *flags = "\0".join(line["argv"]).split("\0--")
-    settings = {"command": command}
-    settings |= {f"--{name}": value for name, _, value in (flag.partition("\0") for flag in flags)}
+    settings = {name: " ".join(words) for name, words in flags_in(line["argv"]).items()}
     settings |= {f"env {name}": value for name, value in line["env"].items()}
     settings |= {f"load {name}": str(value) for name, value in json.loads(line["load"]).items()}
-    settings |= {name: str(line[name]) for name in _COLUMNS if line[name]} | line["settings"]
-    return {name: value.replace("\0", " ") for name, value in settings.items()}
+    return settings | {name: str(line[name]) for name in _COLUMNS if line[name]} | dict(line["settings"])

@@ -39,12 +39,6 @@ def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Conf
 
     checkpoint = folders.get(cell.model.checkpoint) or _name_or_folder(cell.model.checkpoint)
     tokenizer = _name_or_folder(config.tokenizer or _first(flags.get(engine.tokenizer_flag)) or checkpoint)
-    draft = [speculation.draft_model] if speculation and speculation.draft_model else []
-    words = [
-        word
-        for name, value in flags.items()
-        for word in engine.words(recipe.spellings.get(name, name), value)
-    ]
     return Server(
         model=cell.model.checkpoint,
         tokenizer=tokenizer,
@@ -55,11 +49,14 @@ def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Conf
         layout=layout,
         gpus=gpus,
         nodes=-(-gpus // card.gpus_per_node) if gpus else 1,
-        argv=(*recipe.settings.get("command", engine.command), checkpoint, *words),
+        program=recipe.settings.get("command", engine.command),
+        checkpoint=checkpoint,
+        flags=flags,
+        spellings=recipe.spellings,
         env=env,
         runtime=runtime_for(recipe.settings, config),
         simulated=config.simulated,
-        checkpoints=(checkpoint, *draft),
+        draft_checkpoint=speculation.draft_model if speculation else None,
         revision=flags.get("revision"),
         context=engine.context(flags) or cell.model.context,
         prefix_cache=engine.has_prefix_cache(flags),

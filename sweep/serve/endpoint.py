@@ -51,7 +51,7 @@ class Endpoint:
         folder = yield from stage_checkpoint(self._tokenizer_name, tokenizer_only=True)
         self._tokenizer = Tokenizer.from_folder(folder)
         if loadgen != "builtin":
-            client = replace(self._server, engine=loadgen, argv=client_program(loadgen))
+            client = replace(self._server, engine=loadgen, program=client_program(loadgen))
             self._client_runtime = yield from stage_runtime(client, os.environ)
 
     def run(self, assignment: Assignment) -> Iterator[Event]:

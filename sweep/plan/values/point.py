@@ -1,0 +1,106 @@
+"""Points, and the work that one server is given."""
+
+import json
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from sweep.plan.values.eval import Check, Eval
+from sweep.plan.values.ids import digest
+from sweep.plan.values.load import Counts, Load
+from sweep.plan.values.server import Server
+
+
+@dataclass(frozen=True)
+class Search:
+    """Asks for the highest concurrency from `lowest` to `highest` whose metrics stay within `limits`."""
+
+    limits: tuple[tuple[str, float], ...]
+    lowest: int
+    highest: int
+
+
+@dataclass(frozen=True)
+class Point:
+    """One load on one server. It gives one row of `points.parquet`.
+
+    If `search` is set, it stands for all the points that the search will measure.
+
+    A series is one curve of the grid: the points that differ only in concurrency, rate, repeat or arm. They
+    share a `series_id`. Those of one arm also share a `recipe_family_id`, even if a flag is computed from the
+    concurrency and so gives them different servers.
+    """
+
+    server: Server
+    load: Load
+    workload: str
+    isl: int | None
+    osl: int | None
+    grid_row: str
+    series_id: str
+    arms: tuple[str, ...]  # more than one if several arms give the same server
+    evals: tuple[Eval, ...] = ()
+    search: Search | None = None
+    requests: Counts = field(default_factory=Counts)
+    warmups: Counts = field(default_factory=Counts)
+    load_overrides: tuple[str, ...] = ()  # the overrides that give `+exp=endpoint` this workload
+    recipe_family_id: str | None = None
+
+    @cached_property
+    def id(self) -> str:
+        return digest(self.server.id, self.load.content, self.isl, self.osl)
+
+    @cached_property
+    def cell_id(self) -> str:
+        """Equal for the points that are compared between arms, repeats and runs."""
+        return digest(self.series_id, self.load.concurrency, self.load.request_rate)
+
+    def probe(self, concurrency: int) -> "Point":
+        """The point that a search measures at this concurrency."""
+        requests, warmups = self.requests.at(concurrency, self.load.file), self.warmups.at(concurrency)
+        load = replace(self.load, concurrency=concurrency, num_requests=requests, warmup_requests=warmups)
+        return replace(self, load=load, evals=())
+
+    def columns(self) -> dict[str, Any]:
+        return {
+            "point_id": self.id,
+            "cell_id": self.cell_id,
+            "series_id": self.series_id,
+            "recipe_family_id": self.recipe_family_id,
+            "grid_row": self.grid_row,
+            "arm": self.arms[0],
+            "arms": list(self.arms),
+            **self.server.columns(),
+            "workload": self.workload,
+            "isl": self.isl,
+            "osl": self.osl,
+            "concurrency": self.load.concurrency,
+            "request_rate": self.load.request_rate,
+            "num_requests": self.load.num_requests,
+            "warmup_requests": self.load.warmup_requests,
+            "chat_template": self.load.chat_template,
+            "loadgen": self.load.loadgen,
+            "load": json.dumps(self.load.content),
+            "search": self.search is not None,
+            "evals": [evaluation.name for evaluation in self.evals],
+        }
+
+
+@dataclass(frozen=True)
+class Work:
+    """A server, with the points and evals to run on it."""
+
+    server: Server
+    points: tuple[Point, ...]
+    checks: tuple[Check, ...] = ()
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    """In seconds. None of them limits how long a healthy point may take."""
+
+    boot_s: float = 3600
+    stall_s: float = 300
+    flush_s: float = 30
+    drain_s: float = 120
+    stop_s: float = 10

@@ -1,0 +1,141 @@
+"""A server as it is planned: its command, its environment, and where its engine comes from."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain
+from typing import Any, Literal
+
+from sweep.command_line import split_at_flags
+from sweep.engines import get_engine
+from sweep.engines.base import Flags, Layout
+from sweep.plan.values.ids import digest, set_fields
+from sweep.redact import hide_argv, hide_text, hide_values
+
+RuntimeKind = Literal["host", "venv", "container", "docker", "podman", "enroot"]
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Where an engine comes from: the node itself, a Python environment, or a container image."""
+
+    kind: RuntimeKind = "host"
+    image: str | None = None
+    requirements: tuple[str, ...] = ()
+    bare_requirements: tuple[str, ...] = ()
+    skip_packages: tuple[str, ...] = ()
+    source: str | None = None
+    mounts: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+
+    @property
+    def in_container(self) -> bool:
+        return self.kind not in ("host", "venv")
+
+    @property
+    def content(self) -> dict[str, Any]:
+        """The settings that count towards an id. The image counts, but the tool that runs it does not."""
+        return dict(hide_values(set_fields(replace(self, kind="host", options=()))))
+
+
+@dataclass(frozen=True)
+class Server:
+    """One server to boot or, if `url` is set, one that is already running.
+
+    Its command is `program`, then `checkpoint`, then `flags`. Flags are keyed by the engine's canonical name,
+    without dashes. `spellings` says how to write those that have to keep the user's own spelling.
+
+    `flags`, `argv`, `env` and `api_key` can hold secrets. Print and store only the `shown_` properties.
+    """
+
+    model: str
+    tokenizer: str
+    served_name: str | None = None
+    engine: str | None = None
+    precision: str | None = None
+    hardware: str | None = None
+    layout: Layout | None = None
+    gpus: int | None = None
+    nodes: int = 1
+    program: tuple[str, ...] = field(default=(), repr=False)
+    checkpoint: str | None = None  # a hub name or a folder, as is `draft_checkpoint`
+    flags: Flags = field(default_factory=dict, repr=False)
+    spellings: dict[str, str] = field(default_factory=dict, repr=False)
+    env: dict[str, str] = field(default_factory=dict, repr=False)
+    runtime: Runtime = Runtime()
+    repeat: int = 0
+    simulated: bool = False
+    draft_checkpoint: str | None = None
+    revision: str | None = None
+    context: int | None = None
+    prefix_cache: bool = False
+    speculative: bool = False
+    fixed_acceptance_length: float | None = None
+    url: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+
+    def command(self, extra_flags: Flags) -> tuple[str, ...]:
+        """The command with more flags, such as the port. One that is already there is replaced."""
+        words = [self._words(name, value) for name, value in {**self.flags, **extra_flags}.items()]
+        return (*self.program, *self.checkpoints[:1], *chain(*words))
+
+    def _words(self, flag: str, value: Any) -> list[str]:
+        return get_engine(str(self.engine)).words(self.spellings.get(flag, flag), value)
+
+    @cached_property
+    def argv(self) -> tuple[str, ...]:
+        """The command as planned. It lacks the flags that are chosen at launch."""
+        return self.command({})
+
+    @property
+    def checkpoints(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.checkpoint, self.draft_checkpoint)))
+
+    @cached_property
+    def shown_argv(self) -> list[str]:
+        return hide_argv(self.argv)
+
+    @property
+    def shown_flags(self) -> dict[str, list[str]]:
+        """The words that each flag adds to the command. A flag that is switched off may add none."""
+        return {name: hide_argv(self._words(name, value)) for name, value in self.flags.items()}
+
+    @cached_property
+    def shown_env(self) -> dict[str, str]:
+        return dict(hide_values(self.env))
+
+    @cached_property
+    def recipe_id(self) -> str:
+        """Identifies the server's command, environment, runtime and GPU type. All repeats share it.
+
+        It hashes the command's words, not `flags`, because `8` and `"8"` give the same command, and because
+        `program` can hold flags too. The order of the flags makes no difference.
+        """
+        flags = sorted("\0".join(words).removeprefix("--") for words in split_at_flags(self.shown_argv))
+        endpoint = self.url and (hide_text(self.url), self.served_name, self.tokenizer, self.gpus)
+        return digest(flags, self.shown_env, self.runtime.content, self.hardware, self.simulated, endpoint)
+
+    @cached_property
+    def id(self) -> str:
+        return digest(self.recipe_id, self.repeat)
+
+    def columns(self) -> dict[str, Any]:
+        return {
+            "server_id": self.id,
+            "recipe_id": self.recipe_id,
+            "repeat": self.repeat,
+            "model": self.model,
+            "precision": self.precision,
+            "hardware": self.hardware,
+            "engine": self.engine,
+            **{name: getattr(self.layout, name, None) for name in ("tp", "ep", "dp_attention")},
+            "gpus": self.gpus,
+            "nodes": self.nodes,
+            "speculative": self.speculative,
+            "fixed_acceptance_length": self.fixed_acceptance_length,
+            "argv": self.shown_argv,
+            "env": self.shown_env,
+            "image": self.runtime.image,
+            "requirements": hide_argv(self.runtime.requirements),
+            "source": self.runtime.source,
+            "simulated": self.simulated,
+        }
