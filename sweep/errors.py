@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from traceback import format_exception_only
 
 
 class UsageError(Exception):
@@ -18,6 +19,15 @@ class Failure(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+class RunnerBug(Failure):
+    """An exception in our own code. Its traceback goes into a log."""
+
+    def __init__(self, doing: str, error: BaseException, traceback: str) -> None:
+        cause = format_exception_only(error)[-1].strip().splitlines()[-1]
+        super().__init__("runner_error", f"A bug in the runner showed while {doing}. {cause}")
+        self.traceback = traceback
 
 
 # These say nothing about the recipe, so they alone are tried again.

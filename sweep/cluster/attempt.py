@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayError
 
 from sweep.cluster.fleet import Fleet, on_node
 from sweep.cluster.hosts import Host
+from sweep.cluster.ray_errors import as_failure
 from sweep.cluster.recorder import Recorder
 from sweep.cluster.remote import ServerActor
 from sweep.engines.base import Rendezvous
-from sweep.errors import Failure
+from sweep.errors import Failure, RunnerBug
 from sweep.serve.bench import Assignment
 from sweep.serve.events import Failed, Graded, Logged, Measured
 from sweep.serve.node import Slot
@@ -41,12 +42,11 @@ async def attempt(
         await _follow(actors, meetings if len(ranks) > 1 else [None], hosts, fleet, recorder)
     except Failure as failure:
         recorder.take(Failed(failure.status, failure.message))
-    except RayTaskError as error:
-        recorder.take(Failed("runner_error", f"The runner itself failed: {error.cause!r}"))
-        recorder.take(Logged(f"\n{error}\n"))
     except RayError as error:
-        cause = str(error).splitlines()[0]
-        recorder.take(Failed("node_lost", f"The actor on {_names(hosts)} was lost: {cause}"))
+        lost = as_failure(error, _names(hosts), "running the server")
+        recorder.take(Failed(lost.status, lost.message))
+        if isinstance(lost, RunnerBug):
+            recorder.take(Logged(f"\n{lost.traceback}\n"))
     finally:
         for actor in actors:
             ray.kill(actor)
@@ -68,7 +68,7 @@ async def _claim(
     server = assignment.work.server
     claims = await asyncio.gather(
         *(
-            actor.claim.remote(assignment, slot, fleet.staged(host, server))
+            actor.claim.remote(assignment, slot, fleet.staged(host, server), fleet.cache)
             for actor, (host, slot) in zip(actors, ranks, strict=True)
         )
     )

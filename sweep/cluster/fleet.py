@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from threading import Thread
 from typing import Any
 
@@ -15,12 +15,17 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from sweep.cluster.hosts import Host, Member, hosts_of
 from sweep.cluster.jobs import job_for
+from sweep.cluster.pins import describe_kept, stored_pins
+from sweep.cluster.ray_errors import as_failure
 from sweep.cluster.remote import Steward
 from sweep.errors import Failure
+from sweep.paths import absolute
 from sweep.plan.plan import Plan
 from sweep.plan.values import Server, Work
+from sweep.serve import readiness
+from sweep.serve.needs import Pins, staging_key
 from sweep.serve.node import Slot
-from sweep.serve.staging import Staged, staging_key
+from sweep.serve.staging import Staged
 
 _STEWARD_THREADS = 32  # it waits for each of its node's slots at once
 _ANSWER_S = 5  # giving up early is safe: the next boot waits for the slot's lock
@@ -52,6 +57,9 @@ class Fleet:
         self._needs = {
             (staging_key(work.server), work.server.hardware, work.server.gpus): work for work in plan.works
         }
+        self.cache = plan.config.cache_dir and str(absolute(plan.config.cache_dir))
+        self.pins = self._stored_pins = stored_pins(plan)
+        self._pinning, self._pinned = asyncio.Lock(), set[str]()
         self._names: Counter[str] = Counter()
         self._stewards: dict[str, Any] = {}
         self._joining: dict[str, asyncio.Task[None]] = {}
@@ -125,11 +133,11 @@ class Fleet:
     async def _inspect(self, node: dict[str, Any]) -> list[Host]:
         ray_id, address = node["NodeID"], node["NodeManagerAddress"]
         options = {"scheduling_strategy": on_node(ray_id), "max_concurrency": _STEWARD_THREADS}
-        steward = self._stewards[ray_id] = Steward.options(**options).remote()  # type: ignore[attr-defined]
+        steward = self._stewards[ray_id] = Steward.options(**options).remote(self.cache)  # type: ignore[attr-defined]
         try:
             machine = await steward.inspect.remote()
         except RayError as error:
-            self._say(f"Node {address} is left out: {str(error).strip().splitlines()[-1]}")
+            self._say(f"Node {address} is left out. {as_failure(error, address, 'looking at the node')}")
             return []
         self._names[machine.hostname] += 1
         count = self._names[machine.hostname]
@@ -140,24 +148,48 @@ class Fleet:
         )
 
     async def _stage(self, hosts: Sequence[Host]) -> None:
-        member = hosts[0].member
-        servers = {
+        """The cheap checks come first, so that nothing is downloaded for a server that cannot start."""
+        member, servers = hosts[0].member, self.servers_for(hosts)
+        try:
+            findings = await self._stewards[member.ray_id].check.remote(list(servers.values()), self.pins)
+            outcomes = {key: readiness.as_failure(found) for key, found in findings.items()}
+        except RayError as error:
+            outcomes = dict.fromkeys(servers, as_failure(error, member.name, "checking the node"))
+        for key, server in servers.items():
+            outcome = member.staged[key] = outcomes[key] or await self._stage_server(member, server)
+            if isinstance(outcome, Failure) and self._plan.config.cluster.kind == "ray":
+                self._say(f"{member.name}: {outcome.message}")
+        self.hosts |= {host.node.id: host for host in hosts}
+
+    async def _stage_server(self, member: Member, server: Server) -> Staged | Failure:
+        """One node at a time looks tags and revisions up, until one has, so that all use the same."""
+        key = staging_key(server)
+        prefix = f"{member.name}: " if self._plan.config.cluster.kind == "ray" else ""
+        async with AsyncExitStack() as turn:
+            await turn.enter_async_context(self._pinning)
+            if key in self._pinned:
+                await turn.aclose()
+            try:
+                async for reference in self._stewards[member.ray_id].stage.remote(server, self.pins):
+                    match await reference:
+                        case str(line):
+                            self._say(prefix + line)
+                        case Pins() as pins if key not in self._pinned:
+                            for line in describe_kept(self._stored_pins, pins):
+                                self._say(line)
+                            self.pins |= pins
+                            self._pinned.add(key)
+                            await turn.aclose()
+                        case Staged() | Failure() as outcome:
+                            return outcome
+            except RayError as error:
+                return as_failure(error, member.name, "staging")
+        raise AssertionError("staging ends with an outcome")
+
+    def servers_for(self, hosts: Sequence[Host]) -> dict[str, Server]:
+        """One server for each staging key that these nodes could run."""
+        return {
             key: work.server
             for (key, _, _), work in self._needs.items()
             if any(job_for([work], exclusive=False).can_use(host.node) for host in hosts)
         }
-        prefix = f"{member.name}: " if self._plan.config.cluster.kind == "ray" else ""
-        try:
-            async for reference in self._stewards[member.ray_id].stage.remote(list(servers.values())):
-                if isinstance(news := await reference, str):
-                    self._say(prefix + news)
-                    continue
-                member.staged[news[0]] = news[1]
-                if prefix and isinstance(news[1], Failure):
-                    self._say(prefix + news[1].message)
-        except RayError as error:
-            lost = Failure(
-                "node_lost", f"{member.name} was lost while staging: {str(error).splitlines()[-1]}"
-            )
-            member.staged.update(dict.fromkeys(servers.keys() - member.staged.keys(), lost))
-        self.hosts |= {host.node.id: host for host in hosts}

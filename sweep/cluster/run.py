@@ -1,6 +1,7 @@
 """Runs what is left of a plan: on Ray, or in this process for a server that is already up."""
 
 import asyncio
+import os
 from collections.abc import Mapping
 
 from sweep.cluster.connect import connected
@@ -10,6 +11,7 @@ from sweep.cluster.recorder import Recorder, Watcher
 from sweep.errors import Failure, UsageError
 from sweep.evals.exam import Exam, prepare
 from sweep.load.clients import raise_file_limit
+from sweep.paths import CACHE_VARIABLE
 from sweep.plan.plan import Plan
 from sweep.plan.values import Eval, Work
 from sweep.serve.bench import Assignment
@@ -21,6 +23,8 @@ from sweep.store.ledger import Ledger
 
 def preflight(plan: Plan) -> dict[Eval, Exam]:
     """Refuses at once what this machine cannot run, and fetches the checks' questions."""
+    if plan.config.cache_dir:
+        os.environ[CACHE_VARIABLE] = plan.config.cache_dir
     local = plan.config.cluster.kind != "ray"
     try:
         raise_file_limit(max((point.load.concurrency or 0 for point in plan.points if local), default=0))

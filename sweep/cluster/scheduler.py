@@ -13,7 +13,7 @@ from sweep.cluster.jobs import job_for, take_turns
 from sweep.cluster.placement import Job, Node, Placement, longest_first, place
 from sweep.cluster.recorder import Recorder, Watcher
 from sweep.cluster.suspects import Suspects
-from sweep.errors import INFRASTRUCTURE, Failure
+from sweep.errors import INFRASTRUCTURE, Failure, RunnerBug
 from sweep.evals.exam import Exam
 from sweep.plan.values import Eval, Work
 from sweep.serve.bench import Assignment
@@ -209,6 +209,10 @@ class Scheduler:
         return was_shared
 
     def _fail(self, works: Sequence[Work], failure: Failure) -> None:
+        outcome = {"status": failure.status, "error": failure.message}
+        if isinstance(failure, RunnerBug):
+            outcome["log"] = "logs/runner.log"
+            self._ledger.directory.append_log(outcome["log"], failure.traceback)
         for work in works:
-            for row in self._ledger.fail(work, {"status": failure.status, "error": failure.message}):
+            for row in self._ledger.fail(work, outcome):
                 self._watcher.saved(row)

@@ -37,7 +37,8 @@ class Boot:
     def __init__(
         self, assignment: Assignment, slot: Slot, staged: Staged, environ: Mapping[str, str] = os.environ
     ) -> None:
-        self._assignment, self._slot, self._staged, self._environ = assignment, slot, staged, environ
+        self._assignment, self._slot, self._staged = assignment, slot, staged
+        self._environ = {**environ, **staged.env}
         self._server, self._timeouts = assignment.work.server, assignment.timeouts
         self._engine = get_engine(str(self._server.engine))
         self._claim = Claim(slot, self._timeouts.drain_s)
@@ -70,7 +71,7 @@ class Boot:
         server, engine, slot = self._server, self._engine, self._slot
         flags = {"host": _LOOPBACK, "port": self.port}
         private = {"DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
-        private |= {"HF_HUB_CACHE": self._staged.hub_cache} if self._staged.hub_cache else {}
+        private |= self._staged.env
         if meeting and server.layout:
             flags |= engine.rank_flags(server.layout, meeting)
             private |= engine.private_env(slot.address, None) | _interface_env(slot.address)
@@ -79,7 +80,7 @@ class Boot:
         words = [word for name, value in flags.items() for word in engine.words(name, value)]
         return Launch(
             name=f"sweep-{server.id[:8]}-{uuid.uuid4().hex[:8]}",
-            runtime=server.runtime,
+            runtime=replace(server.runtime, mounts=(*self._staged.mounts, *server.runtime.mounts)),
             argv=(*server.argv, *words),
             env=server.env,
             private_env=private,
@@ -94,6 +95,7 @@ class Boot:
         handle = handle_of(slot.gpu_ids[0]) if slot.gpu_ids and not slot.virtual else None
         return {
             "runtime": installed.kind,
+            "revisions": dict(self._staged.revisions),
             "gpu_name": handle and ask("nvmlDeviceGetName", handle),
             "driver_version": handle and ask("nvmlSystemGetDriverVersion"),
         }

@@ -18,7 +18,7 @@ from sweep.serve.events import Event, Failed
 from sweep.serve.runtimes import stage_runtime
 from sweep.serve.runtimes.base import Installed, Launch
 from sweep.serve.runtimes.python import Environment
-from sweep.serve.weights import stage_checkpoint
+from sweep.serve.staging import stage_tokenizer
 
 
 class Endpoint:
@@ -48,7 +48,7 @@ class Endpoint:
         self._client_runtime: Installed = Environment("", "")
 
     def stage(self, loadgen: str) -> Generator[str, None, None]:
-        folder = yield from stage_checkpoint(self._tokenizer_name, tokenizer_only=True)
+        folder = yield from stage_tokenizer(self._tokenizer_name, os.environ)
         self._tokenizer = Tokenizer.from_folder(folder)
         if loadgen != "builtin":
             client = replace(self._server, engine=loadgen, program=client_program(loadgen))

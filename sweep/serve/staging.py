@@ -1,52 +1,87 @@
-"""Everything that a server needs on a node, made ready before any GPU is taken."""
+"""Makes everything that a server needs ready on a node, before any GPU is taken."""
 
+import os
 from collections.abc import Generator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from sweep.errors import Failure
 from sweep.load.tokenizer import Tokenizer
+from sweep.paths import cache_dir
 from sweep.plan.values import Server, digest
+from sweep.serve import hub
+from sweep.serve.needs import Pins, own_paths, repositories
 from sweep.serve.runtimes import stage_runtime
 from sweep.serve.runtimes.base import Installed
-from sweep.serve.weights import stage_checkpoint
+from sweep.serve.weights import commit_of, mounts_for_links, own_folder
 
 
 @dataclass(frozen=True)
 class Staged:
     installed: Installed
     tokenizer: Path | None = None  # None for the stand-in's toy one
-    folders: tuple[str, ...] = ()  # what a container has to see
-    hub_cache: str | None = None
+    folders: tuple[str, ...] = ()  # what a container has to see, at the same paths
+    mounts: tuple[str, ...] = ()  # and where links in those folders lead, as OUTSIDE:INSIDE
+    env: Mapping[str, str] = field(default_factory=dict)  # tells the engine where its weights are
+    compile_cache: str | None = None
+    revisions: Mapping[str, str] = field(default_factory=dict)
 
 
-def staging_key(server: Server) -> str:
-    """Equal for servers that need the same things."""
-    needs = (server.runtime.content, server.engine, server.argv[:3], server.checkpoints, server.revision)
-    return "stand-in" if server.simulated else digest(needs, server.tokenizer)
-
-
-def stage(server: Server, environ: Mapping[str, str]) -> Generator[str, None, Staged]:
-    """Yields lines of progress."""
+def stage(server: Server, environ: Mapping[str, str], pins: Pins) -> Generator[str | Pins, None, Staged]:
+    """Yields lines of progress. It also yields its pins before it downloads weights, for the other nodes."""
     try:
-        installed = yield from stage_runtime(server, environ)
-        if server.simulated:
-            return Staged(installed)
-        token = server.env.get("HF_TOKEN")
-        folders: dict[str, Path] = {}
-        for name in (*server.checkpoints, server.tokenizer):
-            revision = server.revision if name == server.checkpoints[0] else None
-            only = name not in server.checkpoints
-            if name not in folders:
-                folders[name] = yield from stage_checkpoint(name, revision, tokenizer_only=only, token=token)
+        return (yield from _stage(server, environ, pins))
     except OSError as error:
         raise Failure("setup_failed", str(error)) from None
-    Tokenizer.from_folder(folders[server.tokenizer])  # better to learn now that it does not load
-    # A snapshot is CACHE/models--NAME/snapshots/COMMIT, and its files are links out of it.
-    hub_cache = next(
-        (str(folder.parents[2]) for name, folder in folders.items() if not name.startswith("/")), None
-    )
-    own = [str(folder) for name, folder in folders.items() if name.startswith("/")]
+
+
+def stage_tokenizer(name: str, environ: Mapping[str, str]) -> Generator[str, None, Path]:
+    """Returns the folder of a tokenizer, for a server that someone else runs."""
+    if name.startswith("/"):
+        return own_folder(name)
+    snapshot = hub.look_up(hub.Repository(name, tokenizer_only=True), hub.hub_cache(environ))
+    yield from hub.download(snapshot)
+    return snapshot.folder
+
+
+def look_up_weights(server: Server, environ: Mapping[str, str], pins: Pins) -> list[hub.Snapshot]:
+    cache = hub.hub_cache(environ)
+    return [hub.look_up(each, cache, pins.revisions.get(str(each))) for each in repositories(server)]
+
+
+def _stage(server: Server, environ: Mapping[str, str], pins: Pins) -> Generator[str | Pins, None, Staged]:
+    installed = yield from stage_runtime(server, environ, pins.image_of(server))
+    snapshots = look_up_weights(server, environ, pins)
+    revisions = {str(snapshot.repository): snapshot.commit for snapshot in snapshots}
+    yield Pins({str(server.runtime.image): installed.pin} if installed.pin else {}, revisions)
+    if server.simulated:
+        return Staged(installed)
+    for snapshot in snapshots:
+        yield from hub.download(snapshot)
+    own = {name: own_folder(name) for name in own_paths(server)}
+    tokenizer = (own | {snapshot.repository.name: snapshot.folder for snapshot in snapshots})[
+        server.tokenizer
+    ]
+    Tokenizer.from_folder(tokenizer)  # better to learn now that it does not load
+    compile_cache = _compile_cache(installed, environ)
+    folders, env = [*own.values(), compile_cache], {}
+    if snapshots:
+        view = hub.pinned_cache(snapshots, environ)
+        folders += [hub.hub_cache(environ), view]
+        env["HF_HUB_CACHE"] = str(view)
     return Staged(
-        installed, folders[server.tokenizer], (*own, *([hub_cache] if hub_cache else [])), hub_cache
+        installed,
+        tokenizer,
+        tuple(map(str, folders)),
+        tuple(dict.fromkeys(mount for folder in own.values() for mount in mounts_for_links(folder))),
+        env,
+        str(compile_cache),
+        revisions | {name: commit for name, folder in own.items() if (commit := commit_of(folder))},
     )
+
+
+def _compile_cache(installed: Installed, environ: Mapping[str, str]) -> Path:
+    """One for each build and node. Engines lock these files, which a shared file system does badly."""
+    folder = cache_dir(environ) / "compiled" / os.uname().nodename / digest(installed.build)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

@@ -1,93 +1,60 @@
-"""Checkpoints and tokenizers: a folder of the user's, or a download into the Hugging Face cache."""
+"""A folder that holds a checkpoint or a tokenizer."""
 
 import json
-from collections.abc import Generator
-from concurrent.futures import Future
+import os
+from collections.abc import Iterator
 from pathlib import Path
-from threading import Thread
-from typing import Any
 
 from sweep.errors import Failure
-from sweep.load.tokenizer import FILES as TOKENIZER_FILES
-from sweep.paths import cache_dir
-from sweep.plan.values import digest
 
-_OTHER_FORMATS = [
-    "onnx/*",
-    "original/*",
-    "runs/*",
-    "*.onnx",
-    "*.gguf",
-    "*.h5",
-    "*.msgpack",
-    "*.ot",
-    "*.tflite",
-]
-_PROGRESS_S = 5
+_MAX_LINKS = 40  # in a row, as Linux allows
 
 
-def stage_checkpoint(
-    name: str, revision: str | None = None, *, tokenizer_only: bool = False, token: str | None = None
-) -> Generator[str, None, Path]:
-    """Yields lines of progress, and returns the folder. One that is already whole needs no network."""
-    if name.startswith("/"):
-        if not Path(name).exists():
-            raise Failure("setup_failed", f"There is no folder {name}.")
-        return Path(name).parent if Path(name).is_file() else Path(name)
-    from huggingface_hub import constants
-
-    receipt = cache_dir() / "downloads" / digest(name, revision, tokenizer_only, constants.HF_HUB_CACHE)
-    if receipt.exists():
-        folder, *files = json.loads(receipt.read_text())
-        if all(Path(folder, file).exists() for file in files):
-            return Path(folder)
-    try:
-        folder = yield from _download({"repo_id": name, "revision": revision, "token": token}, tokenizer_only)
-    except Exception as error:  # the hub's errors share no base class
-        what = "the tokenizer of " if tokenizer_only else ""
+def own_folder(name: str) -> Path:
+    """The folder that a user named, or the one that holds the file that they named."""
+    path = Path(name)
+    if not path.exists():
         raise Failure(
-            "setup_failed", f"Cannot get {what}{name}: {' '.join(str(error).split())[:400]}"
-        ) from None
-    receipt.parent.mkdir(parents=True, exist_ok=True)
-    files = [str(path.relative_to(folder)) for path in Path(folder).rglob("*")]
-    partial = receipt.with_suffix(f".{id(files)}")
-    partial.write_text(json.dumps([str(folder), *files]))
-    partial.replace(receipt)
-    return Path(folder)
+            "setup_failed", f"There is no folder {name}. Correct the path, or mount it on this node."
+        )
+    return path.parent if path.is_file() else path
 
 
-def _download(request: dict[str, Any], tokenizer_only: bool) -> Generator[str, None, str]:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import DryRunError
-    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
-
-    disable_progress_bars()
-    if tokenizer_only:
-        return str(snapshot_download(**request, allow_patterns=list(TOKENIZER_FILES)))
+def missing_files(folder: Path) -> list[str]:
+    """The shards that the checkpoint's index lists, but that are absent or are links to nothing."""
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        return [path.name for path in folder.glob("*.safetensors") if not path.exists()]
     try:
-        files = snapshot_download(**request, ignore_patterns=_OTHER_FORMATS, dry_run=True)
-    except DryRunError:  # offline: what the user put in the cache will do
-        return str(snapshot_download(**request, local_files_only=True, allow_patterns=["config.json"]))
-    if any(file.filename.endswith(".safetensors") for file in files):
-        files = [file for file in files if not file.filename.endswith((".bin", ".pth"))]
-    missing = [file for file in files if file.will_download]
-    done: Future[str] = Future()
+        shards = set(json.loads(index.read_bytes())["weight_map"].values())
+    except (ValueError, LookupError):
+        return [index.name]
+    return sorted(shard for shard in shards if not (folder / shard).exists())
 
-    def download() -> None:
-        try:
-            done.set_result(snapshot_download(**request, allow_patterns=[file.filename for file in files]))
-        except Exception as error:
-            done.set_exception(error)
 
-    Thread(target=download, daemon=True).start()
-    total_gb = sum(file.file_size or 0 for file in missing) / 1e9
-    if missing:
-        yield f"Downloading {request['repo_id']}: {total_gb:.2f} GB in {len(missing)} files."
-    while True:
-        try:
-            return done.result(timeout=_PROGRESS_S)
-        except TimeoutError:
-            if done.done():
-                raise
-            arrived = sum(file.file_size or 0 for file in missing if Path(file.local_path).exists())
-            yield f"  {request['repo_id']}: {arrived / 1e9:.2f} of {total_gb:.2f} GB"
+def commit_of(folder: Path) -> str | None:
+    """The hub's commit, if the folder is a snapshot in a Hugging Face cache."""
+    real = folder.resolve()
+    return real.name if real.parent.name == "snapshots" and len(real.name) == 40 else None
+
+
+def mounts_for_links(folder: Path) -> list[str]:
+    """What a container must mount, as OUTSIDE:INSIDE, for the folder's links to lead somewhere.
+
+    A Hugging Face snapshot holds nothing but links into `../../blobs`.
+    """
+    hops = (hop for path in folder.rglob("*") for hop in _hops(path))
+    folders = {(out, into) if out.is_dir() else (out.parent, into.parent) for out, into in hops}
+    return sorted(f"{out}:{into}" for out, into in folders if not into.is_relative_to(folder))
+
+
+def _hops(link: Path) -> Iterator[tuple[Path, Path]]:
+    """Where a link leads, step by step: on this node, and as a container would read it."""
+    outside = inside = link
+    for _ in range(_MAX_LINKS):
+        if not (outside.is_symlink() and outside.exists()):
+            return
+        target = outside.parent / outside.readlink()
+        inside = Path(os.path.normpath(inside.parent / outside.readlink()))
+        outside = target.parent.resolve() / target.name
+        yield outside, inside

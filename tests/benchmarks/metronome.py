@@ -14,7 +14,7 @@ from pathlib import Path
 import httpx
 import pyarrow.parquet as pq
 
-from sweep.serve.weights import stage_checkpoint
+from sweep.serve.staging import stage_tokenizer
 
 SOURCE = Path(__file__).parents[1] / "data/metronome.c"
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -90,7 +90,7 @@ def metronome(ttft_ms, gap_ms, tokens_a_chunk=1):
 
 def tokenizer_folder(name):
     """Every client gets the same folder, so that none is timed while it downloads."""
-    steps = stage_checkpoint(str(Path(name).absolute()) if Path(name).exists() else name, tokenizer_only=True)
+    steps = stage_tokenizer(str(Path(name).absolute()) if Path(name).exists() else name, os.environ)
     try:
         while True:
             print(next(steps))

@@ -11,6 +11,7 @@ from sweep.plan.plan import make_plan
 from sweep.serve.bench import Assignment
 from sweep.serve.boot import Boot
 from sweep.serve.events import Described, Failed, Logged, Measured
+from sweep.serve.needs import Pins
 from sweep.serve.node import Slot
 from sweep.serve.staging import stage
 
@@ -35,7 +36,7 @@ def boot_of(*overrides, fault="", slot=None):
     plan = make_plan([*common, f"+server.env.SWEEP_STAND_IN=token_ms=1,{fault}", *overrides])
     work = plan.works[0]
     exams = {check.eval: prepare(check.eval, simulated=True) for check in work.checks}
-    staged = finish(stage(work.server, os.environ))
+    staged = finish(stage(work.server, os.environ, Pins()))
     return Boot(Assignment(work, plan.timeouts, exams), slot or new_slot(), staged), mark
 
 

@@ -11,7 +11,7 @@ from sweep.plan.plan import make_plan
 from sweep.serve.process import Command, Process
 from sweep.serve.runtimes import stage_runtime
 from sweep.serve.runtimes.base import Launch
-from sweep.serve.weights import stage_checkpoint
+from sweep.serve.weights import own_folder
 from tests.serve.booting import finish
 
 
@@ -74,7 +74,7 @@ def test_an_edited_source_checkout_is_another_build(tmp_path):
 
 def test_a_missing_weights_folder_is_named(tmp_path):
     with pytest.raises(Failure, match="gone"):
-        list(stage_checkpoint(str(tmp_path / "gone")))
+        own_folder(str(tmp_path / "gone"))
 
 
 def test_the_cause_of_a_death_is_the_first_error_not_its_echo():

@@ -1,0 +1,32 @@
+"""The images and revisions that earlier runs used in a results directory."""
+
+from collections.abc import Iterable, Iterator
+
+from sweep.plan.plan import Plan
+from sweep.serve.needs import Pins
+from sweep.store.files import Row
+from sweep.store.journal import read_journal
+
+
+def stored_pins(plan: Plan) -> Pins:
+    """A resumed run goes on with what its newest rows ran on, so that one curve never mixes two."""
+    pins = Pins()
+    rows = (row for _, row in read_journal(plan.results_dir / "journal.jsonl"))
+    for row in sorted(_that_ran(rows), key=lambda row: row["started_at"]):
+        kept = row.get("image") and not plan.config.refresh_images
+        images = {row["image"]: row["engine_build"].partition(" + source")[0]} if kept else {}
+        pins |= Pins(images, row.get("revisions") or {})
+    return pins
+
+
+def describe_kept(stored: Pins, used: Pins) -> Iterator[str]:
+    for image, digest in used.images.items():
+        if stored.images.get(image) == digest:
+            yield (
+                f"This resumed run keeps {image} at {digest}, the image of its saved rows. "
+                "Add refresh_images=true to look the tag up again."
+            )
+
+
+def _that_ran(rows: Iterable[Row]) -> Iterator[Row]:
+    return (row for row in rows if row.get("started_at") and row.get("engine_build") and not row["simulated"])

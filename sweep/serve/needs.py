@@ -1,0 +1,52 @@
+"""What a server needs on a node, and the versions of it that one run uses everywhere."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from sweep.plan.values import Server, digest
+from sweep.serve.hub import Repository
+
+
+@dataclass(frozen=True)
+class Pins:
+    """What each moving name stands for in one run. The first node to look a name up decides."""
+
+    images: Mapping[str, str] = field(default_factory=dict)  # image name -> digest
+    revisions: Mapping[str, str] = field(default_factory=dict)  # repository -> commit
+
+    def __or__(self, newer: "Pins") -> "Pins":
+        return Pins({**self.images, **newer.images}, {**self.revisions, **newer.revisions})
+
+    def image_of(self, server: Server) -> str | None:
+        return self.images.get(str(server.runtime.image))
+
+
+def staging_key(server: Server) -> str:
+    """Equal for servers that need the same things."""
+    needs = (server.runtime.content, server.engine, server.argv[:3], server.checkpoints, server.revision)
+    return "stand-in" if server.simulated else digest(needs, server.tokenizer)
+
+
+def repositories(server: Server) -> list[Repository]:
+    """The checkpoint, draft model and tokenizer that come from the Hugging Face hub."""
+    return [
+        Repository(
+            name,
+            server.revision if name in server.checkpoints[:1] else None,
+            tokenizer_only=name not in server.checkpoints,
+            token=server.env.get("HF_TOKEN"),
+        )
+        for name in _names(server)
+        if not name.startswith("/")
+    ]
+
+
+def own_paths(server: Server) -> list[str]:
+    """The checkpoint, draft model and tokenizer that the user keeps on the nodes."""
+    return [name for name in _names(server) if name.startswith("/")]
+
+
+def _names(server: Server) -> list[str]:
+    return (
+        [] if server.simulated else list(filter(None, dict.fromkeys([*server.checkpoints, server.tokenizer])))
+    )

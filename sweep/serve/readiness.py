@@ -1,0 +1,129 @@
+"""Finds what would keep servers from starting on this node. It downloads nothing and loads no model."""
+
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from sweep.errors import Failure
+from sweep.load.tokenizer import FILES as TOKENIZER_FILES
+from sweep.load.tokenizer import Tokenizer
+from sweep.paths import cache_dir
+from sweep.plan.values import Server
+from sweep.serve import hub
+from sweep.serve.findings import Download, Finding, Problem, Unchecked
+from sweep.serve.needs import Pins, own_paths, repositories, staging_key
+from sweep.serve.runtimes import check_runtime
+from sweep.serve.weights import missing_files, own_folder
+
+_SPARE_BYTES = 10**9  # for logs, compile caches and whatever else shares the disk
+_ELSEWHERE = "Set cache_dir to a folder that has room, such as the node's own NVMe disk."
+
+
+def check_node(
+    servers: Iterable[Server], environ: Mapping[str, str], pins: Pins, architecture: str | None = None
+) -> dict[str, list[Finding]]:
+    """The findings for each staging key. `architecture` is the nodes', where this machine is not one."""
+    distinct = {staging_key(server): server for server in servers}
+    # Side by side, because each may wait for a registry or a hub that does not answer.
+    with ThreadPoolExecutor(16) as pool:
+        pending = {
+            key: [pool.submit(list, check) for check in _checks(server, environ, pins, architecture)]
+            for key, server in distinct.items()
+        }
+    findings = {key: [each for check in checks for each in check.result()] for key, checks in pending.items()}
+    downloads = {each for found in findings.values() for each in found if isinstance(each, Download)}
+    for group in _by_disk(downloads):
+        problems = list(_check_room(group))
+        for found in findings.values():
+            found += problems if set(group).intersection(found) else []
+    return findings
+
+
+def as_failure(findings: Iterable[Finding]) -> Failure | None:
+    problems = [f"{each.what} {each.remedy}".strip() for each in findings if isinstance(each, Problem)]
+    return Failure("setup_failed", " ".join(dict.fromkeys(problems))) if problems else None
+
+
+def _checks(
+    server: Server, environ: Mapping[str, str], pins: Pins, architecture: str | None
+) -> Iterator[Iterator[Finding]]:
+    if not (server.url or server.simulated):
+        yield check_runtime(server, environ, architecture, pins.image_of(server))
+        yield _check_writable(cache_dir(environ))
+    yield from map(partial(_check_folder, server), own_paths(server))
+    for repository in repositories(server):
+        yield _check_repository(server, repository, hub.hub_cache(environ), pins)
+
+
+def _check_folder(server: Server, name: str) -> Iterator[Finding]:
+    try:
+        folder = own_folder(name)
+    except Failure as failure:
+        yield Problem(failure.message, "")
+        return
+    if name in server.checkpoints and "dummy" not in server.argv and (missing := missing_files(folder)):
+        yield Problem(
+            f"The checkpoint in {name} lacks {len(missing)} of its files, such as {missing[0]}.",
+            "Download or copy it again, with the files that its links lead to.",
+        )
+    if name == server.tokenizer:
+        yield from _check_tokenizer(folder)
+
+
+def _check_repository(
+    server: Server, repository: hub.Repository, cache: Path, pins: Pins
+) -> Iterator[Finding]:
+    try:
+        snapshot = hub.look_up(repository, cache, pins.revisions.get(str(repository)))
+    except Failure as failure:
+        yield Problem(failure.message, "")
+        return
+    if snapshot.offline:
+        yield Unchecked(snapshot.offline_note)
+    if snapshot.missing:
+        yield Download(str(repository), str(cache), sum(snapshot.missing.values()))
+        yield from _check_writable(cache)
+    if repository.name == server.tokenizer and snapshot.missing.keys().isdisjoint(TOKENIZER_FILES[:1]):
+        yield from _check_tokenizer(snapshot.folder)
+
+
+def _check_tokenizer(folder: Path) -> Iterator[Finding]:
+    try:
+        Tokenizer.from_folder(folder)
+    except Failure as failure:
+        yield Problem(f"{failure.message}.", "Name the model's tokenizer with tokenizer=NAME_OR_DIR.")
+
+
+def _check_writable(folder: Path) -> Iterator[Finding]:
+    existing = _nearest_existing(folder)
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        yield Problem(f"The cache folder {folder} cannot be written.", "Set cache_dir to one that can.")
+
+
+def _by_disk(downloads: Iterable[Download]) -> Iterable[list[Download]]:
+    disks = defaultdict(list)
+    for download in sorted(downloads, key=lambda download: download.name):
+        disks[_nearest_existing(Path(download.folder)).stat().st_dev].append(download)
+    return disks.values()
+
+
+def _check_room(downloads: Sequence[Download]) -> Iterator[Problem]:
+    """`downloads` all go to one disk."""
+    needed = sum(download.size_bytes or 0 for download in downloads)
+    folder = max(downloads, key=lambda download: download.size_bytes or 0).folder
+    free = shutil.disk_usage(_nearest_existing(Path(folder))).free
+    if needed + min(needed, _SPARE_BYTES) > free:
+        names = ", ".join(download.name for download in downloads)
+        yield Problem(
+            f"{folder} has {free / 1e9:,.1f} GB free, "
+            f"which is too little for {needed / 1e9:,.1f} GB of downloads ({names}).",
+            _ELSEWHERE,
+        )
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110 - it never raises
