@@ -1,1 +1,1 @@
-"""Prompts, the streaming client and the figures worked out from its records."""
+"""Makes prompts, streams them to a server, and computes metrics from the replies."""

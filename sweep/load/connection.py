@@ -15,14 +15,14 @@ _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class Connection:
-    """Making one blocks until it is open, or raises OSError. Nothing blocks after that."""
+    """The constructor blocks until the connection is open, or raises OSError. No other method blocks."""
 
     __slots__ = ("_is_plain", "_socket", "fd", "unsent", "was_idle")
 
     def __init__(self, host: str, port: int, tls: ssl.SSLContext | None) -> None:
         opened = socket.create_connection((host, port), CONNECT_S)
         opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        with suppress(OSError):  # a sandbox's kernel may keep no such time
+        with suppress(OSError):  # a sandbox's kernel may not support timestamps
             opened.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, True)
         self._socket = tls.wrap_socket(opened, server_hostname=host) if tls else opened
         self._socket.setblocking(False)
@@ -32,7 +32,11 @@ class Connection:
         self.was_idle = False
 
     def read(self) -> tuple[bytes | None, float]:
-        """What has come (None if nothing yet, empty once closed), and when by the wall clock (or 0)."""
+        """Returns the bytes that have arrived, and the wall-clock time at which they did.
+
+        The bytes are None if there are none yet, and empty once the connection has closed. The time is 0
+        if the kernel gave none.
+        """
         try:
             if not self._is_plain:
                 return self._socket.recv(_READ_BYTES), 0
@@ -47,7 +51,7 @@ class Connection:
         return data, seconds + nanoseconds * 1e-9
 
     def write(self, data: bytes) -> None:
-        """What the kernel has no room for is left in `unsent`."""
+        """Sends as much as the kernel has room for, and leaves the rest in `unsent`."""
         try:
             self.unsent = data[self._socket.send(data) :]
         except _NOT_NOW:

@@ -1,4 +1,4 @@
-"""Server-sent events, and the parts of an OpenAI-style chunk that a measurement needs."""
+"""Parses server-sent events, and decodes the parts of an OpenAI-style chunk that a measurement needs."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-MOST_EVENT_BYTES = 16 * 2**20
+MAX_EVENT_BYTES = 16 * 2**20
 
 
 class Delta(Struct, gc=False):
@@ -39,7 +39,7 @@ NOT_A_CHUNK = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 class EventTooLarge(Exception):
-    pass
+    """An event is longer than MAX_EVENT_BYTES."""
 
 
 class EventSplitter:
@@ -56,13 +56,13 @@ class EventSplitter:
         return bool(self._line or self._data or self._is_error or self._after_cr)
 
     def feed(self, received: bytes) -> Iterator[tuple[bytes, bool]]:
-        """Yields each finished event's data, and whether it is labelled an error."""
+        """Yields the data of each event that is now complete, and whether it is labelled as an error."""
         if self._after_cr:
             received = received.removeprefix(b"\n")
         self._after_cr = received.endswith(b"\r")
         for piece in received.splitlines(keepends=True):
             self._line += piece
-            if len(self._line) + len(self._data) > MOST_EVENT_BYTES:
+            if len(self._line) + len(self._data) > MAX_EVENT_BYTES:
                 raise EventTooLarge
             if not piece.endswith((b"\n", b"\r")):
                 return
@@ -80,7 +80,7 @@ class EventSplitter:
 
 
 def error_message(body: bytes) -> str:
-    """vLLM nests its message under `error`; SGLang does not."""
+    """Finds the message in an error reply. vLLM nests it under `error`, and SGLang does not."""
     try:
         content = msgspec.json.decode(body)
         inner = content.get("error") or content

@@ -1,135 +1,118 @@
-"""Sends a batch from one thread, in a closed or an open loop."""
+"""The load generator's loop, which sends a source's requests and times their replies from one thread."""
 
-import os
+import gc
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, field
 from math import inf
-from pathlib import Path
 from time import monotonic, sleep, thread_time, time
 
-from sweep.load.batch import Batch
 from sweep.load.connection import Connection
 from sweep.load.pool import Pool
-from sweep.load.reply import Reply
+from sweep.load.records import ClientReport, SentRequest
+from sweep.load.reply import StreamedReply
+from sweep.load.sources.base import ClientProcess, Request, RequestEnd, RequestSource
 from sweep.load.target import Target
 
-_SPARE_CONNECTIONS = 64  # in an open loop, so that no request waits for a handshake
-_SENDS_A_TURN = 64  # so that a burst of requests does not hold up reading
-_TICK_S = 0.02
-_CROWD = 128  # streams
+_SPARE_CONNECTIONS = 64  # kept open so that a request with a due time never waits for a handshake
+_MAX_SENDS_PER_TURN = 64  # so that a burst of requests does not hold up reading
+_TICK_S = 0.02  # how often the loop measures its own lag and looks for a stall
+_MANY_STREAMS = 128
 _PAUSE_S = 0.001
-_MOST_STREAMS = 65_536
 
 
-@dataclass(slots=True)
-class Exchange:
-    """One request, on the machine's monotonic clock."""
+class LoadGenerator:
+    """Sends one client process's requests. Its times are in seconds since sending began."""
 
-    index: int
-    due: float  # latency is counted from here
-    sent: float
-    reply: Reply
-    reconnects: int = 0
-
-
-@dataclass
-class Share:
-    """What one process sent, and how hard it worked."""
-
-    exchanges: list[Exchange] = field(default_factory=list)
-    lag_s: "array[float]" = field(default_factory=lambda: array("d", [0]))
-    cpu: float = 0
-    origin: float = 0  # when sending began
-
-
-class Generator:
-    """Sends the requests of `batch` that `tickets` name, at most `cap` at once."""
-
-    def __init__(
-        self, target: Target, batch: Batch, tickets: Iterator[int], cap: int | None, stall_s: float
-    ) -> None:
-        self._batch, self._tickets, self._cap, self._stall_s = batch, tickets, cap or _MOST_STREAMS, stall_s
+    def __init__(self, target: Target, source: RequestSource, stall_s: float) -> None:
+        self._source, self._stall_s = source, stall_s
         self._heads = [target.post_head(route) for route in ("/v1/completions", "/v1/chat/completions")]
         self._pool = Pool(target)
-        self._share = Share()
-        self._next: int | None = None  # a ticket that is not yet due
-        self._waiting: deque[Exchange] = deque()  # for a connection
-        self._streaming: dict[Connection, Exchange] = {}
-        self._wall_clock_lead = _wall_clock_lead()
-        self._progress = 0.0  # when any stream last had a token, as far as is known
+        self._waiting: deque[SentRequest] = deque()  # for a connection
+        self._streaming: dict[Connection, SentRequest] = {}
+        self._ended: list[SentRequest] = []
+        self._lags_s = array("d", [0])
+        self._progress_s = 0.0  # when any stream was last known to get a token
         self._may_pause = False
 
-    def run(self, start: Callable[[], float]) -> Share:
-        """Connects, and then asks `start` when sending begins."""
-        with closing(self._pool), Path(self._batch.path).open("rb") as self._spool:
-            wanted = self._cap if self._batch.due_s is None else min(self._cap, _SPARE_CONNECTIONS)
-            for _ in range(min(wanted, len(self._batch.entries))):
+    def run(self, process: ClientProcess, start_clock: Callable[[], float] = monotonic) -> ClientReport:
+        """Opens connections, calls `start_clock` for the monotonic time that counts as zero, and sends."""
+        with closing(self._pool), self._source.start(process):
+            for _ in range(self._source.expected_in_flight):
                 self._pool.open_another()
             self._take_new_connections(wait=True)
-            self._share.origin = self._progress = start()
-            cpu = thread_time()
-            self._send_and_receive()
-            self._share.cpu = (thread_time() - cpu) / (monotonic() - self._share.origin)
-        return self._share
+            gc.disable()  # a collection would pause every stream
+            try:
+                self._origin, cpu_s = start_clock(), thread_time()
+                self._send_and_receive()
+                return ClientReport(self._ended, self._lags_s, (thread_time() - cpu_s) / self._now())
+            finally:
+                gc.enable()
+
+    def _now(self) -> float:
+        return monotonic() - self._origin
 
     @property
     def _in_flight(self) -> int:
         return len(self._streaming) + len(self._waiting)
 
     def _send_and_receive(self) -> None:
-        tick = monotonic() + _TICK_S
+        self._read_wall_clock()
+        tick = self._now() + _TICK_S
         while (next_due := self._send_what_is_due()) < inf or self._in_flight:
-            if self._may_pause and next_due > monotonic() + _PAUSE_S:
+            if self._may_pause and next_due > self._now() + _PAUSE_S:
                 sleep(_PAUSE_S)
-            self._receive(wait_s=min(next_due, tick) - monotonic())
+            self._receive(wait_s=min(next_due, tick) - self._now())
             if self._pool.opening:
                 self._take_new_connections()
-            if (now := monotonic()) >= tick:
-                self._share.lag_s.append(now - tick)
-                self._wall_clock_lead, tick = _wall_clock_lead(), now + _TICK_S
+            if (now := self._now()) >= tick:
+                self._lags_s.append(now - tick)
+                self._read_wall_clock()
+                tick = now + _TICK_S
                 if self._has_stalled(now):
-                    return self._give_up()
-        return None
+                    self._give_up()
+                    break
+
+    def _read_wall_clock(self) -> None:
+        """Finds how far the wall clock, by which the kernel dates each read, is ahead of ours.
+
+        Being preempted between the two readings can only shrink the difference, so the largest is kept.
+        """
+        self._wall_clock_lead = max(time() - self._now() for _ in range(3))
 
     def _send_what_is_due(self) -> float:
-        """Returns when there will be more to send: never, while the cap is reached or no ticket is left."""
-        schedule = self._batch.due_s
-        for _ in range(_SENDS_A_TURN):
-            if self._in_flight >= self._cap:
+        """Returns when there will be more to send, or infinity if a request has to end first."""
+        for _ in range(_MAX_SENDS_PER_TURN):
+            if self._in_flight >= self._source.max_in_flight:
                 return inf
-            if (index := next(self._tickets, None) if self._next is None else self._next) is None:
-                return inf
-            if schedule and (due := self._share.origin + schedule[index]) > monotonic():
-                self._next = index
-                return due
-            self._next = None
-            reply, now = Reply(self._batch.entries[index].max_tokens), monotonic()
-            self._dispatch(Exchange(index, due if schedule else now, now, reply))
+            request = self._source.next_request(self._now())
+            if not isinstance(request, Request):
+                return request
+            self._dispatch(request)
         return 0
 
-    def _dispatch(self, exchange: Exchange) -> None:
-        pool = self._pool
+    def _dispatch(self, request: Request) -> None:
+        pool, reply, now = self._pool, StreamedReply(request.max_tokens), self._now()
+        sent = SentRequest(request, reply, now if request.due_s is None else request.due_s, now)
         if not self._in_flight:
-            self._progress = exchange.sent
+            self._progress_s = now
         if pool.idle:
-            self._send(pool.idle.popitem()[0], exchange)
+            self._send(pool.idle.popitem()[0], sent)
         else:
-            self._waiting.append(exchange)
-        spares = min(_SPARE_CONNECTIONS, self._cap - self._in_flight) if self._batch.due_s else 0
+            self._waiting.append(sent)
+        room = self._source.max_in_flight - self._in_flight
+        spares = 0 if request.due_s is None else min(_SPARE_CONNECTIONS, room)
         if len(pool.idle) + len(pool.opening) < len(self._waiting) + spares:
             pool.open_another()
 
-    def _send(self, connection: Connection, exchange: Exchange) -> None:
-        entry = self._batch.entries[exchange.index]
-        body = os.pread(self._spool.fileno(), entry.size, entry.offset)
-        message = b"%b%d\r\n\r\n%b" % (self._heads[entry.chat], entry.size, body)
-        self._streaming[connection] = exchange
-        exchange.sent = monotonic()
-        if self._batch.due_s is None and connection.was_idle:
-            exchange.due = exchange.sent  # fetching a prompt is none of the server's time
+    def _send(self, connection: Connection, sent: SentRequest) -> None:
+        body = self._source.body(sent.request)
+        message = b"%b%d\r\n\r\n%b" % (self._heads[sent.request.chat], len(body), body)
+        self._streaming[connection] = sent
+        sent.sent_s = self._now()
+        if sent.request.due_s is None and connection.was_idle:
+            sent.start_s = sent.sent_s  # the time taken to fetch the body is not the server's
         self._pool.write(connection, message)
 
     def _take_new_connections(self, wait: bool = False) -> None:
@@ -138,68 +121,66 @@ class Generator:
                 self._send(opened, self._waiting.popleft())
             elif isinstance(opened, Connection):
                 self._pool.keep(opened)
-            elif len(self._waiting) > len(self._pool.opening):  # or else it was only a spare
+            elif len(self._waiting) > len(self._pool.opening):  # otherwise only a spare has failed
                 self._waiting[0].reply.fail("unreachable", opened)
                 self._record(self._waiting.popleft())
 
     def _receive(self, wait_s: float) -> None:
         reads = self._pool.read(wait_s)
-        now, lead, streaming = monotonic(), self._wall_clock_lead, self._streaming
+        now, lead, streaming = self._now(), self._wall_clock_lead, self._streaming
         for connection, (data, stamp) in reads:
-            exchange = streaming.get(connection)
-            if data and exchange:
-                # The kernel's time is free of our own delay. It is of no use if the clock was just set.
-                arrived, reply = stamp - lead, exchange.reply
-                reply.feed(data, arrived if exchange.sent < arrived < now else now)
+            sent = streaming.get(connection)
+            if data and sent:
+                # The kernel's timestamp leaves out our own delay, but is wrong if the clock was just set.
+                arrived, reply = stamp - lead, sent.reply
+                reply.feed(data, arrived if sent.sent_s < arrived < now else now)
                 if reply.done:
                     self._finish(connection)
             elif data is not None:
                 self._lose(connection)
-        # Waking for every chunk of a crowd is costly, and stamped chunks lose nothing by waiting.
-        self._may_pause = len(streaming) >= _CROWD > len(reads) > 0 and stamp > 0
+        # Waking for every chunk of many streams is costly, and a timestamped chunk can wait unharmed.
+        self._may_pause = len(streaming) >= _MANY_STREAMS > len(reads) > 0 and stamp > 0
 
     def _lose(self, connection: Connection) -> None:
-        if (exchange := self._streaming.get(connection)) is None:
+        if (sent := self._streaming.get(connection)) is None:
             self._pool.drop(connection)
-        elif connection.was_idle and not exchange.reply.begun and not exchange.reconnects:
+        elif connection.was_idle and not sent.reply.begun and not sent.reconnects:
             # The server closed an idle connection just as we reused it.
-            exchange.reconnects = 1
+            sent.reconnects = 1
             self._waiting.append(self._streaming.pop(connection))
             self._pool.drop(connection)
             self._pool.open_another()
         else:
-            exchange.reply.closed()
+            sent.reply.closed()
             self._finish(connection)
 
     def _finish(self, connection: Connection) -> None:
-        exchange = self._streaming.pop(connection)
-        # After an early reply, the server would take the next request for the rest of this one.
-        if exchange.reply.keep_alive and not connection.unsent:
+        sent = self._streaming.pop(connection)
+        # If the server replied before it had the whole request, it would read the next one as the rest.
+        if sent.reply.keep_alive and not connection.unsent:
             self._pool.keep(connection)
         else:
             self._pool.drop(connection)
-        self._record(exchange)
+        self._record(sent)
 
-    def _record(self, exchange: Exchange) -> None:
-        if times := exchange.reply.times:
-            self._progress = max(self._progress, times[-1])
-        exchange.reply.release()
-        self._share.exchanges.append(exchange)
+    def _record(self, sent: SentRequest) -> None:
+        reply = sent.reply
+        if reply.times:
+            self._progress_s = max(self._progress_s, reply.times[-1])
+        reply.release()
+        self._ended.append(sent)
+        end = RequestEnd(reply.status == "ok", self._now(), reply.output_tokens, reply.times)
+        self._source.on_end(sent.request, end)
 
     def _has_stalled(self, now: float) -> bool:
-        """A queued or preempted request may wait long, so any stream's token counts as progress."""
-        if not self._in_flight or now - self._progress <= self._stall_s:
+        """A queued or preempted request may wait a long time, so a token on any stream is progress."""
+        if not self._in_flight or now - self._progress_s <= self._stall_s:
             return False
-        replies = (exchange.reply for exchange in self._streaming.values())
-        self._progress = max([self._progress, *(reply.times[-1] for reply in replies if reply.times)])
-        return now - self._progress > self._stall_s
+        replies = (sent.reply for sent in self._streaming.values())
+        self._progress_s = max([self._progress_s, *(reply.times[-1] for reply in replies if reply.times)])
+        return now - self._progress_s > self._stall_s
 
     def _give_up(self) -> None:
-        for exchange in (*self._streaming.values(), *self._waiting):
-            exchange.reply.fail("stalled", f"No stream had a token for {self._stall_s:g} s.")
-            self._record(exchange)
-
-
-def _wall_clock_lead() -> float:
-    """Being preempted between the two readings can only make the difference smaller."""
-    return max(time() - monotonic() for _ in range(3))
+        for sent in (*self._streaming.values(), *self._waiting):
+            sent.reply.fail("stalled", f"No request received a token for {self._stall_s:g} s.")
+            self._record(sent)

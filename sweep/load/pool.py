@@ -1,4 +1,4 @@
-"""A generator's connections: opens them in the background, and reads whichever have news."""
+"""Holds a load generator's connections. It opens them in the background and reads those with data."""
 
 import select
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ class Pool:
         future.add_done_callback(self._opened.put)
 
     def newly_opened(self, wait: bool = False) -> Iterator[Connection | str]:
-        """Each new connection, or why it could not be opened."""
+        """Yields each connection that has just opened, or a message that says why it could not."""
         while self.opening and (wait or not self._opened.empty()):
             self.opening.remove(future := self._opened.get())
             try:
@@ -58,7 +58,7 @@ class Pool:
             self._epoll.modify(connection.fd, select.EPOLLIN | (0 if was_blocked else select.EPOLLOUT))
 
     def read(self, wait_s: float) -> list[tuple[Connection, tuple[bytes | None, float]]]:
-        """Waits for news, but never longer than `wait_s`, and carries on with unfinished writes."""
+        """Waits at most `wait_s` for data, and returns what came. It also continues unfinished writes."""
         if self.opening:
             wait_s = min(wait_s, _EPOLL_GRAIN_S / 4)
         # epoll rounds its timeout up, which would send scheduled requests late.
@@ -82,7 +82,7 @@ class Pool:
         self._epoll.close()
 
     def _open(self) -> Connection:
-        if not self._gave_no_answer:  # or each request would wait as long again
+        if not self._gave_no_answer:  # after one timeout, later attempts fail at once
             try:
                 return Connection(self._host, self._port, self._tls)
             except TimeoutError:

@@ -1,4 +1,4 @@
-"""Random prompts that the server will count at exactly the length asked for."""
+"""Makes random prompts that the server will count at exactly the length that was asked for."""
 
 from functools import cache
 
@@ -7,23 +7,22 @@ from numpy.typing import NDArray
 
 from sweep.errors import Failure
 from sweep.load.tokenizer import Tokenizer
+from sweep.status import Status
 
-Draws = NDArray[np.uint32]  # one random number a token; equal draws give equal tokens
+Draws = NDArray[np.uint32]  # one random number for each token; equal numbers give equal tokens
 
 _FIRST_WORD = "the"  # templates trim their content, which would change how a random first word splits
-_MARK = "\0"
 _CANDIDATES = 16_384
-_FEWEST_WORDS = 64
-_MOST_TRIALS = 16
+_MIN_WORDS = 64
+_MAX_TRIALS = 16
 
 
 class IdPrompts:
+    """Makes prompts of token ids. `make` returns a prompt and its length in tokens."""
+
     def __init__(self, tokenizer: Tokenizer, chat_template: bool) -> None:
         self._ids = np.array(tokenizer.ordinary_ids)
-        before, _, after = (
-            tokenizer.chat([("user", _MARK)]).partition(_MARK) if chat_template else ("", "", "")
-        )
-        self._before, self._after = tokenizer.encode(before), tokenizer.encode(after)
+        self._before, self._after = map(tokenizer.encode, _text_around(tokenizer, chat_template))
 
     def make(self, draws: Draws) -> tuple[list[int], int]:
         free = draws[: _room(len(draws), len(self._before) + len(self._after))]
@@ -31,27 +30,30 @@ class IdPrompts:
 
 
 class TextPrompts:
-    """Joins words that are one token each, so that no prompt has to be tokenized to know its length."""
+    """Makes prompts of text from words that are one token each, so their length needs no tokenizing."""
 
     def __init__(self, tokenizer: Tokenizer, chat_template: bool, server_applies_it: bool) -> None:
         self._tokenizer, self._server_applies_it = tokenizer, server_applies_it
-        self._around = tokenizer.chat([("user", _MARK)]).partition(_MARK)[::2] if chat_template else ("", "")
+        self._around = _text_around(tokenizer, chat_template)
         self._first = _FIRST_WORD if chat_template else ""
         self._words = _one_token_words(tokenizer)
         self._overhead = self._count(self._first + "".join(self._words[:8])) - len(self._words[:8])
 
     def make(self, draws: Draws) -> tuple[str, int]:
         free = draws[: _room(len(draws), self._overhead)]
-        if len(self._words) >= _FEWEST_WORDS:
+        if len(self._words) >= _MIN_WORDS:
             content, length = self._first + "".join(self._words[free % len(self._words)].tolist()), len(draws)
         else:
             content, length = self._by_trial(free, len(draws))
         return content if self._server_applies_it else content.join(self._around), length
 
     def _by_trial(self, draws: Draws, wanted: int) -> tuple[str, int]:
-        """With no such words: joins other tokens, which may merge, until the count is right."""
+        """Makes text for a vocabulary that has too few one-token words.
+
+        Other tokens may merge when they are joined, so it counts them and adjusts until the length is right.
+        """
         pieces, kept = _one_token_pieces(self._tokenizer), len(draws)
-        for _ in range(_MOST_TRIALS):
+        for _ in range(_MAX_TRIALS):
             content = self._first + "".join(pieces[np.resize(draws, kept) % len(pieces)].tolist())
             if (length := self._count(content)) == wanted:
                 break
@@ -62,20 +64,24 @@ class TextPrompts:
         return len(self._tokenizer.encode(content.join(self._around), special=not self._server_applies_it))
 
 
+def _text_around(tokenizer: Tokenizer, chat_template: bool) -> tuple[str, str]:
+    """Returns what the chat template puts before and after a user's message."""
+    return tokenizer.chat([("user", "\0")]).partition("\0")[::2] if chat_template else ("", "")
+
+
 def _room(length: int, overhead: int) -> int:
     if length <= overhead:
-        raise Failure(
-            "bad_prompts", f"A prompt of {length} tokens is too short: its template alone takes {overhead}."
-        )
+        message = f"A prompt of {length} tokens is too short: its template alone takes {overhead}."
+        raise Failure(Status.BAD_PROMPTS, message)
     return length - overhead
 
 
 @cache
 def _one_token_words(tokenizer: Tokenizer) -> NDArray[np.object_]:
-    """Words, each with its leading space, that come back as the same single token after another word."""
+    """Finds words that, with their leading space, are still one token when they follow another word."""
     ordinary, first = tokenizer.ordinary_ids, tokenizer.encode(_FIRST_WORD)
     pairs = [[*first, id_] for id_ in ordinary[:: len(ordinary) // _CANDIDATES + 1]]
-    lead = tokenizer.decode(first)
+    lead = tokenizer.backend.decode(first)
     texts = zip(pairs, tokenizer.backend.decode_batch(pairs), strict=True)
     words = [
         word
@@ -84,7 +90,7 @@ def _one_token_words(tokenizer: Tokenizer) -> NDArray[np.object_]:
         and word[1:].isalpha()
         and tokenizer.encode(text) == pair
     ]
-    # A tokenizer that merges across spaces fails this.
+    # The words are of no use if the tokenizer merges tokens across spaces.
     sample = words[::8]
     if len(tokenizer.encode(_FIRST_WORD + "".join(sample))) != len(first) + len(sample):
         words = []
@@ -93,9 +99,9 @@ def _one_token_words(tokenizer: Tokenizer) -> NDArray[np.object_]:
 
 @cache
 def _one_token_pieces(tokenizer: Tokenizer) -> NDArray[np.object_]:
-    """Runs of letters or digits that are one token when they stand alone."""
+    """Finds runs of letters or digits that are one token when they stand alone."""
     texts = tokenizer.backend.decode_batch([[id_] for id_ in tokenizer.ordinary_ids[:_CANDIDATES]])
     pieces = [text for text in texts if text.isalnum() and len(tokenizer.encode(text)) == 1]
     if not pieces:
-        raise Failure("bad_prompts", f"Cannot make text with {tokenizer.name}. Add prompt_format=ids.")
+        raise Failure(Status.BAD_PROMPTS, f"Cannot make text with {tokenizer.name}. Add prompt_format=ids.")
     return np.array(pieces, dtype=object)

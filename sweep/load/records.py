@@ -1,67 +1,88 @@
-"""One record for each request, as an Arrow table."""
+"""What the load generator keeps of each request, and the Arrow table that is made from it."""
 
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from msgspec import Struct
 
-from sweep.load.batch import Batch, Entry
-from sweep.load.generator import Exchange, Share
+from sweep.load.reply import StreamedReply
+from sweep.load.sources.base import Request
 from sweep.load.tokenizer import Tokenizer
 from sweep.store.schema import REQUESTS
 
 _ROWS_AT_ONCE = 2048
+_NOT_SENT = {"status": "not_sent", "error": "The point was stopped before this request could be sent."}
+_OVER_CONTEXT = {"status": "over_context", "error": "The request is longer than the server's context."}
+
+
+class SentRequest(Struct):
+    """A request and its reply. Times are in seconds since sending began."""
+
+    request: Request
+    reply: StreamedReply
+    start_s: float  # latency is counted from here
+    sent_s: float
+    reconnects: int = 0
+
+
+class ClientReport(NamedTuple):
+    """What one client process sent, and how hard it had to work."""
+
+    sent: list[SentRequest]
+    lags_s: Sequence[float]  # how late its loop was at each tick
+    cpu: float  # the fraction of one core that it used
 
 
 def request_table(
-    batch: Batch, fitting: Collection[int], shares: Sequence[Share], tokenizer: Tokenizer
+    reports: Sequence[ClientReport],
+    tokenizer: Tokenizer,
+    planned: Iterable[Request] = (),
+    context: int | None = None,
 ) -> pa.Table:
-    """Empties `shares` as it goes, so that a long run's timings are not held twice."""
-    exchanges = {exchange.index: exchange for share in shares for exchange in share.exchanges}
-    for share in shares:
-        share.exchanges.clear()
+    """Returns a row for each request that was sent, and for each `planned` one that was not.
 
-    def record(index: int, entry: Entry) -> dict[str, Any]:
-        asked = {"index": index, "intended_input_tokens": entry.input_tokens, "max_tokens": entry.max_tokens}
-        if exchange := exchanges.pop(index, None):
-            return asked | _measured(exchange, entry, shares[0].origin, tokenizer)
-        if index in fitting:
-            return asked | {
-                "status": "not_sent",
-                "error": "The point was given up before this request's turn.",
-            }
-        return asked | {"status": "over_context", "error": "The request is longer than the server's context."}
+    It empties the reports as it goes, so that a long run's timings are not held in memory twice.
+    """
+    sent = {one.request.index: one for report in reports for one in report.sent}
+    requests = {request.index: request for request in (*planned, *(one.request for one in sent.values()))}
+    for report in reports:
+        report.sent.clear()
 
-    count = len(batch.entries)
-    pieces = (range(start, min(start + _ROWS_AT_ONCE, count)) for start in range(0, count, _ROWS_AT_ONCE))
-    return pa.Table.from_batches(
-        (
-            pa.RecordBatch.from_pylist([record(i, batch.entries[i]) for i in piece], REQUESTS)
-            for piece in pieces
-        ),
-        REQUESTS,
-    )
+    def row(request: Request) -> dict[str, Any]:
+        if request.index in sent:
+            outcome = _measured(sent.pop(request.index), tokenizer)
+        else:
+            outcome = _NOT_SENT if request.fits(context) else _OVER_CONTEXT
+        lengths = {"intended_input_tokens": request.input_tokens, "max_tokens": request.max_tokens}
+        return {"index": request.index} | lengths | outcome
+
+    rows, batches = (row(requests[index]) for index in sorted(requests)), []
+    while some := list(islice(rows, _ROWS_AT_ONCE)):
+        batches.append(pa.RecordBatch.from_pylist(some, REQUESTS))
+    return pa.Table.from_batches(batches, REQUESTS)
 
 
-def _measured(exchange: Exchange, entry: Entry, origin: float, tokenizer: Tokenizer) -> dict[str, Any]:
-    reply = exchange.reply
-    record = {
+def _measured(sent: SentRequest, tokenizer: Tokenizer) -> dict[str, Any]:
+    reply = sent.reply
+    row = {
         "status": reply.status,
         "error": reply.error,
         "finish_reason": reply.finish_reason,
-        "start_s": exchange.due - origin,
-        "send_delay_ms": (exchange.sent - exchange.due) * 1000,
-        "reconnects": exchange.reconnects,
+        "start_s": sent.start_s,
+        "send_delay_ms": (sent.sent_s - sent.start_s) * 1000,
+        "reconnects": sent.reconnects,
     }
     if reply.status != "ok":
-        return record
+        return row
     times = np.frombuffer(reply.times)
-    return record | {
-        "ttft_ms": (times[0] - exchange.due) * 1000,
-        "e2el_ms": (max(times[-1], reply.finished_at) - exchange.due) * 1000,
+    return row | {
+        "ttft_ms": (times[0] - sent.start_s) * 1000,
+        "e2el_ms": (max(times[-1], reply.finished_at) - sent.start_s) * 1000,
         "itl_ms": (np.diff(times) * 1000).astype(np.float32),
-        "input_tokens": reply.input_tokens or entry.input_tokens,
+        "input_tokens": reply.input_tokens or sent.request.input_tokens,
         "output_tokens": reply.output_tokens or max(len(tokenizer.encode(reply.text.decode())), 1),
         "first_chunk_tokens": reply.first_chunk_tokens,
         "token_source": "server" if reply.output_tokens else "tokenizer",

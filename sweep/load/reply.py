@@ -1,26 +1,22 @@
-"""One request's reply, decoded as it arrives. This is the hot path."""
+"""Decodes one request's reply as it arrives. This code runs for every chunk, so it must stay fast."""
 
 from array import array
 
 import httptools
 
-from sweep.load.events import (
-    MOST_EVENT_BYTES,
-    NOT_A_CHUNK,
-    Chunk,
-    EventSplitter,
-    EventTooLarge,
-    decode_chunk,
-    error_message,
-)
+from sweep.load import events
+from sweep.load.events import MAX_EVENT_BYTES, NOT_A_CHUNK, Chunk, decode_chunk, error_message
 
 _GAVE_UP = frozenset({"abort", "aborted", "error", "cancelled", "timeout"})
-_MOST_ERROR_BYTES = 65_536
-_BYTES_A_TOKEN = 4096  # far more than any engine sends
+_MAX_ERROR_BYTES = 65_536
+_MAX_BYTES_PER_TOKEN = 4096  # far more than any engine sends
 
 
-class Reply:
-    """Feed it bytes until `done`. The `on_*` methods are called by httptools."""
+class StreamedReply:
+    """A reply that is being read. Call `feed` with each read from the socket until `done` is true.
+
+    `status` is then "ok" or the kind of failure. The `on_*` methods are callbacks for httptools.
+    """
 
     __slots__ = (
         "_budget", "_error_body", "_is_event_stream", "_mid_event", "_now", "_parser", "_saw_done",
@@ -41,8 +37,8 @@ class Reply:
         self.error: str | None = None
         self.begun = self.done = self.keep_alive = False
         self._parser = httptools.HttpResponseParser(self)
-        self._splitter = EventSplitter()
-        self._budget = 2 * MOST_EVENT_BYTES + _BYTES_A_TOKEN * max_tokens
+        self._splitter = events.EventSplitter()
+        self._budget = 2 * MAX_EVENT_BYTES + _MAX_BYTES_PER_TOKEN * max_tokens
         self._error_body: bytearray | None = None
         self._is_event_stream = self._mid_event = self._saw_done = False
         self._now = 0.0
@@ -53,7 +49,7 @@ class Reply:
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserCallbackError as error:
-            raise error.__context__ or error from None  # Ctrl-C, say, which is no fault of the server's
+            raise error.__context__ or error from None  # such as Ctrl-C, which is not the server's fault
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.keep_alive = False
             self.fail("bad_reply", f"The reply is not valid HTTP: {error}")
@@ -61,7 +57,7 @@ class Reply:
             self.fail("endless_stream", f"The stream ran far past the {self.max_tokens} tokens asked for.")
 
     def closed(self) -> None:
-        """The connection ended, which also ends a reply that was sent with no length."""
+        """Notes that the connection has closed. That is the normal end of a reply with no stated length."""
         if self._error_body is not None or self._saw_done:
             self.on_message_complete()
         self.fail("cut_off", "The connection closed before the stream ended.")
@@ -72,7 +68,7 @@ class Reply:
             self.status, self.error, self.done = status, error, True
 
     def release(self) -> None:
-        """Breaks the cycle with the parser: the collector is off while a point is timed."""
+        """Breaks the reference cycle with the parser, because garbage collection is off during a point."""
         del self._parser, self._splitter, self._error_body
         if self.output_tokens or self.status != "ok":
             self.text.clear()
@@ -105,7 +101,7 @@ class Reply:
         if self._error_body is None:
             return self._split(body)
         self._error_body += body
-        if len(self._error_body) > _MOST_ERROR_BYTES:
+        if len(self._error_body) > _MAX_ERROR_BYTES:
             self._fail_by_status(self._error_body)
         return None
 
@@ -132,8 +128,8 @@ class Reply:
                     self._saw_done = True
                 else:
                     self._take(decode_chunk(data), data)
-        except EventTooLarge:
-            self.fail("event_too_large", f"An event is larger than {MOST_EVENT_BYTES >> 20} MiB.")
+        except events.EventTooLarge:
+            self.fail("event_too_large", f"An event is larger than {MAX_EVENT_BYTES >> 20} MiB.")
         except NOT_A_CHUNK as error:
             self.fail("cut_off" if at_end else "bad_reply", f"An event is not a completion chunk: {error}")
         self._mid_event = self._splitter.mid_event
@@ -154,7 +150,7 @@ class Reply:
             text = delta.content or delta.reasoning_content or delta.reasoning
             if delta.tool_calls:
                 text = text or " "
-        # A token can have no text. Only a running count tells it from an empty chunk.
+        # A token may have no text. Only the server's running count tells it apart from an empty chunk.
         if text or (counted and (choice.finish_reason is None or not self.times)):
             if not self.times:
                 self.first_chunk_tokens = counted or None

@@ -1,4 +1,4 @@
-"""A point's figures, worked out from its request records alone. docs/results.md gives each formula."""
+"""Computes a point's metrics from its request table alone. docs/results.md gives each formula."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -16,11 +16,15 @@ Numbers = NDArray[np.floating[Any]]
 def summarize(
     requests: pa.Table, gpus: int | None = None, goodput: Iterable[tuple[str, float]] = ()
 ) -> dict[str, Any]:
-    """Figures that could not be measured are left out."""
+    """Returns the metrics of a point's requests, leaving out any that could not be measured.
+
+    `gpus` adds the throughputs for each GPU. `goodput` holds limits such as `("ttft_ms", 500)`, and
+    adds the rate of the requests that met them all.
+    """
     statuses = requests["status"].to_pylist()
     ok = np.array(statuses) == "ok"
     failures = Counter(status for status in statuses if status not in ("ok", "over_context"))
-    figures: dict[str, Any] = {
+    metrics: dict[str, Any] = {
         "completed": int(ok.sum()),
         "failed": failures.total(),
         "failures": dict(failures.most_common()),
@@ -28,7 +32,7 @@ def summarize(
         "reconnects": int(np.nansum(_numbers(requests, "reconnects"))),
     }
     if not ok.any():
-        return figures
+        return metrics
 
     names = ("start_s", "send_delay_ms", "ttft_ms", "e2el_ms", "input_tokens", "output_tokens", "max_tokens")
     start, delay, ttft, e2el, inputs, outputs, asked = (_numbers(requests, name)[ok] for name in names)
@@ -39,7 +43,7 @@ def summarize(
     gaps = np.concatenate([chunk.flatten().to_numpy() for chunk in requests["itl_ms"].chunks])
     sources = set(requests["token_source"].to_pylist()) - {None}
 
-    figures |= {
+    metrics |= {
         "duration": duration,
         "total_input_tokens": int(inputs.sum()),
         "total_output_tokens": int(outputs.sum()),
@@ -49,36 +53,31 @@ def summarize(
         "p90_e2e_throughput_per_user": float(1000 / np.percentile(e2el / outputs, 90)),
         "send_delay_p99_ms": float(np.percentile(delay, 99)),
     }
-    figures |= throughputs(figures, gpus) | _concurrency(start + delay / 1000, end, duration)
+    metrics |= throughputs(metrics, gpus) | _concurrency(start + delay / 1000, end, duration)
     for name, values in {"ttft": ttft, "tpot": tpot[outputs > 1], "e2el": e2el, "itl": gaps}.items():
-        figures |= _spread(name, values)
-    if figures.get("median_tpot_ms"):
-        figures["output_throughput_per_user"] = 1000 / figures["median_tpot_ms"]
+        metrics |= _spread(name, values)
+    if metrics.get("median_tpot_ms"):
+        metrics["output_throughput_per_user"] = 1000 / metrics["median_tpot_ms"]
 
     later_tokens = outputs - _numbers(requests, "first_chunk_tokens")[ok]
     if (paced := later_tokens > 0).any():
-        figures["mean_token_pace_ms"] = float((decoding[paced] / later_tokens[paced]).mean())
+        metrics["mean_token_pace_ms"] = float((decoding[paced] / later_tokens[paced]).mean())
     latencies = {"ttft_ms": ttft, "tpot_ms": tpot, "e2el_ms": e2el}
     if within := [latencies[name] <= limit for name, limit in goodput]:
-        figures["request_goodput"] = float(np.all(within, axis=0).sum() / duration)
-    return figures
+        metrics["request_goodput"] = float(np.all(within, axis=0).sum() / duration)
+    return metrics
 
 
-def throughputs(figures: dict[str, Any], gpus: int | None) -> dict[str, float]:
-    inputs, outputs, duration = (
-        figures["total_input_tokens"],
-        figures["total_output_tokens"],
-        figures["duration"],
-    )
-    rates = dict(
-        zip(THROUGHPUTS, (inputs / duration, outputs / duration, (inputs + outputs) / duration), strict=True)
-    )
+def throughputs(metrics: dict[str, Any], gpus: int | None) -> dict[str, float]:
+    inputs, outputs = metrics["total_input_tokens"], metrics["total_output_tokens"]
+    tokens = zip(THROUGHPUTS, (inputs, outputs, inputs + outputs), strict=True)
+    rates = {name: count / metrics["duration"] for name, count in tokens}
     per_gpu = {f"{name}_per_gpu": rate / gpus for name, rate in rates.items()} if gpus else {}
-    return {"request_throughput": figures["completed"] / duration, **rates, **per_gpu}
+    return {"request_throughput": metrics["completed"] / metrics["duration"], **rates, **per_gpu}
 
 
 def _numbers(requests: pa.Table, name: str) -> Numbers:
-    """Null becomes NaN."""
+    """Returns a column as floats, with NaN in place of null."""
     return np.array(requests[name].to_pylist(), dtype=float)
 
 

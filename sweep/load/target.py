@@ -27,14 +27,14 @@ class Target:
         return ssl.create_default_context() if self.url.startswith("https:") else None
 
     def post_head(self, route: str) -> bytes:
-        """A streaming request, up to the value of its Content-Length."""
+        """Returns the start of a streaming request, up to where the value of Content-Length goes."""
         url = urlsplit(self.url)
         headers = {"Host": url.netloc, "Content-Type": "application/json", "Accept": "text/event-stream"}
         lines = "".join(f"{name}: {value}\r\n" for name, value in (headers | self.headers).items())
         return f"POST {quote(url.path, safe='/%')}{route} HTTP/1.1\r\n{lines}Content-Length: ".encode()
 
     def client(self, timeout_s: float) -> httpx.Client:
-        """For everything but timed load. Like that load, it goes through no proxy."""
+        """Returns a client for requests that are not timed. Like the timed ones, they use no proxy."""
         # Loading the system's certificates takes 20 ms, which plain HTTP need not pay.
         transport = httpx.HTTPTransport(verify=self.tls() or False, limits=httpx.Limits(max_connections=None))
         timeout = httpx.Timeout(timeout_s, connect=min(timeout_s, 5))

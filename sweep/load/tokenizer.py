@@ -1,4 +1,4 @@
-"""A model's tokenizer and chat template, without transformers."""
+"""Loads a model's tokenizer and chat template without the transformers library."""
 
 import json
 import re
@@ -11,9 +11,14 @@ from typing import Any, NoReturn
 import tokenizers
 
 from sweep.errors import Failure
+from sweep.status import Status
 
 FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
-Messages = Sequence[tuple[str, str]]
+Messages = Sequence[tuple[str, str]]  # each is a role and its content
+
+
+def chat_turns(messages: Messages) -> list[dict[str, str]]:
+    return [{"role": role, "content": content} for role, content in messages]
 
 
 class Tokenizer:
@@ -33,12 +38,14 @@ class Tokenizer:
             if template.exists():
                 config["chat_template"] = template.read_text(encoding="utf-8-sig")
         except Exception as error:  # tokenizers raises nothing narrower
-            raise Failure("setup_failed", f"Cannot load a tokenizer.json from {folder}: {error}") from None
+            raise Failure(
+                Status.SETUP_FAILED, f"Cannot load a tokenizer.json from {folder}: {error}"
+            ) from None
         return cls(str(folder), backend, config)
 
     @classmethod
     def toy(cls) -> "Tokenizer":
-        """One token a word, which is how the stand-in server counts."""
+        """Returns a tokenizer that counts each word as one token, as the stand-in server does."""
         letters = "abcdefghijklmnopqrstuvwxyz"
         words = ["?", "the", *(first + second for first in letters for second in letters)]
         model = tokenizers.models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="?")
@@ -48,34 +55,28 @@ class Tokenizer:
         return cls("toy", backend, {"chat_template": template})
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
-        """With `special`, as a server reads a completions prompt: it may add a first token of its own."""
+        """With `special`, adds any start token, as a server does when it reads a completions prompt."""
         ids: list[int] = self.backend.encode(text, add_special_tokens=special).ids
         return ids
 
-    def decode(self, ids: Sequence[int]) -> str:
-        text: str = self.backend.decode(ids)
-        return text
-
     @cached_property
     def ordinary_ids(self) -> list[int]:
+        """The vocabulary without its added tokens, such as the one that ends a reply."""
         added = self.backend.get_added_tokens_decoder()
-        return [
-            id_ for id_ in range(self.backend.get_vocab_size(with_added_tokens=False)) if id_ not in added
-        ]
+        return sorted(set(range(self.backend.get_vocab_size(with_added_tokens=False))) - set(added))
 
     def chat(self, messages: Messages) -> str:
+        """Applies the chat template, which ends where the assistant's reply begins."""
         special = {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in self.config.items()
             if name.endswith("_token")
         }
-        turns = [{"role": role, "content": content} for role, content in messages]
         template = self._template
         try:
-            text: str = template.render(messages=turns, add_generation_prompt=True, **special)
+            return str(template.render(messages=chat_turns(messages), add_generation_prompt=True, **special))
         except Exception as error:  # a template can raise anything
-            raise Failure("bad_prompts", f"The chat template of {self.name} failed: {error}") from None
-        return text
+            raise Failure(Status.BAD_PROMPTS, f"The chat template of {self.name} failed: {error}") from None
 
     @cached_property
     def _template(self) -> Any:
@@ -89,7 +90,7 @@ class Tokenizer:
         if isinstance(source, list):
             source = {entry["name"]: entry["template"] for entry in source}.get("default")
         if not source:
-            raise Failure("bad_prompts", f"The tokenizer in {self.name} has no chat template.")
+            raise Failure(Status.BAD_PROMPTS, f"The tokenizer in {self.name} has no chat template.")
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -97,9 +98,11 @@ class Tokenizer:
         environment.filters["tojson"] = lambda value, **options: json.dumps(
             value, **{"ensure_ascii": False} | options
         )
-        # transformers adds a `generation` block, which marks text for training and changes none.
+        # transformers adds a `generation` block, which only marks text for training.
         source = re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", source)
         try:
             return environment.from_string(source)
         except TemplateError as error:
-            raise Failure("bad_prompts", f"Cannot read the chat template of {self.name}: {error}") from None
+            raise Failure(
+                Status.BAD_PROMPTS, f"Cannot read the chat template of {self.name}: {error}"
+            ) from None

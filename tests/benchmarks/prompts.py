@@ -4,26 +4,26 @@ import tempfile
 import time
 from statistics import median
 
-from sweep.load.batch import Batch
+from sweep.load.sources.spool import Spool
 from sweep.load.tokenizer import Tokenizer
-from sweep.load.workloads import Workload
+from sweep.load.workloads import RequestMaker
 from sweep.plan.values import Load
 
-MOST_SECONDS = {"ids": 2, "text": 20}
+MAX_SECONDS = {"ids": 2, "text": 20}
 
 
 def seconds_to_make(folder, prompt_format):
     """From loading the tokenizer to the last encoded request."""
     load = Load((8192, 8192), (256, 256), num_requests=2560, concurrency=256, prompt_format=prompt_format)
     began = time.monotonic()
-    workload = Workload(load, 0, Tokenizer.from_folder(folder))
-    with tempfile.TemporaryFile() as spool:
-        Batch.write(spool, workload.timed(), load, "model")
+    maker = RequestMaker(load, 0, Tokenizer.from_folder(folder))
+    with tempfile.TemporaryFile() as file:
+        Spool(file, maker.timed(), load, "model")
         return time.monotonic() - began
 
 
 def prompt_making(options, targets):
     print(f"\n2,560 prompts of 8,192 tokens: median of {options.runs}\n")
-    for prompt_format, most in MOST_SECONDS.items():
+    for prompt_format, limit in MAX_SECONDS.items():
         seconds = median(seconds_to_make(options.tokenizer, prompt_format) for _ in range(options.runs))
-        targets.check(f"as {prompt_format} they take {seconds:.2f} s; at most {most}", seconds <= most)
+        targets.check(f"as {prompt_format} they take {seconds:.2f} s; at most {limit}", seconds <= limit)

@@ -1,4 +1,4 @@
-"""Servers that misbehave: cases M1 to M4, M12, M13 and M16, and replies that have no end."""
+"""Servers that misbehave: failed requests, lost connections, stalls and replies that have no end."""
 
 import asyncio
 import tracemalloc
@@ -19,7 +19,7 @@ GIVING_UP = {
 
 
 @pytest.mark.parametrize("how", [*GIVING_UP, "hangs up", "just ends"])
-def test_m1_a_request_that_the_engine_gives_up_is_in_no_figure(how, serve, measure):
+def test_a_request_that_the_engine_gives_up_is_in_no_metric(how, serve, measure):
     async def script(call):
         if call.number != 2:
             return await healthy(call)
@@ -41,10 +41,10 @@ def test_a_few_failures_leave_a_point_passed_with_a_warning(serve, measure):
     server = serve(lambda call: call.reply(500, {}) if call.number == 7 else healthy(call))
     row, _ = measure(server, num_requests=20)
     assert (row["status"], row["failures"]) == ("ok", {"http_500": 1})
-    assert "1 requests failed and are in no figure." in row["warnings"]
+    assert "1 requests failed and are left out of the metrics." in row["warnings"]
 
 
-def test_m2_streams_with_no_tokens_fail_the_point(serve, sweep):
+def test_streams_with_no_tokens_fail_the_point(serve, sweep):
     async def empty(call):
         await call.send(piece("", "stop"))
         await call.end(0)
@@ -56,7 +56,7 @@ def test_m2_streams_with_no_tokens_fail_the_point(serve, sweep):
     assert row["output_throughput"] is None
 
 
-def test_m3_only_the_tokens_that_came_are_counted(serve, measure):
+def test_only_the_tokens_that_came_are_counted(serve, measure):
     async def short(call):
         await call.send(*[piece()] * 10)
         await call.end(10)
@@ -72,18 +72,18 @@ async def inflated(call):
 
 
 @pytest.mark.parametrize(
-    ("probe", "message"),
+    ("first", "message"),
     [(inflated, "160 prompt tokens where 32"), (lambda call: call.reply(404, b"no such model"), "no such")],
 )
-def test_m4_a_failed_probe_stops_the_run_and_fails_every_point(probe, message, serve, sweep):
-    server = serve(probe=probe)
+def test_a_failed_test_request_stops_the_run_and_fails_every_point(first, message, serve, sweep):
+    server = serve(first=first)
     run = sweep(server.url, "concurrency=[1,2,4]")
     assert (run.status, len(server.calls)) == (1, 1)
     assert [row["status"] for row in run.points] == ["probe_failed"] * 3
     assert message in run.output
 
 
-def test_m12_a_connection_closed_as_it_is_reused_costs_one_recorded_reconnect(serve, measure):
+def test_a_connection_closed_as_it_is_reused_costs_one_recorded_reconnect(serve, measure):
     async def script(call):
         return call.hang_up() if call.reused else await healthy(call)
 
@@ -93,7 +93,7 @@ def test_m12_a_connection_closed_as_it_is_reused_costs_one_recorded_reconnect(se
 
 
 @pytest.mark.parametrize(("said", "attempts"), [(b"", 2), (b"HTTP/1.1 2", 1), (STREAM_HEAD, 1)])
-def test_m12_there_is_no_second_retry_and_none_once_a_reply_has_begun(said, attempts, serve, measure):
+def test_there_is_no_second_retry_and_none_once_a_reply_has_begun(said, attempts, serve, measure):
     async def script(call):
         await call.raw(said)
         call.hang_up()
@@ -113,7 +113,7 @@ def test_a_connection_that_was_closed_while_idle_is_not_used(serve, measure):
     assert (row["completed"], row["reconnects"]) == (2, 0)
 
 
-def test_m13_a_stream_may_outlast_the_deadline_while_it_makes_progress(serve, measure):
+def test_a_stream_may_outlast_the_deadline_while_it_makes_progress(serve, measure):
     async def script(call):  # the second request is queued for all that time
         await (healthy(call, gap_s=0.03) if call.number == 1 else healthy(call, first_s=1.2))
 
@@ -122,7 +122,7 @@ def test_m13_a_stream_may_outlast_the_deadline_while_it_makes_progress(serve, me
     assert min(record["e2el_ms"] for record in records) > 1000
 
 
-def test_m13_a_lull_in_an_open_loop_is_no_stall(serve, measure):
+def test_a_lull_in_an_open_loop_is_no_stall(serve, measure):
     row, _ = measure(serve(partial(healthy, first_s=0.05)), request_rate=1.5, arrival="even", stall_s=0.5)
     assert row["completed"] == 2
 
@@ -140,7 +140,7 @@ def test_a_stalled_point_still_has_one_record_for_each_request(stuck, serve, mea
     assert [record["index"] for record in records] == list(range(10))
 
 
-def test_m16_without_usage_the_tokenizer_counts_and_the_row_says_so(serve, measure):
+def test_without_usage_the_tokenizer_counts_and_the_row_says_so(serve, measure):
     async def script(call):
         await call.send(piece(" bap dep"), piece(" fi"), piece("r gos kut", "length"))
         await call.end()

@@ -1,4 +1,4 @@
-"""Decoding, with fed bytes and fed times: engines' recorded replies, and cases M1, M5 to M8 and M13."""
+"""Decoding replies, both recorded from real engines and made up, with arrival times that the test sets."""
 
 import random
 import re
@@ -7,10 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from sweep.load.batch import Batch, Entry
-from sweep.load.generator import Exchange, Share
-from sweep.load.records import request_table
-from sweep.load.reply import Reply
+from sweep.load.records import ClientReport, SentRequest, request_table
+from sweep.load.reply import StreamedReply
+from sweep.load.sources.base import Request
 from sweep.load.summary import summarize
 from tests.load.server import STREAM_HEAD, event, framed, piece
 
@@ -42,7 +41,7 @@ END = framed(b"data: [DONE]\n\n") + framed(b"")
 
 
 def outcome(reads):
-    reply = Reply(max_tokens=64)
+    reply = StreamedReply(max_tokens=64)
     for data in reads:
         if not reply.done:
             reply.feed(data, 0)
@@ -75,14 +74,14 @@ def test_a_recorded_stream_gives_the_engines_own_counts(name, serve, measure):
 
 
 @pytest.mark.parametrize("name", FAILURES)
-def test_m1_a_recorded_failure_has_its_kind_and_the_engines_words(name, serve, measure):
+def test_a_recorded_failure_has_its_kind_and_the_engines_words(name, serve, measure):
     _, [record] = measure(serve(replaying(name)), osl=64, num_requests=1)
     assert record["status"] == FAILURES[name][0]
     assert record["error"].startswith(FAILURES[name][1])
 
 
 @pytest.mark.parametrize("name", [*STREAMS, *FAILURES])
-def test_m8_a_recording_cut_at_any_bytes_reads_the_same(name):
+def test_a_recording_cut_at_any_bytes_reads_the_same(name):
     data, generator = (WIRE / f"{name}.http").read_bytes(), random.Random(name)
     whole = outcome([data])
     for _ in range(25):
@@ -103,7 +102,7 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
-def test_m8_every_spelling_of_a_stream_reads_the_same_however_it_is_split(spelling):
+def test_every_spelling_of_a_stream_reads_the_same_however_it_is_split(spelling):
     body, generator = SPELLINGS[spelling], random.Random(spelling)
     by_event = re.findall(rb"(?s).+?(?:\n\n|\Z)", body)
     for parts in ([body], by_event, *(cut(body, generator) for _ in range(40))):
@@ -122,7 +121,7 @@ def test_a_stream_with_no_length_ends_with_its_connection():
 
 
 def test_ctrl_c_inside_the_parser_is_not_taken_for_a_bad_reply():
-    class Interrupted(Reply):
+    class Interrupted(StreamedReply):
         def on_body(self, body):
             signal.default_int_handler(signal.SIGINT, None)
 
@@ -131,48 +130,48 @@ def test_ctrl_c_inside_the_parser_is_not_taken_for_a_bad_reply():
 
 
 @pytest.fixture
-def figures(words):
-    """A point's figures, for one request whose events arrive at these milliseconds."""
+def metrics(words):
+    """A point's metrics, for one request whose events arrive at these milliseconds."""
 
     def of(timeline, tokens):
-        reply = Reply(tokens)
+        reply = StreamedReply(tokens)
         reply.feed(STREAM_HEAD, 0)
         for at_ms, data in timeline:
             reply.feed(framed(data), at_ms / 1000)
         reply.feed(framed(event({"choices": [], "usage": {"completion_tokens": tokens}})) + END, 999)
-        batch = Batch("", [Entry(0, 0, False, 10, tokens)])
-        return summarize(request_table(batch, {0}, [Share([Exchange(0, 0, 0, reply)])], words.tokenizer))
+        sent = SentRequest(Request(0, False, 10, tokens), reply, start_s=0, sent_s=0)
+        return summarize(request_table([ClientReport([sent], [0], 0)], words.tokenizer))
 
     return of
 
 
 @pytest.mark.parametrize("field", ["reasoning_content", "reasoning"])
-def test_m5_ttft_is_the_first_reasoning_text_and_not_the_role_chunk(field, figures):
+def test_ttft_is_the_first_reasoning_text_and_not_the_role_chunk(field, metrics):
     role = event({"choices": [{"delta": {"role": "assistant", "content": ""}}]})
     thought = event({"choices": [{"delta": {"content": None, field: "Hm"}}]})
-    assert figures([(1, role), (200, thought), (210, thought)], 2)["mean_ttft_ms"] == pytest.approx(200)
+    assert metrics([(1, role), (200, thought), (210, thought)], 2)["mean_ttft_ms"] == pytest.approx(200)
 
 
-def test_m6_four_tokens_a_chunk_give_the_pace_of_a_token_and_the_gap_of_a_chunk(figures):
-    row = figures([(40 * number, piece(" the" * 4)) for number in range(1, 65)], 256)
+def test_four_tokens_a_chunk_give_the_pace_of_a_token_and_the_gap_of_a_chunk(metrics):
+    row = metrics([(40 * number, piece(" the" * 4)) for number in range(1, 65)], 256)
     assert row["mean_tpot_ms"] == pytest.approx(63 * 40 / 255)
     assert (row["median_itl_ms"], row["tokens_per_chunk"]) == pytest.approx((40, 4))
 
 
 @pytest.mark.parametrize(("running", "pace_ms"), [(True, 10), (False, None)])
-def test_m7_two_large_chunks_give_the_usual_tpot_and_the_true_pace_beside_it(running, pace_ms, figures):
+def test_two_large_chunks_give_the_usual_tpot_and_the_true_pace_beside_it(running, pace_ms, metrics):
     chunks = [piece(" the" * 32, usage={"completion_tokens": n} if running else None) for n in (32, 64)]
-    row = figures(zip((320, 640), chunks, strict=True), 64)
+    row = metrics(zip((320, 640), chunks, strict=True), 64)
     assert row["mean_tpot_ms"] == pytest.approx(320 / 63)
     assert row.get("mean_token_pace_ms") == pytest.approx(pace_ms)
 
 
-def test_a_token_with_no_text_counts_where_usage_is_running(figures):
+def test_a_token_with_no_text_counts_where_usage_is_running(metrics):
     chunks = [
         (10 * n, piece(text, usage={"completion_tokens": n})) for n, text in enumerate(["", "", "é"], 1)
     ]
-    assert figures(chunks, 3)["mean_ttft_ms"] == pytest.approx(10)
+    assert metrics(chunks, 3)["mean_ttft_ms"] == pytest.approx(10)
 
 
-def test_one_token_has_no_tpot_or_itl(figures):
-    assert not {"mean_tpot_ms", "mean_itl_ms"} & set(figures([(10, piece())], 1))
+def test_one_token_has_no_tpot_or_itl(metrics):
+    assert not {"mean_tpot_ms", "mean_itl_ms"} & set(metrics([(10, piece())], 1))

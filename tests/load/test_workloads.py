@@ -1,4 +1,4 @@
-"""The prompts that a server receives: random ones, a user's, a trace's, and case M14."""
+"""The prompts that a server receives: random ones, a user's and a trace's."""
 
 import json
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from sweep.errors import Failure
-from sweep.load.workloads import Workload
+from sweep.load.workloads import RequestMaker
 from sweep.plan.values import Load
 
 FORMS = {
@@ -30,46 +30,46 @@ def test_the_server_counts_each_prompt_at_the_length_that_was_drawn(vocabulary, 
     vocabulary = request.getfixturevalue(vocabulary)
     for length in (40, 257):
         load = Load((length, length), (1, 1), num_requests=100, **FORMS[form])
-        made = list(Workload(load, 0, vocabulary.tokenizer).timed())
+        made = list(RequestMaker(load, 0, vocabulary.tokenizer).timed())
         assert {(vocabulary.count(one.content), one.input_tokens) for one in made} == {(length, length)}
         assert len({str(one.content) for one in made}) == 100
 
 
 def test_lengths_fill_their_bounds_and_stay_inside(words):
-    made = list(Workload(Load((40, 50), (8, 10), num_requests=300), 0, words.tokenizer).timed())
+    made = list(RequestMaker(Load((40, 50), (8, 10), num_requests=300), 0, words.tokenizer).timed())
     assert {words.count(one.content) for one in made} == set(range(40, 51))
     assert {one.max_tokens for one in made} == {8, 9, 10}
 
 
 def test_random_ids_hold_no_special_token(words):
-    [made] = Workload(Load((20_000, 20_000), (1, 1), 1, prompt_format="ids"), 0, words.tokenizer).timed()
+    [made] = RequestMaker(Load((20_000, 20_000), (1, 1), 1, prompt_format="ids"), 0, words.tokenizer).timed()
     assert not set(made.content["prompt"]) & set(words.backend.get_added_tokens_decoder())
 
 
 def test_a_prompt_shorter_than_its_template_is_refused(words):
     with pytest.raises(Failure, match="its template alone takes"):
-        next(Workload(Load((4, 4), (1, 1), 1, chat_template=True), 0, words.tokenizer).timed())
+        next(RequestMaker(Load((4, 4), (1, 1), 1, chat_template=True), 0, words.tokenizer).timed())
 
 
-def test_m14_no_prompt_begins_like_that_of_another_point_repeat_or_warm_up(words):
+def test_no_prompt_begins_like_that_of_another_point_repeat_or_warm_up(words):
     points = [
         (LOAD, 0),
         (LOAD, 1),
         *((replace(LOAD, **change), 0) for change in ({"concurrency": 4}, {"seed": 1})),
     ]
     points.append((replace(LOAD, input_tokens=(200, 200)), 0))
-    workloads = [Workload(load, repeat, words.tokenizer) for load, repeat in points]
-    made = [one for w in workloads for one in (*w.probe(), *w.warmups(), *w.timed())]
+    workloads = [RequestMaker(load, repeat, words.tokenizer) for load, repeat in points]
+    made = [one for w in workloads for one in (w.test_request(), *w.warmups(), *w.timed())]
     assert len({tuple(words.ids(one.content)[:8]) for one in made}) == len(made) == 5 * 13
 
 
-def test_m14_two_servers_get_the_same_prompts_in_whichever_order_the_points_run(serve, sweep):
+def test_two_servers_get_the_same_prompts_in_whichever_order_the_points_run(serve, sweep):
     upwards, downwards = serve(), serve()
     sweep(upwards.url, "concurrency=[1,2]")
     sweep(downwards.url, "concurrency=2")
     sweep(downwards.url, "concurrency=1")
     assert len(upwards.prompts) == 12
-    assert set(upwards.prompts) == set(downwards.prompts[:8] + downwards.prompts[9:])  # less a second probe
+    assert set(upwards.prompts) == set(downwards.prompts[:8] + downwards.prompts[9:])  # less a test request
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -77,7 +77,7 @@ def test_m14_two_servers_get_the_same_prompts_in_whichever_order_the_points_run(
 def test_shared_prefixes_are_shared_for_their_length_and_no_further(vocabulary, form, request):
     vocabulary = request.getfixturevalue(vocabulary)
     load = replace(LOAD, shared_prefix_tokens=50, shared_prefixes=2, **FORMS[form])
-    ids = [vocabulary.ids(one.content) for one in Workload(load, 0, vocabulary.tokenizer).timed()]
+    ids = [vocabulary.ids(one.content) for one in RequestMaker(load, 0, vocabulary.tokenizer).timed()]
     assert 50 <= shared(*ids[0::2]) < 70
     assert shared(*ids[:2]) < 20
 

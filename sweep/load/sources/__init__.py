@@ -1,0 +1,1 @@
+"""Request sources decide what the load generator sends and when. They know nothing about sockets."""

@@ -1,0 +1,49 @@
+"""The source for requests that are all known in advance: a count, a request rate or a trace."""
+
+import os
+from math import inf
+from pathlib import Path
+from typing import IO
+
+from sweep.load.sources.base import ClientProcess, Request, RequestSource
+from sweep.load.sources.spool import Spool
+
+_OPEN_LOOP_IN_FLIGHT = 64
+
+
+class RequestList(RequestSource):
+    """Sends a spool's requests in order, leaving out those that are longer than `context`.
+
+    Requests with due times make an open loop. Those without make a closed loop, in which each is
+    sent as soon as fewer than `concurrency` are in flight.
+    """
+
+    def __init__(self, spool: Spool, concurrency: int | None, context: int | None = None) -> None:
+        self._spool, self._concurrency = spool, concurrency
+        self._requests = [request for request in spool.requests if request.fits(context)]
+
+    def start(self, process: ClientProcess) -> IO[bytes]:
+        if self._concurrency:
+            self.max_in_flight = process.part_of(self._concurrency)
+        self.expected_in_flight = min(self.max_in_flight, len(self._requests))
+        if self._spool.requests[0].due_s is not None:
+            self.expected_in_flight = min(self.expected_in_flight, _OPEN_LOOP_IN_FLIGHT)
+        self._tickets = process.tickets
+        self._ticket: int | None = None  # kept until its request is due
+        self._file = Path(self._spool.path).open("rb")  # noqa: SIM115 - the generator closes it
+        return self._file
+
+    def next_request(self, now_s: float) -> Request | float:
+        if self._ticket is None:
+            self._ticket = next(self._tickets)
+        if self._ticket >= len(self._requests):
+            return inf
+        request = self._requests[self._ticket]
+        if request.due_s is not None and request.due_s > now_s:
+            return request.due_s
+        self._ticket = None
+        return request
+
+    def body(self, request: Request) -> bytes:
+        start, end = self._spool.offsets[request.index : request.index + 2]
+        return os.pread(self._file.fileno(), end - start, start)
