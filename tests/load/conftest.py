@@ -80,7 +80,7 @@ def serve(words):
 def measure(words):
     """Measures one point, without the planner or the store. Its other arguments are those of Load."""
 
-    def run(server, isl=32, osl=8, stall_s=20, **given):
+    def run(server, isl=32, osl=8, stall_s=20, engine=None, **given):
         defaults = {"num_requests": 2, "concurrency": 1, "prompt_format": "ids"}
         load = values.Load((isl, isl), (osl, osl), **defaults | given)
         point = values.Point(
@@ -88,7 +88,7 @@ def measure(words):
         )
         assignment = Assignment(values.Work(point.server, (point,)), values.Timeouts(stall_s=stall_s))
         target = Target(server.url, "model")
-        with Bench(assignment, "model", None) as bench, closing(Control(target, None)) as control:
+        with Bench(assignment, "model", None) as bench, closing(Control(target, engine)) as control:
             bench.prepare(words.tokenizer)
             [measured] = bench.run(Subject(target, control, context=None))
         return measured.row, measured.requests and measured.requests.to_pylist()

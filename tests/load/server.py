@@ -27,7 +27,7 @@ class Call:
     def __init__(self, server, head, body, writer, reused):
         self.server, self.head, self.writer, self.reused = server, head, writer, reused
         self.path, self.request = head.split()[1], json.loads(body or "{}")
-        self.number = len(server.calls)  # the probe's is 0
+        self.number = len(server.calls)  # the test request's is 0
         self._streaming = False
 
     async def raw(self, data):
@@ -69,10 +69,10 @@ async def frozen(call):
 
 
 class Server:
-    """`script` answers every completion but the first, which is the probe."""
+    """`script` answers every completion but the first, which is the test request."""
 
-    def __init__(self, count, script=healthy, probe=healthy, tls=None, model=None, port=0):
-        self.count, self.script, self.probe = count, script, probe
+    def __init__(self, count, script=healthy, first=healthy, tls=None, model=None, port=0):
+        self.count, self.script, self.first = count, script, first
         self.models = (200, {"data": [{"id": "model", **(model or {})}]})
         self.calls, self.heads, self.in_flight, self.peak = [], [], 0, 0
         self._socket = socket.create_server(("127.0.0.1", port), backlog=2048)
@@ -84,7 +84,7 @@ class Server:
 
     @property
     def prompts(self):
-        """In order of arrival, without the probe's."""
+        """In order of arrival, without the test request's."""
         return [call.request.get("prompt") or call.request["messages"] for call in self.calls[1:]]
 
     def die(self):
@@ -126,6 +126,6 @@ class Server:
         self.in_flight += 1
         self.peak = max(self.peak, self.in_flight)
         try:
-            return await (self.script if call.number else self.probe)(call)
+            return await (self.script if call.number else self.first)(call)
         finally:
             self.in_flight -= 1

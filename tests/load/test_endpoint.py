@@ -137,11 +137,11 @@ def test_an_untrusted_certificate_is_refused(tls, serve, sweep):
     assert "CERTIFICATE_VERIFY_FAILED" in run.output
 
 
-def test_a_refused_probe_is_tried_again_by_the_same_command(serve, sweep):
+def test_a_refused_test_request_is_tried_again_by_the_same_command(serve, sweep):
     async def script(call):
         await call.reply(401, {"error": "wrong key"})
 
-    server = serve(script, probe=script)
+    server = serve(script, first=script)
     assert [row["status"] for row in sweep(server.url).points] == ["probe_failed"]
     server.stop()
     assert sweep(serve(port=server.port).url).status == 0

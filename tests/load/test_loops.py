@@ -1,4 +1,4 @@
-"""What the server sees of closed and open loops, and what is worked out from them: cases M9 to M11."""
+"""What the server sees of closed and open loops, and the metrics that are computed from them."""
 
 import asyncio
 import ctypes
@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 import pytest
 
+from sweep.load import builtin, generator
 from sweep.load.connection import Connection
 from tests.load.server import healthy
 
@@ -30,7 +31,7 @@ def in_waves(size):
 
 
 @pytest.mark.parametrize(("concurrency", "processes"), [(128, 1), (1024, 1), (127, 2)])
-def test_m9_the_server_sees_exactly_the_concurrency(concurrency, processes, serve, measure):
+def test_the_server_sees_exactly_the_concurrency(concurrency, processes, serve, measure):
     server, count = serve(in_waves(concurrency)), 2 * concurrency
     row, records = measure(
         server, osl=1, concurrency=concurrency, num_requests=count, client_processes=processes
@@ -41,7 +42,7 @@ def test_m9_the_server_sees_exactly_the_concurrency(concurrency, processes, serv
     assert row["p99_ttft_ms"] == pytest.approx(np.percentile([record["ttft_ms"] for record in records], 99))
 
 
-def test_m10_a_low_soft_limit_on_files_is_raised(serve, measure):
+def test_a_low_soft_limit_on_files_is_raised(serve, measure):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     server = serve(in_waves(512))
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
@@ -52,7 +53,7 @@ def test_m10_a_low_soft_limit_on_files_is_raised(serve, measure):
     assert row["completed"] == 512
 
 
-def test_m10_a_low_hard_limit_is_refused_before_anything_is_sent(serve, command):
+def test_a_low_hard_limit_is_refused_before_anything_is_sent(serve, command):
     server = serve()
     limited = ["bash", "-c", 'ulimit -n 256; exec "$@"', "-", sys.executable, "-m", "sweep"]
     done = subprocess.run([*limited, *command(server.url, "concurrency=512")], capture_output=True, text=True)
@@ -60,7 +61,7 @@ def test_m10_a_low_hard_limit_is_refused_before_anything_is_sent(serve, command)
     assert "hard limit (ulimit -Hn) of 256" in done.stderr
 
 
-def test_m11_a_client_that_is_held_up_says_so(serve, measure):
+def test_a_client_that_is_held_up_says_so(serve, measure):
     async def script(call):
         ctypes.PyDLL(None).usleep(150_000)  # keeps the interpreter's lock, and so stops the client too
         await healthy(call)
@@ -71,10 +72,21 @@ def test_m11_a_client_that_is_held_up_says_so(serve, measure):
     assert any("could not keep up" in warning for warning in row["warnings"])
 
 
-def test_m11_a_client_with_little_to_do_says_that_too(serve, measure):
+def test_a_client_with_little_to_do_reports_little_cpu(serve, measure):
     row, _ = measure(serve(partial(healthy, first_s=0.1)))
     assert 0 < row["client_cpu"] < 0.5
     assert row["client_saturated"] == (row["client_lag_p99_ms"] >= 20)
+
+
+@pytest.mark.parametrize(("cpu", "saturated"), [(0.88, False), (0.92, True)])
+def test_a_client_that_uses_nine_tenths_of_a_core_says_so(cpu, saturated, serve, measure, monkeypatch):
+    """A busy machine gives no process that much of a core, so the test sets the CPU clock's rate."""
+    monkeypatch.setattr(generator, "thread_time", lambda: cpu * time.monotonic())
+    monkeypatch.setattr(builtin, "_SATURATED_LAG_MS", float("inf"))  # so that only the CPU can be the cause
+    row, _ = measure(serve(partial(healthy, first_s=0.15)))
+    assert row["client_cpu"] == pytest.approx(cpu, abs=0.02)
+    assert row["client_saturated"] == saturated
+    assert any("could not keep up" in warning for warning in row["warnings"]) == saturated
 
 
 def test_a_read_is_dated_by_its_arrival_however_late_it_is_made(serve):
@@ -125,13 +137,13 @@ def test_an_open_loop_counts_latency_from_the_scheduled_time(serve, measure):
     assert records[3]["ttft_ms"] >= records[3]["send_delay_ms"] + 100
 
 
-def test_a_helper_process_that_dies_fails_the_point(serve, measure):
+def test_a_client_process_that_dies_fails_the_point(serve, measure):
     before = set(psutil.Process().children())
 
     async def script(call):
-        for helper in set(psutil.Process().children()) - before if call.number == 1 else ():
-            if "spawn_main" in " ".join(helper.cmdline()):
-                helper.kill()
+        for child in set(psutil.Process().children()) - before if call.number == 1 else ():
+            if "spawn_main" in " ".join(child.cmdline()):
+                child.kill()
         await healthy(call, first_s=0.1)
 
     row, _ = measure(serve(script), concurrency=2, client_processes=2)

@@ -13,7 +13,7 @@ WHOLE_RANGE = Search((), 1, 1024)
 
 
 def search(meets):
-    """The highest concurrency that passed, and how many probes that took."""
+    """The highest concurrency that passed, and how many steps that took."""
     passed = {}
     while level := next_probe(WHOLE_RANGE, passed):
         assert level not in passed
@@ -23,9 +23,9 @@ def search(meets):
 
 def test_every_limit_is_found_within_two_percent():
     for limit in range(1025):
-        found, probes = search(lambda level, limit=limit: level <= limit)
+        found, steps = search(lambda level, limit=limit: level <= limit)
         assert limit / 1.02 <= found <= limit
-        assert probes <= 12
+        assert steps <= 12
 
 
 @pytest.mark.parametrize(("noise", "fewest_hits"), [(0.02, 0.99), (0.03, 0.95)])
@@ -34,8 +34,8 @@ def test_with_noise_the_limit_is_found_within_five_percent(noise, fewest_hits):
     generator, hits = random.Random(0), []
     for _ in range(2000):
         limit = math.exp(generator.uniform(0, math.log(1024)))
-        found, probes = search(lambda level, limit=limit: level * generator.gauss(1, noise) <= limit)
-        assert probes <= 12
+        found, steps = search(lambda level, limit=limit: level * generator.gauss(1, noise) <= limit)
+        assert steps <= 12
         hits.append(abs(found - int(limit)) <= max(0.05 * limit, 1))
     assert sum(hits) / len(hits) >= fewest_hits
 
@@ -53,13 +53,13 @@ def within_limit(run):
 
 
 def test_a_search_finds_the_servers_knee_and_resumes_where_the_server_was_lost(serve, sweep):
-    async def dies_at_the_third_probe(call):
+    async def dies_at_the_third_step(call):
         if call.number <= 32 + 6:
             return await slow_above_23(call)
         call.server.die()
         return await frozen(call)
 
-    dying = serve(dies_at_the_third_probe)
+    dying = serve(dies_at_the_third_step)
     first = sweep(dying.url, *SEARCH)
     assert (first.status, within_limit(first)) == (1, {32: False, 6: True})
     dying.stop()
