@@ -1,14 +1,17 @@
 """Measures the load generator beside vLLM's two, against a server whose timing is known.
 
     python -m tests.benchmarks.load_generator [--vllm-rs PATH] [--vllm PATH] [--only CASE]
+    python -m tests.benchmarks.load_generator --baseline CHECKOUT
 
-Needs two idle cores, cc and taskset. Exits 1 if a target is missed, or cannot be checked for want of vllm-rs.
+The second form compares this checkout with another, such as the last release, and not with vLLM's clients.
+It needs two idle cores, cc and taskset. It exits 1 if a target is missed, or if vllm-rs is needed and absent.
 """
 
 import argparse
 import shutil
 import sys
 from functools import partial
+from pathlib import Path
 from statistics import median
 
 from tests.benchmarks.metronome import TOKENIZER, Targets, metronome, tokenizer_folder
@@ -35,6 +38,8 @@ def clients(server, options, streams, input_tokens):
         f"--random-output-len={OUTPUT_TOKENS} --num-prompts={requests} --num-warmups={streams} --disable-tqdm"
     ).split()
     found = {"sweep": partial(server.sweep, options.tokenizer, *overrides)}
+    if options.baseline:
+        return found | {"baseline": partial(found["sweep"], checkout=options.baseline)}
     peers = {
         "vllm-rs": (options.vllm_rs, ["--prompt-token-ids", "--no-steady-state"]),
         "vllm": (options.vllm, []),
@@ -47,7 +52,7 @@ def clients(server, options, streams, input_tokens):
     return found
 
 
-def figures_of(run, streams):
+def metrics_of(run, streams):
     """Errors are against what the server really did, so its own lateness is charged to no client."""
     reported, truth = run.reported, run.truth
     if reported["total_output_tokens"] != REQUESTS_A_STREAM * streams * OUTPUT_TOKENS:
@@ -69,7 +74,7 @@ def accuracy(options, targets, streams, input_tokens, judge_cpu):
         runs = {name: [] for name in commands}
         for _ in range(options.runs):  # in turn, so that a machine's slow spell falls on all alike
             for name, command in commands.items():
-                runs[name].append(figures_of(command(), streams))
+                runs[name].append(metrics_of(command(), streams))
     print("| Client |", " | ".join(COLUMNS.values()), "|\n" + "|---" * (len(COLUMNS) + 1) + "|")
     medians = {}
     for name, own in runs.items():
@@ -80,13 +85,34 @@ def accuracy(options, targets, streams, input_tokens, judge_cpu):
         )
         print(f"| {name} |", " | ".join(cells), "|")
     print()
-    ours, peer = medians["sweep"], medians.get("vllm-rs")
+    if options.baseline:
+        check_against_baseline(targets, medians["sweep"], medians["baseline"])
+    else:
+        check_against_vllm(targets, medians["sweep"], medians.get("vllm-rs"), judge_cpu)
+
+
+def check_against_baseline(targets, ours, baseline):
+    """The margins allow for noise between runs. The errors are near zero, so theirs are absolute."""
+    limits = {
+        "ttft_error": baseline["ttft_error"] + 1,
+        "tpot_error": baseline["tpot_error"] + 0.05,
+        "cpu": baseline["cpu"] * 1.05,
+        "memory": baseline["memory"] * 1.05,
+    }
+    for key, limit in limits.items():
+        both = f"{ours[key]:.4g} against the baseline's {baseline[key]:.4g}"
+        targets.check(f"{COLUMNS[key]}: {both}; at most {limit:.4g}", ours[key] <= limit)
+    ratio = ours["share"] / baseline["share"]
+    targets.check(f"throughput is {ratio:.4f} of the baseline's; at least 0.995", ratio >= 0.995)
+
+
+def check_against_vllm(targets, ours, peer, judge_cpu):
     targets.check(f"TPOT is {ours['tpot_error']:.3f}% out; at most 0.5%", ours["tpot_error"] <= 0.5)
     targets.check(f"throughput is {ours['share']:.4f} of the ceiling; at least 0.995", ours["share"] >= 0.995)
-    for key, most in {"ttft_error": 0.5, **({"cpu": 1} if judge_cpu else {})}.items():
+    for key, limit in {"ttft_error": 0.5, **({"cpu": 1} if judge_cpu else {})}.items():
         if peer:
             ratio = ours[key] / peer[key]
-            targets.check(f"{COLUMNS[key]}: {ratio:.3f} of vllm-rs's; at most {most}", ratio <= most)
+            targets.check(f"{COLUMNS[key]}: {ratio:.3f} of vllm-rs's; at most {limit}", ratio <= limit)
         else:
             targets.check(f"{COLUMNS[key]}: cannot be compared without vllm-rs", False)
 
@@ -121,15 +147,23 @@ CASES = {
 }
 
 
+def checkout(name):
+    """In a folder with no package of its own, the installed one would be compared with itself."""
+    if not Path(name, "sweep/__main__.py").exists():
+        raise argparse.ArgumentTypeError(f"{name} is not a checkout: it has no sweep/__main__.py.")
+    return Path(name)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--vllm-rs", default="vllm-rs", metavar="PATH", help="in vLLM's wheel: vllm/vllm-rs")
     parser.add_argument("--vllm", default="vllm", metavar="PATH")
+    parser.add_argument("--baseline", type=checkout, metavar="CHECKOUT")
     parser.add_argument("--tokenizer", default=TOKENIZER, type=tokenizer_folder, metavar="NAME_OR_DIR")
     parser.add_argument("--runs", default=3, type=int)
     parser.add_argument("--only", choices=CASES, action="append")
     options, targets = parser.parse_args(), Targets()
-    for name in options.only or CASES:
+    for name in options.only or (("streams", "long") if options.baseline else CASES):
         CASES[name](options, targets)
     return int(targets.missed > 0)
 

@@ -16,7 +16,8 @@ import pyarrow.parquet as pq
 
 from sweep.serve.staging import stage_tokenizer
 
-SOURCE = Path(__file__).parents[1] / "data/metronome.c"
+ROOT = Path(__file__).parents[2]
+SOURCE = ROOT / "tests/data/metronome.c"
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SERVER_CORE, CLIENT_CORE = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
 
@@ -40,10 +41,11 @@ class Metronome:
         """What it served since it was last asked."""
         return httpx.get(f"{self.url}/truth", trust_env=False, verify=False).json()
 
-    def sweep(self, tokenizer, *overrides):
+    def sweep(self, tokenizer, *overrides, checkout=ROOT):
+        """Runs the code in `checkout`. Python finds it there before any installed copy."""
         results = Path(tempfile.mkdtemp(dir=self._folder))
         where = [f"url={self.url}", f"tokenizer={tokenizer}", f"results_dir={results}"]
-        cost = self._run([sys.executable, "-m", "sweep", "+exp=endpoint", *where, *overrides])
+        cost = self._run([sys.executable, "-m", "sweep", "+exp=endpoint", *where, *overrides], checkout)
         [row] = pq.ParquetFile(results / "points.parquet").read().to_pylist()
         return Run(row | {"results_dir": results}, self.truth(), *cost)
 
@@ -55,10 +57,11 @@ class Metronome:
         cost = self._run([program, "bench", "serve", *where, *saving, *flags])
         return Run(json.loads(result.read_text()), self.truth(), *cost)
 
-    def _run(self, argv):
+    def _run(self, argv, folder=None):
         with tempfile.TemporaryFile("w+") as log:
             began = time.monotonic()
-            child = subprocess.Popen(["taskset", "-c", str(CLIENT_CORE), *argv], stdout=log, stderr=log)
+            pinned = ["taskset", "-c", str(CLIENT_CORE), *argv]
+            child = subprocess.Popen(pinned, cwd=folder, stdout=log, stderr=log)
             _, child.returncode, used = os.wait4(child.pid, 0)
             if child.returncode:
                 log.seek(0)

@@ -23,7 +23,9 @@ def main():
     options, targets = parser.parse_args(), Targets()
     lines = [json.loads(line) for line in options.trace.read_text("utf-8-sig").splitlines() if line.strip()]
     with metronome(50, 10) as server:
-        run = server.sweep(options.tokenizer, "workload=trace", f"load.file={options.trace}", "load.speed=10")
+        run = server.sweep(
+            options.tokenizer, "workload=trace", f"load.file={options.trace.absolute()}", "load.speed=10"
+        )
         delays = pq.read_table(run.reported["results_dir"] / "requests")["send_delay_ms"].to_numpy()
     in_the_trace = {
         "completed": len(lines),
