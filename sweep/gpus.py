@@ -1,7 +1,7 @@
-"""This machine's NVIDIA GPUs, through NVML."""
+"""This node's NVIDIA GPUs, through NVML."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -27,9 +27,9 @@ def has_nvml() -> bool:
 
 
 def ask(function: str, *args: object) -> Any:
-    """An NVML reading, or None where this card or driver does not give it."""
+    """An NVML reading, or None where this GPU, driver or version of pynvml does not give it."""
     try:
-        return getattr(pynvml, function)(*args) if has_nvml() else None
+        return getattr(pynvml, function)(*args) if has_nvml() and hasattr(pynvml, function) else None
     except pynvml.NVMLError:
         return None
 
@@ -52,8 +52,17 @@ def visible_gpus(environ: Mapping[str, str] = os.environ) -> list[Gpu]:
     return [_describe(gpu_id, handle) for gpu_id in ids if gpu_id and (handle := handle_of(gpu_id))]
 
 
+def count_numa_nodes(gpu_ids: Sequence[str]) -> int:
+    """How many NUMA nodes these GPUs are attached to. It is 0 where NVML cannot say."""
+    return len({_near_cpus(handle) for gpu_id in gpu_ids if (handle := handle_of(gpu_id))} - {()})
+
+
 def _describe(gpu_id: str, handle: Any) -> Gpu:
     memory = ask("nvmlDeviceGetMemoryInfo", handle)
+    memory_gb = memory.total / 1e9 if memory else 0
+    return Gpu(gpu_id, ask("nvmlDeviceGetName", handle), memory_gb, _near_cpus(handle))
+
+
+def _near_cpus(handle: Any) -> tuple[int, ...]:
     masks = ask("nvmlDeviceGetCpuAffinity", handle, (os.cpu_count() or 1) // 64 + 1) or ()
-    near = tuple(64 * word + bit for word, mask in enumerate(masks) for bit in range(64) if mask >> bit & 1)
-    return Gpu(gpu_id, ask("nvmlDeviceGetName", handle), memory.total / 1e9 if memory else 0, near)
+    return tuple(64 * word + bit for word, mask in enumerate(masks) for bit in range(64) if mask >> bit & 1)

@@ -3,12 +3,31 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 Flags = Mapping[str, Any]
 Fetch = Callable[[str], Any]  # a path on the server -> its JSON, or None
+# The names of the incompatible changes that an installed version of an engine has. Plans are
+# written for a version with none, and `Engine.translate` rewrites their flags at launch.
+Dialect = frozenset[str]
+
+# Libraries that both engines compile kernels with: each one's variable, and its subfolder.
+_COMPILE_CACHES = {
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TORCH_EXTENSIONS_DIR": "torch_extensions",
+    "TRITON_CACHE_DIR": "triton",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+    "DG_JIT_CACHE_DIR": "deep_gemm",
+    "TILELANG_CACHE_DIR": "tilelang",
+    "TVM_FFI_CACHE_DIR": "tvm_ffi",
+    "CUTE_DSL_CACHE_DIR": "cute_dsl",
+    "HUMMING_CACHE_DIR": "humming",
+    "MINFER_FMHA_CACHE_DIR": "minimax/fmha",  # MiniMax's sparse attention for Blackwell
+    "MM_SPARSE_ATTN_AOT_CACHE": "minimax/sparse_attention",
+    "CUDA_CACHE_PATH": "cuda",
+}
 
 
 @dataclass(frozen=True)
@@ -49,6 +68,10 @@ class Engine(ABC):
     cache_reset_path: ClassVar[str]
     cache_reset_env: ClassVar[Mapping[str, str]] = {}
     counters: ClassVar[Mapping[str, str]]  # our name -> its name in /metrics
+    compile_caches: ClassVar[Mapping[str, str]]  # the engine's own cache variables -> their subfolders
+    # The two programs below are Python source, which runs inside the engine's runtime.
+    parser_program: ClassVar[str]  # defines `parse(words)` for the words that follow `command`
+    dialect_program: ClassVar[str | None] = None  # defines `answer`, the list of the dialect's changes
 
     def canonical(self, name: str, value: Any) -> tuple[str, Any]:
         """One spelling for each flag, so that a later setting replaces an earlier one."""
@@ -61,6 +84,33 @@ class Engine(ABC):
             return [f"--{name}"] if value else []
         return [f"--{name}", *map(as_word, value if isinstance(value, list) else [value])]
 
+    def flag_words(self, flags: Flags) -> list[str]:
+        return [word for name, value in flags.items() for word in self.words(name, value)]
+
+    def read_argv(self, argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+        """Splits a planned command into the words before its flags, and its flags."""
+        start = next((at for at in range(len(self.command), len(argv)) if argv[at][:2] == "--"), len(argv))
+        values: dict[str, list[str]] = {}
+        for word in argv[start:]:
+            if word.startswith("--"):
+                latest = values.setdefault(word[2:], [])
+            else:
+                latest.append(word)
+        return list(argv[:start]), {name: words or True for name, words in values.items()}
+
+    def translate(self, flags: Flags, dialect: Dialect) -> Flags:
+        """The flags that have the same effect in a version of the engine that speaks `dialect`."""
+        return flags
+
+    def translate_argv(self, argv: Sequence[str], dialect: Dialect) -> tuple[str, ...]:
+        head, flags = self.read_argv(argv)
+        translated = self.translate(flags, dialect)
+        return tuple(argv) if translated == flags else (*head, *self.flag_words(translated))
+
+    def compile_cache_env(self, folder: str) -> dict[str, str]:
+        """The variables that keep all of the engine's compiled kernels under `folder`."""
+        return {name: f"{folder}/{part}" for name, part in {**_COMPILE_CACHES, **self.compile_caches}.items()}
+
     def context(self, flags: Flags) -> int | None:
         """Both engines read `8k` as 8,000 and `8K` as 8,192."""
         size = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", str(flags.get(self.context_flag)))
@@ -70,6 +120,17 @@ class Engine(ABC):
     @abstractmethod
     def layout_flags(self, layout: Layout) -> Flags:
         """Raises ValueError for a layout that the engine does not have."""
+
+    @abstractmethod
+    def client_command(self, dialect: Dialect) -> tuple[str, ...]:
+        """Starts the engine's own load generator."""
+
+    @abstractmethod
+    def binds_cpus_itself(self, flags: Flags, env: Mapping[str, str], numa_nodes: int) -> bool:
+        """Whether the server must start unpinned, because the engine chooses its workers' CPUs.
+
+        `numa_nodes` is the number of NUMA nodes that the server's GPUs are attached to.
+        """
 
     @abstractmethod
     def has_prefix_cache(self, flags: Flags) -> bool: ...

@@ -3,7 +3,45 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from sweep.engines.base import Engine, Fetch, Flags, Layout, Rendezvous, Speculation, describe_difference
+from sweep.engines.base import (
+    Dialect,
+    Engine,
+    Fetch,
+    Flags,
+    Layout,
+    Rendezvous,
+    Speculation,
+    describe_difference,
+)
+
+# SGLang 1.0 made both of these changes.
+ATTN_DP_SIZE = "attn-dp-size"  # `--attn-dp-size N` replaces `--enable-dp-attention --dp-size N`
+MOVED_CLIENT = "moved-client"  # `sglang.benchmark.serving` replaces `sglang.bench_serving`
+
+# It reads SGLang's files, because importing SGLang takes many seconds and a nightly build calls
+# itself 0.0.0.dev. The version number decides only when the files declare neither setting.
+_DIALECT = f"""
+import importlib.metadata, importlib.util, pathlib, re
+root = pathlib.Path(importlib.util.find_spec("sglang").submodule_search_locations[0])
+files = [*root.glob("srt/server_args.py"), *root.glob("srt/arg_groups/fields/*.py")]
+source = "".join(file.read_text("utf-8") for file in files)
+settings = set(re.findall(r"^    (enable_dp_attention|attn_dp_size): ", source, re.MULTILINE))
+if settings:
+    is_new = "enable_dp_attention" not in settings
+else:
+    is_new = not importlib.metadata.version("sglang").startswith("0.")
+answer = [{ATTN_DP_SIZE!r}] if is_new else []
+if not (root / "bench_serving.py").exists():
+    answer.append({MOVED_CLIENT!r})
+"""
+_PARSER = """
+import argparse
+from sglang.srt.server_args import ServerArgs
+parser = argparse.ArgumentParser()
+ServerArgs.add_cli_args(parser)
+def parse(words):
+    parser.parse_args(["--model-path", *words])
+"""
 
 
 class Sglang(Engine):
@@ -34,6 +72,34 @@ class Sglang(Engine):
         "preemptions": "sglang:num_retracted_requests_total",
         "drafts": "sglang:spec_verify_calls_total",
     }
+    compile_caches: ClassVar = {
+        "SGLANG_CACHE_DIR": "sglang",
+        "SGLANG_JIT_CACHE_DIR": "sglang/jit",
+        "SGLANG_DG_CACHE_DIR": "deep_gemm",  # SGLang overwrites DeepGEMM's own variable with this one
+    }
+    parser_program = _PARSER
+    dialect_program = _DIALECT
+
+    def translate(self, flags: Flags, dialect: Dialect) -> Flags:
+        if ATTN_DP_SIZE not in dialect or not flags.get("enable-dp-attention"):
+            return flags
+        return {
+            "attn-dp-size" if name == "dp-size" else name: value
+            for name, value in flags.items()
+            if name != "enable-dp-attention"
+        }
+
+    def client_command(self, dialect: Dialect) -> tuple[str, ...]:
+        module = "sglang.benchmark.serving" if MOVED_CLIENT in dialect else "sglang.bench_serving"
+        return ("python3", "-m", module)
+
+    def binds_cpus_itself(self, flags: Flags, env: Mapping[str, str], numa_nodes: int) -> bool:
+        """SGLang's automatic NUMA binding stays within the CPUs that it is given, so it can be pinned.
+
+        The exceptions are the two settings that name CPUs or NUMA nodes of the whole node.
+        """
+        by_gpu_index = env.get("SGLANG_SET_CPU_AFFINITY", "").lower() in ("1", "true", "yes", "y", "on")
+        return by_gpu_index or flags.get("numa-node") is not None
 
     def layout_flags(self, layout: Layout) -> Flags:
         experts = {"ep-size": layout.ep} if layout.ep > 1 else {}

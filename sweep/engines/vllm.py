@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from sweep.engines.base import (
+    Dialect,
     Engine,
     Fetch,
     Flags,
@@ -14,6 +15,19 @@ from sweep.engines.base import (
     as_mapping,
     describe_difference,
 )
+
+_PARSER = """
+from vllm import platforms
+if platforms.current_platform.is_unspecified():  # without a GPU, the parser cannot work out its defaults
+    from vllm.platforms.cpu import CpuPlatform
+    platforms.current_platform = CpuPlatform()
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+parser = FlexibleArgumentParser()
+ServeSubcommand().subparser_init(parser.add_subparsers())
+def parse(words):
+    parser.parse_args(["serve", *words])
+"""
 
 
 class Vllm(Engine):
@@ -39,6 +53,8 @@ class Vllm(Engine):
         "drafts": "vllm:spec_decode_num_drafts_total",
         "accepted_tokens": "vllm:spec_decode_num_accepted_tokens_total",
     }
+    compile_caches: ClassVar = {"VLLM_CACHE_ROOT": "vllm"}
+    parser_program = _PARSER
 
     def canonical(self, name: str, value: Any) -> tuple[str, Any]:
         name, value = super().canonical(name, value)
@@ -60,6 +76,19 @@ class Vllm(Engine):
         if layout.dp_attention:
             sizes = {"tensor-parallel-size": 1, "data-parallel-size": layout.tp}
         return sizes | ({"enable-expert-parallel": True} if layout.ep > 1 else {})
+
+    def client_command(self, dialect: Dialect) -> tuple[str, ...]:
+        return ("vllm", "bench", "serve")
+
+    def binds_cpus_itself(self, flags: Flags, env: Mapping[str, str], numa_nodes: int) -> bool:
+        """vLLM binds each worker to its GPU's NUMA node, but only if it starts with every CPU.
+
+        When it is pinned, it skips the automatic binding, and `--numa-bind` fails. On one NUMA
+        node our own pinning has the same effect, and it also keeps neighbouring servers apart.
+        """
+        if flags.get("numa-bind") is False:
+            return False
+        return numa_nodes > 1 or any(name.startswith("numa-bind") for name in flags)
 
     def has_prefix_cache(self, flags: Flags) -> bool:
         return flags.get("enable-prefix-caching") is not False

@@ -1,4 +1,4 @@
-"""Drives `vllm bench serve` or `sglang.bench_serving` in place of the built-in load generator."""
+"""Drives `vllm bench serve` or SGLang's serving benchmark in place of the built-in load generator."""
 
 import json
 import tempfile
@@ -13,6 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from sweep.engines import get_engine
+from sweep.engines.base import Dialect
 from sweep.errors import Failure
 from sweep.load.builtin import Measurement
 from sweep.load.summary import throughputs
@@ -31,11 +32,20 @@ _SLOWEST_TOKEN_S = 0.5
 
 
 def client_program(loadgen: str) -> tuple[str, ...]:
-    return ("vllm", "bench", "serve") if loadgen == "vllm" else ("python3", "-m", "sglang.bench_serving")
+    """Enough of the client's command to find the engine that it belongs to."""
+    return get_engine(loadgen).client_command(Dialect())
 
 
 class EngineClient:
-    def __init__(self, point: Point, tokenizer: Tokenizer, run: RunInRuntime, stall_s: float) -> None:
+    def __init__(
+        self,
+        point: Point,
+        tokenizer: Tokenizer,
+        run: RunInRuntime,
+        stall_s: float,
+        dialect: Dialect = frozenset(),
+    ) -> None:
+        self._dialect = dialect
         self._point, self._tokenizer, self._run, self._stall_s = point, tokenizer, run, stall_s
 
     def close(self) -> None:
@@ -90,8 +100,8 @@ class EngineClient:
         }
         flags |= (_vllm_flags if load.loadgen == "vllm" else _sglang_flags)(load, inputs, load.output_tokens)
         engine = get_engine(load.loadgen)
-        words = (engine.words(name, value) for name, value in flags.items() if value is not None)
-        return [*client_program(load.loadgen), *(word for flag in words for word in flag)]
+        given = {name: value for name, value in flags.items() if value is not None}
+        return [*engine.client_command(self._dialect), *engine.flag_words(given)]
 
 
 def _vllm_flags(load: Load, inputs: Bounds, outputs: Bounds) -> dict[str, Any]:

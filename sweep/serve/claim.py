@@ -5,17 +5,19 @@ import time
 from contextlib import ExitStack
 
 from sweep.errors import Failure
-from sweep.gpus import ask, handle_of, uuid_of
+from sweep.gpus import uuid_of
+from sweep.serve.gpu_occupants import find_occupant
 from sweep.serve.node import Slot
 
 # Above Ray's workers and below the engines' default meeting points. SGLang derives ports up to port + 247.
 _PORTS = range(20_000, 29_400, 256)
-# A desktop or a driver holds a little; NVML lists no processes of other containers.
-_IDLE_MEMORY = 0.15
 
 
 class Claim(ExitStack):
-    """Locks are abstract sockets: they leave no file, and last as long as any process holds them."""
+    """Holds the locks on a slot's GPUs and ports, or raises Failure if they stay busy for `wait_s`.
+
+    Each lock is an abstract socket, which leaves no file and lasts as long as any process holds it.
+    """
 
     def __init__(self, slot: Slot, wait_s: float) -> None:
         super().__init__()
@@ -34,7 +36,7 @@ class Claim(ExitStack):
                 _pause(
                     deadline, f"After {wait_s:g} s, another sweep's server still holds {name} on {slot.node}."
                 )
-        while not slot.virtual and (occupant := _occupant(slot)):
+        while not slot.virtual and (occupant := find_occupant(slot.gpu_ids)):
             _pause(deadline, f"After {wait_s:g} s, on {slot.node}, {occupant}. It was left running.")
 
     def _free_ports(self) -> int:
@@ -60,7 +62,7 @@ def wait_until_released(slot: Slot, wait_s: float) -> bool:
 
 
 def _lock_names(slot: Slot) -> list[str]:
-    """Real GPUs are locked against every sweep on the machine; the rest only within a cluster."""
+    """Real GPUs are locked against every sweep on the node, and others only within one cluster."""
     if slot.gpu_ids and not slot.virtual:
         return [f"GPU {uuid_of(gpu_id)}" for gpu_id in slot.gpu_ids]
     return [f"{slot.node_id[-40:]} {gpu_id}" for gpu_id in slot.gpu_ids or ["CPU"]]
@@ -77,25 +79,13 @@ def _bind(name: str) -> socket.socket | None:
 
 
 def _is_free(port: int) -> bool:
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    with socket.socket() as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            probe.bind(("127.0.0.1", port))
+            listener.bind(("127.0.0.1", port))
         except OSError:
             return False
     return True
-
-
-def _occupant(slot: Slot) -> str | None:
-    for gpu_id in slot.gpu_ids:
-        if (handle := handle_of(gpu_id)) is None:
-            continue
-        if processes := ask("nvmlDeviceGetComputeRunningProcesses", handle):
-            return f"GPU {gpu_id} is still used by process {processes[0].pid}"
-        memory = ask("nvmlDeviceGetMemoryInfo", handle)
-        if memory and memory.used > max(_IDLE_MEMORY * memory.total, 2e9):
-            return f"GPU {gpu_id} still has {memory.used / 1e9:.0f} GB in use"
-    return None
 
 
 def _pause(deadline: float, complaint: str) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from sweep.engines.sglang import MOVED_CLIENT
 from sweep.errors import Failure
 from sweep.load.engine_clients import EngineClient
 from sweep.load.target import Target
@@ -32,10 +33,10 @@ RESULT = {
 
 @pytest.fixture
 def client(words):
-    def make(loadgen, inputs=(64, 64), outputs=(8, 8), run=None, **given):
+    def make(loadgen, inputs=(64, 64), outputs=(8, 8), run=None, dialect=frozenset(), **given):
         load = Load(inputs, outputs, num_requests=3, concurrency=2, loadgen=loadgen, **given)
         point = Point(Server("model", "words", gpus=2), load, "fixed", 64, 8, "row", "series", ("a",))
-        return EngineClient(point, words.tokenizer, run, stall_s=0.2)
+        return EngineClient(point, words.tokenizer, run, stall_s=0.2, dialect=dialect)
 
     return make
 
@@ -77,6 +78,12 @@ def test_the_templates_tokens_count_towards_the_input(loadgen, client, words):
 def test_a_rate_its_spacing_and_goodput_reach_vllm(client):
     line = " ".join(client("vllm", request_rate=5, arrival="even", goodput=(("ttft_ms", 200),)).argv(TARGET))
     assert all(part in line for part in ("--request-rate 5", "--burstiness inf", "--goodput ttft:200"))
+
+
+def test_sglangs_client_is_run_from_where_the_installed_version_keeps_it(client):
+    old, new = client("sglang").argv(TARGET), client("sglang", dialect={MOVED_CLIENT}).argv(TARGET)
+    assert (old.pop(2), new.pop(2)) == ("sglang.bench_serving", "sglang.benchmark.serving")
+    assert old == new
 
 
 def saving(result):

@@ -1,0 +1,141 @@
+"""Asks an installed engine which flags it takes. This needs no GPU and no model."""
+
+import json
+import re
+import tempfile
+import uuid
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from sweep.engines import get_engine
+from sweep.engines.base import Dialect, Rendezvous
+from sweep.errors import Failure
+from sweep.plan.labels import server_label
+from sweep.plan.values import Server
+from sweep.serve.findings import Finding, Problem, Unchecked
+from sweep.serve.process import Process
+from sweep.serve.runtimes.base import Installed, Launch
+from sweep.words import counted
+
+_MAX_WAIT_S = 300  # importing an engine from a cold network disk takes minutes
+_MAX_NAMED_SERVERS = 3
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "VLLM_NO_USAGE_STATS": "1"}
+
+# Files carry the question and the answer, because engines log to their output as they are imported.
+_FRAME = """
+import json, pathlib, sys
+folder = pathlib.Path(sys.argv[1])
+del sys.argv[1:]
+question = json.loads((folder / "question.json").read_text())
+{program}
+(folder / "answer.json").write_text(json.dumps(answer))
+"""
+# It follows an engine's `parser_program`, and answers each command with its refusal or with None.
+_PARSE_EACH = """
+import contextlib, io
+def refusal(words):
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        try:
+            parse(words)
+        except SystemExit:
+            return said.getvalue().rpartition(": error: ")[2].strip() or "It exited without a message."
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+answer = [refusal(words) for words in question]
+"""
+
+
+def learn_dialect(server: Server, installed: Installed, environ: Mapping[str, str]) -> Dialect:
+    """Which incompatible changes the installed engine has. The engine is not imported.
+
+    Where the runtime cannot say, as in an image without Python, commands are launched as planned.
+    """
+    program = get_engine(str(server.engine)).dialect_program
+    if program is None or server.simulated:
+        return Dialect()
+    try:
+        return Dialect(_ask(program, None, server, installed, environ))
+    except Failure:
+        return Dialect()
+
+
+def parser_findings(
+    servers: Iterable[Server], installed: Installed, environ: Mapping[str, str]
+) -> Iterator[Finding]:
+    """Puts the commands of servers that share one runtime through their engine's own argument parser."""
+    by_engine: dict[str, list[Server]] = defaultdict(list)
+    custom: list[Server] = []
+    for server in servers:
+        if server.simulated or server.url:
+            continue
+        command = get_engine(str(server.engine)).command
+        (by_engine[str(server.engine)] if server.argv[: len(command)] == command else custom).append(server)
+    if custom:
+        yield Unchecked(f"The flags of {_names(custom)} were not checked, because server.command is set.")
+    for group in by_engine.values():
+        yield from _refusals(group, installed, environ)
+
+
+def _refusals(
+    servers: Sequence[Server], installed: Installed, environ: Mapping[str, str]
+) -> Iterator[Finding]:
+    engine = get_engine(str(servers[0].engine))
+    dialect = learn_dialect(servers[0], installed, environ)
+    users: dict[tuple[str, ...], list[Server]] = defaultdict(list)
+    for server in servers:
+        for argv in _rank_commands(server, dialect):
+            users[argv[len(engine.command) :]].append(server)
+    try:
+        refusals = _ask(engine.parser_program + _PARSE_EACH, list(users), servers[0], installed, environ)
+    except Failure as failure:
+        yield Unchecked(
+            f"The flags of {_names(servers)} were not checked, because {engine.name}'s argument parser "
+            f"could not be loaded here: {failure.message}"
+        )
+        return
+    refused: dict[str, list[Server]] = defaultdict(list)
+    for refusal, its_servers in zip(refusals, users.values(), strict=True):
+        if refusal:
+            refused[" ".join(refusal.split())] += its_servers
+    for refusal, its_servers in refused.items():
+        yield Problem(
+            f'{engine.name} refuses the command of {_names(its_servers)}. Its parser says: "{refusal}"',
+            f"Correct the flag in the recipe or in server.args, or use another version of {engine.name}.",
+        )
+
+
+def _rank_commands(server: Server, dialect: Dialect) -> Iterator[tuple[str, ...]]:
+    """The command of each of the server's nodes, with made-up addresses and with its secrets hidden."""
+    engine = get_engine(str(server.engine))
+    for rank in range(server.nodes):
+        flags = {"host": "127.0.0.1", "port": 8000}
+        if server.nodes > 1 and server.layout:
+            flags |= engine.rank_flags(server.layout, Rendezvous(rank, server.nodes, "127.0.0.1", 8001))
+        yield (*engine.translate_argv(server.shown_argv, dialect), *engine.flag_words(flags))
+
+
+def _names(servers: Iterable[Server]) -> str:
+    names = list(dict.fromkeys(server_label(server.columns() | {"repeat": 0}, False) for server in servers))
+    named, others = ", ".join(names[:_MAX_NAMED_SERVERS]), len(names) - _MAX_NAMED_SERVERS
+    return f"{named} and {counted(others, 'other server')}" if others > 0 else named
+
+
+def _ask(
+    program: str, question: Any, server: Server, installed: Installed, environ: Mapping[str, str]
+) -> Any:
+    """Runs Python source in the server's runtime. The source reads `question` and sets `answer`."""
+    is_python = server.argv and re.fullmatch(r"python[\d.]*", Path(server.argv[0]).name)
+    with tempfile.TemporaryDirectory(prefix="sweep-", ignore_cleanup_errors=True) as folder:
+        Path(folder, "question.json").write_text(json.dumps(question))
+        Path(folder, "ask.py").write_text(_FRAME.format(program=program))
+        argv = [server.argv[0] if is_python else "python3", f"{folder}/ask.py", folder]
+        name = f"sweep-ask-{uuid.uuid4().hex[:8]}"
+        launch = Launch(name, server.runtime, argv, server.env, _OFFLINE, scratch=folder)
+        with Process(installed.command(launch, environ), stop_s=2) as process:
+            if process.exit_status(wait_s=_MAX_WAIT_S) is None:
+                raise Failure("setup_failed", f"It gave no answer in {_MAX_WAIT_S} s.")
+            if not (answer := Path(folder, "answer.json")).exists():
+                raise Failure("setup_failed", process.cause())
+            return json.loads(answer.read_text())
