@@ -1,16 +1,34 @@
 """What every runtime offers."""
 
+import os
+import signal
+import subprocess
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock
 
 from sweep.errors import Failure
 from sweep.plan.values import Runtime
+from sweep.serve.findings import Problem
 from sweep.serve.process import Command, Process
+
+_MAX_SILENCE_S = 30
+_Result = TypeVar("_Result")
+
+
+class Unready(Failure):
+    """A runtime that cannot be made ready. A run stores it as a failure, and `check` lists it."""
+
+    def __init__(self, what: str, remedy: str) -> None:
+        super().__init__("setup_failed", f"{what} {remedy}")
+        self.problem = Problem(what, remedy)
+        self.args = (what, remedy)  # so that it can be pickled
 
 
 @dataclass(frozen=True)
@@ -46,22 +64,62 @@ class Installed(ABC):
         return None
 
 
-def run_to_end(argv: Sequence[str], environ: Mapping[str, str], doing: str) -> Generator[str, None, None]:
-    """Yields the command's lines as they come. It ends with us, however we end."""
+def run_to_end(
+    argv: Sequence[str], environ: Mapping[str, str], doing: str, *, reassure: bool = False
+) -> Generator[str, None, None]:
+    """Yields the command's lines as they come. It ends with us, however we end.
+
+    With `reassure`, a command that stays silent for a long time gets a line of ours.
+    """
+    began = last_line = time.monotonic()
     with Process(Command(argv, environ), stop_s=5) as process:
-        while (status := process.exit_status(wait_s=0.5)) is None:
-            yield from _new_lines(process)
-        process.stop()
-        yield from _new_lines(process)
+        status = None
+        while status is None:
+            if (status := process.exit_status(wait_s=0.5)) is not None:
+                process.stop()
+            # Not `yield from`: Ray resumes a generator with `send`, which a list's iterator lacks.
+            for line in filter(str.strip, process.new_log().splitlines()):
+                last_line = time.monotonic()
+                yield line
+            if reassure and time.monotonic() - last_line > _MAX_SILENCE_S:
+                last_line = time.monotonic()
+                yield f"{doing} has taken {last_line - began:.0f} s so far."
         if status:
-            last_lines = " ".join(" ".join(process.log().splitlines()[-6:]).split())
-            raise Failure("setup_failed", f"{doing} failed: {last_lines[-800:]}")
+            raise Failure("setup_failed", f"{doing} failed: {last_lines(process.log())}")
 
 
-def _new_lines(process: Process) -> Generator[str, None, None]:
-    """A generator, because Ray resumes us with `send`, which an iterator over a list does not have."""
-    for line in process.new_log().splitlines():  # noqa: UP028
-        yield line
+def last_lines(log: str) -> str:
+    return " ".join(" ".join(log.splitlines()[-6:]).split())[-800:]
+
+
+def ask(
+    argv: Sequence[str], environ: Mapping[str, str], wait_s: float | None = None
+) -> subprocess.CompletedProcess[str]:
+    """Runs a short command. After `wait_s`, it is killed with all that it started."""
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        argv, env=environ, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, text=True, process_group=0
+    ) as process:
+        try:
+            output, errors = process.communicate(timeout=wait_s)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            output, errors = "", f"It timed out after {wait_s:g} s."
+    return subprocess.CompletedProcess(argv, process.returncode, output, errors)
+
+
+def silently(steps: Generator[str, None, _Result]) -> _Result:
+    """Runs the steps to their end, without their lines of progress."""
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            result: _Result = end.value
+            return result
+
+
+def own_architecture() -> str:
+    return os.uname().machine
 
 
 @contextmanager

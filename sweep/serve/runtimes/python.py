@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import sweep
-from sweep.errors import Failure
 from sweep.paths import cache_dir
 from sweep.plan.values import Runtime, Server, digest
 from sweep.redact import hide_argv
 from sweep.serve.node import has_amd_gpus
 from sweep.serve.process import Command
-from sweep.serve.runtimes.base import Installed, Launch, alone_with, run_to_end
+from sweep.serve.runtimes.base import Installed, Launch, Unready, alone_with, own_architecture, run_to_end
 
+_INSTALLED = "installed.txt"  # written last, so it also marks the environment as whole
 _ASK_VERSION = """
 import importlib.metadata as metadata, sys
 names = (sys.argv[1], sys.argv[1] + "-cpu")
@@ -76,10 +76,10 @@ def stage_host(server: Server, environ: Mapping[str, str]) -> Installed:
         runs_the_package = is_python and f"-m {server.engine}." in " ".join(arguments[:2])
         if version or not runs_the_package or server.runtime.source:
             return Environment(f"{server.engine} {version or 'of unknown version'}", str(folder))
-    raise Failure(
-        "setup_failed",
-        f"{server.engine} is not installed here. Add runtime=venv to have it installed in a cached "
-        f"environment, or install the [{server.engine}] extra.",
+    raise Unready(
+        f"{server.engine} is not installed here.",
+        f"Add runtime=venv to have it installed in a cached environment, "
+        f"or install the [{server.engine}] extra.",
     )
 
 
@@ -89,13 +89,21 @@ def _version(python: str, engine: str, environ: Mapping[str, str]) -> str:
     ).stdout.strip()
 
 
-def stage_venv(runtime: Runtime, environ: Mapping[str, str]) -> Generator[str, None, Installed]:
+def venv_folder(runtime: Runtime, environ: Mapping[str, str], architecture: str) -> Path:
     wanted = (runtime.requirements, runtime.bare_requirements, runtime.skip_packages)
-    folder = cache_dir() / "venvs" / digest(wanted, sys.version_info[:2], os.uname().machine)
-    installed = folder / "installed.txt"  # written last, so it also marks the environment as whole
+    return cache_dir(environ) / "venvs" / digest(wanted, sys.version_info[:2], architecture)
+
+
+def is_built(folder: Path) -> bool:
+    return (folder / _INSTALLED).exists() and (folder / "bin/python").exists()
+
+
+def stage_venv(runtime: Runtime, environ: Mapping[str, str]) -> Generator[str, None, Installed]:
+    folder = venv_folder(runtime, environ, own_architecture())
     with alone_with(folder):
-        if not (installed.exists() and (folder / "bin/python").exists()):
+        if not is_built(folder):
             yield from _build(runtime, folder, environ)
+    installed = folder / _INSTALLED
     pins = " ".join(word for word in hide_argv(runtime.requirements) if not word.startswith("-"))
     return Environment(f"{pins} ({digest(installed.read_text())[:8]})", str(folder / "bin"), is_venv=True)
 
@@ -126,5 +134,5 @@ def _build(runtime: Runtime, folder: Path, environ: Mapping[str, str]) -> Genera
         )
     frozen = "\n".join(run_to_end([uv, "pip", "freeze", "--quiet", *python], environ, "uv pip freeze"))
     size = sum(path.lstat().st_size for path in folder.rglob("*"))
-    (folder / "installed.txt").write_text(frozen)
+    (folder / _INSTALLED).write_text(frozen)
     yield f"Installed {size / 1e9:.1f} GB."

@@ -1,0 +1,44 @@
+"""What a container gets from its node, whichever tool runs it: folders, devices and variables."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from sweep.gpus import uuid_of
+from sweep.redact import is_secret
+from sweep.serve.runtimes.base import Launch
+
+DEVICES = Path("/dev")
+# InfiniBand, NVLink between the trays of a GB200 or GB300 rack (IMEX), and GDRCopy.
+_FABRIC_DEVICES = ("infiniband", "nvidia-caps-imex-channels", "gdrdrv")
+# Not /workspace, where some images keep the engine.
+_SOURCE = "/sweep-source"
+
+
+def gpus(launch: Launch) -> str:
+    """By UUID: inside a Slurm job, GPU 0 need not be the one that Docker's daemon or CDI calls 0."""
+    return ",".join(map(uuid_of, launch.gpu_ids))
+
+
+def fabric_devices(launch: Launch) -> list[str]:
+    """Those that this node has. Docker and Podman refuse an empty folder of devices."""
+    paths = [DEVICES / name for name in _FABRIC_DEVICES] if launch.gpu_ids else []
+    return [str(path) for path in paths if path.exists() and (not path.is_dir() or any(path.iterdir()))]
+
+
+def mounts(launch: Launch, *, scratch: bool) -> list[str]:
+    """OUTSIDE:INSIDE[:OPTIONS], once for each place inside, and each folder before those within it."""
+    folders = [*launch.folders, *([launch.scratch] if scratch and launch.scratch else [])]
+    source = [f"{launch.runtime.source}:{_SOURCE}"] if launch.runtime.source else []
+    every = [*(f"{folder}:{folder}" for folder in folders), *source, *launch.runtime.mounts]
+    by_place = {Path(mount.split(":")[1]): mount for mount in every}
+    return [by_place[place] for place in sorted(by_place)]
+
+
+def assignments(launch: Launch, env: Mapping[str, str]) -> list[str]:
+    """A secret is passed by name, which keeps it out of the list of processes."""
+    env = {**env, **({"PYTHONPATH": _SOURCE} if launch.runtime.source else {})}
+    return [name if is_secret(name) else f"{name}={value}" for name, value in env.items()]
+
+
+def secrets(launch: Launch) -> dict[str, str]:
+    return {name: value for name, value in {**launch.private_env, **launch.env}.items() if is_secret(name)}

@@ -1,0 +1,30 @@
+"""The `vllm` of the test images: it reads its weights as an offline vLLM would, then runs the stand-in."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from sweep.serve import stand_in
+
+
+def read_weights(name, revision):
+    folder = Path(name)
+    if not folder.is_absolute():
+        repository = Path(os.environ["HF_HUB_CACHE"], f"models--{name.replace('/', '--')}")
+        branch = repository / "refs" / (revision or "main")
+        folder = repository / "snapshots" / (branch.read_text() if branch.exists() else revision or "main")
+    for file in ("config.json", "model.safetensors"):
+        (folder / file).read_bytes()
+    print(f"Read the weights of {name}.", flush=True)
+
+
+def value_of(flag):
+    return sys.argv[sys.argv.index(flag) + 1] if flag in sys.argv else None
+
+
+if __name__ == "__main__":
+    read_weights(sys.argv[2], value_of("--revision"))
+    if draft := json.loads(value_of("--speculative-config") or "{}"):
+        read_weights(draft["model"], draft.get("revision"))
+    stand_in.main()
