@@ -14,6 +14,16 @@ run_worker() {
     exec "$python" -m sweep.cluster.node --join "$@"
 }
 
+# ssh brings along neither our settings nor an activated environment, so the command names them.
+worker_command() {
+    local name word words=(env "SWEEP_PYTHON=$("$python" -c 'import sys; print(sys.executable)')")
+    for name in SWEEP_CACHE_DIR SWEEP_INTERFACE RAY_TMPDIR HF_HOME HF_HUB_CACHE; do
+        [[ -z ${!name:-} ]] || words+=("$name=${!name}")
+    done
+    # Each word is quoted twice: for the shell here, and for the one that ssh starts.
+    for word in "${words[@]}" "$(realpath "$0")"; do printf '%q\n' "$(printf %q "$word")"; done | paste -sd ' '
+}
+
 run_head() {
     nodes=$1
     shift
@@ -26,7 +36,7 @@ run_head() {
     head=$!
     trap 'rm -f "$token_file"; kill "$head" 2>/dev/null || true; wait' EXIT
     read -r address <&3
-    echo "Add each worker with: ssh WORKER $(realpath "$0") worker $address <$token_file"
+    echo "Add each worker with: ssh WORKER $(worker_command) worker $address <$token_file"
 
     setsid "$python" -m sweep cluster=ray cluster.address="$address" cluster.nodes="$nodes" \
         ++cluster.wait_s=600 "$@" &

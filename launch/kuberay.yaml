@@ -1,15 +1,22 @@
 # Runs a sweep as a RayJob (KubeRay 1.6 or later): kubectl create -f launch/kuberay.yaml
 #
 # A pod cannot start containers, so IMAGE holds the runner and the engine, and the sweep uses runtime=host.
-# Results go to the volume claim `sweep-results`. Creating the job again resumes.
+# KubeRay submits the job through Ray's dashboard, so IMAGE also needs `pip install "ray[default]"`, and both
+# `python` and `ray` on its PATH.
+#
+# Results go to the volume claim `sweep-results`. Creating the job again resumes. Weights and compile caches go
+# to the claim `sweep-cache`, which every pod mounts, so it must be ReadWriteMany. For a gated model:
+#
+#   kubectl create secret generic sweep-hub --from-file=token="$HOME/.cache/huggingface/token"
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
   generateName: sweep-
 spec:
+  # cluster.wait_s leaves a worker's replacement the time to pull IMAGE.
   entrypoint: >-
     python -m sweep +exp=minimax_m3_mtp hardware=b200 runtime=host
-    cluster=ray cluster.nodes=3 results_dir=/results/minimax_m3_mtp
+    cluster=ray cluster.nodes=3 +cluster.wait_s=900 results_dir=/results/minimax_m3_mtp
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: "2.61.0" # the one in IMAGE
@@ -22,7 +29,11 @@ spec:
           containers:
             - name: head
               image: &image IMAGE
-              env: &quiet
+              env: &env
+                - {name: SWEEP_CACHE_DIR, value: /cache}
+                - name: HF_TOKEN
+                  valueFrom:
+                    secretKeyRef: {name: sweep-hub, key: token, optional: true}
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 - {name: RAY_USAGE_STATS_REPORT_URL, value: ""}
                 # It would count an engine's memory, and kill the runner's actor for it.
@@ -31,11 +42,15 @@ spec:
                 limits: {cpu: "4", memory: 16Gi}
               volumeMounts:
                 - {name: results, mountPath: /results}
+                - {name: cache, mountPath: /cache}
                 # Without this file in its HOME, the head asks cloud metadata servers where it is.
                 - {name: bootstrap, mountPath: /root/ray_bootstrap_config.yaml, subPath: config}
           volumes:
             - name: results
               persistentVolumeClaim: {claimName: sweep-results}
+            - &cache
+              name: cache
+              persistentVolumeClaim: {claimName: sweep-cache}
             - name: bootstrap
               downwardAPI:
                 items:
@@ -55,11 +70,13 @@ spec:
             containers:
               - name: worker
                 image: *image
-                env: *quiet
+                env: *env
                 resources:
                   limits: {nvidia.com/gpu: 8, cpu: "96", memory: 1000Gi}
                 volumeMounts:
                   - {name: shared-memory, mountPath: /dev/shm}
+                  - {name: cache, mountPath: /cache}
             volumes:
+              - *cache
               - name: shared-memory
                 emptyDir: {medium: Memory}

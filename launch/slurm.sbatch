@@ -5,10 +5,15 @@
 #
 # SWEEP_PYTHON names the Python that has the runner, at the same path on every node.
 #
+# With --no-kill, the job outlives a node that fails. With --propagate=NONE, it has the compute nodes' own limits
+# on open files and locked memory, which RDMA needs, in place of the login node's.
+#
 #SBATCH --job-name=sweep
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
 #SBATCH --mem=0
+#SBATCH --no-kill
+#SBATCH --propagate=NONE
 #SBATCH --signal=B:TERM@90
 #SBATCH --open-mode=append
 set -euo pipefail

@@ -1,3 +1,4 @@
+import os
 import re
 import signal
 import stat
@@ -15,6 +16,31 @@ SCRIPT = ROOT / "launch/hosts.sh"
 def test_a_wrong_call_shows_the_usage(words):
     ended = subprocess.run([SCRIPT, *words], capture_output=True, text=True)
     assert (ended.returncode, ended.stderr[:6]) == (2, "usage:")
+
+
+def test_the_printed_command_carries_the_heads_python_and_cache_through_ssh(tmp_path):
+    python, ssh = tmp_path / "my python", tmp_path / "ssh"
+    python.write_text(
+        """#!/bin/bash
+case "$*" in
+*sys.executable*) echo "$0" ;;
+*--join*) echo "joined $4 with $RAY_AUTH_TOKEN and $SWEEP_CACHE_DIR" ;;
+*cluster.node) echo 127.0.0.1:1 ;;
+esac
+"""
+    )
+    ssh.write_text('#!/bin/bash\nshift; exec env -i bash -c "$*"\n')  # as ssh does, with a bare environment
+    python.chmod(0o700)
+    ssh.chmod(0o700)
+    env = {
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+        "SWEEP_PYTHON": python,
+        "SWEEP_CACHE_DIR": "/nvme/it's $mine",
+    }
+    told = subprocess.run([SCRIPT, "head", "2"], env=env, capture_output=True, text=True).stdout
+    command = re.search(r"ssh WORKER .*(?= <)", told)[0]
+    worker = subprocess.run(["bash", "-c", command], env=env, input="abc\n", capture_output=True, text=True)
+    assert worker.stdout == "joined 127.0.0.1:1 with abc and /nvme/it's $mine\n", worker.stderr
 
 
 @pytest.mark.multinode

@@ -2,6 +2,7 @@ import shlex
 
 import yaml
 
+from sweep.paths import cache_dir
 from sweep.plan.plan import make_plan
 from tests.cluster.sweeps import ROOT
 
@@ -17,3 +18,15 @@ def test_the_jobs_sweep_plans_and_fits_its_pods():
     assert max(work.server.gpus for work in plan.works) <= worker["resources"]["limits"]["nvidia.com/gpu"]
     assert not any(work.server.runtime.in_container for work in plan.works)
     assert any(plan.results_dir.is_relative_to(mount["mountPath"]) for mount in head["volumeMounts"])
+
+
+def test_every_pod_keeps_its_weights_on_a_volume_that_outlives_it():
+    cluster = yaml.safe_load((ROOT / "launch/kuberay.yaml").read_text())["spec"]["rayClusterSpec"]
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        pod = group["template"]["spec"]
+        [container] = pod["containers"]
+        cache = cache_dir({variable["name"]: variable.get("value") for variable in container["env"]})
+        [name] = [
+            mount["name"] for mount in container["volumeMounts"] if cache.is_relative_to(mount["mountPath"])
+        ]
+        assert "persistentVolumeClaim" in next(volume for volume in pod["volumes"] if volume["name"] == name)

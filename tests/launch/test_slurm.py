@@ -63,3 +63,14 @@ def test_the_job_exits_with_the_sweeps_status(slurm, network, tmp_path):
     assert {row["status"] for row in run.results.points} == {"boot_failed"}
     assert slurm.outcome(slurm.submit(run, "concurency=1")) == ("FAILED", 2), run.output
     network.assert_gone(*_OURS)
+
+
+def test_the_job_goes_on_when_slurm_marks_a_worker_node_down(slurm, tmp_path):
+    run = Drill(tmp_path, "simulate=true", "repeats=4", "osl=100", "concurrency=[1,2,3,4]")
+    job = slurm.submit(run)
+    run.wait_for_points(1)
+    slurm.ask("scontrol", "update", "NodeName=two", "State=DOWN", "Reason=test")
+    assert slurm.ask("sinfo", "--noheader", "--nodes=two", "--format=%t").startswith("down")
+    assert slurm.outcome(job) == ("COMPLETED", 0), run.output
+    assert "Resuming" not in run.output  # it was not requeued
+    run.assert_each_point_once()
