@@ -1,15 +1,20 @@
 """A plan, for people: comments, and commands that can be pasted into a shell."""
 
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 
 from sweep.engines import get_engine
+from sweep.engines.base import Rendezvous
 from sweep.plan.labels import lengths_label, load_label, server_label
 from sweep.plan.plan import Plan
 from sweep.plan.values import Work
 from sweep.redact import hide_argv
 from sweep.words import counted
+
+_ADDRESS, _PORT = "RANK0_ADDRESS", "RENDEZVOUS_PORT"
+_NO_PORT = -1  # stands for the port while an engine writes its flags
 
 
 def summary(plan: Plan) -> str:
@@ -31,7 +36,8 @@ def describe(plan: Plan, explain: bool) -> Iterator[str]:
         yield f"# {number}. {server_label(row, len(plan.arms) > 1)}  (server {work.server.id})"
         yield from (f"#    {line}" for line in _contents(work))
         if work.server.argv:
-            yield from _explained(work, plan) if explain else [_command(work)]
+            yield from _explained(work, plan) if explain else ()
+            yield from _commands(work, flags_only=explain)
         yield ""
     yield f"# {summary(plan)}"
 
@@ -52,10 +58,21 @@ def _contents(work: Work) -> Iterator[str]:
         yield f"{runtime.kind}: {runtime.image or ' '.join(hide_argv(runtime.requirements))}"
 
 
-def _command(work: Work) -> str:
+def _commands(work: Work, flags_only: bool) -> Iterator[str]:
+    """A server's command, or each rank's if it spans nodes. `flags_only` shows just what each rank adds."""
     server = work.server
     assignments = [f"{name}={shlex.quote(value)}" for name, value in server.shown_env.items()]
-    return " ".join([*assignments, shlex.join(server.shown_argv)])
+    command = " ".join([*assignments, shlex.join(server.shown_argv)])
+    if server.nodes == 1 or server.layout is None:
+        yield from () if flags_only else [command]
+        return
+    yield f"#    On {server.nodes} nodes. {_ADDRESS} is rank 0's address, and {_PORT} is a free port there."
+    engine = get_engine(str(server.engine))
+    for rank in range(server.nodes):
+        flags = engine.rank_flags(server.layout, Rendezvous(rank, server.nodes, _ADDRESS, _NO_PORT))
+        words = [word for name, value in flags.items() for word in engine.words(name, value)]
+        own = shlex.join(re.sub(rf"(?<![^:]){_NO_PORT}$", _PORT, word) for word in words)
+        yield from [f"  rank {rank} adds {own}"] if flags_only else [f"#    rank {rank}:", f"{command} {own}"]
 
 
 def _explained(work: Work, plan: Plan) -> Iterator[str]:
