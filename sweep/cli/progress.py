@@ -1,9 +1,9 @@
-"""A run's progress: a live panel on a terminal, plain lines anywhere else."""
+"""A run's progress: a live panel on a terminal, plain lines anywhere else, and the heartbeat file."""
 
 import os
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -11,25 +11,26 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from sweep.cluster.jobs import work_seconds
-from sweep.plan.labels import lengths_label, load_label, server_label
+from sweep.cli.heartbeat import Heartbeat
+from sweep.cli.status_failures import row_label
+from sweep.cli.status_text import counts_and_times, printable, server_line
+from sweep.cli.status_tracker import RunTracker
 from sweep.store.files import Row
 from sweep.store.ledger import Ledger
+from sweep.store.live import HEARTBEAT_FILE, Snapshot
 from sweep.words import counted
 
-_MOST_SERVERS_SHOWN = 12
-_DRAWING_SHARE = 0.05  # of the driver's time, however large the plan
+_MAX_SERVERS_SHOWN = 12
+_REFRESH_SHARE = 0.05  # of the driver's time, however large the plan
+_LINE_EVERY_S = 50  # the line goes out with the next beat, which is still within the minute
 
 
 class Progress(ExitStack):
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, line_every_s: float = _LINE_EVERY_S) -> None:
         super().__init__()
-        self._ledger, self._plan = ledger, ledger.plan
-        self._boots: dict[str, Row] = {}
-        self._began = time.monotonic()
-        self._at_start: float | None = None
+        self._ledger, self._plan, self._tracker = ledger, ledger.plan, RunTracker(ledger)
         self._last_error = ""
-        self._next_draw = 0.0
+        self._next_refresh = 0.0
         self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         # It is drawn between events, never from a thread that would delay a timed request.
         self._live = (
@@ -37,26 +38,32 @@ class Progress(ExitStack):
         )
         if self._live:
             self.enter_context(self._live)
+        self._heartbeat = Heartbeat(ledger.directory.path, 0 if self._live else line_every_s)
+        self.push(self._end)
+        self._show()
 
     def say(self, line: str) -> None:
-        line = "".join(character if character.isprintable() else " " for character in line)
-        try:
-            self._console.print(line) if self._live else print(line, flush=True)
-        except OSError:  # whoever was reading has gone; the sweep goes on
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        """Prints news of staging or of the nodes. `status` shows the latest."""
+        self._print(line)
+        self._tracker.message = line
+        if self._tracker.state == "staging":
+            self._show()
 
     def resumed(self) -> None:
         if done := len(self._ledger.done):
-            self.say(f"Resuming: {counted(done, 'row')} already saved in {self._plan.results_dir}.")
-        self._began, self._at_start = time.monotonic(), self._left()[1]
+            self._print(f"Resuming: {counted(done, 'row')} already saved in {self._plan.results_dir}.")
+        self._tracker.resumed()
+        self._show()
 
     def booting(self, boot: Row) -> None:
-        self._boots[boot["boot_id"]] = boot
+        self._tracker.booting(boot)
+        if self._tracker.on_endpoint:
+            self._show()
+            return
         gpus = f", GPUs {','.join(boot['gpu_ids'])}" if boot["gpu_ids"] else ""
-        self.say(f"Booting {self._name(boot)} on {boot['node']}{gpus}")
+        self._print(f"Booting {self._tracker.name(boot)} on {boot['node']}{gpus}")
 
     def saved(self, row: Row) -> None:
-        what = row["eval"] if "eval" in row else f"{lengths_label(row)} {load_label(row)}"
         if row["status"] != "ok":
             outcome = row["status"] + (f": {row['error']}" if row["error"] != self._last_error else "")
             self._last_error = row["error"]
@@ -66,50 +73,57 @@ class Progress(ExitStack):
             outcome = f"{row['output_throughput']:,.1f} tok/s, median TTFT {row['median_ttft_ms']:,.1f} ms"
         total = "" if self._plan.config.search else f"/{len(self._plan.points) + len(self._plan.checks)}"
         simulated = " (simulated)" if row["simulated"] else ""
-        self.say(f"[{len(self._ledger.done)}{total}] {self._name(row)} {what}: {outcome}{simulated}")
-        self.refresh()
+        name = f"{self._tracker.name(row)} {row_label(row)}"
+        self._print(f"[{len(self._ledger.done)}{total}] {name}: {outcome}{simulated}")
+        self._tracker.saved(row)
+        if self._tracker.on_endpoint and row.get("started_at"):
+            self._show()  # nothing calls `refresh` during the point that comes next
+        else:
+            self.refresh()
 
     def ended(self, boot: Row) -> None:
-        del self._boots[boot["boot_id"]]
+        self._tracker.ended(boot)
         if boot.get("error"):
             self._last_error = boot["error"]
-            self.say(f"{self._name(boot)} on {boot['node']}: {boot['status']}: {boot['error']}")
+            self._print(f"{self._tracker.name(boot)} on {boot['node']}: {boot['status']}: {boot['error']}")
 
     def refresh(self) -> None:
-        if not self._live or self._at_start is None or (began := time.monotonic()) < self._next_draw:
-            return
-        servers, left = self._left()
-        share = 1 - left / self._at_start if self._at_start else 1
-        elapsed = time.monotonic() - self._began
-        estimate = f", about {_clock(elapsed * (1 - share) / share)} left" if share > 0 else ""
-        plan, done = self._plan, self._ledger.done
-        points = sum("point_id" in row for row in done.values())
-        counts = f"{len(plan.works) - servers}/{len(plan.works)} servers, {points}/{len(plan.points)} points"
-        bar = Table.grid(padding=(0, 2))
-        bar.add_row(ProgressBar(1, share, width=24), Text(f"{counts}, {_clock(elapsed)} so far{estimate}"))
-        running = [
-            Text(
-                f"  {self._name(boot)} on {boot['node']}: {'measuring' if 'ready_at' in boot else 'booting'}",
-                "dim",
-            )
-            for boot in list(self._boots.values())[:_MOST_SERVERS_SHOWN]
-        ]
-        self._live.update(Group(bar, *running), refresh=True)
-        self._next_draw = began + (time.monotonic() - began) / _DRAWING_SHARE
+        self._tracker.notice_ready_servers()
+        if time.monotonic() >= self._next_refresh:
+            self._show()
 
-    def _left(self) -> tuple[int, float]:
-        """The servers that have work left, and a guess at its size."""
-        left = [rest for work in self._plan.works if (rest := self._ledger.left(work))]
-        return len(left), sum(work_seconds(work, booted=self._is_up(work.server.id)) for work in left)
+    def _print(self, line: str) -> None:
+        try:
+            if self._live:
+                self._console.print(printable(line))
+            else:  # in one write, so that a progress line cannot land inside it
+                print(f"{printable(line)}\n", end="", flush=True)
+        except OSError:  # whoever was reading has gone; the sweep goes on
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
-    def _is_up(self, server_id: str) -> bool:
-        up = (boot["server_id"] for boot in self._boots.values() if "ready_at" in boot)
-        return bool(self._plan.config.url) or server_id in up
+    def _show(self) -> None:
+        began = time.monotonic()
+        self._heartbeat.send(run := self._tracker.snapshot())
+        if self._live and run.points:
+            self._live.update(_panel(run), refresh=True)
+        self._next_refresh = began + (time.monotonic() - began) / _REFRESH_SHARE
 
-    def _name(self, row: Row) -> str:
-        return server_label(row, with_arm=len(self._plan.arms) > 1)
+    def _end(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self._tracker.end((str(error) or repr(error)) if isinstance(error, Exception) else None)
+            self._heartbeat.send(self._tracker.snapshot())
+        finally:
+            self._heartbeat.close()
+        directory = self._ledger.directory
+        if not self._ledger.begun and any(directory.rows.values()):
+            with suppress(OSError):  # this run changed nothing, so `status` goes on describing the tables
+                (directory.path / HEARTBEAT_FILE).unlink()
 
 
-def _clock(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes // 60} h {minutes % 60} min" if minutes >= 60 else f"{minutes}:{rest:02}"
+def _panel(run: Snapshot) -> Group:
+    tallies = [tally for tally in (run.points, run.evals) if tally]
+    total, done = sum(tally.total for tally in tallies), sum(tally.done for tally in tallies)
+    bar = Table.grid(padding=(0, 2))
+    bar.add_row(ProgressBar(total, done, width=24), Text(counts_and_times(run)))
+    servers = run.running[:_MAX_SERVERS_SHOWN]
+    return Group(bar, *(Text(printable(f"  {server_line(server)}"), "dim") for server in servers))

@@ -29,9 +29,10 @@ def run_plan(plan: Plan) -> int:
                     run(ledger, exams, progress)
                 except KeyboardInterrupt:
                     stop.by = stop.by or signal.SIGINT
+                if ledger.begun:  # `status` says "finished" only once the reports are there
+                    ledger.publish(now=True)
+                    write_reports(results := Results.open(plan.results_dir))
             if ledger.begun:
-                ledger.publish(now=True)
-                write_reports(results := Results.open(plan.results_dir))
                 for line in closing_lines(results, ledger.failures()):
                     print("".join(c if c.isprintable() or c == "\n" else " " for c in line))
     except CannotSave as error:

@@ -1,15 +1,19 @@
 """Turns one boot's events into saved rows and a log."""
 
 import os
+import re
 import secrets
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from sweep.plan.labels import lengths_label
 from sweep.plan.values import Work
 from sweep.redact import scrub, secrets_in
 from sweep.serve.events import Described, Event, Failed, Graded, Logged, Measured, now
 from sweep.store.files import Row
 from sweep.store.ledger import Ledger
+
+_MAX_NAME_PART = 40  # bytes, so that a whole name stays within the 255 that file systems allow
 
 
 class Watcher(Protocol):
@@ -21,6 +25,27 @@ class Watcher(Protocol):
     def saved(self, row: Row) -> None: ...
     def ended(self, boot: Row) -> None: ...
     def refresh(self) -> None: ...
+
+
+def log_name(work: Work, boot_id: str) -> str:
+    """For example `b200_vllm_tp4-ep4_1024x1024_baseline_repeat1_3fa9c1d2`. Repeats count from 1."""
+    server, columns = work.server, work.server.columns()
+    sizes = [f"{name}{columns[name]}" for name in ("ep", "pp", "dp") if (columns.get(name) or 1) > 1]
+    layout = [f"tp{columns['tp'] or 1}", *sizes, *["dpa"] * bool(columns["dp_attention"])]
+    lengths = dict.fromkeys(lengths_label(point.columns()).replace("/", "x") for point in work.points)
+    parts = (
+        str(server.hardware),
+        str(server.engine),
+        "-".join(layout),
+        "+".join(lengths) or "evals",
+        "+".join((work.points or work.checks)[0].arms),
+        f"repeat{server.repeat + 1}",
+        boot_id.rpartition("-")[2],
+    )
+    # Only ASCII is kept, since nodes and drivers need not agree on how file names are encoded.
+    return "_".join(
+        re.sub(r"[^\w+]+", "-", part, flags=re.ASCII).strip("-")[:_MAX_NAME_PART] for part in parts
+    )
 
 
 class Recorder:
@@ -39,7 +64,7 @@ class Recorder:
         self._secrets = secrets_in(
             (*server.argv, "--api-key", server.api_key or ""), {**os.environ, **server.env}
         )
-        boot_id = f"{server.id}-{secrets.token_hex(3)}"
+        boot_id = f"{server.id}-{secrets.token_hex(4)}"
         self._origin = origin | {"boot_id": boot_id}
         arms = (work.points or work.checks)[0].arms
         self.boot = (
@@ -49,9 +74,9 @@ class Recorder:
         self.saved = 0
         self._last_status = None
         if not server.url:
-            self._origin["log"] = self.boot["log"] = f"logs/{boot_id}.log"
+            self._origin["log"] = self.boot["log"] = f"logs/{log_name(work, boot_id)}.log"
             ledger.directory.append_log(self._origin["log"], "")
-            watcher.booting(self.boot)
+        watcher.booting(self.boot)
 
     def take(self, event: Event, rank: int = 0) -> None:
         match event:
@@ -64,6 +89,7 @@ class Recorder:
                 if "ready_at" in columns:
                     self._was_shared()  # a neighbour that left during the boot disturbed no point
                     self._on_ready()
+                    self._watcher.refresh()
             case Measured(row, requests):
                 self._save("points", row | {"node_shared": self._was_shared()}, requests)
             case Graded(row, answers):

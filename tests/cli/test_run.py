@@ -36,6 +36,7 @@ def test_the_mtp_grid_is_rehearsed_whole_and_then_boots_nothing(tmp_path):
     assert {",".join(row["gpu_ids"]) for row in results.points} == {"0,1,2,3", "4,5,6,7", "0,1,2,3,4,5,6,7"}
     assert len(pq.read_table(tmp_path / "requests")) == sum(row["num_requests"] for row in results.points)
     assert "simulated" in (tmp_path / "report.md").read_text().splitlines()[0].lower()
+    assert all(row["log"].startswith(f"logs/{row['hardware']}_vllm_tp{row['tp']}") for row in results.boots)
     assert "\x1b" not in first.stdout and str(tmp_path / "points.parquet") in first.stdout
     for path in (path for path in tmp_path.rglob("*") if path.is_file()):
         content = str(pq.read_table(path).to_pylist()) if path.suffix == ".parquet" else path.read_text()
@@ -86,7 +87,7 @@ def endpoint(stand_in, tmp_path):
     return "+exp=endpoint", f"url={url}", f"tokenizer={tokenizer}", "isl=8", f"results_dir={tmp_path}/r"
 
 
-def test_R13_a_full_disk_is_a_clear_error_and_the_run_resumes(endpoint, tmp_path):
+def test_a_full_disk_is_a_clear_error_and_the_run_resumes(endpoint, tmp_path):
     def fill_at_20_kb():
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 

@@ -1,0 +1,159 @@
+"""Follows a run's boots and rows on the driver, and makes snapshots of it."""
+
+import os
+import socket
+import time
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+
+from msgspec.structs import replace
+
+from sweep.cli.status_failures import failure_causes, row_label
+from sweep.cli.time_left import Task, TimeLeft, boot_task, eval_task, point_task, tasks_of
+from sweep.plan.labels import lengths_label, server_label
+from sweep.plan.values import Work
+from sweep.redact import hide_text, scrub, secrets_in
+from sweep.store.files import Row
+from sweep.store.ledger import Ledger
+from sweep.store.live import RunningServer, RunState, Snapshot, Tally
+
+
+@dataclass
+class _OpenBoot:
+    row: Row  # its recorder adds `ready_at` once the server is up
+    work: Work
+    ready: bool
+    task_began: float = field(default_factory=time.monotonic)
+
+    def end_task(self) -> float:
+        began, self.task_began = self.task_began, time.monotonic()
+        return self.task_began - began
+
+
+class RunTracker:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._plan = ledger, (plan := ledger.plan)
+        self._began = time.monotonic()
+        self.on_endpoint = bool(plan.works[0].server.url)
+        whole = Work(plan.works[0].server, tuple(plan.points), tuple(plan.checks))
+        self._works = {work.server.id: work for work in ([whole] if self.on_endpoint else plan.works)}
+        self._tasks = {point.id: point_task(point) for point in plan.points if not point.search}
+        self._tasks |= {check.id: eval_task(check) for check in plan.checks}
+        self._boots: dict[str, _OpenBoot] = {}
+        self._failed_boots: list[Row] = []
+        self._time_left = TimeLeft(plan)
+        self._hide = cache(lambda text: scrub(hide_text(text), self._secrets))
+        self._resumed = False
+        self.state: RunState = "staging"
+        self.message: str | None = None
+
+    def name(self, row: Row) -> str:
+        return server_label(row, with_arm=len(self._plan.arms) > 1)
+
+    def resumed(self) -> None:
+        """Learns from what earlier runs saved. An endpoint has yet to stage its tokenizer."""
+        self._resumed = True
+        if not self.on_endpoint:
+            self.state, self.message = "running", None
+        for row in self._ledger.done.values():
+            if row.get("started_at") and row.get("finished_at"):
+                self._learn(row, (row["finished_at"] - row["started_at"]).total_seconds())
+        for row in self._ledger.directory.rows["boots"].values():
+            if row.get("ready_at") and (work := self._works.get(row["server_id"])):
+                seconds = (row["ready_at"] - row["started_at"]).total_seconds()
+                self._time_left.learn(boot_task(work.server), seconds)
+
+    def booting(self, row: Row) -> None:
+        if self.on_endpoint:
+            self.state, self.message = "running", None
+        self._boots[row["boot_id"]] = _OpenBoot(row, self._works[row["server_id"]], ready=self.on_endpoint)
+        self._time_left.saw_running(boot.work.server for boot in self._boots.values())
+
+    def notice_ready_servers(self) -> None:
+        for boot in self._boots.values():
+            if not boot.ready and "ready_at" in boot.row:
+                boot.ready = True
+                self._time_left.learn(boot_task(boot.work.server), boot.end_task())
+
+    def saved(self, row: Row) -> None:
+        if boot := self._boots.get(row.get("boot_id", "")):
+            self._learn(row, boot.end_task())
+
+    def ended(self, row: Row) -> None:
+        del self._boots[row["boot_id"]]
+        if row.get("error"):
+            self._failed_boots.append(row)
+
+    def end(self, error: str | None) -> None:
+        unfinished = not self._resumed or any(map(self._ledger.left, self._works.values()))
+        self.state, self.message = "stopped" if error or unfinished else "finished", error
+        self._boots.clear()
+
+    def snapshot(self) -> Snapshot:
+        plan, now = self._plan, time.monotonic()
+        run = Snapshot(
+            experiment=plan.experiment,
+            simulated=plan.config.simulated,
+            state=self.state,
+            message=self.message and self._hide(self.message),
+            driver=socket.gethostname(),
+            elapsed_s=now - self._began,
+        )
+        if not self._resumed:  # which rows are done depends on the engine builds that staging finds
+            return run
+        left = {name: rest for name, work in self._works.items() if (rest := self._ledger.left(work))}
+        seconds_left, overdue_in_s = self._estimate(left, now) if run.is_live else (None, None)
+        points, evals = len(plan.points), len(plan.checks)
+        failed = [*self._failed_boots, *self._ledger.failures()]
+        return replace(
+            run,
+            seconds_left=seconds_left,
+            overdue_in_s=overdue_in_s,
+            points=Tally(points - sum(len(work.points) for work in left.values()), points),
+            evals=Tally(evals - sum(len(work.checks) for work in left.values()), evals),
+            servers=None if self.on_endpoint else Tally(len(self._works) - len(left), len(self._works)),
+            running=[self._running(b, left.get(b.work.server.id), now) for b in self._boots.values()],
+            failures=failure_causes(failed, len(plan.arms) > 1, self._hide),
+        )
+
+    def _learn(self, row: Row, seconds: float) -> None:
+        """A row that failed may have ended early, so it teaches nothing."""
+        if row["status"] in ("ok", "check_failed"):
+            task = self._tasks.get(row.get("point_id") or row["check_id"])
+            self._time_left.learn(task or Task(("search", row.get("series_id"))), seconds)
+
+    def _estimate(self, left: dict[str, Work], now: float) -> tuple[float | None, float | None]:
+        ready = {boot.work.server.id for boot in self._boots.values() if boot.ready}
+        tasks = {}
+        for server_id, work in left.items():
+            outcomes = {point.id: self._ledger.probed(point) for point in work.points if point.search}
+            boots = [] if self.on_endpoint or server_id in ready else [boot_task(work.server)]
+            tasks[server_id] = boots + tasks_of(work, outcomes)
+        spent = {boot.work.server.id: now - boot.task_began for boot in self._boots.values()}
+        return self._time_left.estimate(tasks, spent)
+
+    def _running(self, boot: _OpenBoot, left: Work | None, now: float) -> RunningServer:
+        """A server does its points in order and then its evals, so the first that is left is under way."""
+        row, seconds = boot.row, now - boot.task_began
+        server = RunningServer(
+            self.name(row), row.get("node"), row.get("gpu_ids", []), "booting", None, seconds, row.get("log")
+        )
+        if not boot.ready:
+            return server
+        if left is None:
+            return replace(server, phase="stopping")
+        if not left.points:
+            return replace(server, phase="evaluating", current=left.checks[0].eval.name)
+        point = left.points[0]
+        if not point.search:
+            return replace(server, phase="measuring", current=row_label(point.columns()))
+        number = len(self._ledger.probed(point)) + 1
+        return replace(
+            server, phase="measuring", current=f"{lengths_label(point.columns())} search step {number}"
+        )
+
+    @cached_property
+    def _secrets(self) -> set[str]:
+        servers = {work.server.recipe_id: work.server for work in self._plan.works}.values()
+        own = (secrets_in((*s.argv, "--api-key", s.api_key or ""), s.env) for s in servers)
+        return secrets_in((), os.environ).union(*own)
