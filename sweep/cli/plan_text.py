@@ -78,12 +78,9 @@ def _commands(work: Work, flags_only: bool) -> Iterator[str]:
 def _explained(work: Work, plan: Plan) -> Iterator[str]:
     server = work.server
     origins = plan.origins[server.recipe_id]
-    command, *flags = "\0".join(server.shown_argv).split("\0--")
     shown = {name: f"{name}={shlex.quote(value)}" for name, value in server.shown_env.items()}
-    shown["command"] = shlex.join(command.split("\0"))
-    for words in (f"--{flag}".split("\0") for flag in flags):
-        name, _ = get_engine(str(server.engine)).canonical(words[0], True)
-        shown[f"--{name}"] = shlex.join(words)
+    shown["command"] = shlex.join(hide_argv((*server.program, str(server.checkpoint))))
+    shown |= {f"--{name}": shlex.join(words) for name, words in server.shown_flags.items() if words}
     shown |= {name: f"(no {name})" for name, layers in origins.items() if name not in shown and _is_off(name)}
     shown |= {"image": f"image {server.runtime.image}"} if server.runtime.image else {}
     for name, text in shown.items():
