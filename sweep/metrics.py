@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from sweep.columns import metrics
+from sweep.columns import PointRow, metrics
 from sweep.columns.column import columns_of
-from sweep.columns.points import PointRow
 from sweep.status import Status
 
 STATISTICS = tuple(metrics.STATISTICS)

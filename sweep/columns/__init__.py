@@ -2,3 +2,9 @@
 
 The Arrow schemas, the titles in reports and the tables in docs/results.md all follow from these fields.
 """
+
+from sweep.columns.evals import AnswerRow, EvalRow
+from sweep.columns.points import PointRow, RequestRow
+from sweep.columns.server import BootRow, ServerRow
+
+__all__ = ["AnswerRow", "BootRow", "EvalRow", "PointRow", "RequestRow", "ServerRow"]

@@ -159,7 +159,9 @@ class ClientColumns(TypedDict):
     client_cpu: Annotated[
         float | None, Column("The CPU use of the load generator's busiest process.", "cores")
     ]
-    client_lag_p99_ms: Annotated[float | None, Column("The p99 of the load generator's own delay.", "ms")]
+    client_lag_p99_ms: Annotated[
+        float | None, Column("The p99 of how late the client's event loop ran.", "ms")
+    ]
     send_delay_p99_ms: Annotated[
         float | None, Column("The p99 of how late requests left, in an open loop.", "ms")
     ]

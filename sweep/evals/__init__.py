@@ -1,1 +1,1 @@
-"""Accuracy checks against a server that is up."""
+"""Accuracy evals against a running server."""

@@ -1,25 +1,25 @@
-"""A check's questions, made ready before any GPU is taken."""
+"""Prepares an eval's questions on the driver, before any GPU is taken."""
 
 from dataclasses import dataclass, field
 from itertools import product
 
 from sweep.errors import UsageError
 from sweep.evals import gsm8k, pictures, rehearsal
-from sweep.evals.gsm8k import SHOTS, Problem
-from sweep.evals.protocols import PROTOCOLS, Protocol, Question
+from sweep.evals.gsm8k import SHOTS, WordProblem
+from sweep.evals.protocols import PROTOCOLS, EvalProtocol, Question
 from sweep.evals.short_questions import SHORT_QUESTIONS
 from sweep.plan.values import Eval
 
 
 @dataclass(frozen=True)
 class Exam:
-    """It holds its questions, so nodes need no data."""
+    """An eval with its questions. It travels to the node, which therefore needs no data files."""
 
     eval: Eval
     questions: tuple[Question, ...] = field(repr=False)
 
     @property
-    def protocol(self) -> Protocol:
+    def protocol(self) -> EvalProtocol:
         return _protocol(self.eval)
 
 
@@ -37,7 +37,7 @@ def prepare(eval: Eval, simulated: bool) -> Exam:
     return Exam(eval, tuple(questions[: eval.questions]))
 
 
-def _protocol(eval: Eval) -> Protocol:
+def _protocol(eval: Eval) -> EvalProtocol:
     if eval.kind in ("eos", "image"):
         return PROTOCOLS[eval.kind]
     if eval.protocol is None:
@@ -45,12 +45,12 @@ def _protocol(eval: Eval) -> Protocol:
     return PROTOCOLS[eval.protocol]
 
 
-def _generated_problems() -> tuple[list[Problem], list[Problem]]:
-    problems = [Problem(question, answer) for question, answer in rehearsal.problems()]
+def _generated_problems() -> tuple[list[WordProblem], list[WordProblem]]:
+    problems = [WordProblem(question, answer) for question, answer in rehearsal.problems()]
     return problems, problems[:SHOTS]
 
 
-def _real_problems(eval: Eval) -> tuple[list[Problem], list[Problem]]:
+def _real_problems(eval: Eval) -> tuple[list[WordProblem], list[WordProblem]]:
     """The problems to ask, and the worked examples to show before each."""
     shots_from = _protocol(eval).shots_from
     try:
@@ -61,11 +61,13 @@ def _real_problems(eval: Eval) -> tuple[list[Problem], list[Problem]]:
         raise UsageError(f"{error} Set eval.{eval.name}.data to a folder with GSM8K's {files}.") from None
 
 
-def _five_shot(problems: list[Problem], shots: list[Problem], protocol: Protocol) -> list[Question]:
-    def posed(problem: Problem) -> str:
+def _five_shot(
+    problems: list[WordProblem], shots: list[WordProblem], protocol: EvalProtocol
+) -> list[Question]:
+    def posed(problem: WordProblem) -> str:
         return f"Question: {problem.question}\n{protocol.instruction}Answer:"
 
-    def expected(problem: Problem) -> str:
+    def expected(problem: WordProblem) -> str:
         # The reference is read as the replies are, so a protocol that drops signs drops them on both sides.
         number = protocol.read(problem.answer) if protocol.read else None
         assert number is not None, "loading lets no problem through without a number"

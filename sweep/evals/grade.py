@@ -1,13 +1,17 @@
-"""Has a server sit an exam, and decides whether it passed."""
+"""Runs an eval against a server, and decides whether it passed."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from sweep.columns.evals import GradedReply
+from sweep.evals.client import Completion, EvalClient
 from sweep.evals.exam import Exam
-from sweep.evals.examiner import Examiner
-from sweep.evals.marks import Mark, mcnemar_p, share_correct, wilson_interval
+from sweep.evals.protocols import Question, Reader
 from sweep.load.target import Target
+from sweep.mcnemar import mcnemar
 from sweep.plan.values import Eval
+from sweep.status import Status
 
 MAX_FAILED_FRACTION = 0.05
 SIGNIFICANCE = 0.05
@@ -18,58 +22,87 @@ Columns = dict[str, Any]
 @dataclass(frozen=True)
 class Grade:
     columns: Columns  # of the evals table; what was not measured is absent
-    answers: list[Columns]
+    answers: list[GradedReply]
 
 
 def sit(exam: Exam, target: Target, context: int | None, timeout_s: float) -> Grade:
-    """`context` is the server's context length. `timeout_s` limits a stall, not the exam."""
-    examiner = Examiner(target, exam.protocol, context, timeout_s)
+    """`context` is the server's context length. `timeout_s` limits a stall, not the whole eval."""
+    client = EvalClient(target, exam.protocol, context, timeout_s)
 
-    def ask(phase: str, concurrency: int) -> list[Mark]:
-        asked = zip(exam.questions, examiner.ask(exam.questions, concurrency), strict=True)
-        return [Mark(n, phase, question, reply, exam.protocol) for n, (question, reply) in enumerate(asked)]
+    def ask(phase: str, concurrency: int) -> list[GradedReply]:
+        asked = zip(exam.questions, client.ask(exam.questions, concurrency), strict=True)
+        return [_graded(number, phase, *pair, exam.protocol.read) for number, pair in enumerate(asked)]
 
     serial = ask("serial", 1) if exam.eval.kind in ("canary", "image") else []
     batch = ask("batch", exam.eval.concurrency)
-    marks = serial + batch
-    scored = marks if exam.eval.kind == "image" else batch
+    answers = serial + batch
+    scored = answers if exam.eval.kind == "image" else batch
 
-    columns = _counts(scored, marks)
-    error = _too_many_failures(marks)
+    defects = Counter(map(_defect, answers))
+    columns: Columns = {"questions": len(scored), "correct": _correct(scored)}
+    columns |= {defect: defects[defect] for defect in ("truncated", "unparsed", "failed")}
+    error = _too_many_failures(answers)
     if error is None:
         columns |= _scores(exam, scored, serial)
         error = _serial_differs(columns) or _below_floor(exam.eval, columns)
-    outcome = {"status": "check_failed" if error else "ok", "error": error}
-    return Grade(outcome | columns, [mark.row() for mark in marks])
+    return Grade({"status": Status.CHECK_FAILED if error else Status.OK, "error": error} | columns, answers)
 
 
-def _counts(scored: list[Mark], marks: list[Mark]) -> Columns:
-    mishaps = [mark.mishap for mark in marks]
+def _graded(number: int, phase: str, asked: Question, reply: Completion, read: Reader | None) -> GradedReply:
+    """A truncated reply is still read. A failed request counts as a wrong answer."""
+    parsed = read(reply.text or "") if read else reply.finish_reason
     return {
-        "questions": len(scored),
-        "correct": sum(mark.correct for mark in scored),
-        **{mishap: mishaps.count(mishap) for mishap in ("truncated", "unparsed", "failed")},
+        "question": number,
+        "phase": phase,
+        "text": asked.text,
+        "expected": asked.expected,
+        "reply": reply.text,
+        "parsed": parsed,
+        "finish_reason": reply.finish_reason,
+        "error": reply.error,
+        "correct": parsed == asked.expected,
     }
 
 
-def _scores(exam: Exam, scored: list[Mark], serial: list[Mark]) -> Columns:
-    correct = [mark.correct for mark in scored]
-    low, high = wilson_interval(sum(correct), len(scored))
-    scores = {"score": share_correct(scored), "score_low": low, "score_high": high}
-    if exam.protocol.read_flexibly:
-        scores["flexible_score"] = sum(mark.flexibly_correct for mark in scored) / len(scored)
+def _defect(answer: GradedReply) -> str | None:
+    """Which one of the three counts of bad replies this one adds to, if any."""
+    if answer["error"] is not None:
+        return "failed"
+    if answer["finish_reason"] == "length":
+        return "truncated"
+    return "unparsed" if answer["parsed"] is None else None
+
+
+def _correct(answers: list[GradedReply]) -> int:
+    return sum(answer["correct"] for answer in answers)
+
+
+def wilson_interval(correct: int, questions: int) -> tuple[float, float]:
+    from scipy.stats import binomtest  # slow to import, and most runs have no eval
+
+    low, high = binomtest(correct, questions).proportion_ci(0.95, method="wilson")
+    return float(low), float(high)
+
+
+def _scores(exam: Exam, scored: list[GradedReply], serial: list[GradedReply]) -> Columns:
+    low, high = wilson_interval(_correct(scored), len(scored))
+    scores = {"score": _correct(scored) / len(scored), "score_low": low, "score_high": high}
+    if read := exam.protocol.read_flexibly:
+        right = sum(read(answer["reply"] or "") == answer["expected"] for answer in scored)
+        scores["flexible_score"] = right / len(scored)
     if serial:
-        scores["serial_score"] = share_correct(serial)
+        scores["serial_score"] = _correct(serial) / len(serial)
     if exam.eval.kind == "canary":
-        scores["p_value"] = mcnemar_p([mark.correct for mark in serial], correct)
+        pairs = [(one["correct"], other["correct"]) for one, other in zip(serial, scored, strict=True)]
+        scores["p_value"] = mcnemar(pairs.count((True, False)), pairs.count((False, True)))
     return scores
 
 
-def _too_many_failures(marks: list[Mark]) -> str | None:
-    errors = [mark.reply.error for mark in marks if mark.mishap == "failed"]
-    if len(errors) <= MAX_FAILED_FRACTION * len(marks):
+def _too_many_failures(answers: list[GradedReply]) -> str | None:
+    errors = [answer["error"] for answer in answers if answer["error"] is not None]
+    if len(errors) <= MAX_FAILED_FRACTION * len(answers):
         return None
-    return f"{len(errors)} of {len(marks)} requests failed, so there is no score. The first: {errors[0]}"
+    return f"{len(errors)} of {len(answers)} requests failed, so there is no score. The first: {errors[0]}"
 
 
 def _serial_differs(columns: Columns) -> str | None:
@@ -90,6 +123,6 @@ def _below_floor(eval: Eval, columns: Columns) -> str | None:
         return f"{unended} of {columns['questions']} short answers did not end with finish_reason 'stop'."
     for column, name in (("score", "score"), ("flexible_score", "flexible score")):
         if columns.get(column, 1) < floor:
-            mishaps = "{truncated} truncated, {unparsed} unparsed, {failed} failed".format_map(columns)
-            return f"The {name} of {columns[column]:.4g} is below the floor of {floor:g} ({mishaps})."
+            defects = "{truncated} truncated, {unparsed} unparsed, {failed} failed".format_map(columns)
+            return f"The {name} of {columns[column]:.4g} is below the floor of {floor:g} ({defects})."
     return None

@@ -25,12 +25,12 @@ PUBLISHED: dict[str, tuple[int | None, str]] = {
 
 
 @dataclass(frozen=True)
-class Problem:
+class WordProblem:
     question: str
     answer: str  # a worked solution that ends with "#### number"
 
 
-def load(name: str, folder: str | None, at_least: int) -> list[Problem]:
+def load(name: str, folder: str | None, at_least: int) -> list[WordProblem]:
     """The problems of `test.jsonl` or `train.jsonl`. Without a folder, they are downloaded once."""
     try:
         path = Path(folder, name) if folder else _cached(name)
@@ -43,9 +43,9 @@ def load(name: str, folder: str | None, at_least: int) -> list[Problem]:
     return problems
 
 
-def _parse(line: bytes, place: str) -> Problem:
+def _parse(line: bytes, place: str) -> WordProblem:
     try:
-        problem = msgspec.json.decode(line, type=Problem)
+        problem = msgspec.json.decode(line, type=WordProblem)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise UsageError(f"{place}: {error}.") from None
     if last_marked_number(problem.answer) is None:

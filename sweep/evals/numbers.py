@@ -12,7 +12,7 @@ def last_digits(text: str) -> str | None:
     runs: list[str] = re.findall(r"\d+", text.replace(",", ""))
     if not runs:
         return None
-    # Only zero sheds its leading zeros: that rule does not take the 05 of 1.05 for 5.
+    # As in SGLang, leading zeros stay (the 05 of 1.05 is not 5), except that 00 is read as 0.
     return runs[-1] if runs[-1].strip("0") else "0"
 
 

@@ -1,4 +1,4 @@
-"""The image probe's pictures: one plain shape in one colour, on white."""
+"""The image eval's pictures: one plain shape in one colour, on white."""
 
 import base64
 import io
@@ -40,9 +40,9 @@ def recognise(url: str) -> str | None:
         picture = Image.open(io.BytesIO(base64.b64decode(url.removeprefix(_PNG_URL)))).convert("RGB")
     except (OSError, ValueError):
         return None
-    figure = picture.crop(ImageChops.invert(picture).getbbox())
-    area = figure.width * figure.height
-    pixels = {rgb: count for count, rgb in figure.getcolors() or ()}
+    drawn = picture.crop(ImageChops.invert(picture).getbbox())
+    area = drawn.width * drawn.height
+    pixels = {rgb: count for count, rgb in drawn.getcolors() or ()}
     for colour, rgb in COLOURS.items():
         if rgb in pixels:
             shape = min(SHAPES, key=lambda shape: abs(SHAPES[shape] - pixels[rgb] / area))

@@ -1,4 +1,4 @@
-"""How each check words its requests and reads the replies."""
+"""How each eval words its requests and reads the replies."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Protocol:
+class EvalProtocol:
     chat: bool
     budget: Callable[[int | None], int]  # the most tokens of a reply, given the server's context length
     read: Reader | None  # None where the finish reason is the answer
@@ -50,19 +50,19 @@ def _inferencex_budget(context: int | None) -> int:
     return min(context - 4096, 16384) if context > 4096 else context // 2
 
 
-def _probe_budget(context: int | None) -> int:
+def _short_answer_budget(context: int | None) -> int:
     """The answers take a few words, but a model may think first."""
     return min(context // 2, 2048) if context else 2048
 
 
 PROTOCOLS = {
-    "sglang": Protocol(
+    "sglang": EvalProtocol(
         chat=False,
         budget=lambda context: 512,
         read=last_digits,
         stops=("Question", "Assistant:", "<|separator|>"),
     ),
-    "inferencex": Protocol(
+    "inferencex": EvalProtocol(
         chat=True,
         budget=_inferencex_budget,
         read=last_marked_number,
@@ -71,6 +71,6 @@ PROTOCOLS = {
         instruction="End your response with the answer on the last line, formatted as: #### [number]\n",
         shots_from="train.jsonl",
     ),
-    "eos": Protocol(chat=True, budget=_probe_budget, read=None),
-    "image": Protocol(chat=True, budget=_probe_budget, read=last_named),
+    "eos": EvalProtocol(chat=True, budget=_short_answer_budget, read=None),
+    "image": EvalProtocol(chat=True, budget=_short_answer_budget, read=last_named),
 }

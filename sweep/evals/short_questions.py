@@ -1,4 +1,4 @@
-"""The EOS check's questions. It grades how a reply ends, so only the stand-in server uses the answers."""
+"""The `eos` eval's questions. It grades only how a reply ends; the answers are for the stand-in server."""
 
 SHORT_QUESTIONS = {
     "What is the capital of France? Answer in one word.": "Paris",

@@ -1,30 +1,26 @@
-"""Compares two finished runs: last night's against tonight's."""
+"""Compares two finished runs, such as last night's and tonight's."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 
+from sweep.columns import EvalRow, PointRow
 from sweep.errors import UsageError
 from sweep.report.contents import progress
-from sweep.report.document import Document, Section, Table
+from sweep.report.document import Document, ReportSection, Table
 from sweep.report.markdown import render_markdown
-from sweep.report.matching import Match, match, of_arm
-from sweep.report.names import Names, joined
-from sweep.report.rows import distinct, in_grid_order, is_simulated, succeeded
-from sweep.report.sections.accuracy import accuracy_section, check_name
+from sweep.report.matching import Compared, Match, match, of_arm
+from sweep.report.names import Names
+from sweep.report.rows import distinct, in_grid_order, succeeded
+from sweep.report.sections.accuracy import accuracy_section
 from sweep.report.sections.changes import changes_section, tally
 from sweep.report.sections.differences import differences_section
 from sweep.report.sections.problems import problems_section
 from sweep.report.sections.speed import speed_section
 from sweep.report.statistics import Verdict
 from sweep.report.verdicts import judge
-from sweep.store.files import Row
 from sweep.store.results import Results
 from sweep.words import counted
-
-_NOT_PAIRED = (
-    "These runs were not paired: whatever else changed between them, such as the node, is part of the "
-    "difference. A is the baseline and B the candidate."
-)
 
 
 @dataclass(frozen=True)
@@ -34,48 +30,45 @@ class Comparison:
 
 
 def compare(a: Results, b: Results) -> Comparison:
-    if a.points and b.points and is_simulated(a) != is_simulated(b):
-        simulated, real = (a, b) if is_simulated(a) else (b, a)
-        raise UsageError(
-            f"{simulated.directory} is simulated and {real.directory} is not: they cannot be compared."
-        )
+    if a.points and b.points and a.simulated != b.simulated:
+        simulated, real = (a.directory, b.directory) if a.simulated else (b.directory, a.directory)
+        raise UsageError(f"{simulated} is simulated and {real} is not, so they cannot be compared.")
     arms = _arms(a, b)
     all_points = _matches(in_grid_order(a.points), in_grid_order(b.points), arms)
-    all_checks = _matches(a.evals, b.evals, arms)
-    points, checks = ([one for one in found if one.two_sided] for found in (all_points, all_checks))
-    if not points and not checks:
+    all_evals = _matches(a.evals, b.evals, arms)
+    points = [one for one in all_points if one.two_sided]
+    evals = [one for one in all_evals if one.two_sided]
+    if not points and not evals:
         raise UsageError(f"{a.directory} and {b.directory} have no point in common. {_why_none_match(a, b)}")
 
     names = Names([*a.points, *b.points], [*a.evals, *b.evals])
     titles = {arm: "B against A" if len(arms) == 1 else f"B against A, arm {arm}" for arm in arms}
-    verdicts = judge(points, checks, a, b, paired=False)
-    broken = [one for one in points + checks if succeeded(one.baseline) and not succeeded(one.candidate)]
+    verdicts = judge(points, evals, a, b, paired=False)
+    broken = [one for one in points + evals if succeeded(one.baseline) and not succeeded(one.candidate)]
     regressed = bool(broken) or Verdict.WORSE in verdicts.all()
     differences = differences_section(points, titles)
     summary = [
         "⚠ B regressed." if regressed else "No regression was shown.",
         *(f"{side} is {run.directory}: {' '.join(progress(run))}" for side, run in (("A", a), ("B", b))),
-        *filter(None, [names.in_common]),
+        names.in_common,
         *tally(verdicts, titles),
         *([f"Passed in A and failed in B: {counted(len(broken), 'result')}."] if broken else []),
         *([] if differences else ["Their commands and versions are the same."]),
     ]
     sections = [
-        changes_section(verdicts, names, titles, [_NOT_PAIRED], paired=False),
+        changes_section(verdicts, names, titles, paired=False),
         differences,
-        accuracy_section(_sides(checks), names),
+        accuracy_section(_sides(evals), names),
         speed_section(_sides(points), names),
-        _unmatched_section(
-            [one for one in all_points + all_checks if not one.two_sided], names, len(arms) > 1
-        ),
+        _unmatched_section([*all_points, *all_evals], names, with_arm=len(arms) > 1),
         problems_section(a, names, "Failures and warnings in A"),
         problems_section(b, names, "Failures and warnings in B"),
     ]
     document = Document(
         title=f"Comparison: {' and '.join(distinct([a.run.experiment, b.run.experiment]))}",
-        simulated=is_simulated(a),
+        simulated=a.simulated,
         summary=summary,
-        sections=[section for section in sections if section],
+        sections=sections,
         boots=[],
         reruns={"To repeat A:": a.run.command, "To repeat B:": b.run.command},
     )
@@ -84,7 +77,7 @@ def compare(a: Results, b: Results) -> Comparison:
 
 def _why_none_match(a: Results, b: Results) -> str:
     for column in ("engine", "model", "hardware", "workload", "tp", "isl", "osl", "concurrency"):
-        in_a, in_b = (distinct(str(row[column]) for row in run.points) for run in (a, b))
+        in_a, in_b = (distinct(str(row.get(column)) for row in run.points) for run in (a, b))
         if in_a and in_b and set(in_a).isdisjoint(in_b):
             hint = " To compare those, make them arms of one run." if column in ("engine", "model") else ""
             return f"They differ in {column}: {', '.join(in_a)} against {', '.join(in_b)}.{hint}"
@@ -98,36 +91,38 @@ def _arms(a: Results, b: Results) -> dict[str, str]:
     return {arm: arm for arm in (*a.run.arms, *b.run.arms)}
 
 
-def _matches(before: Sequence[Row], after: Sequence[Row], arms: dict[str, str]) -> list[Match]:
-    """A server that several arms share is compared once."""
-    # Copies, or a run compared with itself would pass for arms that share a server.
-    after = [dict(row) for row in after]
+def _matches(
+    before: Sequence[Compared], after: Sequence[Compared], arms: dict[str, str]
+) -> list[Match[Compared]]:
+    """Matches the rows arm by arm. A server that several arms share is compared only once."""
+    # Without copies, a run that is compared with itself would look like arms that share a server.
+    after = [copy(row) for row in after]
     found = [one for arm, old in arms.items() for one in match(arm, of_arm(before, old), of_arm(after, arm))]
-    unique: dict[tuple[int, ...], Match] = {}
+    unique: dict[tuple[int, ...], Match[Compared]] = {}
     for one in found:
         unique.setdefault(tuple(map(id, one.rows)), one)
     return list(unique.values())
 
 
-def _sides(matches: Sequence[Match]) -> dict[str, list[Row]]:
+def _sides(matches: Sequence[Match[Compared]]) -> dict[str, list[Compared]]:
     several = len({one.arm for one in matches}) > 1
-    sides: dict[str, list[Row]] = {}
+    sides: dict[str, list[Compared]] = {}
     for one in matches:
         for run, rows in (("A", one.baseline), ("B", one.candidate)):
             sides.setdefault(f"{run} {one.arm}" if several else run, []).extend(rows)
     return sides
 
 
-def _unmatched_section(matches: Sequence[Match], names: Names, with_arm: bool) -> Section:
-    def name(rows: list[Row]) -> str:
-        return joined(names.server(rows), check_name(rows[0])) if "eval" in rows[0] else names.point(rows)
-
+def _unmatched_section(
+    matches: Sequence[Match[PointRow | EvalRow]], names: Names, with_arm: bool
+) -> ReportSection:
     records = [
         {
-            "Point or check": name(one.rows),
+            "Point or eval": names.point_or_eval(one.rows[0]),
             "Arm": one.arm if with_arm else None,
             "Only in": "A" if one.baseline else "B",
         }
         for one in matches
+        if not one.two_sided
     ]
-    return Section("Without a partner", tables=[Table.of("", records)])
+    return ReportSection("In only one of the runs", tables=[Table.of("", records)])

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from sweep.columns import ServerRow
 from sweep.report.commands import boots_to_show
 from sweep.report.document import Document
 from sweep.report.matching import between_arms, of_arm
 from sweep.report.names import Names
-from sweep.report.rows import failed_checks, is_simulated, succeeded
+from sweep.report.rows import failed_an_eval, succeeded
 from sweep.report.sections.accuracy import accuracy_section
 from sweep.report.sections.changes import changes_section, tally
 from sweep.report.sections.differences import differences_section
@@ -15,7 +16,6 @@ from sweep.report.sections.ranking import ranking_section
 from sweep.report.sections.speed import speed_section
 from sweep.report.sections.versions import versions_section
 from sweep.report.verdicts import Verdicts
-from sweep.store.files import Row
 from sweep.store.results import Results
 from sweep.words import counted
 
@@ -24,7 +24,7 @@ def describe_run(results: Results, verdicts: Verdicts, names: Names) -> Document
     run = results.run
     titles = {arm: f"{arm} against {run.arms[0]}" for arm in run.arms[1:]}
     sections = [
-        changes_section(verdicts, names, titles, ["Arms are paired repeat by repeat."], paired=True),
+        changes_section(verdicts, names, titles, paired=True),
         differences_section(between_arms(results.points, run.arms), titles),
         ranking_section(results, names),
         accuracy_section({arm: of_arm(results.evals, arm) for arm in run.arms}, names),
@@ -34,31 +34,30 @@ def describe_run(results: Results, verdicts: Verdicts, names: Names) -> Document
     ]
     return Document(
         title=run.experiment,
-        simulated=is_simulated(results),
-        summary=[line for line in (names.in_common, *progress(results), *tally(verdicts, titles)) if line],
-        sections=[section for section in sections if section],
+        simulated=results.simulated,
+        summary=[names.in_common, *progress(results), *tally(verdicts, titles)],
+        sections=sections,
         boots=boots_to_show(results, names),
         reruns={"To repeat this run:": run.command},
     )
 
 
 def progress(results: Results) -> list[str]:
+    """The sentences that say how much of a run succeeded, failed or is still to do."""
     run = results.run
-    counts = [_count(results.points, "point", "measured"), _count(results.evals, "check", "passed")]
+    counts = [_count(results.points, "point", "measured"), _count(results.evals, "eval", "passed")]
     lines = [" ".join(filter(None, counts)) or "Nothing has been measured."]
     if run.unfinished_points or run.unfinished_checks:
         lines.append(
             f"⚠ Unfinished: {counted(run.unfinished_points, 'point')} and "
-            f"{counted(run.unfinished_checks, 'check')} have yet to run. The same command resumes."
+            f"{counted(run.unfinished_checks, 'eval')} have yet to run. Run the same command to resume."
         )
-    if marked := sum(failed_checks([row]) for row in results.points):
-        lines.append(
-            f"⚠ Marked, and off the frontier: {counted(marked, 'point')} whose server failed a check."
-        )
+    if marked := sum(map(failed_an_eval, results.points)):
+        lines.append(f"⚠ A server failed an eval, so the frontier leaves out {counted(marked, 'point')}.")
     return lines
 
 
-def _count(rows: Sequence[Row], noun: str, verb: str) -> str:
+def _count(rows: Sequence[ServerRow], noun: str, verb: str) -> str:
     good = len(succeeded(rows))
     failures = f", {len(rows) - good:,} failed" if good < len(rows) else ""
     return f"{counted(good, noun)} {verb}{failures}." if rows else ""

@@ -1,18 +1,20 @@
-"""What a report says, apart from how Markdown or HTML shows it. Every string in here is plain text."""
+"""A report's content, which is then written as Markdown or HTML. Every string here is plain text."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from sweep.report.figures import NOT_MEASURED
+from sweep.report.formatting import NOT_MEASURED
 
-LONGEST_OPEN_TABLE = 30
+MAX_OPEN_ROWS = 30  # a longer table is folded
+
+Record = Mapping[str, str | None]  # one line of a table, by column title
 
 
 class Code(str):
     """A cell in a fixed-width font: a flag, a path or a line of a log."""
 
 
-class Figure(str):
+class Numeric(str):
     """A cell that holds numbers, and so is aligned right."""
 
 
@@ -24,20 +26,22 @@ class Table:
     folded: bool
 
     @classmethod
-    def of(cls, title: str, records: Sequence[Mapping[str, str | None]], *, folded: bool = False) -> "Table":
-        """From records with the same keys. A column with nothing in it is left out."""
+    def of(cls, title: str, records: Sequence[Record], *, folded: bool = False) -> "Table":
+        """Builds a table from records that have the same keys. Empty columns are left out."""
         names = records[0] if records else ()
         header = [name for name in names if any(row[name] not in (None, "", NOT_MEASURED) for row in records)]
         rows = [[record[name] or "" for name in header] for record in records]
-        return cls(title, header, rows, folded or len(rows) > LONGEST_OPEN_TABLE)
+        return cls(title, header, rows, folded or len(rows) > MAX_OPEN_ROWS)
 
     @property
     def numeric(self) -> list[bool]:
-        return [any(isinstance(cell, Figure) for cell in column) for column in zip(*self.rows, strict=True)]
+        return [any(isinstance(cell, Numeric) for cell in column) for column in zip(*self.rows, strict=True)]
 
 
 @dataclass(frozen=True)
-class Section:
+class ReportSection:
+    """A heading with its tables. A section whose tables are all empty is not shown."""
+
     title: str
     notes: list[str] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
@@ -47,8 +51,8 @@ class Section:
 
 
 @dataclass(frozen=True)
-class Boot:
-    """Commands that share a port, and so work together."""
+class BootCommands:
+    """The commands of one boot. They name the same port, so they work together when pasted."""
 
     title: str
     server: list[str]
@@ -61,6 +65,6 @@ class Document:
     title: str
     simulated: bool
     summary: list[str]
-    sections: list[Section]
-    boots: list[Boot]
+    sections: list[ReportSection]
+    boots: list[BootCommands]
     reruns: dict[str, list[str]]  # a caption, and the command under it

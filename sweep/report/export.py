@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from sweep.errors import UsageError
 from sweep.report.inferencex import inferencex_result
-from sweep.report.rows import failed_checks, is_simulated, succeeded
+from sweep.report.rows import failed_an_eval, succeeded
 from sweep.store.files import read_table, replacing
 from sweep.store.results import Results
 from sweep.store.schema import POINTS
@@ -21,7 +21,7 @@ _THE_RUNS_OWN = {"journal.jsonl", "config.yaml", "report.md", "report.html", "re
 
 
 def export(results: Results, format: Literal["arrow", "csv", "inferencex"], out: Path) -> str:
-    """Returns a line for the user."""
+    """Writes the points to `out`, and returns a line that tells the user what was written."""
     if format == "inferencex":
         _require_measurements(results)
     write = {"arrow": _write_arrow, "csv": _write_csv, "inferencex": _write_inferencex}[format]
@@ -30,14 +30,14 @@ def export(results: Results, format: Literal["arrow", "csv", "inferencex"], out:
             written = write(results, partial)
     except OSError as error:
         raise UsageError(f"Cannot write {out}: {error.strerror or error}.") from None
-    return f"Wrote {out}: {written}{' (simulated)' if is_simulated(results) else ''}."
+    return f"Wrote {out}: {written}{' (simulated)' if results.simulated else ''}."
 
 
 def _require_measurements(results: Results) -> None:
-    if is_simulated(results):
+    if results.simulated:
         raise UsageError(
             f"{results.directory} is simulated, and simulated rows are never exported as InferenceX results. "
-            "The arrow and csv formats keep the mark."
+            "Use the arrow or csv format, whose `simulated` column marks such rows."
         )
     if not succeeded(results.points):
         raise UsageError(f"{results.directory} has no point that succeeded, so there is no result to export.")
@@ -48,7 +48,7 @@ def _destination(out: Path, directory: Path) -> Path:
     if path.is_relative_to(directory) and (
         path.suffix == ".parquet" or _THE_RUNS_OWN.intersection(path.relative_to(directory).parts[:1])
     ):
-        raise UsageError(f"{out} would overwrite or hide among the run's own files. Choose another path.")
+        raise UsageError(f"{out} would replace, or be read as, one of the run's files. Choose another path.")
     if path.exists() and not path.is_file():
         raise UsageError(f"Cannot write {out}: it is not a regular file. Give the name of a file.")
     return path
@@ -75,17 +75,17 @@ def _csv_cell(cell: object) -> object:
     if isinstance(cell, datetime):
         return cell.isoformat()
     if isinstance(cell, str) and (cell.lstrip().startswith(_FORMULA_STARTS) or cell.startswith(("\t", "\r"))):
-        return f"'{cell}"  # or a spreadsheet would run it
+        return f"'{cell}"  # without the quote, a spreadsheet would run it as a formula
     return cell
 
 
 def _write_inferencex(results: Results, path: Path) -> str:
     rows = succeeded(results.points)
     path.write_text(json.dumps([inferencex_result(row) for row in rows], indent=2) + "\n", encoding="utf-8")
-    # The format has no field for any of these.
+    # The format has no field for any of these, so the user is told instead.
     remarks = {
         "failed and left out": len(results.points) - len(rows),
-        "from a server that failed a check": sum(failed_checks([row]) for row in rows),
+        "from a server that failed an eval": sum(map(failed_an_eval, rows)),
         "from an arm other than the baseline": sum(results.run.arms[0] not in row["arms"] for row in rows),
     }
     return "; ".join([counted(len(rows), "result"), *(f"{n:,} {text}" for text, n in remarks.items() if n)])

@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
+from sweep.columns import PointRow
 from sweep.columns.metrics import LATENCIES, STATISTICS
-from sweep.report.rows import value
-from sweep.store.files import Row
+from sweep.metrics import metric_of
 
 _PRECISIONS = {"mxfp8": "fp8", "mxfp4": "fp4", "nvfp4": "fp4"}
 _IRREGULAR_PREFIXES = {"deepseekr1": "dsr1"}
@@ -17,9 +17,9 @@ _THROUGHPUTS = {
 }
 
 
-def inferencex_result(row: Row) -> dict[str, Any]:
+def inferencex_result(row: PointRow) -> dict[str, Any]:
     seconds = {
-        f"{statistic}_{latency}": _ratio(value(row, f"{statistic}_{latency}_ms"), 1000)
+        f"{statistic}_{latency}": _ratio(metric_of(row, f"{statistic}_{latency}_ms"), 1000)
         for latency in LATENCIES
         for statistic in STATISTICS
     }
@@ -30,7 +30,7 @@ def inferencex_result(row: Row) -> dict[str, Any]:
         "model": row["model"],
         "infmax_model_prefix": model_prefix(row["model"]),
         "framework": row["engine"],
-        "precision": _PRECISIONS.get(row["precision"], row["precision"]),
+        "precision": _PRECISIONS.get(row["precision"] or "", row["precision"]),
         "spec_decoding": "mtp" if row["speculative"] else "none",
         "disagg": False,
         "isl": row["isl"],
@@ -39,7 +39,7 @@ def inferencex_result(row: Row) -> dict[str, Any]:
         "tp": row["tp"],
         "ep": row["ep"],
         "dp_attention": "true" if row["dp_attention"] else "false",
-        **{name: _ratio(value(row, column), row["gpus"]) for name, column in _THROUGHPUTS.items()},
+        **{name: _ratio(metric_of(row, column), row["gpus"]) for name, column in _THROUGHPUTS.items()},
         **seconds,
         **{f"{statistic}_intvty": _ratio(1, seconds[f"{statistic}_tpot"]) for statistic in STATISTICS},
     }

@@ -3,38 +3,44 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from sweep.columns import PointRow
 from sweep.metrics import within_limits
-from sweep.report.rows import average, failed_checks, grouped, load_level, succeeded
-from sweep.store.files import Row
+from sweep.report.rows import (
+    average,
+    failed_an_eval,
+    grouped,
+    load_level,
+    succeeded,
+)
 
 _SECONDS_AN_HOUR = 3600
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """Of one series under one arm."""
+    """How much load one series of one arm carries within the limits."""
 
-    tried: list[Row]
-    best: list[Row]  # the repeats of the heaviest load within the limits; none if no load meets them
+    tried: list[PointRow]
+    best: list[PointRow]  # the repeats of the heaviest load within the limits; none if no load meets them
 
     @property
-    def next_load(self) -> Row | None:
-        """The lightest load above the best. Without one, the true limit was not reached."""
+    def next_load(self) -> PointRow | None:
+        """The lightest load that was tried above the best. If there is none, the server may carry more."""
         reached = filter(_was_reached, self.tried)
         heavier = [row for row in reached if not self.best or load_level(row) > load_level(self.best[0])]
         return min(heavier, key=load_level, default=None)
 
-    def cost_of_a_million(self, throughput_per_gpu: str, gpu_hour_price: Mapping[str, float]) -> float | None:
-        price, rate = gpu_hour_price.get(self.tried[0]["hardware"]), average(self.best, throughput_per_gpu)
+    def cost_of_a_million(self, per_gpu: str, gpu_hour_price: Mapping[str, float]) -> float | None:
+        price, rate = gpu_hour_price.get(self.tried[0]["hardware"] or ""), average(self.best, per_gpu)
         return price * 1e6 / (rate * _SECONDS_AN_HOUR) if price is not None and rate else None
 
 
-def capacities(points: Sequence[Row], limits: Mapping[str, float]) -> list[Capacity]:
+def capacities(points: Sequence[PointRow], limits: Mapping[str, float]) -> list[Capacity]:
     series = grouped(points, lambda row: (row["series_id"], row["arm"])).values()
     return [Capacity(rows, _heaviest_within(rows, limits)) for rows in series]
 
 
-def _heaviest_within(rows: Sequence[Row], limits: Mapping[str, float]) -> list[Row]:
+def _heaviest_within(rows: Sequence[PointRow], limits: Mapping[str, float]) -> list[PointRow]:
     repeats = grouped(succeeded(rows), lambda row: row["repeat"]).values()
     for level, at_level in sorted(grouped(filter(_was_reached, rows), load_level).items(), reverse=True):
         if all(_meets(row, limits) for row in at_level) and not any(
@@ -44,16 +50,21 @@ def _heaviest_within(rows: Sequence[Row], limits: Mapping[str, float]) -> list[R
     return []
 
 
-def _was_reached(row: Row) -> bool:
+def _was_reached(row: PointRow) -> bool:
     """A point with fewer requests than users says nothing about that many users."""
     return bool(row["request_rate"]) or (row["concurrency"] or 0) <= row["num_requests"]
 
 
-def _meets(row: Row, limits: Mapping[str, float]) -> bool:
-    return within_limits(row, limits.items()) and not failed_checks([row])
+def _meets(row: PointRow, limits: Mapping[str, float]) -> bool:
+    return within_limits(row, limits.items()) and not failed_an_eval(row)
 
 
-def _stopped_below(level: tuple[float, float], repeat: Sequence[Row], limits: Mapping[str, float]) -> bool:
-    """Repeats of a search probe different loads, and the luckiest of them must not set the answer."""
+def _stopped_below(
+    level: tuple[float, float], repeat: Sequence[PointRow], limits: Mapping[str, float]
+) -> bool:
+    """Whether this repeat's search ended below `level`.
+
+    The repeats of a search try different loads, and the luckiest of them must not set the answer.
+    """
     missed_below = any(load_level(row) < level and not _meets(row, limits) for row in repeat)
     return missed_below and not any(load_level(row) >= level and _meets(row, limits) for row in repeat)

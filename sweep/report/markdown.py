@@ -12,7 +12,7 @@ from sweep.report.commands import script, shell_line
 from sweep.report.document import Code, Document
 from sweep.report.statistics import Verdict
 
-LONGEST_PULL_REQUEST = 65_536  # characters, on GitHub
+MAX_CHARACTERS = 65_536  # the limit of a pull request's description on GitHub
 
 _BLANKS = re.compile(r"[\s\x00-\x1f\x7f]+")
 # An underscore inside a word is no markup, and names are full of them.
@@ -23,20 +23,20 @@ _NUMBERED_ITEM = re.compile(r"^(\d+)([.)] )")
 @dataclass(frozen=True)
 class Detail:
     compact: bool = False  # write the words that commands share only once
-    most_commands: int | None = None  # servers, and commands under each
-    most_rows: int | None = None  # tables in a section, and rows in each
+    max_commands: int | None = None  # limits both the servers and the commands under each
+    max_rows: int | None = None  # limits both the tables in a section and the rows in each
 
 
 _LEVELS_OF_DETAIL = [
     Detail(),
     Detail(compact=True),
-    *(Detail(compact=True, most_commands=most) for most in (48, 32, 24, 16, 8, 4)),
-    *(Detail(compact=True, most_commands=4, most_rows=most) for most in (64, 32, 16, 8, 4)),
+    *(Detail(compact=True, max_commands=limit) for limit in (48, 32, 24, 16, 8, 4)),
+    *(Detail(compact=True, max_commands=4, max_rows=limit) for limit in (64, 32, 16, 8, 4)),
 ]
 
 
 def render_markdown(document: Document) -> str:
-    """Gives up detail step by step until the text fits, and says in place what it left out."""
+    """Leaves out more and more detail until the text fits. The text says what was left out."""
     templates = Environment(
         loader=PackageLoader("sweep.report"), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -53,7 +53,7 @@ def _if_it_fits(pieces: Iterable[str]) -> str | None:
     text = io.StringIO()
     for piece in pieces:
         text.write(piece)
-        if text.tell() >= LONGEST_PULL_REQUEST:
+        if text.tell() >= MAX_CHARACTERS:
             return None
     return text.getvalue()
 

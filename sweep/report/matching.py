@@ -2,21 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
+from sweep.columns import EvalRow, PointRow
 from sweep.report.rows import grouped
-from sweep.store.files import Row
+
+Compared = TypeVar("Compared", bound=PointRow | EvalRow, covariant=True)
 
 
 @dataclass(frozen=True)
-class Match:
-    """Every repeat of one point or check, on both sides. A side that has not run is empty."""
+class Match(Generic[Compared]):
+    """All the repeats of one point or eval, on both sides. A side that has not run is empty."""
 
     arm: str  # the candidate's
-    baseline: list[Row]
-    candidate: list[Row]
+    baseline: Sequence[Compared]
+    candidate: Sequence[Compared]
 
     @property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[Compared]:
         return [*self.baseline, *self.candidate]
 
     @property
@@ -28,25 +31,25 @@ class Match:
         """Arms that resolve to one server share their rows."""
         return self.two_sided and self.baseline[0] is self.candidate[0]
 
-    def pairs(self) -> list[tuple[Row, Row]]:
+    def pairs(self) -> list[tuple[Compared, Compared]]:
         """The two sides of each repeat that has both."""
         candidates = {row["repeat"]: row for row in self.candidate}
         return [(row, candidates[row["repeat"]]) for row in self.baseline if row["repeat"] in candidates]
 
 
-def of_arm(rows: Sequence[Row], arm: str) -> list[Row]:
+def of_arm(rows: Sequence[Compared], arm: str) -> list[Compared]:
     return [row for row in rows if arm in row["arms"]]
 
 
-def place_of(row: Row) -> tuple[str, str | None, str | None]:
-    """Scores are comparable only under one eval and one protocol."""
+def place_of(row: PointRow | EvalRow) -> tuple[object, ...]:
+    """What two rows must share to be compared. Scores need the same eval and the same protocol."""
     return row["cell_id"], row.get("eval"), row.get("protocol")
 
 
-def match(arm: str, baseline: Sequence[Row], candidate: Sequence[Row]) -> list[Match]:
+def match(arm: str, baseline: Sequence[Compared], candidate: Sequence[Compared]) -> list[Match[Compared]]:
     before, after = grouped(baseline, place_of), grouped(candidate, place_of)
     return [Match(arm, before.get(place, []), after.get(place, [])) for place in before | after]
 
 
-def between_arms(rows: Sequence[Row], arms: Sequence[str]) -> list[Match]:
+def between_arms(rows: Sequence[Compared], arms: Sequence[str]) -> list[Match[Compared]]:
     return [found for arm in arms[1:] for found in match(arm, of_arm(rows, arms[0]), of_arm(rows, arm))]

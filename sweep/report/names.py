@@ -2,60 +2,75 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+from sweep.columns import EvalRow, PointRow, ServerRow
 from sweep.report.rows import distinct, grouped, load_level
-from sweep.store.files import Row
+from sweep.store.results import RunInfo
 
 
 def joined(*parts: str | None) -> str:
     return " · ".join(part for part in parts if part)
 
 
-def layout_name(row: Row) -> str | None:
+def layout_name(row: ServerRow) -> str | None:
     if row["tp"] is None:
         return None
     experts = f"+EP{row['ep']}" if (row["ep"] or 1) > 1 else ""
     return f"TP{row['tp']}{experts}{'+DPA' if row['dp_attention'] else ''}"
 
 
-def workload_name(row: Row) -> str:
+def workload_name(row: PointRow) -> str:
     lengths = f"{row['isl']}/{row['osl']}" if row["isl"] and row["osl"] else None
     return " ".join(distinct([row["workload"], lengths]))
 
 
-def load_name(row: Row) -> str:
-    users = row["concurrency"] and f"c={row['concurrency']}"
-    rate = row["request_rate"] and f"{row['request_rate']:g} req/s"
+def load_name(row: PointRow) -> str:
+    users = f"c={row['concurrency']}" if row["concurrency"] else None
+    rate = f"{row['request_rate']:g} req/s" if row["request_rate"] else None
     return joined(rate, users) or "trace clock"
 
 
-def arm_name(row: Row) -> str:
+def arm_name(row: ServerRow) -> str:
     return " = ".join(row["arms"])
 
 
-def _speculation(row: Row) -> str | None:
+def arm_label(row: ServerRow, run: RunInfo) -> str | None:
+    """The row's arm, or None if the run has only one."""
+    return arm_name(row) if len(run.arms) > 1 else None
+
+
+def eval_name(row: EvalRow) -> str:
+    protocol = row["protocol"] and f"{row['protocol']} protocol"
+    return joined(row["eval"], protocol, f"c={row['concurrency']}" if row["concurrency"] else None)
+
+
+def workload_and_gpu_type(row: PointRow) -> str:
+    return joined(workload_name(row), row["hardware"])
+
+
+def _speculation(row: ServerRow) -> str | None:
     if row["fixed_acceptance_length"]:
         return f"speculative, fixed at {row['fixed_acceptance_length']:g}"
     return "speculative" if row["speculative"] else None
 
 
-_FACETS: dict[str, Callable[[Row], str | None]] = {
+_FACETS: dict[str, Callable[[ServerRow], str | None]] = {
     "model": lambda row: row["model"],
     "precision": lambda row: row["precision"],
     "engine": lambda row: row["engine"],
-    "card": lambda row: row["hardware"],
+    "gpu_type": lambda row: row["hardware"],
     "layout": layout_name,
     "speculation": _speculation,
 }
 
 
-def _values(facet: Callable[[Row], str | None], rows: Iterable[Row]) -> str:
+def _values(facet: Callable[[ServerRow], str | None], rows: Iterable[ServerRow]) -> str:
     return " / ".join(distinct(map(facet, rows)))
 
 
 class Names:
-    """Each method takes the rows of one place in the grid, and shows both values where its arms differ."""
+    """Each method names the rows of one place in the grid. Where arms differ, it shows both values."""
 
-    def __init__(self, points: Sequence[Row], evals: Sequence[Row] = ()) -> None:
+    def __init__(self, points: Sequence[PointRow], evals: Sequence[ServerRow] = ()) -> None:
         rows = [*points, *evals]
         self._varying = {name for name, facet in _FACETS.items() if len(set(map(facet, rows))) > 1}
         common = joined(*(_values(f, rows) for name, f in _FACETS.items() if name not in self._varying))
@@ -64,24 +79,27 @@ class Names:
         if len({(row["model"], row["precision"]) for row in rows}) == len({row["precision"] for row in rows}):
             self._varying.discard("model")
         self._several_workloads = len(set(map(workload_name, points))) > 1
-        self._variants: dict[str, str] = {}
+        self._variants: dict[object, str] = {}
         self._tell_lookalikes_apart(points)
 
-    def server(self, rows: Sequence[Row], *, card: bool = True) -> str:
-        shown = (self._varying | {"layout"}) - (set() if card else {"card"})
+    def server(self, rows: Sequence[ServerRow], *, gpu_type: bool = True) -> str:
+        shown = (self._varying | {"layout"}) - (set() if gpu_type else {"gpu_type"})
         if not all(map(_speculation, rows)):  # or the name would claim it for an arm without it
             shown.discard("speculation")
         name = joined(*(_values(facet, rows) for name, facet in _FACETS.items() if name in shown))
-        return joined(name or rows[0]["model"], self._variants.get(rows[0].get("series_id", "")))
+        return joined(name or rows[0]["model"], self._variants.get(rows[0].get("series_id")))
 
-    def series(self, rows: Sequence[Row]) -> str:
+    def series(self, rows: Sequence[PointRow]) -> str:
         return joined(self.server(rows), workload_name(rows[0]) if self._several_workloads else None)
 
-    def point(self, rows: Sequence[Row]) -> str:
+    def point(self, rows: Sequence[PointRow]) -> str:
         return joined(self.series(rows), load_name(rows[0]))
 
-    def _tell_lookalikes_apart(self, points: Sequence[Row]) -> None:
-        """Series that differ only in their flags or their load would otherwise share a name."""
+    def point_or_eval(self, row: PointRow | EvalRow) -> str:
+        return joined(self.server([row]), eval_name(row)) if "eval" in row else self.point([row])
+
+    def _tell_lookalikes_apart(self, points: Sequence[PointRow]) -> None:
+        """Adds a label to series that would share a name because only their flags or loads differ."""
         series = grouped(points, lambda row: row["series_id"])
         for alike in grouped(series, lambda series_id: self.series(series[series_id])).values():
             loads = [load for series_id in alike for load in set(map(load_level, series[series_id]))]

@@ -1,14 +1,18 @@
-"""What every part of a report asks of rows."""
+"""Small questions about rows that several parts of a report ask."""
 
-import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from statistics import fmean, geometric_mean
 from typing import TypeVar
 
-from sweep.store.files import Row
-from sweep.store.results import Results
+from sweep.columns import PointRow, ServerRow
+from sweep.metrics import metric_of
+from sweep.status import Status
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
+AnyRow = TypeVar("AnyRow", bound=ServerRow)
+
+FAILED_EVAL = "⚠ failed an eval"
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -23,39 +27,49 @@ def distinct(items: Iterable[Key | None]) -> list[Key]:
     return [item for item in dict.fromkeys(items) if item is not None and item != ""]
 
 
-def succeeded(rows: Iterable[Row]) -> list[Row]:
-    return [row for row in rows if row["status"] == "ok"]
+def succeeded(rows: Iterable[AnyRow]) -> list[AnyRow]:
+    return [row for row in rows if row["status"] == Status.OK]
 
 
-def failed_checks(rows: Iterable[Row]) -> bool:
-    """Null means that no check was asked for, which is not a failure."""
-    return any(row["checks_passed"] is False for row in rows)
+def failed(rows: Iterable[AnyRow]) -> list[AnyRow]:
+    return [row for row in rows if row["status"] != Status.OK]
 
 
-def is_simulated(results: Results) -> bool:
-    return any(row["simulated"] for row in (*results.points, *results.evals, *results.boots))
+def failed_an_eval(*points: PointRow) -> bool:
+    """Whether any of these points' servers did. A null means that no eval ran, which is not a failure."""
+    return any(row["checks_passed"] is False for row in points)
 
 
-def value(row: Row, column: str) -> float | None:
-    number: float | None = row.get(column)
-    return number if number is not None and math.isfinite(number) else None
+def troubles(points: Sequence[PointRow]) -> list[str]:
+    """What went wrong with these points: the statuses of those that failed, and any failed eval."""
+    return distinct([*(row["status"] for row in failed(points)), FAILED_EVAL * failed_an_eval(*points)])
 
 
-def average(rows: Iterable[Row], column: str) -> float | None:
-    """Geometric where it can be, so that the ratio of two averages is the change that is tested."""
-    values = [number for row in rows if (number := value(row, column)) is not None]
+def status_label(point: PointRow) -> str:
+    """A point's status, but a warning in place of `ok` if its server failed an eval."""
+    return FAILED_EVAL if point["status"] == Status.OK and failed_an_eval(point) else point["status"]
+
+
+def metric_values(rows: Iterable[PointRow], metric: str) -> list[float]:
+    return [number for row in rows if (number := metric_of(row, metric)) is not None]
+
+
+def average(rows: Iterable[PointRow], metric: str) -> float | None:
+    """The geometric mean, so that the ratio of two averages is the change that a verdict tests.
+
+    If any value is zero or negative, it is the arithmetic mean.
+    """
+    values = metric_values(rows, metric)
     if len(values) <= 1:
         return values[0] if values else None
-    if min(values) <= 0:
-        return sum(values) / len(values)
-    return math.exp(sum(map(math.log, values)) / len(values))
+    return geometric_mean(values) if min(values) > 0 else fmean(values)
 
 
-def load_level(row: Row) -> tuple[float, float]:
+def load_level(row: PointRow) -> tuple[float, float]:
     """Sorts the points of a series from the lightest load to the heaviest."""
     return row["concurrency"] or 0, row["request_rate"] or 0
 
 
-def in_grid_order(points: Iterable[Row]) -> list[Row]:
+def in_grid_order(points: Iterable[PointRow]) -> list[PointRow]:
     series = grouped(points, lambda row: row["series_id"]).values()
     return [row for rows in series for row in sorted(rows, key=lambda row: (load_level(row), row["repeat"]))]

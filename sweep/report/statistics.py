@@ -1,4 +1,4 @@
-"""Intervals and tests. A sample is one boot's figure; docs/reports.md gives the method."""
+"""Confidence intervals and verdicts. Each repeat gives one sample; docs/reports.md has the method."""
 
 import math
 from bisect import bisect_left
@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
+from sweep.mcnemar import mcnemar
+
 ERROR_RATE = 0.05  # the chance of any false "better" or "worse" in a whole report
-MOST_FURTHER_REPEATS = 100
-_WIDEST_LOG_RATIO = 50  # two wild repeats can give an interval that would overflow a float
+MAX_FURTHER_REPEATS = 100
+_MAX_LOG_RATIO = 50  # two wild repeats can give an interval that would overflow a float
 
 
 class Verdict(StrEnum):
@@ -32,11 +34,11 @@ class Estimate:
     repeats: int
 
     def interval(self, comparisons: int) -> tuple[float, float]:
-        """Of the relative change. All of a report's intervals hold together (Bonferroni)."""
+        """The interval of the relative change, widened for the number of comparisons (Bonferroni)."""
         from scipy.special import stdtrit  # slow to import, and a run of one arm has no use for it
 
         critical = stdtrit(self.degrees_of_freedom, 1 - ERROR_RATE / comparisons / 2)
-        reach = min(critical * self.standard_error, _WIDEST_LOG_RATIO)
+        reach = min(critical * self.standard_error, _MAX_LOG_RATIO)
         return math.expm1(self.mean - reach), math.expm1(self.mean + reach)
 
     def after(self, further: int) -> "Estimate":
@@ -51,7 +53,7 @@ class Estimate:
 
 
 def paired(baseline: Sequence[float], candidate: Sequence[float]) -> Estimate:
-    """Student's t on the log ratio of each repeat's two boots."""
+    """Student's t on the log ratio of each repeat's two measurements."""
     mean, variance = _log_mean([after / before for before, after in zip(baseline, candidate, strict=True)])
     return Estimate(mean, math.sqrt(variance), len(baseline) - 1, len(baseline))
 
@@ -90,21 +92,15 @@ class Standard:
         return Verdict.BETTER if (low > 0) == higher_is_better else Verdict.WORSE
 
     def further_repeats(self, estimate: Estimate) -> int | None:
-        """The fewest that would settle a change, or None if `MOST_FURTHER_REPEATS` would not."""
+        """How many more repeats would give a clear verdict, or None if over `MAX_FURTHER_REPEATS`."""
         further = bisect_left(
-            range(MOST_FURTHER_REPEATS + 1),
+            range(MAX_FURTHER_REPEATS + 1),
             True,
             key=lambda further: self.verdict(estimate.after(further)) != Verdict.INCONCLUSIVE,
         )
-        return further if further <= MOST_FURTHER_REPEATS else None
+        return further if further <= MAX_FURTHER_REPEATS else None
 
     def accuracy_verdict(self, lost: int, gained: int) -> Verdict:
         if mcnemar(lost, gained) > ERROR_RATE / self.comparisons:
             return Verdict.NO_DIFFERENCE
         return Verdict.BETTER if gained > lost else Verdict.WORSE
-
-
-def mcnemar(lost: int, gained: int) -> float:
-    """The exact two-sided p, from the questions that only one side or only the other got right."""
-    tail: int = sum(math.comb(lost + gained, count) for count in range(min(lost, gained) + 1))
-    return min(1.0, 2 * tail / (1 << (lost + gained)))

@@ -1,20 +1,28 @@
-"""Judges every match of a report together, since each verdict depends on how many there are."""
+"""Gives each comparison its verdict. They are judged together, as each depends on how many there are."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sweep.columns import EvalRow, PointRow
+from sweep.metrics import higher_is_better, metric_of
 from sweep.report import statistics
-from sweep.report.figures import higher_is_better, or_whole_server
+from sweep.report.formatting import or_whole_server
 from sweep.report.matching import Match, between_arms
-from sweep.report.rows import average, distinct, in_grid_order, succeeded, value
+from sweep.report.rows import (
+    average,
+    distinct,
+    in_grid_order,
+    metric_values,
+    succeeded,
+)
 from sweep.report.statistics import Estimate, Standard, Verdict
-from sweep.store.files import Row
+from sweep.status import Status
 from sweep.store.results import Results
 
 
 @dataclass(frozen=True)
 class SpeedChange:
-    match: Match
+    match: Match[PointRow]
     metric: str
     baseline: float | None
     candidate: float | None
@@ -37,7 +45,7 @@ class SpeedChange:
 
 @dataclass(frozen=True)
 class AccuracyChange:
-    match: Match
+    match: Match[EvalRow]
     questions: int = 0  # that both sides were asked
     lost: int = 0  # right only on the baseline
     gained: int = 0  # right only on the candidate
@@ -55,30 +63,29 @@ class Verdicts:
     standard: Standard
 
     def all(self) -> list[Verdict]:
-        changes: list[SpeedChange | AccuracyChange] = [*self.speed, *self.accuracy]
-        return [change.verdict(self.standard) for change in changes]
+        return [change.verdict(self.standard) for change in self.speed + self.accuracy]
 
 
 def judge_arms(results: Results) -> Verdicts:
     points = between_arms(in_grid_order(results.points), results.run.arms)
-    return judge(points, between_arms(results.evals, results.run.arms), results, results)
+    return judge(points, between_arms(results.evals, results.run.arms), results, results, paired=True)
 
 
 def judge(
-    points: Sequence[Match], checks: Sequence[Match], a: Results, b: Results, *, paired: bool = True
+    points: Sequence[Match[PointRow]], evals: Sequence[Match[EvalRow]], a: Results, b: Results, paired: bool
 ) -> Verdicts:
-    """The baselines' rows are from `a` and the candidates' from `b`, which also sets the rules."""
+    """The baselines come from run `a`. The candidates, the metrics and the margin come from `b`."""
     metrics = distinct(or_whole_server(column, b.points) for column in b.run.deciding_metrics)
     speed = [_speed_change(match, metric, paired) for match in points for metric in metrics]
-    accuracy = [_accuracy_change(match, a, b) for match in checks]
+    accuracy = [_accuracy_change(match, a, b) for match in evals]
     # Only a comparison that could end in a false verdict counts against the others.
     comparisons = sum(change.estimate is not None for change in speed)
     comparisons += sum(change.lost + change.gained > 0 for change in accuracy)
     return Verdicts(speed, accuracy, Standard(b.run.margin, max(comparisons, 1)))
 
 
-def _speed_change(match: Match, metric: str, paired: bool) -> SpeedChange:
-    before, after = _with_figure(match.baseline, metric), _with_figure(match.candidate, metric)
+def _speed_change(match: Match[PointRow], metric: str, paired: bool) -> SpeedChange:
+    before, after = _with_value(match.baseline, metric), _with_value(match.candidate, metric)
     repeats = min(len(before), len(after))
     if paired:
         pairs = Match(match.arm, before, after).pairs()
@@ -88,26 +95,24 @@ def _speed_change(match: Match, metric: str, paired: bool) -> SpeedChange:
     estimate = None
     if repeats > 1 and not match.same_server:
         method = statistics.paired if paired else statistics.unpaired
-        estimate = method([row[metric] for row in before], [row[metric] for row in after])
+        estimate = method(metric_values(before, metric), metric_values(after, metric))
     return SpeedChange(match, metric, average(before, metric), average(after, metric), repeats, estimate)
 
 
-def _with_figure(rows: Sequence[Row], metric: str) -> list[Row]:
-    """A ratio needs a positive figure."""
-    return [row for row in succeeded(rows) if (value(row, metric) or 0) > 0]
+def _with_value(rows: Sequence[PointRow], metric: str) -> list[PointRow]:
+    """The rows that can be part of a ratio: those that succeeded and have a positive value."""
+    return [row for row in succeeded(rows) if (metric_of(row, metric) or 0) > 0]
 
 
-def _accuracy_change(match: Match, a: Results, b: Results) -> AccuracyChange:
+def _accuracy_change(match: Match[EvalRow], a: Results, b: Results) -> AccuracyChange:
     if match.same_server or not match.two_sided:
         return AccuracyChange(match)
-    before, after = _marks(a, match.baseline[0]), _marks(b, match.candidate[0])
-    marks = [(before[question], after[question]) for question in before.keys() & after.keys()]
-    return AccuracyChange(match, len(marks), marks.count((True, False)), marks.count((False, True)))
+    before, after = _correctness(a, match.baseline[0]), _correctness(b, match.candidate[0])
+    pairs = [(before[question], after[question]) for question in before.keys() & after.keys()]
+    return AccuracyChange(match, len(pairs), pairs.count((True, False)), pairs.count((False, True)))
 
 
-def _marks(results: Results, check: Row) -> dict[tuple[int, str], bool]:
-    """A check that broke off says nothing about the model's answers."""
-    answers = results.answers(check) if check["status"] in ("ok", "check_failed") else []
-    return {
-        (row["question"], row["expected"]): bool(row["correct"]) for row in answers if row["phase"] == "batch"
-    }
+def _correctness(results: Results, row: EvalRow) -> dict[tuple[int, str], bool]:
+    """Whether each question was answered correctly. An eval that broke off counts for nothing."""
+    answers = results.answers(row) if row["status"] in (Status.OK, Status.CHECK_FAILED) else []
+    return {(one["question"], one["expected"]): one["correct"] for one in answers if one["phase"] == "batch"}

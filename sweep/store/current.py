@@ -1,16 +1,20 @@
-"""Which of all the rows ever saved belong in the current tables."""
+"""Chooses which of all the saved rows go into the current tables. The others are superseded."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from sweep.plan.values import Check, Point
+from sweep.status import Status
 from sweep.store.files import Row
 
 Place = tuple[str, int, str]  # a cell or a series, a repeat, an arm
 
 
 class _Setups:
-    """Rows that a report pools or joins in a curve must be measured alike. The first to ask decides."""
+    """Keeps a curve, and the repeats of a point, from mixing two recipes, engine builds or loads.
+
+    The first row that is admitted decides the setup, and a later row with another one is refused.
+    """
 
     def __init__(self) -> None:
         self._decided: dict[object, object] = {}
@@ -32,7 +36,11 @@ class _Setups:
 def newest_in_each_place(
     rows: Iterable[Row], taken: Iterable[Place] = (), planned: Iterable[Row] = ()
 ) -> list[Row]:
-    """A row is superseded by a later one at its place in the grid, or by a later setup. Oldest first."""
+    """The rows that nothing later has replaced, oldest first.
+
+    A row is replaced by a later one at the same place in the grid, or by one that measured its curve
+    with another setup.
+    """
     seen: set[object] = set(taken)
     setups, newest = _Setups(), []
     for row in planned:
@@ -50,7 +58,7 @@ def newest_in_each_place(
 def current_rows(
     planned: Sequence[Point | Check], done: Mapping[str, Row], stored: Iterable[Row], simulated: bool
 ) -> list[Row]:
-    """The plan's own rows, after those of earlier runs at places that the plan does not reach."""
+    """The rows of earlier runs that this plan does not replace, followed by the plan's own rows."""
     own = [done[item.id] for item in planned if item.id in done]
     ids = {item.id for item in planned}
     others = [
@@ -68,15 +76,15 @@ def with_checks_passed(points: Iterable[Row], evals: Iterable[Row]) -> list[Row]
     statuses = defaultdict(set)
     for row in evals:
         statuses[row["vouches_for"]].add(row["status"])
-    # A check that could not be run vouches for nothing, and condemns nothing.
+    # An eval that could not be run neither passes nor fails its server, so the result is None.
     passed = {
-        recipe: False if "check_failed" in seen else seen == {"ok"} or None
+        recipe: False if Status.CHECK_FAILED in seen else seen == {Status.OK} or None
         for recipe, seen in statuses.items()
     }
     return [row | {"checks_passed": passed.get(row["recipe_id"])} for row in points]
 
 
 def _places(item: Point | Check) -> Iterator[Place]:
-    """A search takes its whole series: probes of an older recipe would spoil its answer."""
+    """The places that an item fills. A search fills its whole series, so no older step can remain."""
     name = item.series_id if isinstance(item, Point) and item.search else item.cell_id
     return ((name, item.server.repeat, arm) for arm in item.arms)

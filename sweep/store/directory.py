@@ -21,7 +21,7 @@ _SUPERSEDED = "superseded"
 
 
 class CannotSave(Exception):
-    """The disk is full, say. The run stops, and the command exits 1."""
+    """A write failed, for example because the disk is full. The run stops, and the command exits 1."""
 
 
 class ResultsDirectory(ExitStack):
@@ -40,7 +40,7 @@ class ResultsDirectory(ExitStack):
             raise
 
     def save(self, table: str, rows: list[Row], details: pa.Table | None = None) -> None:
-        """A row's requests or answers go first, so that no saved row lacks them."""
+        """Saves rows. `details` are their requests or answers, written first so that no row lacks them."""
         with self._saving():
             if details is not None:
                 write_table(self._details_path(table, rows[0]), details)
@@ -100,7 +100,7 @@ class ResultsDirectory(ExitStack):
             raise UsageError(f"Cannot use results_dir {self.path}: {error.strerror}.") from None
 
     def _recover_from_tables(self) -> None:
-        """The tables and the journal each make good the other's damage."""
+        """Restores from the tables any rows that the journal has lost. `publish` does the reverse."""
         for table in SCHEMAS:
             older, current = (
                 self._read(self.path / folder / f"{table}.parquet") for folder in (_SUPERSEDED, "")
@@ -128,7 +128,7 @@ class ResultsDirectory(ExitStack):
         )
 
     def _file_details(self, table: str, current: set[str]) -> None:
-        """Keeps requests/ to the current rows, so that it can be read as one table."""
+        """Moves request or answer files to or from superseded/, so that each follows its row."""
         here, aside = self.path / _DETAILS[table], self.path / _SUPERSEDED / _DETAILS[table]
         moves = [(path, aside) for path in here.glob("[!.]*.parquet") if path.stem not in current]
         moves += [(path, here) for path in aside.glob("[!.]*.parquet") if path.stem in current]
@@ -146,5 +146,5 @@ class ResultsDirectory(ExitStack):
         except OSError as error:
             raise CannotSave(
                 f"Cannot write to {self.path}: {error.strerror or error}. "
-                "Earlier rows are intact, and the same command resumes."
+                "Earlier rows are intact. Run the same command to resume."
             ) from None

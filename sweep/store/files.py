@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from sweep.errors import UsageError
 from sweep.store.schema import FORMAT_VERSION
 
-Row = dict[str, Any]
+Row = dict[str, Any]  # a row that is being built or saved; whole rows have the types in sweep.columns
 
 
 class DamagedFile(UsageError):

@@ -1,4 +1,4 @@
-"""Every row ever saved, one line each. The tables are views of it."""
+"""The journal has one line for every row that was ever saved. The tables are rebuilt from it."""
 
 import os
 import zlib
@@ -19,7 +19,7 @@ class _Line(msgspec.Struct):
 
 
 def read_journal(path: Path) -> list[tuple[str, Row]]:
-    """A line that was cut short or damaged is passed over."""
+    """Each saved row with the name of its table. Lines that are cut short or damaged are skipped."""
     entries = []
     for text in path.read_bytes().split(b"\n") if path.exists() else ():
         try:
@@ -37,7 +37,7 @@ def read_journal(path: Path) -> list[tuple[str, Row]]:
 
 
 def append_to_journal(path: Path, table: str, rows: list[Row]) -> None:
-    """On disk before it returns. It starts a fresh line, whatever a killed writer left."""
+    """Returns once the rows are on disk. They start on a new line even if the last one was cut short."""
     encoded = [msgspec.json.encode(row) for row in rows]
     lines = [
         msgspec.json.encode(_Line(FORMAT_VERSION, table, zlib.crc32(row), msgspec.Raw(row)))

@@ -7,8 +7,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from sweep.columns import AnswerRow, BootRow, EvalRow, PointRow
 from sweep.errors import UsageError
-from sweep.store.files import Row, read_table, rows_of
+from sweep.store.files import read_table, rows_of
 from sweep.store.schema import ANSWERS, BOOTS, EVALS, POINTS
 
 
@@ -17,23 +18,25 @@ class RunInfo:
     """What a report needs beside the rows. It is kept in the metadata of `points.parquet`."""
 
     experiment: str
-    command: list[str]  # repeats the run; secrets are hidden
+    command: list[str]  # the command that repeats the run, with secrets hidden
     arms: list[str]  # the first is the baseline
     unfinished_points: int = 0
     unfinished_checks: int = 0
     deciding_metrics: list[str] = field(default_factory=lambda: ["output_throughput"])
     margin: float = 0.01  # a relative change this small counts as equivalent
-    limits: dict[str, float] = field(default_factory=dict)  # column -> the most it may be
-    gpu_hour_price: dict[str, float] = field(default_factory=dict)  # card -> price
+    limits: dict[str, float] = field(default_factory=dict)  # metric -> its highest allowed value
+    gpu_hour_price: dict[str, float] = field(default_factory=dict)  # GPU type -> price
 
 
 @dataclass(frozen=True)
 class Results:
+    """A run's current rows. Each row is a dict with every column of its table."""
+
     directory: Path
     run: RunInfo
-    points: list[Row]
-    evals: list[Row]
-    boots: list[Row]
+    points: list[PointRow]
+    evals: list[EvalRow]
+    boots: list[BootRow]
 
     @classmethod
     def open(cls, directory: Path) -> "Results":
@@ -45,11 +48,15 @@ class Results:
         evals, boots = _rows(directory / "evals.parquet", EVALS), _rows(directory / "boots.parquet", BOOTS)
         return cls(directory, run, _complete(points, POINTS), evals, boots)
 
-    def requests(self, point: Row) -> pa.Table:
+    @property
+    def simulated(self) -> bool:
+        return any(row["simulated"] for row in (*self.points, *self.evals, *self.boots))
+
+    def requests(self, point: PointRow) -> pa.Table:
         """A point's timed requests, one a row."""
         return read_table(self.directory / "requests" / f"{point['row_id']}.parquet")
 
-    def answers(self, check: Row) -> list[Row]:
+    def answers(self, check: EvalRow) -> list[AnswerRow]:
         """An eval's answers. There are none if it never reached its server."""
         return _rows(self.directory / "answers" / f"{check['row_id']}.parquet", ANSWERS)
 

@@ -6,10 +6,9 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 import pyarrow as pa
 
+from sweep.columns import AnswerRow, BootRow, EvalRow, PointRow, RequestRow
 from sweep.columns.column import columns_of
-from sweep.columns.evals import AnswerRow, EvalRow
-from sweep.columns.points import Float32, PointRow, RequestRow
-from sweep.columns.server import BootRow
+from sweep.columns.points import Float32
 
 FORMAT_VERSION = 1
 

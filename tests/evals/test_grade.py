@@ -8,7 +8,7 @@ from threading import Barrier
 import pyarrow as pa
 import pytest
 
-from sweep.evals import examiner, rehearsal
+from sweep.evals import client, rehearsal
 from sweep.evals.exam import prepare
 from sweep.evals.grade import sit
 from sweep.plan.values import Eval
@@ -55,7 +55,7 @@ def grade(eval, server, context=None, timeout_s=30, copies=1):
         (IMAGE, 18, 18, {"serial_score"}),
     ],
 )
-def test_the_stand_in_passes_every_check(serve, eval, questions, answers, extra):
+def test_the_stand_in_passes_every_eval(serve, eval, questions, answers, extra):
     result = grade(eval, serve(right))
     expected = {"status": "ok", "error": None, "questions": questions, "correct": questions}
     expected |= dict.fromkeys(("truncated", "unparsed", "failed"), 0)
@@ -81,7 +81,7 @@ assert not {"PIL", "scipy"} & set(sys.modules)
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
-def test_sglang_requests(serve):
+def test_the_sglang_protocol_sends_completions_with_its_stops(serve):
     grade(SGLANG, server := serve(right))
     assert server.routes == {"/v1/completions"}
     assert server.requests[0] | {"prompt": ""} == {
@@ -96,7 +96,7 @@ def test_sglang_requests(serve):
 @pytest.mark.parametrize(
     ("context", "budget"), [(2048, 1024), (4096, 2048), (9472, 5376), (2**20, 16384), (None, 16384)]
 )
-def test_inferencex_requests(serve, context, budget):
+def test_the_inferencex_protocol_fits_its_budget_to_the_context(serve, context, budget):
     grade(INFERENCEX, server := serve(right), context)
     assert server.routes == {"/v1/chat/completions"}
     assert (server.requests[0]["max_tokens"], server.requests[0]["stop"]) == (budget, ["</s>", "<|im_end|>"])
@@ -162,7 +162,7 @@ def test_the_canary_fails_when_batching_changes_the_score(serve, spoilt, p_value
     assert [answer["phase"] for answer in result.answers] == ["serial"] * 8 + ["batch"] * 8
 
 
-def test_one_reply_that_never_ends_fails_the_eos_check(serve):
+def test_one_reply_that_never_ends_fails_the_eos_eval(serve):
     server = serve(scripted({2: lambda request: says(request, "and on " * 50, "length")}))
     columns = grade(EOS, server).columns
     assert columns["error"] == "1 of 4 short answers did not end with finish_reason 'stop'."
@@ -201,7 +201,7 @@ def test_an_echoed_key_is_not_stored(serve):
 
 
 def test_a_frozen_server_is_sent_nothing_more(serve, monkeypatch):
-    monkeypatch.setattr(examiner, "SLOWEST_TOKENS_PER_S", 1e9)
+    monkeypatch.setattr(client, "SLOWEST_TOKENS_PER_S", 1e9)
 
     def freeze(request):
         server.closing.wait()

@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from sweep.evals.marks import mcnemar_p, wilson_interval
+from sweep.evals.grade import wilson_interval
 from sweep.evals.numbers import last_digits, last_marked_number, last_number
+from sweep.mcnemar import mcnemar
 
 MODELS = ("6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification")
 
@@ -40,23 +41,24 @@ def published(reference):
         return [json.loads(line) for line in lines]
 
 
-def marks(read, published, model):
+def correctness(read, published, model):
     return [read(row[model]["solution"]) == read(row["ground_truth"]) for row in published]
 
 
 def test_the_last_number_agrees_with_every_published_label(published):
-    found = [marks(last_number, published, model) for model in MODELS]
+    found = [correctness(last_number, published, model) for model in MODELS]
     assert found == [[row[model]["is_correct"] for row in published] for model in MODELS]
     assert [sum(each) for each in found] == [286, 515, 458, 742]
 
 
 def test_the_sglang_rule_gives_its_known_counts(published):
-    assert [sum(marks(last_digits, published, model)) for model in MODELS] == [296, 515, 467, 742]
+    assert [sum(correctness(last_digits, published, model)) for model in MODELS] == [296, 515, 467, 742]
 
 
-def test_mcnemar_on_two_published_models(published):
-    pair = [marks(last_number, published, model) for model in ("6b_verification", "175b_finetuning")]
-    assert mcnemar_p(*pair) == pytest.approx(0.00315, abs=5e-6)
+def test_mcnemar_tells_apart_two_published_models(published):
+    pair = [correctness(last_number, published, model) for model in ("6b_verification", "175b_finetuning")]
+    both = list(zip(*pair, strict=True))
+    assert mcnemar(both.count((True, False)), both.count((False, True))) == pytest.approx(0.00315, abs=5e-6)
 
 
 def test_the_interval_is_wilsons():

@@ -1,4 +1,4 @@
-"""Builds results directories with made-up figures."""
+"""Builds results directories with made-up metrics."""
 
 from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
@@ -17,7 +17,7 @@ HOSTILE = '</script><img src=x onerror="window.hacked=1"><b>bold</b> | [link](x)
 LAYOUTS = [(4, 1, False), (8, 1, False), (4, 4, False), (8, 8, False), (4, 4, True), (8, 8, True)]
 
 
-def server(arm="baseline", repeat=0, hardware="card-a", layout=LAYOUTS[0], isl=1024):
+def server(arm="baseline", repeat=0, hardware="gpu-a", layout=LAYOUTS[0], isl=1024):
     tp, ep, dp_attention = layout
     recipe = f"{hardware}-{tp}-{ep}-{dp_attention}-{isl}-{arm}"
     argv = ["vllm", "serve", "acme/Demo-1-MXFP8", "--tensor-parallel-size", str(tp), "--block-size", "128"]
@@ -54,7 +54,7 @@ def server(arm="baseline", repeat=0, hardware="card-a", layout=LAYOUTS[0], isl=1
 
 
 def point(
-    concurrency=8, *, arm="baseline", repeat=0, hardware="card-a", layout=LAYOUTS[0], isl=1024, **columns
+    concurrency=8, *, arm="baseline", repeat=0, hardware="gpu-a", layout=LAYOUTS[0], isl=1024, **columns
 ):
     tp, ep, dp_attention = layout
     series = f"{hardware}-{tp}-{ep}-{dp_attention}-{isl}"
@@ -91,8 +91,8 @@ def point(
     }
 
 
-def check(marks=(True,) * 10, *, arm="baseline", **columns):
-    """A GSM8K row. `save` writes its `marks` as answers."""
+def gsm8k(correctness=(True,) * 10, *, arm="baseline", **columns):
+    """A GSM8K row. `save` writes its `correctness` as answers."""
     return {
         **server(arm),
         "row_id": f"check-{arm}",
@@ -100,10 +100,10 @@ def check(marks=(True,) * 10, *, arm="baseline", **columns):
         "eval": "gsm8k",
         "kind": "gsm8k",
         "protocol": "sglang",
-        "score": sum(marks) / len(marks),
-        "correct": sum(marks),
-        "questions": len(marks),
-        "marks": marks,
+        "score": sum(correctness) / len(correctness),
+        "correct": sum(correctness),
+        "questions": len(correctness),
+        "correctness": correctness,
         "eval_command": ["python", "-m", "sweep", "+exp=endpoint", "url=http://127.0.0.1:8000", "eval=gsm8k"],
         **columns,
     }
@@ -115,9 +115,9 @@ def repeats(values, concurrency=8, **columns):
     ]
 
 
-def grid(concurrencies=(1, 4, 16, 64, 256), cards=("card-a", "card-b"), **columns):
-    places = product(cards, (1024, 8192), LAYOUTS, concurrencies)
-    return [point(c, hardware=card, isl=isl, layout=layout, **columns) for card, isl, layout, c in places]
+def grid(concurrencies=(1, 4, 16, 64, 256), gpu_types=("gpu-a", "gpu-b"), **columns):
+    places = product(gpu_types, (1024, 8192), LAYOUTS, concurrencies)
+    return [point(c, hardware=gpu, isl=isl, layout=layout, **columns) for gpu, isl, layout, c in places]
 
 
 def schedule(points):
@@ -141,7 +141,9 @@ def save(directory, points, evals=(), boots=(), **run):
     write_table(directory / "evals.parquet", pa.Table.from_pylist(list(evals), EVALS))
     write_table(directory / "boots.parquet", pa.Table.from_pylist(list(boots), BOOTS))
     for row in evals:
-        answers = [{"question": n, "phase": "batch", "correct": mark} for n, mark in enumerate(row["marks"])]
+        answers = [
+            {"question": n, "phase": "batch", "correct": right} for n, right in enumerate(row["correctness"])
+        ]
         answers += [answer | {"phase": "serial", "correct": False} for answer in answers]
         write_table(
             directory / "answers" / f"{row['row_id']}.parquet", pa.Table.from_pylist(answers, ANSWERS)
@@ -171,6 +173,6 @@ KINDS_OF_RUN = {
     "cpu": ([point(gpus=0, **_NO_GPUS) | {"hardware": "cpu"}], "| Output tok/s | Tok/s/user |"),
     "open loop": ([point(request_rate=2.5) | {"concurrency": None}], "| 2.5 req/s |"),
     "trace": ([point(mean_concurrency=3.2) | {"concurrency": None}], "| trace clock |"),
-    "file": ([point(workload="chats", osl=None) | {"isl": None}], "### chats · card-a"),
+    "file": ([point(workload="chats", osl=None) | {"isl": None}], "### chats · gpu-a"),
     "not a number": ([point(), point(16, median_ttft_ms=float("nan"))], "| c=16 |"),
 }

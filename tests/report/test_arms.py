@@ -1,6 +1,6 @@
 import re
 
-from tests.report.runs import check, line_with, point, repeats, report
+from tests.report.runs import gsm8k, line_with, point, repeats, report
 
 BASELINE = repeats([100, 110, 90])
 POINT = "| TP4 · c=8"
@@ -39,7 +39,7 @@ def test_an_inconclusive_change_says_how_many_more_repeats(tmp_path):
 
 def test_arms_that_share_a_server_get_no_verdict(tmp_path):
     both = {"arms": ["baseline", "other"]}
-    text = report(tmp_path, repeats([100, 101, 102], **both), [check(**both)])
+    text = report(tmp_path, repeats([100, 101, 102], **both), [gsm8k(**both)])
     assert "Output tok/s (other against baseline): 1 same server." in text
     assert "Accuracy (other against baseline): 1 same server." in text
     assert "| TP4 | other | same server |" in text
@@ -57,14 +57,14 @@ def test_a_cpu_is_judged_by_its_plain_throughput(tmp_path):
 
 
 def test_accuracy_is_compared_question_by_question(tmp_path):
-    before = check([True] * 209 + [False] * 152 + [True] * 306)
-    after = check([False] * 209 + [True] * 152 + [True] * 306, arm="other", status="check_failed")
+    before = gsm8k([True] * 209 + [False] * 152 + [True] * 306)
+    after = gsm8k([False] * 209 + [True] * 152 + [True] * 306, arm="other", status="check_failed")
     text = report(tmp_path, [point(), point(arm="other")], [before, after])
     assert "| 667 | 209 | 152 | 0.00315 | **worse** |" in text
 
 
-def test_a_check_that_broke_off_is_not_compared(tmp_path):
-    evals = [check(), check([False] * 10, arm="other", status="server_died")]
+def test_an_eval_that_broke_off_is_not_compared(tmp_path):
+    evals = [gsm8k(), gsm8k([False] * 10, arm="other", status="server_died")]
     assert "Accuracy (other against baseline): 1 not measured" in report(
         tmp_path, [point(), point(arm="other")], evals
     )

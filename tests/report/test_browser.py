@@ -72,12 +72,12 @@ def test_every_chart_of_a_simulated_run_is_marked(open_report):
 
 def test_a_filter_narrows_the_charts_and_the_table(open_report):
     page = open_report(grid())
-    page.select_option("[name=Card]", "card-b")
+    page.select_option("[name='GPU type']", "gpu-b")
     page.select_option("[name=Server]", "TP8")
     assert page.inner_text("#count") == "10 of 120 points"
     assert page.locator("#points tbody tr").count() == 10
     first = drawn_charts(page)[0]
-    assert "card-b" in first.text_content()
+    assert "gpu-b" in first.text_content()
     assert first.locator(".legendtext").all_text_contents() == ["Pareto frontier", "TP8"]
 
 
@@ -111,5 +111,5 @@ def test_ten_thousand_points_can_be_sorted_and_filtered(open_report):
     assert rows.count() == 200
     page.click("#more")
     assert rows.count() == 400
-    page.fill("#search", "c=417 card-a")
+    page.fill("#search", "c=417 gpu-a")
     assert page.inner_text("#count") == "12 of 10,008 points"

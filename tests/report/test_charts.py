@@ -8,7 +8,7 @@ from sweep.report.names import Names
 from tests.report.runs import LAYOUTS, point, save, schedule
 
 
-def test_the_frontier_leaves_out_beaten_points_and_failed_checks():
+def test_the_frontier_leaves_out_beaten_points_and_failed_evals():
     dots = [Dot([point()], x, y) for x, y in [(1, 9), (5, 5), (4, 5), (5, 4), (2, 2), (9, 1)]]
     dots.append(Dot([point(checks_passed=False)], 10, 10))
     assert [(dot.x, dot.y) for dot in frontier(dots)] == [(9, 1), (5, 5), (1, 9)]
@@ -20,7 +20,7 @@ def test_the_timeline_shows_each_servers_gpus_and_skips_the_pause_before_a_resum
     for row in (resumed, boots[1]):
         row |= {name: row[name] + timedelta(days=1) for name in row if name.endswith("_at")}
     results = save(tmp_path, [first, resumed], boots=boots)
-    [chart] = timeline_charts(results, Names(results.points), simulated=False)
+    [chart] = timeline_charts(results, Names(results.points))
     bars = {trace["name"]: trace for trace in chart.traces}
     assert (bars["boot"]["base"], bars["boot"]["x"]) == ([0, 7], [5, 5])
     assert bars["load"]["base"] == [5.25, 12.25]

@@ -2,12 +2,12 @@ import pytest
 
 from sweep.errors import UsageError
 from sweep.report.compare import compare
-from tests.report.runs import check, line_with, point, repeats, save
+from tests.report.runs import gsm8k, line_with, point, repeats, save
 
 
 @pytest.fixture
 def last_night(tmp_path):
-    return save(tmp_path / "a", repeats([100, 100.2, 99.8]), [check([True] * 20)])
+    return save(tmp_path / "a", repeats([100, 100.2, 99.8]), [gsm8k([True] * 20)])
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ def last_night(tmp_path):
         (repeats([None], status="boot_failed"), "not measured", True),
     ],
 )
-def test_speed(last_night, tmp_path, tonight, verdict, regressed):
+def test_a_slower_or_failed_point_is_a_regression(last_night, tmp_path, tonight, verdict, regressed):
     comparison = compare(last_night, save(tmp_path / "b", tonight))
     assert verdict in line_with(comparison.markdown, "| TP4 · c=8")
     assert comparison.regressed == regressed
@@ -34,7 +34,7 @@ def test_a_run_is_equivalent_to_itself(last_night):
 
 
 def test_lost_accuracy_is_a_regression(last_night, tmp_path):
-    tonight = save(tmp_path / "b", repeats([100, 100.2, 99.8]), [check([True] * 10 + [False] * 10)])
+    tonight = save(tmp_path / "b", repeats([100, 100.2, 99.8]), [gsm8k([True] * 10 + [False] * 10)])
     comparison = compare(last_night, tonight)
     assert comparison.regressed and "| 20 | 10 | 0 | 0.00195 | **worse** |" in comparison.markdown
 
@@ -67,6 +67,6 @@ def test_several_arms_are_matched_by_name(tmp_path):
         ([point(simulated=True)], "is simulated"),
     ],
 )
-def test_runs_that_cannot_be_compared(last_night, tmp_path, points, message):
+def test_runs_with_nothing_to_compare_are_refused(last_night, tmp_path, points, message):
     with pytest.raises(UsageError, match=message):
         compare(last_night, save(tmp_path / "b", points))

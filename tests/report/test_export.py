@@ -31,7 +31,7 @@ def test_csv_keeps_formulas_as_text(tmp_path, formula):
     assert read["started_at"] == "2026-01-01T00:00:00+00:00"
 
 
-def test_inferencex_worked_example(tmp_path):
+def test_an_inferencex_result_has_their_names_and_units(tmp_path):
     statistics = {"mean": 20, "median": 10, "std": 5, "p90": 25, "p99": 40, "p99.9": 50}
     scales = {"ttft": 100, "tpot": 1, "itl": 2, "e2el": 1000}
     latencies = {
@@ -43,7 +43,7 @@ def test_inferencex_worked_example(tmp_path):
 
     [result] = json.loads((tmp_path / "out.json").read_text())
     assert result == {
-        "hw": "card-a",
+        "hw": "gpu-a",
         "conc": 64,
         "image": "acme/vllm:1",
         "model": "acme/Demo-1-MXFP8",
@@ -67,7 +67,7 @@ def test_inferencex_worked_example(tmp_path):
     assert "1 result; 1 failed and left out" in line
 
 
-def test_inferencex_has_no_figure_for_each_gpu_without_gpus(tmp_path):
+def test_inferencex_has_no_throughput_for_each_gpu_without_gpus(tmp_path):
     export(save(tmp_path, KINDS_OF_RUN["cpu"][0]), "inferencex", tmp_path / "out.json")
     assert json.loads((tmp_path / "out.json").read_text())[0]["output_tput_per_gpu"] is None
 
@@ -76,7 +76,7 @@ def test_inferencex_has_no_figure_for_each_gpu_without_gpus(tmp_path):
     ("checkpoint", "prefix"),
     [("MiniMaxAI/MiniMax-M3-MXFP8", "minimaxm3"), ("nvidia/DeepSeek-R1-0528-FP4-V2", "dsr1")],
 )
-def test_model_prefix(checkpoint, prefix):
+def test_the_model_prefix_is_derived_from_the_checkpoint(checkpoint, prefix):
     assert model_prefix(checkpoint) == prefix
 
 

@@ -7,9 +7,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 from sweep.report.commands import script
-from sweep.report.markdown import LONGEST_PULL_REQUEST
+from sweep.report.markdown import MAX_CHARACTERS
 from sweep.report.write import write_reports
-from tests.report.runs import COMMAND, HOSTILE, KINDS_OF_RUN, check, grid, line_with, point, report, save
+from tests.report.runs import COMMAND, HOSTILE, KINDS_OF_RUN, grid, gsm8k, line_with, point, report, save
 
 
 @pytest.mark.parametrize("kind", KINDS_OF_RUN)
@@ -24,7 +24,7 @@ def test_every_kind_of_run_has_a_report_that_ends_with_its_command(tmp_path, kin
 
 def test_an_unfinished_run_says_so(tmp_path):
     text = report(tmp_path, [point()], arms=["baseline", "other"], unfinished_points=3, unfinished_checks=1)
-    assert "Unfinished: 3 points and 1 check" in text
+    assert "Unfinished: 3 points and 1 eval" in text
     assert "not measured" in line_with(text, "| TP4 · c=8")
 
 
@@ -42,22 +42,22 @@ def test_failures_show_their_cause_and_the_planned_command(tmp_path):
 
 def test_a_boot_that_was_tried_again_is_listed(tmp_path):
     lost = point(boot_id="first", status="node_lost", error="The node went away")
-    assert "boot on card-a-0" in line_with(report(tmp_path, [point()], boots=[lost]), "went away")
+    assert "boot on gpu-a-0" in line_with(report(tmp_path, [point()], boots=[lost]), "went away")
 
 
-def test_failed_checks_and_warnings_are_shown(tmp_path):
-    failed = check(
+def test_failed_evals_and_warnings_are_shown(tmp_path):
+    failed = gsm8k(
         [True, False], status="check_failed", floor=0.9, score_low=0.1, score_high=0.9, truncated=1
     )
     text = report(tmp_path, [point(checks_passed=False, warnings=["The client fell behind"])], [failed])
     assert "| 0.9 | ⚠ FAILED: 0.500 (0.100 to 0.900), 1 of 2, 1 truncated" in text
-    assert "⚠ failed checks" in line_with(text, "| TP4 | c=8")
+    assert "⚠ failed an eval" in line_with(text, "| TP4 | c=8")
     assert "The client fell behind" in text
 
 
 def test_simulated_data_is_marked_in_the_title_and_every_table(tmp_path):
     points = [point(arm=arm, simulated=True, warnings=["slow"]) for arm in ("baseline", "other")]
-    text = report(tmp_path, points, [check(simulated=True)], limits={"median_tpot_ms": 50})
+    text = report(tmp_path, points, [gsm8k(simulated=True)], limits={"median_tpot_ms": 50})
     headers = re.findall(r"^(.*)\n\|--", text, re.MULTILINE)
     assert "SIMULATED" in text.splitlines()[0]
     assert len(headers) >= 7 and all("(simulated)" in header for header in headers)
@@ -65,7 +65,7 @@ def test_simulated_data_is_marked_in_the_title_and_every_table(tmp_path):
 
 def test_commands_that_are_printed_together_share_a_boot(tmp_path):
     points = [point(1), point(2, status="server_died"), point(1, repeat=1), point(2, repeat=1)]
-    blocks = re.findall(r"<details>.*?</details>", report(tmp_path, points, [check()]), re.DOTALL)
+    blocks = re.findall(r"<details>.*?</details>", report(tmp_path, points, [gsm8k()]), re.DOTALL)
     assert [re.findall(r"800\d", block) for block in blocks] == [["8000"] * 3, ["8001"] * 2]
 
 
@@ -79,14 +79,14 @@ def test_122_points_fit_a_pull_request_with_every_command(tmp_path):
     for row in points:
         row["load_command"] += [f"a_long_setting_number_{n}=12345" for n in range(16)]
     text = report(tmp_path, points)
-    assert len(text) < LONGEST_PULL_REQUEST
+    assert len(text) < MAX_CHARACTERS
     assert text.count("\nmeasure concurrency=") == len(points) == 122
     assert "left out" not in text
 
 
 def test_a_report_that_cannot_fit_says_what_it_left_out(tmp_path):
     text = report(tmp_path, grid(range(1, 40)))
-    assert len(text) < LONGEST_PULL_REQUEST and "more rows left out" in text
+    assert len(text) < MAX_CHARACTERS and "more rows left out" in text
 
 
 def test_compact_commands_run_as_the_whole_ones_do():

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from sweep.report.statistics import Standard, Verdict, mcnemar, paired, unpaired
+from sweep.mcnemar import mcnemar
+from sweep.report.statistics import Standard, Verdict, paired, unpaired
 from sweep.report.verdicts import judge_arms
 from sweep.store.results import Results, RunInfo
 
@@ -34,7 +35,7 @@ def test_unpaired_interval_is_welchs():
         ([1e-30, 1e30, 100], Verdict.INCONCLUSIVE),
     ],
 )
-def test_verdicts(method, after, verdict):
+def test_a_verdict_follows_from_the_interval_and_the_margin(method, after, verdict):
     assert Standard(margin=0.01, comparisons=1).verdict(method([100] * 3, after)) == verdict
 
 
@@ -46,7 +47,7 @@ def test_further_repeats_are_the_fewest_that_settle():
     assert standard.further_repeats(paired([100] * 3, [80, 100, 125])) is None
 
 
-def test_mcnemar():
+def test_mcnemar_is_the_exact_binomial_test():
     assert mcnemar(209, 152) == pytest.approx(0.00315, abs=5e-6)
     assert mcnemar(600, 719) == pytest.approx(stats.binomtest(600, 1319).pvalue)
     assert mcnemar(0, 0) == mcnemar(4, 4) == 1

@@ -1,7 +1,8 @@
-"""R7 and R13: resume goes by content, and no good row is lost or doubled."""
+"""Resuming goes by content, and no good row is lost or doubled."""
 
 import json
 from datetime import UTC, datetime
+from functools import cache
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,13 +19,19 @@ GRID = ("+exp=minimax_m3_mtp", "hardware=b200", "isl=1024", "+only.dp_attention=
 POINTS = 8
 
 
+@cache
+def planned(overrides, config_dir):
+    """Planning takes most of these tests' time, and a plan does not change."""
+    return make_plan(list(overrides), config_dir)
+
+
 @pytest.fixture
 def sweep(tmp_path):
     """Plays a run's part: saves a row for each point that is left, and returns those points."""
 
     def run(*overrides, build="v1", status="ok", stop_after=None, publish=True, config_dir=None):
         grid = GRID[1:] if config_dir else GRID
-        plan = make_plan([*grid, f"results_dir={tmp_path}", *overrides], config_dir)
+        plan = planned((*grid, *overrides), config_dir)
         with ResultsDirectory(tmp_path) as directory:
             ledger = Ledger(plan, directory)
             for work in plan.works:
@@ -175,7 +182,7 @@ def test_an_unfinished_run_says_how_much_is_left(sweep, tmp_path):
     assert Results.open(tmp_path).run.unfinished_points == POINTS - 3
 
 
-def test_R13_a_second_run_is_refused(sweep, tmp_path):
+def test_a_second_run_in_the_same_directory_is_refused(sweep, tmp_path):
     with ResultsDirectory(tmp_path), pytest.raises(UsageError, match="Another run"):
         sweep()
 

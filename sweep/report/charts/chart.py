@@ -12,15 +12,21 @@ GOOD, BAD = "#12805c", "#c9302c"
 
 @dataclass(frozen=True)
 class Chart:
-    """A trace's `customdata` holds indexes into the page's points, for its filters and its clicks."""
+    """A trace's `customdata` names each point's row, so that filters and clicks can find it."""
 
     traces: list[Json]
     layout: Json
     wide: bool = False
 
+    def mark_as_simulated(self) -> None:
+        font = {"size": 44, "color": "rgba(201, 48, 44, 0.16)"}
+        centre = {"xref": "paper", "yref": "paper", "x": 0.5, "y": 0.5}
+        self.layout["annotations"] = [{"text": "SIMULATED", "showarrow": False, "font": font, **centre}]
+        self.layout["title"]["text"] += " (simulated)"
+
 
 def plain(*lines: str) -> str:
-    """Plotly reads tags in every label."""
+    """Escapes the lines of a label, because Plotly would read HTML tags in them."""
     return "<br>".join(html.escape(line, quote=False) for line in lines)
 
 
@@ -29,25 +35,10 @@ def axis(title: str = "", **options: Any) -> Json:
     return {"title": label, "gridcolor": GRID, "zerolinecolor": "#c5cbd6", "automargin": True, **options}
 
 
-def layout(title: str, x: Json, y: Json, *, simulated: bool, height: int = 400, **options: Any) -> Json:
-    watermark = {
-        "text": "SIMULATED",
-        "xref": "paper",
-        "yref": "paper",
-        "x": 0.5,
-        "y": 0.5,
-        "showarrow": False,
-        "font": {"size": 44, "color": "rgba(201, 48, 44, 0.16)"},
-    }
-    heading = plain(title) + (" (simulated)" if simulated else "")
+def layout(title: str, x: Json, y: Json, *, height: int = 400, **options: Any) -> Json:
+    font = {"size": 14, "weight": 600}
     return {
-        "title": {
-            "text": heading,
-            "x": 0,
-            "xanchor": "left",
-            "pad": {"l": 16},
-            "font": {"size": 14, "weight": 600},
-        },
+        "title": {"text": plain(title), "x": 0, "xanchor": "left", "pad": {"l": 16}, "font": font},
         "xaxis": x,
         "yaxis": y,
         "height": height,
@@ -56,6 +47,5 @@ def layout(title: str, x: Json, y: Json, *, simulated: bool, height: int = 400, 
         "hovermode": "closest",
         "hoverlabel": {"bgcolor": "white", "align": "left", "font": {"color": INK}},
         "legend": {"font": {"size": 11}},
-        "annotations": [watermark] if simulated else [],
         **options,
     }

@@ -5,36 +5,32 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle, product
 
+from sweep.columns import PointRow
+from sweep.metrics import title_of
 from sweep.report.charts.chart import BAD, INK, Chart, Json, axis, layout, plain
-from sweep.report.figures import figure, or_whole_server, title_of
-from sweep.report.names import Names, arm_name, joined, load_name
-from sweep.report.rows import average, distinct, failed_checks, grouped, in_grid_order, succeeded
-from sweep.report.sections.speed import FAILED_CHECKS, workload_and_card
-from sweep.store.files import Row
+from sweep.report.formatting import or_whole_server, rounded
+from sweep.report.names import Names, arm_label, joined, load_name, workload_and_gpu_type
+from sweep.report.rows import FAILED_EVAL, average, failed_an_eval, grouped, in_grid_order, succeeded
 from sweep.store.results import Results
 
 _COLOURS = ["#2563eb", "#ea7317", "#12805c", "#9333ea", "#0e9fbf", "#d6336c", "#8a6d1d", "#64748b"]
 _SHAPES = [("circle", "solid"), ("diamond", "dot"), ("square", "dash"), ("triangle-up", "dashdot")]
-_MOST_LINES = 24  # more cannot be told apart, so they become one cloud
-_MOST_TICKS = 12
-_LOAD_AXES = {
-    "request_rate": "Requests a second",
-    "concurrency": "Concurrency",
-    "mean_concurrency": "Mean concurrency",
-}
+_MAX_LINES = 24  # more cannot be told apart, so they become one cloud
+_MAX_TICKS = 12
+_LOAD_AXES = ("request_rate", "concurrency", "mean_concurrency")
 
 
 @dataclass(frozen=True)
 class Dot:
-    """The repeats of one point."""
+    """One point on a chart, placed at the average of its repeats."""
 
-    rows: list[Row]
+    rows: list[PointRow]
     x: float
     y: float
 
     @property
     def trusted(self) -> bool:
-        return not failed_checks(self.rows)
+        return not failed_an_eval(*self.rows)
 
 
 def frontier(dots: Sequence[Dot]) -> list[Dot]:
@@ -47,41 +43,35 @@ def frontier(dots: Sequence[Dot]) -> list[Dot]:
 
 
 class Curves:
-    """A chart for each workload and card. A server has the same colour in all of them."""
+    """A chart for each workload and GPU type. A server has the same colour in all of them."""
 
-    def __init__(self, results: Results, names: Names, index: dict[str, int], simulated: bool) -> None:
-        self._names, self._index, self._simulated = names, index, simulated
-        self._with_arm = len(results.run.arms) > 1
+    def __init__(self, results: Results, names: Names) -> None:
+        self._run, self._names = results.run, names
         self._points = in_grid_order(succeeded(results.points))
-        lines = distinct(map(self._line_name, self._points))
+        lines = grouped(self._points, self._line_name)
         self._styles = dict(zip(lines, cycle(product(_SHAPES, _COLOURS))))
 
     def throughput(self) -> list[Chart]:
         charts = []
-        for title, rows in grouped(self._points, workload_and_card).items():
+        for title, rows in grouped(self._points, workload_and_gpu_type).items():
             x, y = "output_throughput_per_user", or_whole_server("output_throughput_per_gpu", rows)
             if dots := _dots(rows, x, y):
                 traces = [_frontier_trace(frontier(dots)), *self._traces(dots, x, y)]
                 axes = (axis(title_of(column), rangemode="tozero") for column in (x, y))
-                charts.append(Chart(traces, layout(title, *axes, simulated=self._simulated, showlegend=True)))
+                charts.append(Chart(traces, layout(title, *axes, showlegend=True)))
         return charts
 
     def against_load(self, *columns: str) -> list[Chart]:
-        panels = grouped(self._points, lambda row: (workload_and_card(row), _load_column(row)))
+        panels = grouped(self._points, lambda row: (workload_and_gpu_type(row), _load_column(row)))
         return [
-            Chart(
-                self._traces(dots, x, y),
-                layout(
-                    title, _load_axis(x, dots), _figure_axis(y, dots), simulated=self._simulated, height=340
-                ),
-            )
+            Chart(self._traces(dots, x, y), layout(title, *_axes(x, y, dots), height=340))
             for (title, x), rows in panels.items()
             for y in columns
             if (dots := _dots(rows, x, y))
         ]
 
-    def _line_name(self, row: Row) -> str:
-        return joined(self._names.server([row], card=False), arm_name(row) if self._with_arm else None)
+    def _line_name(self, row: PointRow) -> str:
+        return joined(self._names.server([row], gpu_type=False), arm_label(row, self._run))
 
     def _traces(self, dots: Sequence[Dot], x: str, y: str) -> list[Json]:
         def trace(name: str, shown: Sequence[Dot], **style: object) -> Json:
@@ -89,7 +79,7 @@ class Curves:
                 "name": plain(name),
                 "x": [dot.x for dot in shown],
                 "y": [dot.y for dot in shown],
-                "customdata": [self._index[dot.rows[0]["row_id"]] for dot in shown],
+                "customdata": [dot.rows[0]["row_id"] for dot in shown],
                 "hovertext": [self._hover(dot, x, y) for dot in shown],
                 "hoverinfo": "text",
                 "mode": "markers",
@@ -98,39 +88,31 @@ class Curves:
 
         trusted = [dot for dot in dots if dot.trusted]
         lines = grouped(trusted, lambda dot: self._line_name(dot.rows[0]))
-        if len(lines) > _MOST_LINES:
+        if len(lines) > _MAX_LINES:
             traces = [trace(f"{len(lines)} servers", trusted, marker={"size": 4, "opacity": 0.5})]
         else:
             traces = [trace(name, line, **self._style(name)) for name, line in lines.items()]
         if marked := [dot for dot in dots if not dot.trusted]:
-            traces.append(trace(FAILED_CHECKS, marked, marker={"symbol": "x", "size": 8, "color": BAD}))
+            traces.append(trace(FAILED_EVAL, marked, marker={"symbol": "x", "size": 8, "color": BAD}))
         return traces
 
     def _style(self, name: str) -> Json:
         (symbol, dash), colour = self._styles[name]
         marker = {"symbol": symbol, "size": 7, "color": colour}
-        return {
-            "mode": "lines+markers",
-            "marker": marker,
-            "line": {"width": 1.5, "dash": dash, "color": colour},
-        }
+        line = {"width": 1.5, "dash": dash, "color": colour}
+        return {"mode": "lines+markers", "marker": marker, "line": line}
 
     def _hover(self, dot: Dot, x: str, y: str) -> str:
-        figures = [
-            f"{title_of(name)}: {figure(at)}"
-            for name, at in ((x, dot.x), (y, dot.y))
-            if name not in _LOAD_AXES
-        ]
+        shown = [(name, at) for name, at in ((x, dot.x), (y, dot.y)) if name not in _LOAD_AXES]
+        values = [f"{title_of(name)}: {rounded(at)}" for name, at in shown]
         repeats = f"mean of {len(dot.rows)} repeats" if len(dot.rows) > 1 else None
-        return plain(joined(self._line_name(dot.rows[0]), load_name(dot.rows[0]), repeats), *figures)
+        return plain(joined(self._line_name(dot.rows[0]), load_name(dot.rows[0]), repeats), *values)
 
 
-def _dots(rows: Sequence[Row], x: str, y: str) -> list[Dot]:
+def _dots(rows: Sequence[PointRow], x: str, y: str) -> list[Dot]:
     points = grouped(rows, lambda row: (row["cell_id"], row["arm"])).values()
     found = [(repeats, average(repeats, x), average(repeats, y)) for repeats in points]
-    return [
-        Dot(repeats, across, up) for repeats, across, up in found if across is not None and up is not None
-    ]
+    return [Dot(repeats, x, y) for repeats, x, y in found if x is not None and y is not None]
 
 
 def _frontier_trace(dots: Sequence[Dot]) -> Json:
@@ -146,18 +128,14 @@ def _frontier_trace(dots: Sequence[Dot]) -> Json:
     }
 
 
-def _load_column(row: Row) -> str:
-    return next((column for column in _LOAD_AXES if row[column]), "mean_concurrency")
+def _load_column(row: PointRow) -> str:
+    return next((column for column in _LOAD_AXES if row.get(column)), "mean_concurrency")
 
 
-def _load_axis(column: str, dots: Sequence[Dot]) -> Json:
-    loads = sorted({round(dot.x, 2) for dot in dots})
-    return axis(_LOAD_AXES[column], type="log", tickvals=loads[:: math.ceil(len(loads) / _MOST_TICKS)])
-
-
-def _figure_axis(column: str, dots: Sequence[Dot]) -> Json:
-    """Logarithmic where the figures span more than a factor of 20."""
-    lowest, highest = min(dot.y for dot in dots), max(dot.y for dot in dots)
-    if 0 < 20 * lowest < highest:
-        return axis(title_of(column), type="log", dtick="D2", minorloglabels="complete")
-    return axis(title_of(column), rangemode="tozero")
+def _axes(load: str, metric: str, dots: Sequence[Dot]) -> tuple[Json, Json]:
+    """The load's axis is logarithmic. So is the metric's, if its values span more than a factor of 20."""
+    loads, values = sorted({round(dot.x, 2) for dot in dots}), [dot.y for dot in dots]
+    x = axis(title_of(load), type="log", tickvals=loads[:: math.ceil(len(loads) / _MAX_TICKS)])
+    if 0 < 20 * min(values) < max(values):
+        return x, axis(title_of(metric), type="log", dtick="D2", minorloglabels="complete")
+    return x, axis(title_of(metric), rangemode="tozero")

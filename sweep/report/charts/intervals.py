@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 
+from sweep.metrics import higher_is_better, title_of
 from sweep.report.charts.chart import BAD, GOOD, MUTED, Chart, Json, axis, layout, plain
-from sweep.report.figures import higher_is_better, percent, title_of
+from sweep.report.formatting import percent
 from sweep.report.names import Names
-from sweep.report.rows import failed_checks, grouped
+from sweep.report.rows import failed_an_eval, grouped
 from sweep.report.statistics import Standard, Verdict
 from sweep.report.verdicts import SpeedChange, Verdicts
 
 _COLOURS = {Verdict.BETTER: GOOD, Verdict.WORSE: BAD, Verdict.EQUIVALENT: "#2563eb"}
-_MOST_LABELS = 130
+_MAX_LABELS = 130
 _ROW_HEIGHT = 22
 
 
-def interval_charts(verdicts: Verdicts, names: Names, index: dict[str, int], simulated: bool) -> list[Chart]:
+def interval_charts(verdicts: Verdicts, names: Names) -> list[Chart]:
     standard = verdicts.standard
     margin = {
         "type": "rect",
@@ -32,39 +33,35 @@ def interval_charts(verdicts: Verdicts, names: Names, index: dict[str, int], sim
     charts = []
     measured = [change for change in verdicts.speed if change.relative is not None]
     for (arm, metric), changes in grouped(measured, lambda change: (change.match.arm, change.metric)).items():
-        labelled = len(changes) <= _MOST_LABELS
+        labelled = len(changes) <= _MAX_LABELS
         order = [_label(change, names) for change in reversed(changes)]
         x = axis(
             f"Change ({'higher' if higher_is_better(metric) else 'lower'} is better)", tickformat="+.1~%"
         )
         y = axis(type="category", categoryarray=order, showticklabels=labelled, showgrid=labelled)
         traces = [
-            _trace(verdict, alike, standard, names, index)
+            _trace(verdict, alike, standard, names)
             for verdict, alike in grouped(changes, lambda change: change.verdict(standard)).items()
         ]
         height = 150 + _ROW_HEIGHT * len(changes) if labelled else 600
         title = f"{title_of(metric)}: {arm} against the baseline"
-        frame = layout(title, x, y, simulated=simulated, height=height, shapes=[margin], showlegend=True)
+        frame = layout(title, x, y, height=height, shapes=[margin], showlegend=True)
         charts.append(Chart(traces, frame, wide=True))
     return charts
 
 
 def _label(change: SpeedChange, names: Names) -> str:
-    return plain(("⚠ " if failed_checks(change.match.rows) else "") + names.point(change.match.rows))
+    return plain(("⚠ " if failed_an_eval(*change.match.rows) else "") + names.point(change.match.rows))
 
 
-def _trace(
-    verdict: Verdict, changes: Sequence[SpeedChange], standard: Standard, names: Names, index: dict[str, int]
-) -> Json:
-    centres = [change.relative or 0 for change in changes]
+def _trace(verdict: Verdict, changes: Sequence[SpeedChange], standard: Standard, names: Names) -> Json:
+    centres, labels = [change.relative or 0 for change in changes], [_label(c, names) for c in changes]
     trace: Json = {
         "name": verdict,
         "x": centres,
-        "y": [_label(change, names) for change in changes],
-        "customdata": [index[change.match.candidate[0]["row_id"]] for change in changes],
-        "hovertext": [
-            f"{_label(change, names)}<br>{percent(change.relative)}: {verdict}" for change in changes
-        ],
+        "y": labels,
+        "customdata": [change.match.candidate[0]["row_id"] for change in changes],
+        "hovertext": [f"{y}<br>{percent(x)}: {verdict}" for x, y in zip(centres, labels, strict=True)],
         "hoverinfo": "text",
         "mode": "markers",
         "marker": {"size": 9, "color": _COLOURS.get(verdict, MUTED)},

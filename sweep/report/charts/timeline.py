@@ -1,14 +1,14 @@
-"""What each node's GPUs were doing: booting, under load, being checked, or idle."""
+"""What each node's GPUs were doing: booting, under load, running evals, or idle."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from sweep.columns import BootRow, EvalRow, PointRow
 from sweep.report.charts.chart import BAD, GOOD, Chart, Json, axis, layout, plain
 from sweep.report.names import Names, arm_name, joined
 from sweep.report.rows import grouped
-from sweep.store.files import Row
 from sweep.store.results import Results
 
 # Later ones are drawn over earlier ones.
@@ -17,16 +17,18 @@ _COLOURS = {
     "boot": "#f0a63c",
     "failed boot": BAD,
     "load": "#2563eb",
-    "checks": GOOD,
+    "evals": GOOD,
 }
-_LONGEST_PAUSE = timedelta(minutes=10)
+_MAX_PAUSE = timedelta(minutes=10)
 _LANE = 0.8  # of the distance between two nodes
+_TimedRow = PointRow | EvalRow | BootRow
 
 
 @dataclass(frozen=True)
 class Span:
     activity: str
-    row: Row
+    row: _TimedRow
+    node: str
     start: datetime
     end: datetime
 
@@ -39,7 +41,7 @@ class Clock:
         self._origins: list[datetime] = []
         busy_until = origin = min(span.start for span in spans)
         for span in sorted(spans, key=lambda span: span.start):
-            if span.start - busy_until > _LONGEST_PAUSE:
+            if span.start - busy_until > _MAX_PAUSE:
                 origin += span.start - busy_until
             self._starts.append(span.start)
             self._origins.append(origin)
@@ -49,8 +51,8 @@ class Clock:
         return (moment - self._origins[bisect_right(self._starts, moment) - 1]) / timedelta(minutes=1)
 
 
-def timeline_charts(results: Results, names: Names, simulated: bool) -> list[Chart]:
-    spans = _spans(results)
+def timeline_charts(results: Results, names: Names) -> list[Chart]:
+    spans = list(_spans(results))
     if not spans:
         return []
     clock = Clock(spans)
@@ -58,7 +60,7 @@ def timeline_charts(results: Results, names: Names, simulated: bool) -> list[Cha
         node: sorted(
             {gpu for span in on_node for gpu in span.row["gpu_ids"] or ()}, key=lambda g: (len(g), g)
         )
-        for node, on_node in sorted(grouped(spans, lambda span: span.row["node"]).items())
+        for node, on_node in sorted(grouped(spans, lambda span: span.node).items())
     }
     end = clock.minutes(max(span.end for span in spans))
     lanes = list(range(len(gpus)))
@@ -66,7 +68,7 @@ def timeline_charts(results: Results, names: Names, simulated: bool) -> list[Cha
     by_activity = grouped(spans, lambda span: span.activity)
     for activity, colour in _COLOURS.items():
         if alike := by_activity.get(activity):
-            places = [_place(span.row, gpus) for span in alike]
+            places = [_place(span, gpus) for span in alike]
             bars = {
                 "base": [clock.minutes(span.start) for span in alike],
                 "x": [(span.end - span.start) / timedelta(minutes=1) for span in alike],
@@ -80,30 +82,30 @@ def timeline_charts(results: Results, names: Names, simulated: bool) -> list[Cha
         tickvals=lanes, ticktext=list(map(plain, gpus)), autorange="reversed", showgrid=False, zeroline=False
     )
     height = min(170 + 56 * len(lanes), 1200)
-    frame = layout("Nodes and their GPUs", x, y, simulated=simulated, height=height, barmode="overlay")
+    frame = layout("Nodes and their GPUs", x, y, height=height, barmode="overlay")
     return [Chart(traces, frame, wide=True)]
 
 
-def _spans(results: Results) -> list[Span]:
-    found = [("load", row, row["started_at"], row["finished_at"]) for row in results.points]
-    found += [("checks", row, row["started_at"], row["finished_at"]) for row in results.evals]
+def _spans(results: Results) -> Iterator[Span]:
     never_ready = {boot["boot_id"] for boot in results.boots if not boot["ready_at"]}
-    found = [span for span in found if span[1]["boot_id"] not in never_ready]
+    for activity, rows in (("load", results.points), ("evals", results.evals)):
+        for row in rows:
+            if row["boot_id"] not in never_ready:
+                yield from _span(activity, row, row["started_at"], row["finished_at"])
     for boot in results.boots:
-        activity = "boot" if boot["ready_at"] else "failed boot"
-        found.append((activity, boot, boot["started_at"], boot["ready_at"] or boot["finished_at"]))
-        found.append(("server up, idle", boot, boot["ready_at"], boot["finished_at"]))
-    return [
-        Span(activity, row, start, end)
-        for activity, row, start, end in found
-        if row["node"] and start and end
-    ]
+        ready, end = boot["ready_at"], boot["finished_at"]
+        yield from _span("boot" if ready else "failed boot", boot, boot["started_at"], ready or end)
+        yield from _span("server up, idle", boot, ready, end)
 
 
-def _place(row: Row, gpus: dict[str, list[str]]) -> tuple[float, float]:
+def _span(activity: str, row: _TimedRow, start: datetime | None, end: datetime | None) -> list[Span]:
+    return [Span(activity, row, row["node"], start, end)] if row["node"] and start and end else []
+
+
+def _place(span: Span, gpus: dict[str, list[str]]) -> tuple[float, float]:
     """The centre and width of a server's share of its node's lane."""
-    lane, on_node = list(gpus).index(row["node"]), gpus[row["node"]]
-    held = [on_node.index(gpu) for gpu in row["gpu_ids"] or ()]
+    lane, on_node = list(gpus).index(span.node), gpus[span.node]
+    held = [on_node.index(gpu) for gpu in span.row["gpu_ids"] or ()]
     low, high = (min(held) / len(on_node), (max(held) + 1) / len(on_node)) if held else (0, 1)
     return lane + _LANE * ((low + high) / 2 - 0.5), _LANE * (high - low)
 
@@ -114,6 +116,6 @@ def _bars(name: str, colour: str, **options: object) -> Json:
 
 def _hover(span: Span, names: Names) -> str:
     row = span.row
-    subject = names.point([row]) if span.activity == "load" else names.server([row])
+    subject = names.server([row]) if "ready_at" in row else names.point_or_eval(row)
     took = f"{span.activity}: {(span.end - span.start).total_seconds():,.0f} s"
-    return plain(joined(subject, arm_name(row), row.get("eval")), took, f"{span.start:from %F %T} UTC")
+    return plain(joined(subject, arm_name(row)), took, f"{span.start:from %F %T} UTC")

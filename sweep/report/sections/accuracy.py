@@ -1,23 +1,32 @@
-"""Each check's score and outcome, with the arms side by side."""
+"""Each eval's score and outcome, with the arms side by side."""
 
 from collections.abc import Mapping, Sequence
 
-from sweep.report.document import Section, Table
-from sweep.report.figures import NOT_MEASURED
+from sweep.columns import EvalRow
+from sweep.report.document import ReportSection, Table
+from sweep.report.formatting import NOT_MEASURED
 from sweep.report.matching import place_of
-from sweep.report.names import Names, joined
+from sweep.report.names import Names, eval_name
 from sweep.report.rows import grouped
-from sweep.store.files import Row
+from sweep.status import Status
+
+_OUTCOMES: dict[str, str] = {Status.OK: "passed", Status.CHECK_FAILED: "⚠ FAILED"}
+_DETAILS = {
+    "correct": "{correct} of {questions}",
+    "flexible_score": "flexible {flexible_score:.3f}",
+    "serial_score": "one at a time {serial_score:.3f}",
+    "p_value": "p = {p_value:.3g}",
+}
 
 
-def accuracy_section(sides: Mapping[str, Sequence[Row]], names: Names) -> Section:
+def accuracy_section(sides: Mapping[str, Sequence[EvalRow]], names: Names) -> ReportSection:
     """`sides` holds the evals of each arm, or of each run."""
     places = grouped((row for rows in sides.values() for row in rows), place_of)
     by_side = {side: {place_of(row): row for row in rows} for side, rows in sides.items()}
     records = [
         {
             "Server": names.server(rows),
-            "Check": check_name(rows[0]),
+            "Eval": eval_name(rows[0]),
             "Floor": None if rows[0]["floor"] is None else f"{rows[0]['floor']:g}",
             **{
                 f"Result, {side}" if len(sides) > 1 else "Result": _outcome(found.get(place))
@@ -26,30 +35,16 @@ def accuracy_section(sides: Mapping[str, Sequence[Row]], names: Names) -> Sectio
         }
         for place, rows in places.items()
     ]
-    return Section("Accuracy", tables=[Table.of("Scores, with 95% intervals", records)])
+    return ReportSection("Accuracy", tables=[Table.of("Scores, with 95% intervals", records)])
 
 
-def check_name(check: Row) -> str:
-    protocol = check["protocol"] and f"{check['protocol']} protocol"
-    return joined(check["eval"], protocol, check["concurrency"] and f"c={check['concurrency']}")
-
-
-def _outcome(check: Row | None) -> str:
-    if check is None:
+def _outcome(row: EvalRow | None) -> str:
+    if row is None:
         return NOT_MEASURED
-    outcome = {"ok": "passed", "check_failed": "⚠ FAILED"}.get(check["status"], f"⚠ {check['status']}")
-    if check["score"] is None:
+    outcome = _OUTCOMES.get(row["status"], f"⚠ {row['status']}")
+    if row["score"] is None:
         return outcome
-    parts = [f"{outcome}: {check['score']:.3f}"]
-    if check["score_low"] is not None:
-        parts[0] += f" ({check['score_low']:.3f} to {check['score_high']:.3f})"
-    if check["correct"] is not None:
-        parts.append(f"{check['correct']} of {check['questions']}")
-    extras = {
-        "flexible_score": "flexible {:.3f}",
-        "serial_score": "one at a time {:.3f}",
-        "p_value": "p = {:.3g}",
-    }
-    parts += [text.format(check[column]) for column, text in extras.items() if check[column] is not None]
-    parts += [f"{check[count]} {count}" for count in ("truncated", "unparsed", "failed") if check[count]]
-    return ", ".join(parts)
+    interval = "" if row["score_low"] is None else " ({score_low:.3f} to {score_high:.3f})".format_map(row)
+    parts = [text.format_map(row) for column, text in _DETAILS.items() if row.get(column) is not None]
+    parts += [f"{row.get(count)} {count}" for count in ("truncated", "unparsed", "failed") if row.get(count)]
+    return ", ".join([f"{outcome}: {row['score']:.3f}{interval}", *parts])

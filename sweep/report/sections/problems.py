@@ -2,25 +2,26 @@
 
 from collections.abc import Sequence
 
+from sweep.columns import BootRow, EvalRow, PointRow
 from sweep.redact import hide_text
-from sweep.report.document import Code, Section, Table
-from sweep.report.names import Names, arm_name, joined, load_name, workload_name
-from sweep.report.rows import distinct, grouped
-from sweep.store.files import Row
+from sweep.report.document import Code, Record, ReportSection, Table
+from sweep.report.names import Names, arm_label, joined, load_name, workload_name
+from sweep.report.rows import distinct, failed, grouped
 from sweep.store.results import Results
 
-_LONGEST_CAUSE = 600
-_MOST_NAMED = 6
+_MAX_CAUSE_LENGTH = 600
+_MAX_NAMED = 6
 
 
-def problems_section(results: Results, names: Names, title: str = "Failures and warnings") -> Section:
-    def where(rows: Sequence[Row]) -> dict[str, str | None]:
-        arm = arm_name(rows[0]) if len(results.run.arms) > 1 else None
-        return {"Server": joined(names.server(rows), arm), "What": _some(distinct(map(_subject, rows)))}
+def problems_section(results: Results, names: Names, title: str = "Failures and warnings") -> ReportSection:
+    def where(rows: Sequence[PointRow | EvalRow | BootRow]) -> Record:
+        server = joined(names.server(rows), arm_label(rows[0], results.run))
+        return {"Server": server, "What": _some(distinct(map(_subject, rows)))}
 
-    failed = [row for row in (*results.points, *results.evals) if row["status"] != "ok"]
-    explained = {row["boot_id"] for row in failed}
-    failed += [boot for boot in results.boots if boot["status"] != "ok" and boot["boot_id"] not in explained]
+    broken: list[PointRow | EvalRow | BootRow] = [*failed(results.points), *failed(results.evals)]
+    explained = {row["boot_id"] for row in broken}
+    broken += [boot for boot in failed(results.boots) if boot["boot_id"] not in explained]
+    by_cause = grouped(broken, lambda row: (row["recipe_id"], row["status"], row["error"]))
     failures = [
         {
             **where(rows),
@@ -28,30 +29,28 @@ def problems_section(results: Results, names: Names, title: str = "Failures and 
             "Cause": error and Code(_shortened(hide_text(error))),
             "Log": rows[0]["log"] and Code(rows[0]["log"]),
         }
-        for (_, status, error), rows in grouped(
-            failed, lambda r: (r["recipe_id"], r["status"], r["error"])
-        ).items()
+        for (_, status, error), rows in by_cause.items()
     ]
     warned = [(warning, row) for row in results.points for warning in row["warnings"] or ()]
     warnings = [
         {**where([row for _, row in group]), "Warning": _shortened(warning)}
         for (warning, _), group in grouped(warned, lambda item: (item[0], item[1]["recipe_id"])).items()
     ]
-    return Section(title, tables=[Table.of("Failures", failures), Table.of("Warnings", warnings)])
+    return ReportSection(title, tables=[Table.of("Failures", failures), Table.of("Warnings", warnings)])
 
 
-def _subject(row: Row) -> str:
+def _subject(row: PointRow | EvalRow | BootRow) -> str:
     if "point_id" in row:
         return f"{workload_name(row)} {load_name(row)}"
     return row["eval"] if "eval" in row else f"boot on {row['node']}"
 
 
 def _some(subjects: Sequence[str]) -> str:
-    others = len(subjects) - _MOST_NAMED
-    return ", ".join(subjects[:_MOST_NAMED]) + (f" and {others} more" if others > 0 else "")
+    others = len(subjects) - _MAX_NAMED
+    return ", ".join(subjects[:_MAX_NAMED]) + (f" and {others} more" if others > 0 else "")
 
 
 def _shortened(text: str) -> str:
-    """A log's cause tends to be at its start or its end."""
-    half = _LONGEST_CAUSE // 2
-    return text if len(text) <= _LONGEST_CAUSE else f"{text[:half]} … {text[-half:]}"
+    """Cuts out the middle of a long text, since the cause is usually at its start or its end."""
+    half = _MAX_CAUSE_LENGTH // 2
+    return text if len(text) <= _MAX_CAUSE_LENGTH else f"{text[:half]} … {text[-half:]}"

@@ -3,8 +3,8 @@
 
 const ROWS_A_PAGE = 200;
 const CHARTS_DRAWN_AT_ONCE = 12; // the others wait until they are scrolled to
-const MOST_POINTS_DRAWN_AT_ONCE = 1000; // with more, every chart waits
-const FILTERS = ["Workload", "Card", "Server", "Arm", "Status"];
+const MAX_POINTS_DRAWN_AT_ONCE = 1000; // with more, every chart waits
+const FILTERS = ["Workload", "GPU type", "Server", "Arm", "Status"];
 const PLOTLY_CONFIG = {
   responsive: true,
   displaylogo: false,
@@ -77,7 +77,7 @@ function drawCharts() {
     frames[place].hidden = filtered.length > 0 && filtered.every((trace) => !trace.x.length);
     if (!frames[place].hidden) undrawn.set(frames[place], { data, layout: structuredClone(layout) });
   });
-  if (points.length <= MOST_POINTS_DRAWN_AT_ONCE) [...undrawn.keys()].slice(0, CHARTS_DRAWN_AT_ONCE).forEach(draw);
+  if (points.length <= MAX_POINTS_DRAWN_AT_ONCE) [...undrawn.keys()].slice(0, CHARTS_DRAWN_AT_ONCE).forEach(draw);
   for (const frame of undrawn.keys()) nearViewport.observe(frame);
 }
 
@@ -98,8 +98,8 @@ const columns = [
     .map((name) => ({ name, style: "", of: (point) => point.labels[name], text: String, compare: collator.compare })),
   ...metrics.map((name, place) => ({
     name,
-    style: "figure",
-    of: (point) => point.figures[place],
+    style: "numeric",
+    of: (point) => point.values[place],
     text: (number) => (number === null ? "–" : numbers.format(number)),
     compare: (a, b) => a - b,
   })),

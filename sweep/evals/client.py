@@ -1,9 +1,8 @@
-"""Puts questions to a server, and gives up on one that has stopped answering."""
+"""Sends an eval's questions to a server, and gives up if the server stops answering."""
 
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from threading import Thread
 from typing import Annotated
@@ -11,23 +10,22 @@ from typing import Annotated
 import httpx
 import msgspec
 
-from sweep.evals.protocols import Protocol, Question
+from sweep.evals.protocols import EvalProtocol, Question
 from sweep.load.target import Target
 from sweep.redact import scrub
 
-# A reply is silent until it is whole, so a server gets the time to write a full budget at this pace.
+# Replies are not streamed, so a server is given the time to write a whole token budget at this pace.
 SLOWEST_TOKENS_PER_S = 5
-_LONGEST_ERROR = 300
+_MAX_ERROR_LENGTH = 300
 
 
-@dataclass(frozen=True)
-class Reply:
+class Completion(msgspec.Struct, frozen=True):
     text: str | None = None
     finish_reason: str | None = None
     error: str | None = None
 
 
-class _Message(msgspec.Struct):
+class _ResponseMessage(msgspec.Struct):
     content: str | None = None
     reasoning: str | None = None  # vLLM's name
     reasoning_content: str | None = None  # SGLang's
@@ -35,66 +33,66 @@ class _Message(msgspec.Struct):
 
 class _Choice(msgspec.Struct):
     text: str | None = None
-    message: _Message = msgspec.field(default_factory=_Message)
+    message: _ResponseMessage = msgspec.field(default_factory=_ResponseMessage)
     finish_reason: str | None = None
 
 
-class _Completion(msgspec.Struct):
+class _ResponseBody(msgspec.Struct):
     choices: Annotated[list[_Choice], msgspec.Meta(min_length=1)]
 
 
-class Examiner:
-    def __init__(self, target: Target, protocol: Protocol, context: int | None, timeout_s: float) -> None:
+_Questions = SimpleQueue[tuple[int, Question]]
+_Replies = SimpleQueue[tuple[int, Completion]]
+
+
+class EvalClient:
+    def __init__(self, target: Target, protocol: EvalProtocol, context: int | None, timeout_s: float) -> None:
         self._target = target
         self._protocol = protocol
         self._max_tokens = protocol.budget(context)
         self._patience_s = max(timeout_s, self._max_tokens / SLOWEST_TOKENS_PER_S)
         self._given_up = False
 
-    def ask(self, questions: Sequence[Question], concurrency: int) -> list[Reply]:
-        """A reply to each question, in order. After a stall, nothing more is sent, in any later call."""
-        unasked: SimpleQueue[tuple[int, Question]] = SimpleQueue()
-        finished: SimpleQueue[tuple[int, Reply]] = SimpleQueue()
+    def ask(self, questions: Sequence[Question], concurrency: int) -> list[Completion]:
+        """Returns a reply to each question, in order. After a stall, later calls send nothing."""
+        unasked: _Questions = SimpleQueue()
+        finished: _Replies = SimpleQueue()
         for numbered in enumerate(questions):
             unasked.put(numbered)
-        # Not a pool, which would wait at exit for the threads that a frozen server holds.
+        # A thread pool would wait at exit for the threads that a frozen server is holding.
         for _ in range(min(concurrency, len(questions))):
             Thread(target=self._work, args=(unasked, finished), daemon=True).start()
-        replies: dict[int, Reply] = {}
-        try:
-            self._collect(finished, replies, len(questions))
-        finally:
-            self._given_up = len(replies) < len(questions)
-        stalled = Reply(error=f"the server answered nothing for {self._patience_s:g} s")
-        return [replies.get(number, stalled) for number in range(len(questions))]
-
-    def _collect(self, finished: SimpleQueue[tuple[int, Reply]], into: dict[int, Reply], count: int) -> None:
+        replies: dict[int, Completion] = {}
         deadline = time.monotonic() + self._patience_s
-        with suppress(Empty):
-            while len(into) < count and not self._given_up:
+        try:
+            while len(replies) < len(questions) and not self._given_up:
                 number, reply = finished.get(timeout=max(deadline - time.monotonic(), 0))
-                into[number] = reply
+                replies[number] = reply
                 # An error is no sign of life: connections to a frozen server time out one after another.
                 if reply.error is None:
                     deadline = time.monotonic() + self._patience_s
+        except Empty:
+            pass
+        finally:
+            self._given_up = len(replies) < len(questions)
+        stalled = Completion(error=f"the server answered nothing for {self._patience_s:g} s")
+        return [replies.get(number, stalled) for number in range(len(questions))]
 
-    def _work(
-        self, unasked: SimpleQueue[tuple[int, Question]], finished: SimpleQueue[tuple[int, Reply]]
-    ) -> None:
-        # A client for each thread, as a shared one scans all its connections on every request.
+    def _work(self, unasked: _Questions, finished: _Replies) -> None:
+        # Each thread has its own client, because a shared one scans all its connections on every request.
         with self._target.client(self._patience_s) as client, suppress(Empty):
             client.timeout = httpx.Timeout(None, connect=client.timeout.connect)
             while not self._given_up:
                 number, question = unasked.get_nowait()
                 finished.put((number, self._ask_one(client, question)))
 
-    def _ask_one(self, client: httpx.Client, question: Question) -> Reply:
+    def _ask_one(self, client: httpx.Client, question: Question) -> Completion:
         request = self._protocol.request(question, self._target.model, self._max_tokens)
         try:
             response = client.post(self._protocol.route, json=request)
             if not response.is_success:
                 return self._failed(f"HTTP {response.status_code}: {response.text}")
-            choice = msgspec.json.decode(response.content, type=_Completion).choices[0]
+            choice = msgspec.json.decode(response.content, type=_ResponseBody).choices[0]
         except httpx.HTTPError as error:
             return self._failed(f"{type(error).__name__}: {error}")
         except (msgspec.DecodeError, UnicodeDecodeError):
@@ -103,8 +101,8 @@ class Examiner:
             return self._failed(f"the server ended the reply with '{choice.finish_reason}'")
         message = choice.message
         texts = (choice.text, message.content, message.reasoning, message.reasoning_content)
-        return Reply(next((text for text in texts if text and text.strip()), ""), choice.finish_reason)
+        return Completion(next((text for text in texts if text and text.strip()), ""), choice.finish_reason)
 
-    def _failed(self, why: str) -> Reply:
+    def _failed(self, why: str) -> Completion:
         secrets = [self._target.api_key] if self._target.api_key else []
-        return Reply(error=" ".join(scrub(why, secrets).split())[:_LONGEST_ERROR])
+        return Completion(error=" ".join(scrub(why, secrets).split())[:_MAX_ERROR_LENGTH])

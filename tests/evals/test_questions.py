@@ -122,8 +122,8 @@ def test_the_pinned_hashes_are_those_of_the_published_files(source, reference):
     assert len(questions("inferencex")) == 1319
 
 
-def test_a_simulated_exam_needs_no_data_and_can_travel(source):
-    exam = prepare(Eval("math", "gsm8k", 4, "inferencex"), simulated=True)
-    assert len(exam.questions) == 8
+def test_a_simulated_eval_needs_no_data_and_can_travel(source):
+    prepared = prepare(Eval("math", "gsm8k", 4, "inferencex"), simulated=True)
+    assert len(prepared.questions) == 8
     assert source.requests == []
-    assert pickle.loads(pickle.dumps(exam)) == exam
+    assert pickle.loads(pickle.dumps(prepared)) == prepared

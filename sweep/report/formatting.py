@@ -1,0 +1,45 @@
+"""Which metrics a report shows, and how it writes numbers."""
+
+from collections.abc import Iterable, Sequence
+
+from sweep.columns import PointRow
+from sweep.report.rows import distinct, metric_values
+
+NOT_MEASURED = "\N{EN DASH}"
+
+HEADLINE = (
+    "output_throughput",
+    "output_throughput_per_gpu",
+    "output_throughput_per_user",
+    "p90_e2e_throughput_per_user",
+    "median_ttft_ms",
+    "p99_ttft_ms",
+    "median_tpot_ms",
+    "acceptance_length",
+    "energy_per_output_token_j",
+)
+
+
+def measured(metrics: Iterable[str], rows: Sequence[PointRow]) -> list[str]:
+    """The metrics that at least one row has a value for."""
+    return [metric for metric in distinct(metrics) if metric_values(rows, metric)]
+
+
+def or_whole_server(metric: str, rows: Sequence[PointRow]) -> str:
+    """A CPU or an endpoint has no throughput per GPU, so the whole server's takes its place."""
+    return metric if metric_values(rows, metric) else metric.removesuffix("_per_gpu")
+
+
+def rounded(number: float | None) -> str:
+    """Three significant digits or more, and no exponent."""
+    if number is None:
+        return NOT_MEASURED
+    size = abs(number)
+    decimals = 0 if size >= 1000 or size == 0 else 1 if size >= 100 else 2 if size >= 1 else 4
+    return f"{number:,.{decimals}f}"
+
+
+def percent(change: float | None) -> str:
+    if change is None:
+        return NOT_MEASURED
+    return f"{change:+,.1%}" if abs(change) >= 0.1 else f"{change:+.2%}"
