@@ -11,8 +11,9 @@ import pytest
 
 from sweep.plan.config import Config
 from sweep.plan.schema import LoadSettings
+from sweep.status import Status
 from sweep.store.results import Results
-from sweep.store.schema import POINTS, REQUESTS
+from sweep.store.schema import ANSWERS, BOOTS, EVALS, POINTS, REQUESTS
 
 ROOT = Path(__file__).parents[2]
 
@@ -56,17 +57,43 @@ def test_the_python_example_reads_the_example(tmp_path):
     assert "output_throughput" in paste("python example.py", tmp_path)
 
 
-def test_every_column_and_key_is_documented():
-    spreads = re.compile(r"(mean|median|std|p9[09.]+)_(ttft|tpot|itl|e2el)_ms|.*_throughput_per_gpu")
-    columns = [name for name in (*POINTS.names, *REQUESTS.names) if not spreads.fullmatch(name)]
-    assert [name for name in columns if f"`{name}`" not in page("results")] == []
+def documented_columns(*headings):
+    """The lines of the tables under these headings of the results page."""
+    sections = dict(re.findall(r"^#+ (.*)\n((?:(?!#).*\n)*)", page("results"), re.MULTILINE))
+    return [line for heading in headings for line in sections[heading].splitlines() if line.startswith("| `")]
+
+
+def line_for(field):
+    notes = [field.metadata.get(key, b"").decode() for key in (b"unit", b"better", b"description")]
+    kind = re.sub(r"item: |\[.*", "", str(field.type))
+    return f"| `{field.name}` | `{kind}` | {' | '.join(notes)} |"
+
+
+SHARED = ("The server", "The outcome", "Where and when it ran")
+POINT_SECTIONS = ("The point", "Requests and tokens", "Metrics", "The load generator", "Telemetry")
+
+
+@pytest.mark.parametrize(
+    ("schema", "headings"),
+    [
+        pytest.param(POINTS, (*SHARED, *POINT_SECTIONS), id="points"),
+        pytest.param(EVALS, (*SHARED, "Columns of `evals.parquet`"), id="evals"),
+        pytest.param(BOOTS, (*SHARED, "Columns of `boots.parquet`"), id="boots"),
+        pytest.param(REQUESTS, ("Columns of `requests/`",), id="requests"),
+        pytest.param(ANSWERS, ("Columns of `answers/`",), id="answers"),
+    ],
+)
+def test_the_manual_describes_each_column_as_it_is_defined(schema, headings):
+    assert set(documented_columns(*headings)) == set(map(line_for, schema))
+
+
+def test_every_key_is_documented():
     manual = page("experiments") + page("load") + page("recipes")
     keys = {*Config.model_fields, *LoadSettings.model_fields} - {"experiment"}
     assert [key for key in keys if not re.search(rf"\b{key}\b", manual)] == []
 
 
 def test_every_failure_status_is_documented():
-    source = "".join(path.read_text() for path in (ROOT / "sweep").rglob("*.py"))
-    statuses = set(re.findall(r'Fail(?:ure|ed)\(\s*"(\w+)"', source))
+    statuses = [status for status in Status if status.fault]
     assert len(statuses) > 10
     assert [status for status in statuses if f"`{status}`" not in page("failures")] == []
