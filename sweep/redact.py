@@ -7,10 +7,9 @@ from typing import Any
 
 HIDDEN = "<hidden>"
 
-# The last word decides: `HF_TOKEN` and `api-key` are secret, `tokenizer` and `max-num-tokens` are not.
 _LAST_WORD = r"(?<![a-z0-9])(?:token|(?:api)?key|secret|password|passwd|credentials?|authorization)(?:\[\])?"
 _SECRET_NAME = re.compile(_LAST_WORD + "$", re.IGNORECASE)
-# Within a longer value, as in `env HF_TOKEN=x vllm serve --api-key y`.
+# Finds a secret inside a longer value, as in `env HF_TOKEN=x vllm serve --api-key y`.
 _EMBEDDED = re.compile(
     rf"""({_LAST_WORD}=(?:bearer |basic )?|--[\w.-]*{_LAST_WORD} +(?!-)|authorization: \w+ )([^\s"']+)""",
     re.IGNORECASE,
@@ -23,6 +22,7 @@ _SHORTEST_SCRUBBED = 6
 
 @cache
 def is_secret(name: str) -> bool:
+    """The last word decides. `HF_TOKEN` and `api-key` are secret, but `max-num-tokens` is not."""
     return bool(_SECRET_NAME.search(name))
 
 

@@ -1,1 +1,1 @@
-"""From Hydra configs to frozen values: the servers to boot and the points to measure."""
+"""Turns config files and overrides into a plan: the servers to boot and the points to measure."""

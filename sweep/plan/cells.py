@@ -1,6 +1,6 @@
-"""The grid's cells: every model x card x engine x workload x row x lengths that its conditions allow."""
+"""Lists the grid's cells: each combination of model, GPU type, engine, workload, row, lengths and arm."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
@@ -10,14 +10,16 @@ from typing import Any
 from sweep.engines.base import Layout
 from sweep.errors import UsageError
 from sweep.plan.config import Config
-from sweep.plan.schema import Arm, Axes, GridRow, Hardware, LoadSettings, Model, Option, Workload
+from sweep.plan.load_settings import Axes, LoadSettings
+from sweep.plan.schema import Arm, GridRow, Hardware, Model, Option
 
-MOST_POINTS = 100_000
+MAX_POINTS = 100_000
+_TOO_LARGE = f"The grid has more than {MAX_POINTS:,} points, which is the limit. Split it into several runs."
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One row for one arm, at one pair of lengths. Concurrency, rate and repeats are still to come."""
+    """One grid row for one arm, at one pair of lengths. Each concurrency, rate and repeat makes a point."""
 
     model: Model
     hardware: Hardware
@@ -38,7 +40,7 @@ class Cell:
 
     @cached_property
     def facts(self) -> dict[str, Any]:
-        """What conditions are tested against."""
+        """The values that the conditions under `when` are compared with."""
         return {
             "model": self.model.name,
             "precision": self.model.precision,
@@ -60,7 +62,7 @@ class Cell:
 
 
 def arms_of(config: Config) -> dict[str, Arm]:
-    """The first is the baseline. A lone arm is compared with the recipe as it stands."""
+    """The first arm is the baseline. If there is only one, the unchanged recipe is added as its baseline."""
     if len(config.arms) > 1 or "baseline" in config.arms:
         return config.arms
     return {"baseline": Arm(), **config.arms}
@@ -72,41 +74,33 @@ def cells_of(config: Config) -> list[Cell]:
         if not options:
             raise UsageError(f"No {name} is chosen. Add {name}=NAME, or set it in the experiment.")
     cells, points = [], 0
-    for cell in _candidates(config):
+    for cell in _candidates(config, groups.values()):
         axes = cell.axes
         loads = 1 if config.search else len(axes.concurrency or [None])
         points += loads * len(axes.request_rate or [None]) * (axes.repeats or 1)
-        if points > MOST_POINTS:
-            raise UsageError(f"The grid has over {MOST_POINTS:,} points, which is the limit. Split it up.")
+        if points > MAX_POINTS:
+            raise UsageError(_TOO_LARGE)
         cells.append(cell)
     if not cells:
         chosen = ", ".join(f"{name}={'/'.join(options)}" for name, options in groups.items())
-        raise UsageError(f"No row of the grid applies to {chosen}: see each row's `when`.")
+        raise UsageError(f"No row of the grid applies to {chosen}. Check each row's `when`.")
     for name, options in groups.items():
         used = {cell.facts[name] for cell in cells}
-        for option in options.values():
-            if option.name not in used:
-                raise UsageError(
-                    f"{name}={option.name} has no rows: each row of the grid is scoped to others."
-                )
+        if unused := [option.name for option in options.values() if option.name not in used]:
+            raise UsageError(f"{name}={unused[0]} has no rows, because every row's `when` leaves it out.")
     return cells
 
 
-def _candidates(config: Config) -> Iterator[Cell]:
+def _candidates(config: Config, groups: Iterable[dict[str, Any]]) -> Iterator[Cell]:
     arms = arms_of(config)
     rows = config.rows or {"default": GridRow()}
-    for model, hardware, engine, workload, (row_name, row) in product(
-        config.model.values(),
-        config.hardware.values(),
-        config.engine.values(),
-        config.workload.values(),
-        rows.items(),
-    ):
+    options: list[Iterable[Any]] = [*(group.values() for group in groups), rows.items()]
+    for model, hardware, engine, workload, (row_name, row) in product(*options):
         axes = _axes(config, row)
         load = _load_settings(config, workload, row, axes)
         lengths = (axes.isl or [load.isl], axes.osl or [load.osl])
-        if prod(map(len, lengths)) > MOST_POINTS:
-            raise UsageError(f"The grid has over {MOST_POINTS:,} points, which is the limit. Split it up.")
+        if prod(map(len, lengths)) > MAX_POINTS:
+            raise UsageError(_TOO_LARGE)
         for isl, osl, (arm_name, arm) in product(*lengths, arms.items()):
             cell = Cell(
                 model, hardware, engine, workload.name, row_name, row, axes, load, isl, osl, arm_name, arm
@@ -119,15 +113,13 @@ def _axes(config: Config, row: GridRow) -> Axes:
     everywhere = {name: value for name, value in config.given().items() if name in Axes.model_fields}
     values = {name: value for name, value in row.given().items() if name in Axes.model_fields}
     if "request_rate" in everywhere:
-        values.pop("concurrency", None)  # a rate is capped only by a concurrency that is given with it
+        values.pop("concurrency", None)  # or else the row's concurrency would cap the rate
     return Axes.model_construct(**values | everywhere)
 
 
-def _load_settings(config: Config, workload: Workload, row: GridRow, axes: Axes) -> LoadSettings:
-    shortcuts = {
-        "num_requests": axes.num_requests,
-        "warmup_requests": axes.warmup_requests,
-        "prompt_format": config.prompt_format,
-    }
-    given = {name: value for name, value in shortcuts.items() if value is not None}
+def _load_settings(config: Config, workload: LoadSettings, row: GridRow, axes: Axes) -> LoadSettings:
+    """The workload, overridden by the row's `load`, then the top-level `load`, then the short keys."""
+    short = {name: getattr(axes, name) for name in ("num_requests", "warmup_requests")}
+    short["prompt_format"] = config.prompt_format
+    given = {name: value for name, value in short.items() if value is not None}
     return workload.model_copy(update=row.load.given() | config.load.given() | given)

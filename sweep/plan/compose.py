@@ -1,4 +1,4 @@
-"""The door: a command line goes in, Hydra composes, and plain data comes out."""
+"""Has Hydra combine the config files with the command line's overrides, and returns plain data."""
 
 import re
 import warnings
@@ -23,17 +23,21 @@ from sweep.plan.formula import Typed
 from sweep.plan.source import GROUPS, MULTIPLE, Loader, RecipeSource
 from sweep.redact import hide_argv
 
-# Hydra's grammar rejects or alters JSON, `0,1`, `a=b`, `1_0` and accents, so it never sees these values.
 _AS_TYPED = re.compile(
     r"(server|arms|weights|cluster\.aliases)\..+|url|tokenizer|results_dir|served_model|api_key"
     r"|load\.file|workload\.[^.]+\.file|eval\.[^.]+\.data|cluster\.address|runtime\.options(\[\])?"
 )
-# Nor these: it takes seconds over a long list.
+"""Keys whose values bypass Hydra, because its grammar rejects or alters JSON, `0,1`, `1_0` and accents."""
+
 _AS_YAML = re.compile(r"concurrency|request_rate|isl|osl|only\.\w+|limits\..+")
-# Keys whose last part is a name of the user's, dots and all.
+"""Keys whose values are read as YAML, because Hydra takes seconds to parse a long list."""
+
 _OPEN_ENDED = re.compile(r"((?:server|arms\.[^.]+)\.(?:args|env)|weights|limits|cluster\.aliases)\.(.+)")
-# Under these, a new name needs `+`, so that a misspelt one is not taken for new.
+"""Keys that end in a name which the user chooses. That name may have dots in it."""
+
 _NAMED = re.compile(r"(grid|recipe|rules)\.([^.=]+)\.")
+"""Keys under which a new name needs a `+`, so that a misspelt name is not taken for a new one."""
+
 _WORDS = {"null": None, "true": True, "false": False}
 
 
@@ -50,7 +54,7 @@ class Library:
             raise UsageError(f"--config-dir {self.user_dir} is not a directory.")
         for bundled in BUNDLED_CONF.rglob("*.yaml"):
             if (own := self.user_dir / bundled.relative_to(BUNDLED_CONF)).exists():
-                raise UsageError(f"{own} is hidden by a bundled file of the same name. Rename yours.")
+                raise UsageError(f"{own} would be hidden by a bundled file of that name. Rename yours.")
 
     @property
     def dirs(self) -> list[Path]:
@@ -80,14 +84,18 @@ class Library:
         return config
 
     def _settle_options(self, group: str, options: dict[str, Any], overrides: Sequence[str]) -> None:
-        """Options that come from no file: an experiment's own, or its changes to one that is not chosen."""
+        """Deals with the options that no file was loaded for.
+
+        An experiment may define an option in place, and that option gets its name here. It may also change an
+        option that the command line then does not choose, and that option is dropped.
+        """
         keys = [override.lstrip("+").partition("=")[0] for override in overrides]
         for name, option in list(options.items()):
             if not isinstance(option, dict) or "name" in option:
                 continue
             has_file = name in self.options(group)
             if any(key.startswith(f"{group}.{name}.") for key in keys) and "checkpoint" not in option:
-                unchosen = f"{group}.{name} is set but not chosen: add {group}={name}."
+                unchosen = f"{group}.{name} has settings but is not chosen. To use it, add {group}={name}."
                 raise UsageError(unchosen if has_file else self._no_such_option(f"{group}/{name}"))
             if has_file or group in keys:
                 del options[name]
@@ -111,11 +119,9 @@ class Library:
             shown = hide_argv([error.override])[0]
             raise UsageError(f"Cannot read the override {shown}. Write key=value or key=[a,b].") from None
         except RecursionError:
-            raise UsageError("A file builds on itself, through its defaults or theirs.") from None
+            raise UsageError("A config file includes itself. Follow each `defaults` to find it.") from None
         except (HydraException, OmegaConfBaseException, ValueError) as error:
-            variable = re.search(r"Interpolation key '([A-Z_]+)' not found", str(error))
-            hint = f" For an environment variable, write ${{oc.env:{variable[1]}}}." if variable else ""
-            raise UsageError(_first_sentences(error) + hint) from None
+            raise UsageError(_explain(error)) from None
 
     def _no_such_option(self, missing: str) -> str:
         group, _, name = missing.partition("/")
@@ -126,6 +132,7 @@ class Library:
 
 
 def _sort_overrides(overrides: Iterable[str]) -> tuple[list[str], list[tuple[list[str], Any]]]:
+    """Separates the overrides that go to Hydra from those that are put into its result afterwards."""
     pairs = [(override, *override.lstrip("+").partition("=")) for override in overrides]
     measures_endpoint = any(key == "url" for _, key, _, _ in pairs)
     for_hydra, direct = [], []
@@ -186,8 +193,12 @@ def _drop_arm(arms: dict[str, Any], name: str) -> None:
     del arms[name]
 
 
-def _first_sentences(error: BaseException) -> str:
-    """Hydra's message without the lines about its internals."""
-    cause = error if str(error) else error.__cause__
-    lines = [line.strip() for line in str(cause).splitlines()]
-    return " ".join(line for line in lines if line and not line.startswith(("object_type", "reference_type")))
+def _explain(error: BaseException) -> str:
+    """Says what Hydra could not do, and leaves out the lines about its internals."""
+    text = str(error) or str(error.__cause__)
+    if key := re.search(r"Interpolation key '(.+?)' not found", text):
+        return f"${{{key[1]}}} names no config key. For an environment variable, write ${{oc.env:{key[1]}}}."
+    if variable := re.search(r"Environment variable '(.+?)' not found", text):
+        return f"The config uses the environment variable {variable[1]}, which is not set."
+    details = " ".join(re.sub(r"(object|reference)_type=.*", "", text).split())
+    return f"The config files and the overrides cannot be combined. {details}"

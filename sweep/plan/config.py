@@ -1,4 +1,4 @@
-"""A whole run's config, validated, and the messages for one that is wrong."""
+"""The config of a whole run, and the messages that explain what is wrong with one."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -11,44 +11,36 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 from sweep.engines import engine_names
 from sweep.errors import UsageError, suggest
 from sweep.plan.compose import Library
-from sweep.plan.schema import (
-    Amount,
-    Arm,
-    Axes,
-    Count,
-    EvalSettings,
-    GridRow,
-    Hardware,
-    LoadSettings,
-    Model,
-    Option,
-    Positive,
-    Rule,
-    Section,
-    Settings,
-    Several,
-    When,
-    Words,
-    Workload,
-)
+from sweep.plan.fields import Amount, ConfigBlock, Count, Positive, Several
+from sweep.plan.load_settings import Axes, LoadSettings, WorkloadSettings
+from sweep.plan.schema import Arm, EvalSettings, GridRow, Hardware, Model, Option, Rule, Settings, When, Words
 from sweep.plan.values import RuntimeKind
 
 URL_NOT_GIVEN = "required"
-ENDPOINT = "endpoint"  # the name of the model and the card of a server that someone else runs
-# Any name is allowed for these; the lists only catch near misses.
-_USUAL = {
+ENDPOINT = "endpoint"  # stands for the model and the GPU type of a server that is already running
+_USUAL = {  # other names are allowed too; these only serve to catch misspellings
     "precision": {"bf16", "fp16", "fp32", "fp8", "mxfp8", "fp4", "mxfp4", "nvfp4", "int8", "int4"},
     "generation": {"ampere", "ada", "hopper", "blackwell", "cdna3", "cdna4", "cpu"},
     "vendor": {"nvidia", "amd", "cpu"},
 }
+_SHOULD_BE = {  # by the type of a pydantic error, where its own message would puzzle a user
+    "int_.*": "a whole number",
+    "float_.*": "a number",
+    "bool_.*": "true or false",
+    "string_type": "text",
+    "tuple_type": "a list",
+    "too_long": "a shorter list",
+    ".*too_short": "given a value, not left empty",
+    "model_type|dict_type": "a mapping of keys to values",
+}
 
 
-class RuntimeSettings(Section):
+class RuntimeSettings(ConfigBlock):
     kind: RuntimeKind
     options: Words = ()
 
 
-class ClusterSettings(Section):
+class ClusterSettings(ConfigBlock):
     kind: Literal["local", "ray", "rehearsal"]
     address: str = "auto"
     aliases: dict[str, str] = {}
@@ -58,7 +50,7 @@ class ClusterSettings(Section):
     wait_s: Amount = 60
 
 
-class TimeoutSettings(Section):
+class TimeoutSettings(ConfigBlock):
     boot_s: Amount
     stall_s: Amount
     flush_s: Amount
@@ -66,7 +58,7 @@ class TimeoutSettings(Section):
     stop_s: Amount
 
 
-class Verdict(Section):
+class VerdictSettings(ConfigBlock):
     metrics: Several[str]
     margin: Annotated[float, Field(ge=0, lt=1)]
 
@@ -77,7 +69,7 @@ class Config(Axes):
     model: dict[str, Model] = {}
     hardware: dict[str, Hardware] = {}
     engine: dict[str, Option] = {}
-    workload: dict[str, Workload] = {}
+    workload: dict[str, WorkloadSettings] = {}
     eval: dict[str, EvalSettings] = {}
     runtime: RuntimeSettings
     cluster: ClusterSettings
@@ -98,13 +90,13 @@ class Config(Axes):
     limits: dict[str, Amount] = {}
     search: bool
     gpu_hour_price: dict[str, Amount] = {}
-    verdict: Verdict
+    verdict: VerdictSettings
 
     url: str | None = None
     tokenizer: str | None = None
     served_model: str | None = None
     api_key: str | None = None
-    gpus: Annotated[Count, Field(ge=0)] | None = None
+    gpus: Count | None = None
 
     results_dir: Annotated[str, Field(min_length=1)] | None = None
     cache_dir: Annotated[str, Field(min_length=1)] | None = None
@@ -128,10 +120,12 @@ class Config(Axes):
         if url == URL_NOT_GIVEN:
             return url
         parts = urlsplit(url.strip())
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        port = re.search(r":([^]:@]+)$", parts.netloc)
+        usable = not port or (port[1].isdecimal() and 0 < int(port[1]) < 2**16)
+        if parts.scheme not in ("http", "https") or not parts.hostname or not usable:
             raise ValueError("should look like http://HOST:PORT")
         if parts.username or parts.query:
-            raise ValueError("should hold no login or query; give a key as api_key=KEY")
+            raise ValueError("should have no login or query in it. Give a key as api_key=KEY")
         path = re.sub(r"(/v1((/chat)?/completions)?)?/*$", "", parts.path, count=1)
         return f"{parts.scheme}://{parts.netloc}{path}"
 
@@ -139,7 +133,7 @@ class Config(Axes):
     @classmethod
     def _fits_a_header(cls, key: str) -> str:
         if not (key.strip().isascii() and key.strip().isprintable()):
-            raise ValueError("should be printable ASCII")
+            raise ValueError("should have only printable ASCII characters, because it is sent in a header")
         return key.strip()
 
 
@@ -151,7 +145,7 @@ def validate(data: Mapping[str, Any], library: Library) -> Config:
         raise UsageError("\n".join(map(_explain, problems[:3]))) from None
     for engine in config.engine.values():
         if engine.name not in engine_names():
-            raise UsageError(f"engine/{engine.name}.yaml has no module in sweep/engines.")
+            raise UsageError(f"engine/{engine.name}.yaml needs a module of that name in sweep/engines.")
     _check_conditions(config, library)
     return config
 
@@ -173,32 +167,30 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "missing":
         return f"{key} is missing."
     message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")
-    if problem["type"] == "too_short":
-        message = "should not be empty"
-    if problem["type"] in ("model_type", "dict_type"):
-        message = "should hold keys and values"
-    shown = isinstance(problem["input"], int | float) or problem["type"] in ("literal_error", "int_parsing")
+    kind = problem["type"]
+    message = next((f"should be {_SHOULD_BE[each]}" for each in _SHOULD_BE if re.match(each, kind)), message)
+    shown = isinstance(problem["input"], int | float) or kind in ("literal_error", "int_parsing")
     return f"{key}: {message}" + (f" (got {problem['input']})." if shown else ".")
 
 
 def _keys_at(location: list[str]) -> list[str]:
+    """The keys that are allowed in the block at this place in the config."""
     kind: Any = Config
     for part in location:
-        is_section = isinstance(kind, type) and issubclass(kind, BaseModel)
-        kind = kind.model_fields[part].annotation if is_section else get_args(kind)[1]
+        is_block = isinstance(kind, type) and issubclass(kind, BaseModel)
+        kind = kind.model_fields[part].annotation if is_block else get_args(kind)[1]
         if type(None) in get_args(kind):
             kind = get_args(kind)[0]
     return list(kind.model_fields)
 
 
 def _check_conditions(config: Config, library: Library) -> None:
-    """A misspelt condition would never hold, and its flags would silently go missing."""
+    """Refuses a misspelt condition. It would never hold, so its flags would silently be left out."""
     groups = ("model", "hardware", "engine", "workload")
     known = {group: [*library.options(group), *getattr(config, group)] for group in groups}
     known |= {"row": list(config.grid), "arm": list(config.arms)}
-    cards = config.hardware.values()
     in_use = {model.precision for model in config.model.values()}
-    in_use |= {card.generation for card in cards} | {card.vendor for card in cards}
+    in_use |= {word for each in config.hardware.values() for word in (each.generation, each.vendor)}
     for key, when in _conditions(config):
         for name, values in when.given().items():
             usual = _USUAL.get(name, set())

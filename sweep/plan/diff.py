@@ -1,8 +1,9 @@
-"""`plan --json`, and what has changed since a saved one."""
+"""Writes `plan --json`, and describes how a plan differs from one that was saved that way."""
 
 import json
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,20 +16,8 @@ from sweep.words import counted
 
 Line = dict[str, Any]
 _COLUMNS = ("model", "engine", "image", "requirements", "source", "simulated", "evals")
-_NEEDED = (
-    "point_id",
-    "cell_id",
-    "arms",
-    "repeat",
-    "argv",
-    "env",
-    "load",
-    "isl",
-    "concurrency",
-    "request_rate",
-    "settings",
-    *_COLUMNS,
-)
+_PLACE = ("point_id", "cell_id", "arms", "repeat", "isl", "concurrency", "request_rate")
+_NEEDED = {*_PLACE, *_COLUMNS, "argv", "env", "load", "settings"}
 
 
 def json_lines(plan: Plan) -> Iterator[str]:
@@ -36,11 +25,11 @@ def json_lines(plan: Plan) -> Iterator[str]:
 
 
 def _lines(plan: Plan) -> list[Line]:
-    """A point's columns, and the settings of its search and of the checks that follow it."""
+    """Each point's columns, with the settings of its search and of the evals that follow it."""
     lines = []
     for point in plan.points:
         more = {"search": asdict(point.search)} if point.search else {}
-        more |= {f"eval {exam.name}": exam.content for exam in point.evals}
+        more |= {f"eval {evaluation.name}": evaluation.content for evaluation in point.evals}
         settings = {f"{part} {key}": str(value) for part, keys in more.items() for key, value in keys.items()}
         lines.append(point.columns() | {"settings": settings})
     return lines
@@ -57,12 +46,8 @@ def describe_changes(saved: Path, plan: Plan) -> Iterator[str]:
     total = sum(map(len, changed.values()))
     unchanged = len(after) - len(added) - total
     yield f"{len(added)} added, {len(removed)} removed, {total} changed, {unchanged} unchanged"
-    groups = [
-        ("Added", (), added),
-        ("Removed", (), removed),
-        *(("Changed", *group) for group in changed.items()),
-    ]
-    for title, changes, lines in groups:
+    groups = [("Added", (), added), ("Removed", (), removed)]
+    for title, changes, lines in [*groups, *(("Changed", *group) for group in changed.items())]:
         if lines:
             yield f"\n{title}: {counted(len(lines), 'point')}"
             yield from (f"  {change}" for change in changes)
@@ -72,26 +57,24 @@ def describe_changes(saved: Path, plan: Plan) -> Iterator[str]:
 
 
 def _read(path: Path) -> list[Line]:
-    lines = []
     try:
-        for number, text in enumerate(path.read_text(encoding="utf-8-sig").split("\n"), 1):
-            if text.strip():
-                lines.append(line := json.loads(text))
-                if not isinstance(line, dict) or not line.keys() >= set(_NEEDED):
-                    raise UsageError(f"{path}, line {number}, is not from `plan --json`.")
-    except json.JSONDecodeError:
-        raise UsageError(f"{path}, line {number}, is not from `plan --json`.") from None
+        texts = path.read_text(encoding="utf-8-sig").split("\n")
     except (OSError, UnicodeDecodeError) as error:
-        raise UsageError(f"Cannot read {path} as UTF-8 text: {error}") from None
-    return lines
+        raise UsageError(f"Cannot read {path}: {getattr(error, 'strerror', 'it is not UTF-8')}.") from None
+    return [_parse(text, f"{path}, line {number}") for number, text in enumerate(texts, 1) if text.strip()]
+
+
+def _parse(text: str, place: str) -> Line:
+    with suppress(ValueError):
+        if isinstance(line := json.loads(text), dict) and line.keys() >= _NEEDED:
+            return line
+    raise UsageError(f"{place}, was not written by `plan --json`.")
 
 
 def _by_place(lines: list[Line]) -> dict[tuple[str, int, str], Line]:
-    return {
-        (line["cell_id"], line["repeat"], arm): line | {"arms": [arm]}
-        for line in lines
-        for arm in line["arms"]
-    }
+    """One line for each cell, repeat and arm. Unlike a point's id, these outlast a change of flags."""
+    single_arm: list[Line] = [line | {"arms": [arm]} for line in lines for arm in line["arms"]]
+    return {(line["cell_id"], line["repeat"], line["arms"][0]): line for line in single_arm}
 
 
 def _changes(before: Line, after: Line) -> Iterator[str]:

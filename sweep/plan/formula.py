@@ -1,8 +1,8 @@
-"""Values that derive from the point: `max-model-len: $(isl + osl + 256)`."""
+"""Values that are computed from the point, such as `max-model-len: $(isl + osl + 256)`."""
 
 import ast
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,7 +30,7 @@ class Formula:
         try:
             tree = ast.parse(text.strip(), mode="eval").body
         except SyntaxError:
-            raise ValueError(f"$({text}) is not arithmetic") from None
+            raise ValueError(f"$({text}) should be arithmetic, such as $(isl + 256)") from None
         known = (*VARIABLES, *_FUNCTIONS)
         for node in ast.walk(tree):
             if isinstance(node, ast.Name) and node.id not in known:
@@ -42,15 +42,27 @@ class Formula:
         try:
             value = _CALCULATOR.eval(self.text, self.tree)
         except (InvalidExpression, ArithmeticError, TypeError, ValueError) as error:
-            raise UsageError(f"Cannot work out $({self.text}) at {dict(variables)}: {error}") from None
+            raise UsageError(f"$({self.text}) cannot be computed for {dict(variables)} ({error}).") from None
         return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def parse_formulas(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: parse_formulas(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [parse_formulas(item) for item in value]
+def parse_formulas(settings: Any) -> Any:
+    """A copy in which each `$(...)` is a `Formula`."""
+    return _map_values(settings, _parse)
+
+
+def work_out(settings: Any, variables: Mapping[str, int]) -> Any:
+    """A copy in which each `Formula` is replaced by its value."""
+    return _map_values(settings, lambda value: value.at(variables) if isinstance(value, Formula) else value)
+
+
+def uses_variable(settings: Any, variable: str) -> bool:
+    values: list[Any] = []
+    _map_values(settings, values.append)
+    return any(variable in value.text for value in values if isinstance(value, Formula))
+
+
+def _parse(value: Any) -> Any:
     if isinstance(value, Typed):
         return str(value)
     if isinstance(value, str) and (formula := re.fullmatch(r"\$\((.*)\)", value)):
@@ -60,17 +72,10 @@ def parse_formulas(value: Any) -> Any:
     return value
 
 
-def work_out(value: Any, variables: Mapping[str, int]) -> Any:
-    if isinstance(value, dict):
-        return {key: work_out(item, variables) for key, item in value.items()}
-    if isinstance(value, list):
-        return [work_out(item, variables) for item in value]
-    return value.at(variables) if isinstance(value, Formula) else value
-
-
-def formulas_in(value: Any) -> Iterator[Formula]:
-    if isinstance(value, Formula):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from formulas_in(item)
+def _map_values(settings: Any, function: Callable[[Any], Any]) -> Any:
+    """Applies a function to every value inside nested mappings and lists."""
+    if isinstance(settings, dict):
+        return {key: _map_values(item, function) for key, item in settings.items()}
+    if isinstance(settings, list):
+        return [_map_values(item, function) for item in settings]
+    return function(settings)

@@ -1,4 +1,4 @@
-"""Expands cells into points, and gathers the points under their servers."""
+"""Expands cells into points, and gathers the points and evals under their servers."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -11,88 +11,67 @@ from sweep.engines.base import as_word
 from sweep.errors import UsageError, suggest
 from sweep.plan.cells import Cell, cells_of
 from sweep.plan.config import Config
+from sweep.plan.evals import PendingPoint, attach_evals, evals_to_run
+from sweep.plan.load_refusals import load_problems
 from sweep.plan.loads import Loads
-from sweep.plan.marks import Draft, mark_evals
 from sweep.plan.recipe import Recipe
-from sweep.plan.refusals import check_load, check_recipe
+from sweep.plan.recipe_refusals import recipe_problems
 from sweep.plan.servers import endpoint_server, server_for
 from sweep.plan.values import Check, Point, Server, Work, digest
 
 Origins = dict[str, list[str]]
-ServersAt = Callable[[int | None], tuple[Server, Server]]  # for a concurrency: the measured, and the checked
-_ANY_CONCURRENCY = 1024
+ServersAt = Callable[[int | None], tuple[Server, Server]]
+"""For a concurrency, gives the server that is measured and the server that runs its evals."""
+
+_FAMILY_CONCURRENCY = 1024
+"""A series' `recipe_family_id` is its `recipe_id` at this concurrency. Any would do, but it cannot change."""
 
 
 class Grid:
+    """Turns a config into work. `catalog` holds the models and engines that an arm may switch to."""
+
     def __init__(self, config: Config, catalog: Config) -> None:
-        """`catalog` holds the models and engines that arms may switch to."""
         self.config, self.catalog = config, catalog
         self.origins: dict[str, Origins] = {}  # by recipe_id
         self._servers: dict[tuple[str, int], Server] = {}
 
     def works(self) -> tuple[Work, ...]:
-        drafts = self._distinct_drafts()
-        _separate_rows_that_collide(drafts)
-        # Before the filter, so that narrowing a run moves no check.
-        mark_evals(drafts, self.config.eval.values())
-        points: dict[str, list[Point]] = defaultdict(list)
-        checks: dict[str, dict[str, Check]] = defaultdict(dict)
-        servers: dict[str, Server] = {}
-        kept = _filtered(drafts, self.config.only)
-        for draft in kept:
-            if draft.refusal:
-                raise draft.refusal
-            if not self.config.checks_only:
-                servers[draft.point.server.id] = draft.point.server
-                points[draft.point.server.id].append(draft.point)
-        kept_points, kept_servers = {d.point.id for d in kept}, {d.point.server.id for d in kept}
-        of_the_server = {exam.name for exam in self.config.eval.values() if exam.at == "each_server"}
-        for draft in drafts:
-            point, verifier = draft.point, draft.verifying_server
-            for exam in draft.evals:
-                if not (
-                    point.server.id in kept_servers if exam.name in of_the_server else point.id in kept_points
-                ):
-                    continue
-                cell_id = digest(point.cell_id, exam.name)
-                check = Check(verifier, exam, point.server.recipe_id, cell_id, point.arms)
-                servers[verifier.id] = verifier
-                checks[verifier.id].setdefault(check.id, check)
-        if not servers:
-            raise UsageError("checks_only=true leaves nothing to run: no eval applies. Add eval=NAME.")
-        return tuple(
-            Work(server, tuple(points[key]), tuple(checks[key].values())) for key, server in servers.items()
-        )
+        """Evals are attached before the filter, so that narrowing a run does not move them."""
+        grid, evals = self._distinct_points(), self.config.eval.values()
+        _separate_rows_that_collide(grid)
+        attach_evals(grid, evals)
+        kept = _filtered(grid, self.config.only)
+        if refusal := next((each.refusal for each in kept if each.refusal), None):
+            raise UsageError(refusal)
+        points = [each.point for each in kept]
+        measured = [] if self.config.checks_only else points
+        works = _by_server(measured, evals_to_run(grid, points, evals))
+        if not works:
+            raise UsageError("checks_only=true runs only evals, and no eval applies here. Add eval=NAME.")
+        return works
 
-    def _distinct_drafts(self) -> list[Draft]:
-        drafts: dict[str, Draft] = {}
+    def _distinct_points(self) -> list[PendingPoint]:
+        """Where several rows or arms give the same point, it is planned once and lists all its arms."""
+        distinct: dict[str, PendingPoint] = {}
         for cell in cells_of(self.config):
-            for draft in self._drafts(cell):
-                first = drafts.setdefault(draft.point.id, draft)
-                first.refusal = first.refusal or draft.refusal
-                if cell.arm_name not in first.arms:
-                    first.arms.append(cell.arm_name)
-        return list(drafts.values())
+            for pending in self._points_of(cell):
+                first = distinct.setdefault(pending.point.id, pending)
+                first.refusal = first.refusal or pending.refusal
+                if cell.arm_name not in first.point.arms:
+                    first.point = replace(first.point, arms=(*first.point.arms, cell.arm_name))
+        return list(distinct.values())
 
-    def _drafts(self, listed: Cell) -> Iterator[Draft]:
+    def _points_of(self, listed: Cell) -> Iterator[PendingPoint]:
         cell = self._as_its_arm_runs_it(listed)
         loads = Loads(cell, self.config)
         isl, osl = (None, None) if loads.file else (cell.isl, cell.osl)
         place = [listed.facts[name] for name in ("model", "hardware", "engine", "workload", "tp", "ep")]
-        series_id = digest(
-            place, cell.layout.dp_attention, isl, osl, loads.file and Path(loads.file.path).name
-        )
-        if self.config.url:
-            servers_at, refusal = self._endpoint(cell), None
-        else:
-            recipe = Recipe(cell, self.config)
-            servers_at, refusal = (
-                self._resolver(cell, recipe),
-                _refusal(check_recipe, cell, recipe, self.config),
-            )
+        file_name = loads.file and Path(loads.file.path).name
+        series_id = digest(place, cell.layout.dp_attention, isl, osl, file_name)
+        servers_at, refusal = self._endpoint(cell) if self.config.url else self._servers_of(cell)
         for load in loads:
-            measured, verifying = servers_at(load.concurrency)
-            load_refusal = refusal or _refusal(check_load, cell, measured, load)
+            measured, eval_server = servers_at(load.concurrency)
+            load_refusal = refusal or next(load_problems(cell, measured, load), None)
             for repeat in range(cell.axes.repeats or 1):
                 point = Point(
                     server=self._shared(measured, repeat),
@@ -102,97 +81,99 @@ class Grid:
                     osl=osl,
                     grid_row=cell.row_name,
                     series_id=series_id,
-                    arms=(),
+                    arms=(cell.arm_name,),
                     search=loads.search,
                     requests=loads.requests,
                     warmups=loads.warmups,
                     load_overrides=loads.overrides,
-                    recipe_family_id=servers_at(_ANY_CONCURRENCY)[0].recipe_id,
+                    recipe_family_id=servers_at(_FAMILY_CONCURRENCY)[0].recipe_id,
                 )
-                yield Draft(point, cell, self._shared(verifying, 0), [], refusal=load_refusal)
+                yield PendingPoint(point, cell, self._shared(eval_server, 0), load_refusal)
 
-    def _endpoint(self, cell: Cell) -> ServersAt:
-        """An engine's own client is installed as that engine would be."""
+    def _endpoint(self, cell: Cell) -> tuple[ServersAt, None]:
+        """With `loadgen=vllm` or `loadgen=sglang`, the client is installed from that engine's recipe."""
         client = replace(cell, engine=self.catalog.engine.get(self.config.loadgen, cell.engine))
         endpoint = endpoint_server(client, Recipe(client, self.config), self.config)
-        return lambda concurrency: (endpoint, endpoint)
+        return lambda concurrency: (endpoint, endpoint), None
 
-    def _resolver(self, cell: Cell, recipe: Recipe) -> ServersAt:
+    def _servers_of(self, cell: Cell) -> tuple[ServersAt, str | None]:
+        """The cell's servers, and the reason why they cannot work if there is one."""
+        recipe = Recipe(cell, self.config)
         length = recipe.settings.get("acceptance_length")
+
+        def build(recipe: Recipe, concurrency: int | None) -> Server:
+            server = server_for(cell, recipe, concurrency, self.config)
+            self.origins.setdefault(server.recipe_id, recipe.origins)
+            return server
 
         @cache
         def servers_at(concurrency: int | None) -> tuple[Server, Server]:
-            verifying = server_for(cell, recipe, concurrency, self.config)
-            self.origins.setdefault(verifying.recipe_id, recipe.origins)
-            if not (length and verifying.speculative):
-                return verifying, verifying
-            fixed = recipe.with_fixed_acceptance(length)
-            measured = replace(
-                server_for(cell, fixed, concurrency, self.config), fixed_acceptance_length=length
-            )
-            self.origins.setdefault(measured.recipe_id, fixed.origins)
-            return measured, verifying
+            server = build(recipe, concurrency)
+            if not (length and server.speculative):
+                return server, server
+            fixed = build(recipe.with_fixed_acceptance(length), concurrency)
+            return replace(fixed, fixed_acceptance_length=length), server
 
-        return servers_at if recipe.depends_on("concurrency") else lambda concurrency: servers_at(None)
+        refusal = next(recipe_problems(cell, recipe, self.config), None)
+        return (servers_at if recipe.depends_on("concurrency") else lambda _: servers_at(None)), refusal
 
     def _shared(self, server: Server, repeat: int) -> Server:
+        """Points on the same server get the same object, so that its id is worked out once."""
         key = (server.recipe_id, repeat)
         if key not in self._servers:
             self._servers[key] = replace(server, repeat=repeat) if repeat else server
         return self._servers[key]
 
     def _as_its_arm_runs_it(self, cell: Cell) -> Cell:
-        arm = cell.arm
+        """The cell with the engine and the checkpoint that its arm names, if it names any."""
+        arm, engines, model = cell.arm, self.catalog.engine, cell.model
         if not (arm.engine or arm.checkpoint) or not arm.when.holds(cell.facts):
             return cell
-        engines = self.catalog.engine
         if arm.engine and arm.engine not in engines:
-            raise UsageError(
-                f"arms.{cell.arm_name}.engine: no engine '{arm.engine}'. {suggest(arm.engine, engines)}"
-            )
-        model = cell.model
+            hint = suggest(arm.engine, engines)
+            raise UsageError(f"arms.{cell.arm_name}.engine: there is no engine '{arm.engine}'. {hint}")
         if arm.checkpoint:
             known = [other for other in self.catalog.model.values() if other.checkpoint == arm.checkpoint]
             model = known[0] if known else model.model_copy(update={"checkpoint": arm.checkpoint})
         return replace(cell, model=model, engine=engines[arm.engine] if arm.engine else cell.engine)
 
 
-def _refusal(check: Callable[..., None], *arguments: object) -> UsageError | None:
-    """It is raised only for a point that `only` keeps."""
-    try:
-        check(*arguments)
-    except UsageError as error:
-        return error
-    return None
+def _by_server(points: list[Point], evals: list[Check]) -> tuple[Work, ...]:
+    points_on, evals_on = defaultdict(list), defaultdict(list)
+    for point in points:
+        points_on[point.server.id].append(point)
+    for planned in evals:
+        evals_on[planned.server.id].append(planned)
+    servers = {item.server.id: item.server for items in (points, evals) for item in items}
+    return tuple(Work(server, tuple(points_on[key]), tuple(evals_on[key])) for key, server in servers.items())
 
 
-def _separate_rows_that_collide(drafts: list[Draft]) -> None:
-    """Rows with one layout and workload share a series, unless they differ at the same concurrency."""
-    places = Counter((d.point.cell_id, d.point.server.repeat, arm) for d in drafts for arm in d.arms)
+def _separate_rows_that_collide(grid: list[PendingPoint]) -> None:
+    """Rows with the same layout and workload normally form one series.
+
+    If two of them give different points at the same concurrency, each row becomes a series of its own.
+    """
+    points = [each.point for each in grid]
+    places = Counter((point.cell_id, point.server.repeat, arm) for point in points for arm in point.arms)
     crowded = {cell_id for (cell_id, _, _), count in places.items() if count > 1}
-    colliding = {draft.point.series_id for draft in drafts if draft.point.cell_id in crowded}
-    for draft in drafts:
-        point = draft.point
-        if point.series_id in colliding:
-            draft.point = replace(
-                point, series_id=digest(point.series_id, point.grid_row, draft.cell.isl, draft.cell.osl)
-            )
+    colliding = {point.series_id for point in points if point.cell_id in crowded}
+    for each in grid:
+        if each.point.series_id in colliding:
+            series_id = digest(each.point.series_id, each.point.grid_row, each.cell.isl, each.cell.osl)
+            each.point = replace(each.point, series_id=series_id)
 
 
-def _filtered(drafts: list[Draft], only: dict[str, tuple[Any, ...]]) -> list[Draft]:
-    for draft in drafts:
-        draft.point = replace(draft.point, arms=tuple(draft.arms), evals=tuple(draft.evals))
+def _filtered(grid: list[PendingPoint], only: dict[str, tuple[Any, ...]]) -> list[PendingPoint]:
     for name, wanted in only.items():
-        known = drafts[0].point.columns()
-        if name not in known:
-            raise UsageError(f"only.{name}: there is no such column. {suggest(name, known)}")
-        values = [_words(draft.point.columns()["arms" if name == "arm" else name]) for draft in drafts]
+        if name not in (columns := grid[0].point.columns()):
+            raise UsageError(f"only.{name}: a point has no such column. {suggest(name, columns)}")
+        values = [_words(each.point.columns()["arms" if name == "arm" else name]) for each in grid]
         words = _words(list(wanted))
-        drafts = [draft for draft, value in zip(drafts, values, strict=True) if value & words]
-        if not drafts:
-            left = ", ".join(sorted(set().union(*values))[:12])
-            raise UsageError(f"only.{name}={','.join(sorted(words))} matches no point. It can be: {left}.")
-    return drafts
+        grid = [each for each, value in zip(grid, values, strict=True) if value & words]
+        if not grid:
+            found = ", ".join(sorted(set().union(*values))[:12])
+            raise UsageError(f"only.{name}={','.join(sorted(words))} matches no point. Choose from: {found}.")
+    return grid
 
 
 def _words(value: Any) -> set[str]:

@@ -3,7 +3,7 @@
 import io
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import yaml
 from sweep.errors import UsageError, suggest
 from sweep.plan.compose import Library
 from sweep.plan.config import every_option
-from sweep.plan.inferencex_entries import Entry, Space, read_entry
+from sweep.plan.inferencex_entries import SCENARIO, MasterEntry, Space, read_entry
 from sweep.plan.source import read_yaml
 from sweep.words import counted
 
@@ -21,20 +21,20 @@ _ACCURACY = {"when": {"isl": 8192, "osl": 1024}, "min_concurrency": 16, "at": "h
 
 
 def import_entries(master: Path, keys: Sequence[str], out: Path, force: bool = False) -> list[str]:
-    """Returns what to tell the user."""
+    """Writes the experiment to `out`, and returns the lines to show to the user."""
     library, content = Library(), read_yaml(master)
     if out.suffix != ".yaml":
-        raise UsageError(f"--out {out} should end in .yaml, or it could not be chosen with +exp.")
+        raise UsageError(f"--out {out} must end in .yaml, so that +exp can find it.")
     if out.stem in library.options("exp"):
-        raise UsageError(f"--out {out} would be hidden by the bundled {out.stem}. Choose another name.")
+        raise UsageError(f"--out {out} has the name of a bundled experiment. Choose another name.")
     if out.exists() and not force:
         raise UsageError(f"{out} exists. Add --force to replace it.")
-    entries, refusals = [], []
+    entries, refusals = {}, []
     for key in dict.fromkeys(keys):
         if key not in content:
             raise UsageError(f"{master} has no entry '{key}'. {suggest(key, content)}")
         try:
-            entries.append(read_entry(key, content[key], library.options("hardware")))
+            entries[key] = read_entry(content[key], library.options("hardware"))
         except ValueError as reason:
             refusals.append(f"{key} cannot be imported: {reason}.")
     if not entries:
@@ -54,63 +54,56 @@ def import_entries(master: Path, keys: Sequence[str], out: Path, force: bool = F
 
 
 class _Experiment:
-    def __init__(self, library: Library, entries: list[Entry]) -> None:
+    """The experiment file that is being built, with one grid row for each line of a search space."""
+
+    def __init__(self, library: Library, entries: dict[str, MasterEntry]) -> None:
         self._library, self._entries = library, entries
         self._known = {model.checkpoint: model for model in every_option(library, "model").model.values()}
         self._own_models: dict[str, dict[str, str]] = {}
         self.notes: list[str] = []
         self.rows: dict[str, dict[str, Any]] = {}
-        self._places: dict[str, dict[str, str]] = {}  # by row: its model, card and engine
+        self._places: dict[str, dict[str, str]] = {}  # by row: its model, GPU type and engine
         self._rows_of_recipe: dict[str, list[str]] = defaultdict(list)  # by bundled experiment
         self._rows_of_image: dict[str, list[str]] = defaultdict(list)
-        for entry in entries:
-            self._add(entry)
+        for key, entry in entries.items():
+            self.notes += [f"{key}: {note}" for note in dict.fromkeys(self._add(entry))]
 
-    def _add(self, entry: Entry) -> None:
-        known = self._known.get(entry.checkpoint)
+    def _add(self, entry: MasterEntry) -> Iterator[str]:
+        """Adds the entry's rows, and yields a note on whatever they lack."""
+        known = self._known.get(entry.model)
         model = known.name if known else self._own_model(entry)
-        for isl, osl, space in entry.spaces:
-            name = self._row_name(entry, isl, osl, space)
-            self._places[name] = {"model": model, "hardware": entry.card, "engine": entry.engine}
+        for isl, osl, space in entry.spaces():
+            name = self._row_name(entry.gpu_type, isl, osl, space)
+            self._places[name] = {"model": model, "hardware": entry.gpu_type, "engine": entry.framework}
             layout = {"tp": space.tp} | ({"ep": space.ep} if space.ep > 1 else {})
             layout |= {"dp_attention": True} if space.dp_attn else {}
-            self.rows[name] = {**layout, "isl": isl, "osl": osl, "concurrency": space.concurrency}
-            if entry.image:
-                self._rows_of_image[entry.image].append(name)
+            concurrency = space.conc_list or f"{space.conc_start}..{space.conc_end}"
+            self.rows[name] = {**layout, "isl": isl, "osl": osl, "concurrency": concurrency}
+            if entry.image:  # enroot writes a # after the registry
+                self._rows_of_image[entry.image.replace("#", "/")].append(name)
             if recipe := known and known.inferencex_recipes.get(space.spec_decoding):
                 self._rows_of_recipe[recipe].append(name)
                 continue
             speculation = "" if space.spec_decoding == "none" else ", and with no speculative decoding"
-            lack = f"there is no recipe for {entry.checkpoint}"
-            self._note(f"{entry.key}: {lack}, so it runs with layout flags only{speculation}.")
-        for scenario in entry.other_scenarios:
-            self._note(f"{entry.key}: its {scenario} scenario is left out.")
+            yield f"there is no recipe for {entry.model}, so it runs with layout flags only{speculation}."
+        yield from (f"its {other} scenario is left out." for other in entry.scenarios if other != SCENARIO)
 
-    def _own_model(self, entry: Entry) -> str:
-        model = {"checkpoint": entry.checkpoint, "precision": entry.precision}
-        name = re.sub(r"\W", "_", entry.short_name)
+    def _own_model(self, entry: MasterEntry) -> str:
+        """Defines a model that has no bundled file, and returns its name."""
+        model = {"checkpoint": entry.model, "precision": entry.precision}
+        name = re.sub(r"\W", "_", f"{entry.model_prefix or entry.model.rpartition('/')[2]}_{entry.precision}")
         while self._own_models.get(name, model) != model or name in self._library.options("model"):
             name += "_"
         self._own_models[name] = model
         return name
 
-    def _row_name(self, entry: Entry, isl: int, osl: int, space: Space) -> str:
+    def _row_name(self, gpu_type: str, isl: int, osl: int, space: Space) -> str:
+        """Such as `b200_8k1k_tp8_ep8_mtp`, with a number after it if that is taken."""
         lengths = "".join(f"{n // 1024}k" if n % 1024 == 0 else f"{n}_" for n in (isl, osl)).rstrip("_")
-        words = [
-            entry.card,
-            lengths,
-            f"tp{space.tp}",
-            f"ep{space.ep}" * (space.ep > 1),
-            "dpa" * space.dp_attn,
-        ]
-        base = "_".join(filter(None, [*words, "mtp" * (space.spec_decoding != "none")]))
-        return next(
-            name for n in range(1, len(self.rows) + 2) if (name := base + f"_{n}" * (n > 1)) not in self.rows
-        )
-
-    def _note(self, note: str) -> None:
-        if note not in self.notes:
-            self.notes.append(note)
+        layout = f"tp{space.tp}" + f"_ep{space.ep}" * (space.ep > 1) + "_dpa" * space.dp_attn
+        base = f"{gpu_type}_{lengths}_{layout}" + "_mtp" * (space.spec_decoding != "none")
+        names = (f"{base}_{number}" if number > 1 else base for number in range(1, len(self.rows) + 2))
+        return next(name for name in names if name not in self.rows)
 
     def _options(self, axis: str, rows: Sequence[str] = ()) -> list[str]:
         return list(dict.fromkeys(self._places[row][axis] for row in rows or self.rows))
@@ -150,14 +143,13 @@ class _Experiment:
             {"eval": {"gsm8k_inferencex": _ACCURACY}},
             {"recipe": recipe},
         ]
-        text = [f"# Imported from InferenceX: {' '.join(', '.join(e.key for e in self._entries).split())}\n"]
+        text = [f"# Imported from InferenceX: {' '.join(', '.join(self._entries).split())}\n"]
         text += [_dump(section) for section in sections if section]
-        text.append("grid:  # 1..64 doubles: 1, 2, 4, ... 64")
+        text.append("grid:  # a range doubles, so 1..64 is 1, 2, 4, 8, 16, 32 and 64")
         for name, row in self.rows.items():
             when = {axis: own for axis, own in self._places[name].items() if len(self._options(axis)) > 1}
-            text.append(
-                f"  {name}: {_dump(({'when': when} if when else {}) | row, on_one_line=True).strip()}"
-            )
+            line = _dump(({"when": when} if when else {}) | row, on_one_line=True)
+            text.append(f"  {name}: {line.strip()}")
         return "\n".join(text).replace("${", "\\${") + "\n"
 
 

@@ -1,20 +1,19 @@
-"""Reads entries of an InferenceX master config."""
+"""Reads the entries of an InferenceX master config."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from typing import Annotated, Any
 
-import msgspec
 from msgspec import Meta, Struct
 
 from sweep.engines import engine_names
+from sweep.plan.records import convert
 
 _Positive = Annotated[int, Meta(gt=0)]
-_SCENARIO = "fixed-seq-len"
+SCENARIO = "fixed-seq-len"
 
 
 class Space(Struct, rename="kebab", forbid_unknown_fields=True):
-    """An unknown key here would change the server, so it is refused rather than ignored."""
+    """One line of a `search-space`. An unknown key would change the server, so it is refused."""
 
     tp: _Positive
     ep: _Positive = 1
@@ -25,14 +24,9 @@ class Space(Struct, rename="kebab", forbid_unknown_fields=True):
     conc_list: list[_Positive] | None = None
 
     def __post_init__(self) -> None:
-        if not self.conc_list and not (
-            self.conc_start and self.conc_end and self.conc_start <= self.conc_end
-        ):
-            raise ValueError("needs conc-list, or conc-start and a conc-end that is no lower")
-
-    @property
-    def concurrency(self) -> list[int] | str:
-        return self.conc_list or f"{self.conc_start}..{self.conc_end}"
+        has_range = self.conc_start and self.conc_end and self.conc_start <= self.conc_end
+        if not (self.conc_list or has_range):
+            raise ValueError("needs a conc-list, or a conc-start and a conc-end that is at least as high")
 
 
 class _Lengths(Struct, rename="kebab"):
@@ -41,7 +35,9 @@ class _Lengths(Struct, rename="kebab"):
     search_space: list[Space]
 
 
-class _Entry(Struct, rename="kebab"):
+class MasterEntry(Struct, rename="kebab"):
+    """An entry, in InferenceX's own words: `model` is a checkpoint, and `framework` is an engine."""
+
     model: str
     runner: str
     precision: str
@@ -52,43 +48,25 @@ class _Entry(Struct, rename="kebab"):
     multinode: bool = False
     disagg: bool = False
 
+    @property
+    def gpu_type(self) -> str:
+        return self.runner.partition("-")[0]
 
-@dataclass(frozen=True)
-class Entry:
-    key: str
-    checkpoint: str
-    short_name: str
-    precision: str
-    card: str
-    engine: str
-    image: str | None
-    spaces: list[tuple[int, int, Space]]  # isl, osl
-    other_scenarios: list[str]
+    def spaces(self) -> list[tuple[int, int, Space]]:
+        """Each line of the search space, after its input and output lengths."""
+        lengths = convert(self.scenarios[SCENARIO], list[_Lengths], SCENARIO)
+        return [(each.isl, each.osl, space) for each in lengths for space in each.search_space]
 
 
-def read_entry(key: str, content: Any, cards: Collection[str]) -> Entry:
+def read_entry(content: Any, gpu_types: Collection[str]) -> MasterEntry:
     """Raises ValueError, with the reason, for an entry that cannot be run."""
-    entry = msgspec.convert(content, _Entry, strict=False)
-    card = entry.runner.partition("-")[0]
-    for reason in _obstacles(entry, card, cards):
+    entry = convert(content, MasterEntry)
+    if reason := next(_obstacles(entry, gpu_types), None):
         raise ValueError(reason)
-    lengths = msgspec.convert(entry.scenarios[_SCENARIO], list[_Lengths], strict=False)
-    if not any(each.search_space for each in lengths):
-        raise ValueError("its search space is empty")
-    return Entry(
-        key=key,
-        checkpoint=entry.model,
-        short_name=f"{entry.model_prefix or entry.model.rpartition('/')[2]}_{entry.precision}",
-        precision=entry.precision,
-        card=card,
-        engine=entry.framework,
-        image=entry.image and entry.image.replace("#", "/"),  # enroot's way to write a registry
-        spaces=[(each.isl, each.osl, space) for each in lengths for space in each.search_space],
-        other_scenarios=[name for name in entry.scenarios if name != _SCENARIO],
-    )
+    return entry
 
 
-def _obstacles(entry: _Entry, card: str, cards: Collection[str]) -> Iterator[str]:
+def _obstacles(entry: MasterEntry, gpu_types: Collection[str]) -> Iterator[str]:
     if entry.disagg:
         yield "it is disaggregated"
     if entry.multinode:
@@ -96,7 +74,9 @@ def _obstacles(entry: _Entry, card: str, cards: Collection[str]) -> Iterator[str
     if entry.framework not in engine_names():
         name = "trt (TensorRT-LLM)" if entry.framework == "trt" else entry.framework
         yield f"its engine is {name}, and only {' and '.join(engine_names())} can be run"
-    if card not in cards:
-        yield f"there is no card '{card}'"
-    if _SCENARIO not in entry.scenarios:
-        yield f"it has no {_SCENARIO} scenario"
+    if entry.gpu_type not in gpu_types:
+        yield f"there is no GPU type '{entry.gpu_type}'"
+    if SCENARIO not in entry.scenarios:
+        yield f"it has no {SCENARIO} scenario"
+    elif not entry.spaces():
+        yield "its search space is empty"

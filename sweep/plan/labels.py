@@ -1,4 +1,4 @@
-"""Short names for rows, in the terminal."""
+"""Short names for a row's server, lengths and load, as the terminal shows them."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""The loads of one cell: one for each concurrency and rate."""
+"""Works out a cell's loads. There is one for each concurrency and request rate."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,8 +10,8 @@ from sweep.engines.base import as_word
 from sweep.errors import UsageError
 from sweep.plan.cells import Cell
 from sweep.plan.config import Config
+from sweep.plan.load_settings import MAX_REQUESTS, LoadSettings
 from sweep.plan.prompt_files import read_prompt_file
-from sweep.plan.schema import MOST_REQUESTS, LoadSettings
 from sweep.plan.values import Counts, Load, PromptFile, Search
 
 _OPEN_LOOP_SECONDS = 60
@@ -24,7 +24,7 @@ _PROTOCOL_KEYS = set(LoadSettings.model_fields) - _COUNT_KEYS
 class Loads:
     def __init__(self, cell: Cell, config: Config) -> None:
         self.cell, self.config, self.settings = cell, config, cell.load
-        self.file = _file(cell)
+        self.file = _file(cell.load, cell.workload)
         self.on_trace_clock = self.settings.prompts == "trace" and self.settings.pace == "trace"
         self.warmups = _counts(self.settings.warmup_requests, self.settings.warmups_per_user)
         self.requests = _counts(self.settings.num_requests, self.settings.requests_per_user)
@@ -40,9 +40,7 @@ class Loads:
             concurrencies = (self.search.highest,)
         elif self.on_trace_clock:
             if self.config.concurrency or axes.request_rate:
-                raise UsageError(
-                    "A trace keeps its own clock. For a concurrency or a rate, add load.pace=closed."
-                )
+                raise UsageError("A trace sets its own pace. For any other, add load.pace=closed.")
             concurrencies = (None,)
         elif not axes.concurrency and not axes.request_rate:
             raise UsageError(f"grid.{self.cell.row_name} needs a concurrency or a request_rate.")
@@ -58,7 +56,7 @@ class Loads:
 
     @cached_property
     def overrides(self) -> tuple[str, ...]:
-        """What gives `+exp=endpoint` these settings."""
+        """The overrides that give `+exp=endpoint` the same settings, so that a point can be repeated."""
         settings = self.settings.model_dump(include=_PROTOCOL_KEYS, exclude_defaults=True)
         settings |= {"file": self.file.path} if self.file else {}
         settings |= {f"goodput.{name}": limit for name, limit in settings.pop("goodput", {}).items()}
@@ -66,19 +64,18 @@ class Loads:
         return (*lengths, *(f"load.{name}={as_word(value)}" for name, value in settings.items()))
 
     def _num_requests(self, concurrency: int | None, rate: float | None) -> int:
-        count = self.requests.at(concurrency)
-        if self.file:
-            count = min(count or len(self.file.prompts), len(self.file.prompts))
-        elif rate and not count:
+        count = self.requests.at(concurrency, self.file)
+        if rate and not count:
             count = ceil(rate * _OPEN_LOOP_SECONDS)
-        if not 0 < count <= MOST_REQUESTS:
+        if not 0 < count <= MAX_REQUESTS:
             raise UsageError(
-                f"{self.cell}: set num_requests or load.requests_per_user to give "
-                f"from 1 to {MOST_REQUESTS:,} requests a point, not {count:,}."
+                f"{self.cell}: a point would send {count:,} requests, but it must send from 1 to "
+                f"{MAX_REQUESTS:,}. Set num_requests or load.requests_per_user."
             )
         return count
 
     def _template(self) -> Load:
+        """What all the cell's loads have in common. It has no concurrency, rate or request counts yet."""
         settings, isl, osl = self.settings, self.cell.isl, self.cell.osl
         if self.config.simulated:
             isl, osl = min(isl, _REHEARSAL_TOKENS[0]), min(osl, _REHEARSAL_TOKENS[1])
@@ -112,26 +109,25 @@ class Loads:
             raise UsageError("search=true needs limits, such as limits.p99_ttft_ms=2000.")
         if len(set(concurrencies)) < 2 or self.cell.axes.request_rate or self.on_trace_clock:
             raise UsageError(
-                f"grid.{self.cell.row_name}: search=true needs a closed loop and a range to search, "
-                "such as concurrency=1..1024."
+                f"grid.{self.cell.row_name}: search=true needs a range, such as concurrency=1..1024. "
+                "It cannot be used with a request_rate or with a trace's timestamps."
             )
         highest = max(concurrencies)
         if (requests := self._num_requests(highest, None)) < highest:
             raise UsageError(
-                f"grid.{self.cell.row_name}: {requests} requests cannot keep {highest} users busy. "
+                f"grid.{self.cell.row_name}: {requests} requests cannot reach a concurrency of {highest}. "
                 f"Search up to {requests}, or give more requests."
             )
         return Search(tuple(sorted(self.config.limits.items())), min(concurrencies), highest)
 
 
-def _file(cell: Cell) -> PromptFile | None:
-    settings: LoadSettings = cell.load
+def _file(settings: LoadSettings, workload: str) -> PromptFile | None:
     if settings.prompts == "random":
         if settings.file:
             raise UsageError("load.file needs workload=prompts or workload=trace.")
         return None
     if not settings.file:
-        raise UsageError(f"workload={cell.workload} needs load.file=PATH.")
+        raise UsageError(f"workload={workload} needs load.file=PATH.")
     return read_prompt_file(settings.file, "trace" if settings.prompts == "trace" else "prompts")
 
 

@@ -1,4 +1,4 @@
-"""A command line becomes a Plan."""
+"""Turns a command line into a `Plan`."""
 
 import json
 import re
@@ -25,10 +25,16 @@ from sweep.redact import hide_argv, hide_values
 
 @dataclass(frozen=True)
 class Plan:
+    """Everything that a run will do, as one `Work` for each server.
+
+    `origins` maps a `recipe_id`, and then a flag, variable or setting, to the layers that set it. Secrets are
+    hidden in `config_yaml` and `command`.
+    """
+
     config: Config
     works: tuple[Work, ...]
-    origins: dict[str, Origins]  # recipe_id -> flag, variable or setting -> the layers that set it
-    config_yaml: str  # secrets are hidden here and in `command`
+    origins: dict[str, Origins]
+    config_yaml: str
     command: list[str]
 
     @cached_property
@@ -58,43 +64,40 @@ class Plan:
 
     @property
     def notes(self) -> list[str]:
-        """What the user should know, though it stops nothing."""
-        notes = [
-            f"{model.checkpoint} has no weights_gb, so its size is not checked against the GPUs' memory."
-            for model in self.config.model.values()
-            if model.weights_gb is None and model.name != ENDPOINT
-        ]
-        files = {point.load.file for point in self.points if point.load.file}
-        notes += [
-            f"{f.path}: {f.skipped} conversations have no user turn and are left out."
-            for f in files
-            if f.skipped
-        ]
-        notes += [
-            f"{f.path} has no hash_ids, so its prompts share no prefix."
-            for f in files
-            if f.kind == "trace" and not any(line.hash_ids for line in f.prompts)
-        ]
-        return [*self.config.notes, *notes, *self._names_that_match_nothing()]
+        """Warnings for the user. None of them stops the run."""
+        return [*self.config.notes, *self._gaps_in_inputs(), *self._names_that_match_nothing()]
+
+    def _gaps_in_inputs(self) -> Iterator[str]:
+        for model in self.config.model.values():
+            if model.weights_gb is None and model.name != ENDPOINT:
+                yield f"{model.checkpoint} has no weights_gb, so planning cannot tell if it fits the GPUs."
+        for file in {point.load.file for point in self.points if point.load.file}:
+            if file.skipped:
+                yield f"{file.path}: {file.skipped} conversations have no user turn and are left out."
+            if file.kind == "trace" and not any(line.hash_ids for line in file.prompts):
+                yield f"{file.path} has no hash_ids, so its prompts share no prefix."
 
     def _names_that_match_nothing(self) -> Iterator[str]:
         servers = [work.server for work in self.works]
-        cards = {server.hardware for server in servers if server.hardware}
-        for card in self.config.gpu_hour_price.keys() - cards:
-            yield f"gpu_hour_price.{card} does nothing: no server has hardware={card}."
+        for gpu_type in self.config.gpu_hour_price.keys() - {server.hardware for server in servers}:
+            yield f"gpu_hour_price.{gpu_type} does nothing, because no server has hardware={gpu_type}."
         for name, folder in self.config.weights.items():
             if not any(str(absolute(folder)) in word for server in servers for word in server.argv):
-                yield f"weights.{name} does nothing: no server loads a model of that name."
+                yield f"weights.{name} does nothing, because no server loads a model of that name."
 
 
 def make_plan(overrides: Sequence[str], config_dir: Path | None = None) -> Plan:
+    """Plans a run, as in `make_plan(["+exp=minimax_m3", "hardware=b200"])`. It needs no Ray, GPU or network.
+
+    `config_dir` is the user's own folder of config files. A wrong config raises `UsageError`.
+    """
     library = Library(config_dir)
     data = library.compose(overrides)
     config = validate(data, library)
     if not (config.experiment or config.model or config.url):
         raise UsageError(f"Name an experiment with +exp=NAME. {suggest('', library.options('exp'))}")
     _check_metric_names(config)
-    config = _with_this_machines_card(config)
+    config = _with_local_gpu_type(config)
     if config.url:
         config = _with_endpoint_labels(config)
     grid = Grid(config, _catalog(config, library))
@@ -117,17 +120,15 @@ def _check_metric_names(config: Config) -> None:
             if name not in METRIC_NAMES:
                 raise UsageError(f"{key}: there is no metric '{name}'. {suggest(name, METRIC_NAMES)}")
             if key == "limits" and not name.endswith("_ms"):
-                raise UsageError(
-                    f"limits.{name}: a limit is the most that a latency (a column in ms) may be."
-                )
+                raise UsageError(f"limits.{name}: only latencies, whose names end in _ms, can have a limit.")
 
 
 def _with_endpoint_labels(config: Config) -> Config:
-    """Someone else's server has no model, card or engine to choose; the grid still needs one of each."""
+    """The grid needs one model, GPU type and engine, although an endpoint gives no choice of them."""
     if config.model:
         raise UsageError(f"+exp={config.experiment} starts its own servers. With url=, use +exp=endpoint.")
     if len(config.hardware) > 1:
-        raise UsageError("With url=, hardware only labels the rows: name one card.")
+        raise UsageError("With url=, hardware is only a label for the results. Name one GPU type.")
     labels = {
         "model": {ENDPOINT: Model(name=ENDPOINT, checkpoint="stand-in", precision="")},
         "hardware": config.hardware or {ENDPOINT: Hardware(name=ENDPOINT, gpus_per_node=0)},
@@ -137,19 +138,20 @@ def _with_endpoint_labels(config: Config) -> Config:
     return config.model_copy(update=labels | rehearsed if config.simulated else labels)
 
 
-def _with_this_machines_card(config: Config) -> Config:
-    """`hardware=auto` is this machine's GPU, or else its CPU."""
-    cards = dict(config.hardware)
-    if cpu := cards.pop("auto", None):
-        card = cpu.model_copy(update={"name": "cpu"})
+def _with_local_gpu_type(config: Config) -> Config:
+    """Replaces `hardware=auto` with this machine's GPU type, or with `cpu` if it has no GPU."""
+    gpu_types = dict(config.hardware)
+    if cpu := gpu_types.pop("auto", None):
+        local = cpu.model_copy(update={"name": "cpu"})
         if gpus := [] if config.simulated else visible_gpus():
             name = "_".join(re.findall(r"[a-z0-9]+", gpus[0].name.lower().removeprefix("nvidia")))
-            card = Hardware(name=name, gpus_per_node=len(gpus), memory_gb=gpus[0].memory_gb or None)
-        cards[card.name] = card
-    return config.model_copy(update={"hardware": cards})
+            local = Hardware(name=name, gpus_per_node=len(gpus), memory_gb=gpus[0].memory_gb or None)
+        gpu_types[local.name] = local
+    return config.model_copy(update={"hardware": gpu_types})
 
 
 def _catalog(config: Config, library: Library) -> Config:
+    """The config with every model and engine in it, if an arm or `loadgen` may name another one."""
     if config.loadgen == "builtin" and not any(arm.engine or arm.checkpoint for arm in config.arms.values()):
         return config
     everything = every_option(library, "model", "engine")

@@ -1,4 +1,4 @@
-"""Lays scoped settings over one another to give one server's flags, environment and runtime."""
+"""Merges the layers of settings that apply to a cell into one set of flags, environment and runtime."""
 
 import json
 from collections import defaultdict
@@ -11,14 +11,14 @@ from sweep.engines.base import as_mapping
 from sweep.errors import UsageError
 from sweep.plan.cells import Cell
 from sweep.plan.config import Config
-from sweep.plan.formula import Formula, formulas_in
+from sweep.plan.formula import Formula, uses_variable
 from sweep.plan.schema import Settings
 
 _OTHER_SETTINGS = set(Settings.model_fields) - {"when", "args", "env"}
 
 
 class Recipe:
-    """A cell's settings, with formulas not yet worked out, and where each came from."""
+    """A cell's settings, and the layers that set each one. Formulas are not yet worked out."""
 
     def __init__(self, cell: Cell, config: Config) -> None:
         self.engine = get_engine(cell.engine.name)
@@ -43,7 +43,7 @@ class Recipe:
             self.apply("the cache reset between points", {}, self.engine.cache_reset_env)
 
     def depends_on(self, variable: str) -> bool:
-        return any(variable in formula.text for formula in formulas_in([self.flags, self.env]))
+        return uses_variable([self.flags, self.env], variable)
 
     def with_fixed_acceptance(self, length: float) -> "Recipe":
         fixed = deepcopy(self)
@@ -56,8 +56,8 @@ class Recipe:
             try:
                 as_mapping(value)
                 name, value = self._within_json_flag(name, value)
-            except ValueError as error:
-                raise UsageError(f"{origin}.args.{spelling} is not valid JSON: {error}.") from None
+            except ValueError:
+                raise UsageError(f"{origin}.args.{spelling} starts with {{, but is not valid JSON.") from None
             _set(self.flags, name, value)
             if "." in name:  # vLLM's own documents write these with underscores
                 self.spellings[name] = spelling.lstrip("-")
@@ -67,7 +67,7 @@ class Recipe:
             self.origins[name].append(_describe(origin, value))
 
     def _within_json_flag(self, name: str, value: Any) -> tuple[str, Any]:
-        """`speculative-config.method` edits one key of `speculative-config`, where a recipe set that."""
+        """If an earlier layer set `speculative-config`, then `speculative-config.method` edits that JSON."""
         flag, *keys = name.split(".")
         whole = deepcopy(as_mapping(self.flags.get(flag))) if keys else None
         if whole is None:
@@ -83,16 +83,16 @@ class Recipe:
         for spelling, value in layer.args.items():
             name, _ = self.engine.canonical(spelling, value)
             if name in self.engine.runner_flags:
-                raise UsageError(f"{origin}.args.{spelling}: the runner sets --{name} itself.")
+                raise UsageError(f"{origin}.args.{spelling}: --{name} is set for you at launch. Remove it.")
             if name in self.engine.layout_flag_names:
                 raise UsageError(
-                    f"{origin}.args.{spelling}: the layout sets --{name}, so that a row's label is what ran. "
-                    "Change tp, ep or dp_attention in the grid."
+                    f"{origin}.args.{spelling}: the layout sets --{name}, so that results are labelled "
+                    "with what really ran. Change tp, ep or dp_attention in the grid instead."
                 )
 
 
 def _layers(cell: Cell, config: Config) -> Iterator[tuple[str, Settings]]:
-    """From the weakest to the strongest."""
+    """Each layer of settings, after its name. A later layer overrides an earlier one."""
     for group, option in (("engine", cell.engine), ("hardware", cell.hardware), ("model", cell.model)):
         for name, layer in option.recipe.items():
             yield f"{group}.{option.name}.recipe.{name}", layer
@@ -111,7 +111,7 @@ def _set(values: dict[str, Any], name: str, value: Any) -> None:
 
 
 def _as_json(value: Any) -> Any:
-    """Inside JSON, a `5` that was kept as written is a number again."""
+    """Flag values are kept as text, but inside a JSON flag a `5` has to be a number."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except ValueError:

@@ -1,41 +1,16 @@
-"""What a recipe's files may say. docs/experiments.md explains each key."""
+"""The config keys that describe servers, grid rows and evals. docs/experiments.md explains each one."""
 
+# ruff: noqa: RUF012 - pydantic copies mutable defaults
 import re
 import shlex
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from sweep.plan.fields import Amount, ConfigBlock, Count, Fraction, Positive, Several
 from sweep.plan.formula import parse_formulas
+from sweep.plan.load_settings import Axes, LoadSettings
 from sweep.plan.values import EvalKind
-
-MOST_CONCURRENCY = 65_536
-MOST_REQUESTS = 10_000_000
-MOST_TOKENS = 16_000_000
-
-T = TypeVar("T")
-
-
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _doubling(value: Any) -> Any:
-    """`4..48` is 4, 8, 16, 32, 48."""
-    if isinstance(value, str) and (ends := re.fullmatch(r"(\d+)\s*\.\.\s*(\d+)", value)):
-        first, last = int(ends[1]), int(ends[2])
-        if not 0 < first <= last:
-            raise ValueError("a range runs from 1 or more upwards, such as 1..64")
-        return [*(first << step for step in range(last.bit_length()) if first << step < last), last]
-    return _listed(value)
-
-
-def _not_a_flag(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    if isinstance(value, str) and "," in value:
-        raise ValueError(f"should be a number; write a list as [{value}]")
-    return value
 
 
 def _words(value: Any) -> Any:
@@ -49,48 +24,13 @@ def _environment(env: dict[str, Any]) -> dict[str, Any]:
     return env
 
 
-def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:
-    if not 0 < bounds[0] <= bounds[1] <= 100:
-        raise ValueError("should be [lowest, highest] multiples of the length, such as [0.8, 1.0]")
-    return bounds
-
-
-Count = Annotated[int, BeforeValidator(_not_a_flag)]
-Positive = Annotated[Count, Field(gt=0)]
-Amount = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0, allow_inf_nan=False)]
 Keyword = Annotated[str, AfterValidator(str.lower)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
-Tokens = Annotated[Positive, Field(le=MOST_TOKENS)]
-Requests = Annotated[Count, Field(ge=0, le=MOST_REQUESTS)]
-Several = Annotated[tuple[T, ...], BeforeValidator(_listed), Field(min_length=1)]
-Concurrencies = Annotated[
-    tuple[Annotated[Positive, Field(le=MOST_CONCURRENCY)], ...],
-    BeforeValidator(_doubling),
-    Field(min_length=1),
-]
 Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
 Values = Annotated[dict[str, Any], BeforeValidator(parse_formulas)]
-Bounds = Annotated[tuple[float, float], AfterValidator(_ordered)]
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, coerce_numbers_to_str=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_unset(cls, data: Any) -> Any:
-        if data is None:
-            return {}
-        if not isinstance(data, dict):
-            return data
-        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
-
-    def given(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.model_fields_set}
-
-
-class When(Section):
-    """Conditions that must all hold. A list means any of these."""
+class When(ConfigBlock):
+    """Conditions that must all hold. A condition with several values holds if any of them matches."""
 
     model: Several[str] = ()
     precision: Several[Keyword] = ()
@@ -112,8 +52,8 @@ class When(Section):
         return all(facts[name] in getattr(self, name) for name in self.model_fields_set)
 
 
-class Settings(Section):
-    """Changes to a server. In `args` and `env`, null removes."""
+class Settings(ConfigBlock):
+    """One layer of changes to a server. In `args` and `env`, null removes what an earlier layer set."""
 
     when: When = When()
     args: Values = {}
@@ -133,7 +73,9 @@ class Arm(Settings):
     checkpoint: str | None = None
 
 
-class Option(Section):
+class Option(ConfigBlock):
+    """A file in conf/engine, conf/model or conf/hardware."""
+
     name: str
     recipe: dict[str, Settings] = {}
 
@@ -148,62 +90,22 @@ class Model(Option):
 
 
 class Hardware(Option):
+    """A GPU type. With `gpus_per_node: 0` it is a CPU."""
+
     generation: Keyword = "unknown"
     vendor: Keyword = "nvidia"
-    gpus_per_node: Annotated[Count, Field(ge=0)]
+    gpus_per_node: Count
     memory_gb: Amount | None = None
     reported_as: Several[str] = ()
     cpu_architecture: Literal["x86_64", "aarch64"] | None = None
 
     def is_called(self, reported: str) -> bool:
-        """`h100` is "NVIDIA H100 80GB HBM3", and `b200` is not "NVIDIA GB200"."""
+        """Whether a GPU that reports this name is of this type.
+
+        Whole words must match, so "NVIDIA H100 80GB HBM3" is an `h100`, but "NVIDIA GB200" is not a `b200`.
+        """
         words = set(re.findall(r"[a-z0-9]+", reported.lower()))
         return any(set(re.findall(r"[a-z0-9]+", n.lower())) <= words for n in self.reported_as or [self.name])
-
-
-class LoadSettings(Section):
-    prompts: Literal["random", "file", "trace"] = "random"
-    file: str | None = None
-    isl: Tokens = 1024
-    osl: Tokens = 1024
-    input_bounds: Bounds = (1, 1)
-    output_bounds: Bounds = (1, 1)
-    requests_per_user: Annotated[Count, Field(ge=0, le=10_000)] = 0
-    warmups_per_user: Annotated[Count, Field(ge=0, le=10_000)] = 0
-    num_requests: Annotated[Requests, Field(gt=0)] | None = None
-    warmup_requests: Requests | None = None
-    arrival: Literal["poisson", "even"] = "poisson"
-    pace: Literal["trace", "closed"] = "trace"
-    speed: Amount = 1.0
-    api: Literal["completions", "chat"] = "completions"
-    prompt_format: Literal["text", "ids"] = "text"
-    chat_template: bool = False
-    allow_raw_speculation: bool = False
-    ignore_eos: bool = True
-    running_usage: bool = True
-    shared_prefix_fraction: Annotated[float, Field(ge=0, lt=1)] = 0
-    shared_prefixes: Annotated[Positive, Field(le=100_000)] = 1
-    seed: Annotated[Count, Field(ge=0)] = 0
-    goodput: dict[Literal["ttft_ms", "tpot_ms", "e2el_ms"], Amount] = {}
-    max_failed_fraction: Fraction = 0.05
-    max_prompt_error: Amount = 0.1
-    client_processes: Annotated[Positive, Field(le=256)] | None = None
-
-
-class Workload(LoadSettings):
-    name: str
-
-
-class Axes(Section):
-    """What a row sweeps. At the top level, each replaces that value on every row."""
-
-    concurrency: Concurrencies | None = None
-    request_rate: Several[Amount] | None = None
-    isl: Several[Tokens] | None = None
-    osl: Several[Tokens] | None = None
-    num_requests: Annotated[Requests, Field(gt=0)] | None = None
-    warmup_requests: Requests | None = None
-    repeats: Positive | None = None
 
 
 class GridRow(Axes, Settings):
@@ -219,7 +121,7 @@ class GridRow(Axes, Settings):
         return self
 
 
-class EvalSettings(Section):
+class EvalSettings(ConfigBlock):
     name: str
     kind: EvalKind
     protocol: Literal["sglang", "inferencex"] | None = None
@@ -232,8 +134,8 @@ class EvalSettings(Section):
     min_concurrency: Positive = 1
 
 
-class Rule(Section):
-    """Something that cannot work."""
+class Rule(ConfigBlock):
+    """A combination that is known not to work, and that planning therefore refuses."""
 
     when: When = When()
     unless: When | None = None

@@ -1,4 +1,4 @@
-"""From a recipe and a concurrency to one exact command."""
+"""Builds the `Server` that a recipe gives at one concurrency."""
 
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,13 @@ from sweep.plan.values import Runtime, Server
 
 
 def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Config) -> Server:
-    engine, card, layout = recipe.engine, cell.hardware, cell.layout
-    gpus = layout.tp if card.gpus_per_node else 0
+    engine, layout, gpus_per_node = recipe.engine, cell.layout, cell.hardware.gpus_per_node
+    gpus = layout.tp if gpus_per_node else 0
     variables = {"isl": cell.isl, "osl": cell.osl, "tp": layout.tp, "ep": layout.ep, "gpus": gpus}
     if concurrency is not None:
         variables["concurrency"] = concurrency
     elif recipe.depends_on("concurrency"):
-        raise UsageError(f"{cell}: its recipe uses $(concurrency), and a trace or an uncapped rate has none.")
+        raise UsageError(f"{cell}: its recipe uses $(concurrency), but this load has no concurrency.")
     folders = {name: _folder(f"weights.{name}", folder) for name, folder in config.weights.items()}
 
     def flags_at(draft_tokens: int) -> dict[str, Any]:
@@ -30,8 +30,8 @@ def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Conf
     flags = flags_at(0)
     try:
         speculation = engine.speculation(flags)
-    except (TypeError, ValueError) as error:
-        raise UsageError(f"{cell}: cannot read its speculative decoding flags: {error}.") from None
+    except (TypeError, ValueError):
+        raise UsageError(f"{cell}: its number of speculative tokens should be a whole number.") from None
     variables["draft_tokens"] = speculation.draft_tokens if speculation else 0
     if speculation:
         flags = flags_at(speculation.draft_tokens)
@@ -45,10 +45,10 @@ def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Conf
         served_name=_first(flags.get("served-model-name")) or checkpoint,
         engine=engine.name,
         precision=cell.model.precision,
-        hardware=card.name,
+        hardware=cell.hardware.name,
         layout=layout,
         gpus=gpus,
-        nodes=-(-gpus // card.gpus_per_node) if gpus else 1,
+        nodes=-(-gpus // gpus_per_node) if gpus else 1,
         program=recipe.settings.get("command", engine.command),
         checkpoint=checkpoint,
         flags=flags,
@@ -66,11 +66,11 @@ def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Conf
 
 
 def endpoint_server(cell: Cell, recipe: Recipe, config: Config) -> Server:
-    """A server that is already running. The recipe only says where an engine's own client comes from."""
+    """A server that is already running. The recipe is used only to install an engine's client."""
     if config.url == URL_NOT_GIVEN:
-        raise UsageError("url is missing: add url=http://HOST:PORT.")
+        raise UsageError("Give the server's address as url=http://HOST:PORT.")
     if config.server.args or config.server.env or len(config.arms) > 0:
-        raise UsageError("With url= no server is started, so server.args, server.env and arms do nothing.")
+        raise UsageError("url= starts no server, so server.args, server.env and arms cannot be used with it.")
     tokenizer = _name_or_folder(config.tokenizer or "")
     return Server(
         model=config.served_model or config.tokenizer or "",
@@ -85,7 +85,7 @@ def endpoint_server(cell: Cell, recipe: Recipe, config: Config) -> Server:
 
 
 def runtime_for(settings: dict[str, Any], config: Config) -> Runtime:
-    """Keeps only the settings that the chosen runtime uses, so that the others change no id."""
+    """Keeps only the settings that the chosen runtime uses, so that the others do not affect any id."""
     kind = config.runtime.kind
     source = _folder("source", settings["source"]) if "source" in settings else None
     if kind == "host":
@@ -94,10 +94,8 @@ def runtime_for(settings: dict[str, Any], config: Config) -> Runtime:
     if not settings.get(needed):
         raise UsageError(f"runtime={kind} needs server.{needed}, and no recipe sets it for this server.")
     if kind == "venv":
-        lists = {
-            name: settings.get(name, ()) for name in ("requirements", "bare_requirements", "skip_packages")
-        }
-        return Runtime(kind, source=source, **lists)
+        names = ("requirements", "bare_requirements", "skip_packages")
+        return Runtime(kind, source=source, **{name: settings.get(name, ()) for name in names})
     mounts = tuple(_mount(mount) for mount in settings.get("mounts", ()))
     return Runtime(kind, settings["image"], source=source, mounts=mounts, options=config.runtime.options)
 
@@ -109,7 +107,7 @@ def _mount(mount: str) -> str:
 
 
 def _folder(key: str, path: str) -> str:
-    """Absolute, as the server starts elsewhere. It may exist on the nodes alone."""
+    """Makes the path absolute, as the server starts in another folder. It need not exist on this machine."""
     if not path:
         raise UsageError(f"{key} should be a folder.")
     return str(absolute(path))
@@ -120,6 +118,7 @@ def _name_or_folder(name: str) -> str:
 
 
 def _with_folders(flag: str, value: Any, folders: dict[str, str]) -> Any:
+    """Replaces each hub name that `weights` maps to a folder, also inside a JSON flag."""
     if not folders or flag == "served-model-name":
         return value
     if (mapping := as_mapping(value)) is not None:

@@ -1,4 +1,4 @@
-"""How Hydra reads our YAML files."""
+"""Reads the config's YAML files, and hands them to Hydra."""
 
 import re
 from pathlib import Path
@@ -13,19 +13,20 @@ from omegaconf.errors import OmegaConfBaseException
 from sweep.errors import UsageError
 from sweep.plan.formula import VARIABLES
 
-# Several options of these groups can be chosen at once, so each lands under its own name.
 MULTIPLE = ("model", "hardware", "engine", "workload", "eval")
+"""The groups in which several options can be chosen at once. Each option is kept under its own name."""
+
 GROUPS = (*MULTIPLE, "runtime", "cluster")
 
 _TAG = "tag:yaml.org,2002:"
 _MAPPINGS = ("grid", "recipe", "arms", "rules", "server", "load", "only", "limits", "verdict", "timeouts")
 _AS_WRITTEN = ("args", "env")
 _POINT_INTERPOLATION = re.compile(r"\$\{(" + "|".join(VARIABLES) + r")\}")
-_MOST_NODES = 1_000_000
+_MAX_YAML_NODES = 1_000_000
 
 
 class Loader(yaml.CSafeLoader):
-    """YAML with JSON's scalars: `off`, `12:30`, `010` and `2026-01-01` stay text."""
+    """Reads values as JSON would, so that `off`, `12:30`, `010` and `2026-01-01` stay text."""
 
     yaml_implicit_resolvers = {}  # noqa: RUF012 - PyYAML fills it
 
@@ -52,7 +53,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(f"{path}{line}: broken YAML: {error.problem}.") from None
     except (OSError, UnicodeDecodeError, yaml.YAMLError) as error:
-        raise UsageError(f"Cannot read {path} as UTF-8 YAML: {error}") from None
+        raise UsageError(f"Cannot read {path}: {getattr(error, 'strerror', 'it is not UTF-8')}.") from None
     if not isinstance(content, dict):
         raise UsageError(f"{path} must hold keys and values.")
     return content
@@ -61,7 +62,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def _inspect(root: yaml.Node) -> None:
     """Refuses repeated keys, and keeps flag and environment values as written (`1.10` is not 1.1)."""
     pending = [root]
-    for _ in range(_MOST_NODES):
+    for _ in range(_MAX_YAML_NODES):
         if not pending:
             return
         node = pending.pop()
@@ -71,15 +72,14 @@ def _inspect(root: yaml.Node) -> None:
             seen = set()
             for key, value in node.value:
                 if str(key.value) in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"'{key.value}' is given twice", problem_mark=key.start_mark
-                    )
+                    problem = f"'{key.value}' is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(str(key.value))
                 key.tag = key.tag if key.value == "<<" else _TAG + "str"
                 if key.value in _AS_WRITTEN and isinstance(value, yaml.MappingNode):
                     _keep_as_written(value)
                 pending.append(value)
-    raise yaml.YAMLError(f"it expands to over {_MOST_NODES:,} values")
+    raise yaml.MarkedYAMLError(problem=f"it expands to more than {_MAX_YAML_NODES:,} values")
 
 
 def _keep_as_written(settings: yaml.MappingNode) -> None:
@@ -87,12 +87,12 @@ def _keep_as_written(settings: yaml.MappingNode) -> None:
         if isinstance(node, yaml.ScalarNode) and node.tag not in (_TAG + "null", _TAG + "bool"):
             node.tag = _TAG + "str"
             if variable := _POINT_INTERPOLATION.search(node.value):
-                problem = f"to derive a value from the point, write $({variable[1]}), not {variable[0]}"
+                problem = f"to compute a value from the point, write $({variable[1]}), not {variable[0]}"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
 
 
 class RecipeSource(FileConfigSource):
-    """Puts each file where it belongs, so that none needs a `# @package` line."""
+    """Puts each file's content at the right place in the config, so that none needs a `# @package` line."""
 
     @staticmethod
     def scheme() -> str:
@@ -111,7 +111,7 @@ class RecipeSource(FileConfigSource):
                     raise UsageError(f"{path}: {key} should hold names and values, not a list.")
             package, content = "_global_", _as_experiment(name, content)
         elif group in MULTIPLE:
-            package, content = f"{group}.{option_key(name)}", _as_option(name, content)
+            package, content = f"{group}.{_option_key(name)}", _as_option(name, content)
         try:
             config = OmegaConf.create(content)
         except OmegaConfBaseException as error:
@@ -119,12 +119,12 @@ class RecipeSource(FileConfigSource):
         return ConfigResult(self.provider, f"recipe://{self.path}", config, {"package": package})
 
 
-def option_key(name: str) -> str:
-    return re.sub(r"[./]", "_", name)  # a dot would nest
+def _option_key(name: str) -> str:
+    return re.sub(r"[./]", "_", name)  # Hydra would read a dot as a nested key
 
 
 def _as_option(name: str, content: dict[str, Any]) -> dict[str, Any]:
-    """`defaults: [other]` builds on another option, rather than choosing it as well."""
+    """Makes `defaults: [other]` build on that option. Hydra by itself would choose both options."""
     defaults = [
         f"{entry}@_here_" if isinstance(entry, str) and entry != "_self_" and "@" not in entry else entry
         for entry in content.get("defaults") or []
@@ -133,11 +133,9 @@ def _as_option(name: str, content: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_experiment(name: str, content: dict[str, Any]) -> dict[str, Any]:
-    """`hardware: [b200, b300]` chooses options, as it does on the command line."""
+    """Makes `hardware: [b200, b300]` in a file choose options, as it does on the command line."""
     choices = {group: content[group] for group in GROUPS if isinstance(content.get(group), str | list)}
-    defaults = [
-        *(content.get("defaults") or []),
-        *({f"override /{g}": option} for g, option in choices.items()),
-    ]
+    overrides = [{f"override /{group}": option} for group, option in choices.items()]
+    defaults = [*(content.get("defaults") or []), *overrides]
     rest = {key: value for key, value in content.items() if key not in choices}
     return {"experiment": name} | rest | {"defaults": defaults}

@@ -89,8 +89,8 @@ def test_a_recipe_reaches_only_its_own_rows(imported, tmp_path):
     ("changes", "reason"),
     [
         ({"disagg": True}, "disaggregated"),
-        ({"runner": "tpu7"}, "no card 'tpu7'"),
-        ({"model": None}, "$.model"),
+        ({"runner": "tpu7"}, "no GPU type 'tpu7'"),
+        ({"model": None}, "model should be text, not null"),
     ],
 )
 def test_an_entry_that_cannot_run_is_named_beside_those_that_can(imported, changes, reason):

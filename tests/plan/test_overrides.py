@@ -88,7 +88,7 @@ def test_options_multiply_and_scoped_rows_drop_out():
     assert not [row for row in planned if row["hardware"] == "h200" and row["grid_row"].startswith("b")]
 
 
-def test_a_filter_keeps_ids_and_eval_marks():
+def test_a_filter_keeps_ids_and_evals():
     whole = {row["point_id"]: row["evals"] for row in rows(MTP)}
     narrowed = rows(MTP, "+only.tp=4", "+only.isl=[8192]", "+only.dp_attention=false")
     assert len(narrowed) == 20
@@ -159,7 +159,7 @@ def test_a_local_folder_stands_in_for_a_hub_name():
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
-def test_a_fixed_acceptance_length_gives_checks_a_boot_of_their_own(engine):
+def test_a_fixed_acceptance_length_gives_evals_a_boot_of_their_own(engine):
     plan = make_plan([MTP, f"engine={engine}", "hardware=b200", "server.acceptance_length=2.83"])
     measured, checked = plan.points[0].server, plan.checks[0].server
     if engine == "vllm":
@@ -180,7 +180,7 @@ def test_an_endpoints_url_may_end_in_several_ways(tail):
     assert (server.url, server.served_name) == ("http://127.0.0.1:8000", "org/name")
 
 
-def test_R14_secrets_reach_the_server_and_nothing_that_is_shown():
+def test_secrets_reach_the_server_and_nothing_that_is_shown():
     secrets = [
         "+server.args.api-key=sk-1234567",
         "+server.env.HF_TOKEN=hf_abcdefg",

@@ -62,7 +62,7 @@ def test_diff_refuses_another_kind_of_file(cli, tmp_path):
     assert status == 2 and "line 2" in err
 
 
-def test_cfg_job_and_help(cli):
+def test_cfg_job_prints_the_config_without_secrets_and_help_lists_the_options(cli):
     config = yaml.safe_load(cli(MTP, "--cfg", "job", "+server.env.HF_TOKEN=hf_abcdefg")[1])
     assert list(config["hardware"]) == ["b200", "b300"]
     assert config["server"]["env"] == {"HF_TOKEN": "<hidden>"}
@@ -84,7 +84,7 @@ def test_planning_loads_neither_ray_nor_arrow():
         ("limits.p99_ttft_ms=1", "limits.p99_ttft_ms=2", "~ search limits"),
     ],
 )
-def test_diff_shows_the_settings_of_checks_and_searches(cli, tmp_path, before, after, change):
+def test_diff_shows_the_settings_of_evals_and_searches(cli, tmp_path, before, after, change):
     search = ["search=true", "concurrency=1..64"] if before.startswith("limits") else []
     (tmp_path / "saved").write_text(cli("plan", MTP, *search, before, "--json")[1])
     assert change in cli("plan", MTP, *search, after, "--diff", tmp_path / "saved")[1]

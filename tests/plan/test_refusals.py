@@ -22,7 +22,7 @@ def assert_refused(outcome, *phrases):
         ([GRAPH, "hardware=h200"], ["nvfp4", "Blackwell"]),
         ([MTP, "model=minimax_m3"], ["854 GB", "4 GPUs of 180 GB"]),
         ([MTP, "+server.args.max-model-len=2k"], ["context (2000 tokens)", "2048"]),
-        ([PLAIN, NGRAM], ["raw random prompts", "load.chat_template=true"]),  # M17
+        ([PLAIN, NGRAM], ["raw random prompts", "load.chat_template=true"]),
         ([MTP, "+server.args.tensor-parallel-size=2"], ["the layout sets"]),
         ([MTP, "+server.args.port=1"], ["--port"]),
         ([MTP, "+server.args.speculative-config={oops"], ["not valid JSON"]),
@@ -44,7 +44,9 @@ def assert_refused(outcome, *phrases):
         ([MTP, "concurrency=1,8"], ["[1,8]"]),
         ([MTP, "concurrency=true"], ["concurrency"]),
         ([MTP, "concurrency=[1,", "8]"], ["no spaces"]),
-        ([MTP, "repeats=1.5"], ["repeats"]),
+        ([MTP, "repeats=1.5"], ["repeats", "whole number"]),
+        ([MTP, "search=maybe"], ["search: should be true or false"]),
+        ([MTP, "cache_dir=${oc.env:NOT_SET_HERE}"], ["NOT_SET_HERE, which is not set"]),
         ([MTP, "hardware=b200,b300"], ["hardware=[b200,b300]"]),
         ([GRAPH, "engine=vllm"], ["No row", "engine=vllm"]),
         ([GRAPH, "arms.breakble=null"], ["'breakable'"]),
@@ -63,15 +65,15 @@ def assert_refused(outcome, *phrases):
         ([MTP, "--config-dir", "/no/such/folder"], ["/no/such/folder"]),
         (["+exp=endpoint"], ["url=http://HOST:PORT"]),
         (["+exp=endpoint", "url=localhost:8000"], ["url", "http://HOST:PORT"]),
-        (["+exp=endpoint", "url=http://localhost:port"], ["url"]),
+        (["+exp=endpoint", "url=http://localhost:port"], ["url", "http://HOST:PORT"]),
         ([], ["+exp=NAME", "quickstart"]),
     ],
 )
-def test_a_wrong_call(cli, overrides, phrases):
+def test_a_wrong_command_line_is_refused_with_its_cause(cli, overrides, phrases):
     assert_refused(cli("plan", *overrides), *phrases)
 
 
-def test_M17_the_user_may_insist(cli):
+def test_the_user_may_insist_on_speculation_with_raw_random_prompts(cli):
     assert cli("plan", PLAIN, NGRAM, "load.allow_raw_speculation=true")[0] == 0
 
 
@@ -85,7 +87,7 @@ def test_a_rule_holds_whatever_the_case_of_a_precision(cli, conf):
     assert_refused(cli("plan", "+exp=quickstart", "--config-dir", folder, *marlin), "Marlin")
 
 
-def test_a_file_that_builds_on_itself(cli, conf):
+def test_a_file_that_builds_on_itself_is_refused(cli, conf):
     assert_refused(cli("plan", "+exp=loop", "--config-dir", conf(exp__loop="defaults: loop\n")), "itself")
 
 
@@ -103,13 +105,35 @@ def test_a_bad_line_of_a_trace_is_named(cli, tmp_path, line, phrase):
     assert_refused(outcome, "t.jsonl, line 2", phrase)
 
 
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (
+            '{"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}',
+            "messages[0].content[0] is a part of type 'image_url', but only text can be sent",
+        ),
+        ('{"messages": [{"content": "a"}]}', "messages[0] lacks the key role"),
+        ('{"messages": [{"role": "user", "content": 1}]}', "should be text or a list, not a whole number"),
+        ('{"prompt": "a", "max_tokens": "many"}', "max_tokens should be a whole number, not text"),
+        ('{"prompt": "a", "max_tokens": 0}', "max_tokens should be a whole number >= 1"),
+        ('{"prompt": "\\ud83d"}', "half of a Unicode character"),
+        ('"a"', "it should be a mapping, not text"),
+        ("{oops", "not valid JSON"),
+    ],
+)
+def test_a_bad_line_of_a_prompt_file_is_explained_in_plain_words(cli, tmp_path, line, message):
+    (tmp_path / "p.jsonl").write_text('{"prompt": "fine"}\n' + line)
+    outcome = cli("plan", "+exp=quickstart", "workload=prompts", f"load.file={tmp_path}/p.jsonl")
+    assert_refused(outcome, "p.jsonl, line 2", message)
+
+
 @pytest.mark.parametrize("override", ["gpu_hour_price.b20=4", "+weights.Nobody/Model=/w"])
 def test_a_name_that_matches_nothing_gets_a_warning(cli, override):
     status, _, err = cli("plan", MTP, override)
     assert status == 0 and f"{override.lstrip('+').partition('=')[0]} does nothing" in err
 
 
-def test_a_misspelt_command(cli):
+def test_a_misspelt_command_gets_a_suggestion(cli):
     assert_refused(cli("plann", MTP), "Did you mean 'plan'")
 
 
@@ -135,12 +159,12 @@ def test_a_misspelt_command(cli):
         ("# caf\xe9\n".encode("latin-1"), ["mine.yaml", "UTF-8"]),
     ],
 )
-def test_a_wrong_file(cli, conf, text, phrases):
+def test_a_wrong_file_is_refused_with_its_cause(cli, conf, text, phrases):
     folder = conf(exp__mine=text if isinstance(text, bytes) else f"defaults: [quickstart]\n{text}")
     assert_refused(cli("plan", "+exp=mine", "--config-dir", folder), *phrases)
 
 
-def test_a_users_file_that_a_bundled_one_would_hide(cli, conf):
+def test_a_users_file_that_a_bundled_one_would_hide_is_refused(cli, conf):
     folder = conf(hardware__b200="gpus_per_node: 4\n")
     assert_refused(cli("plan", MTP, "--config-dir", folder), str(folder / "hardware/b200.yaml"), "hidden")
 

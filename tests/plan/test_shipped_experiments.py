@@ -9,7 +9,7 @@ from sweep.plan.plan import make_plan
 from tests.plan.commands import first, rows
 
 DATA = Path(__file__).parents[1] / "data"
-SIZES = {  # points, servers, checks
+SIZES = {  # points, servers, evals
     "minimax_m3_mtp": (122, 24, 18),
     "minimax_m3": (127, 63, 14),
     "minimax_m3_marlin": (90, 30, 18),
@@ -49,7 +49,7 @@ def test_servers_are_exactly_inferencexs(name):
     assert sorted(planned, key=order) == sorted(expected, key=order)
 
 
-def test_inferencex_load_protocol():
+def test_the_inferencex_workload_has_their_lengths_and_request_counts():
     point = make_plan(["+exp=minimax_m3_mtp", "+only.isl=8192", "+only.concurrency=16"]).points[0]
     load = point.load
     assert (load.input_tokens, load.output_tokens) == ((6553, 8192), (819, 1024))
@@ -70,7 +70,7 @@ def test_marlin_reaches_only_mxfp8_on_blackwell_at_plain_tp():
 
 
 def test_amd_gets_its_own_image_flag_and_environment():
-    amd, hopper = (first("+exp=minimax_m3_marlin", f"hardware={card}") for card in ("mi355x", "h200"))
+    amd, hopper = (first("+exp=minimax_m3_marlin", f"hardware={gpu_type}") for gpu_type in ("mi355x", "h200"))
     assert amd["image"] == "vllm/vllm-openai-rocm:minimax-m3"
     assert amd["flags"]["attention-backend"] == "TRITON_ATTN"
     assert amd["env"]["VLLM_USE_BREAKABLE_CUDAGRAPH"] == "0"
@@ -113,12 +113,12 @@ def test_floors_follow_the_model_and_the_protocol():
 
 
 @pytest.mark.parametrize(
-    ("card", "nodes"),
+    ("gpu_type", "nodes"),
     [("b200", 1), ("b300", 1), ("gb200", 2), ("gb300", 2), ("h100", 1), ("h200", 1), ("mi355x", 1)],
 )
-def test_every_card_takes_tp8(card, nodes):
-    row = first("+exp=minimax_m3_marlin", "model=minimax_m3_mxfp8", f"hardware={card}")
-    assert (row["hardware"], row["gpus"], row["nodes"]) == (card, 8, nodes)
+def test_every_gpu_type_takes_tp8(gpu_type, nodes):
+    row = first("+exp=minimax_m3_marlin", "model=minimax_m3_mxfp8", f"hardware={gpu_type}")
+    assert (row["hardware"], row["gpus"], row["nodes"]) == (gpu_type, 8, nodes)
 
 
 def test_quickstart_uses_the_cpu_where_no_gpu_is_visible(monkeypatch):

@@ -3,7 +3,7 @@ import pytest
 from tests.plan.commands import first, rows
 
 MODEL = "checkpoint: org/Café-7B\nprecision: fp8\nweights_gb: 8\n"
-CARD = "generation: ada\ngpus_per_node: 2\nmemory_gb: 48\n"
+GPU_TYPE = "generation: ada\ngpus_per_node: 2\nmemory_gb: 48\n"
 EXPERIMENT = """\
 model: cafe.7b
 hardware: l40s
@@ -19,11 +19,11 @@ grid:
 @pytest.fixture
 def mine(conf):
     return lambda experiment, **more: conf(
-        **{"model__cafe.7b": MODEL, "hardware__l40s": CARD, "exp__mine": experiment} | more
+        **{"model__cafe.7b": MODEL, "hardware__l40s": GPU_TYPE, "exp__mine": experiment} | more
     )
 
 
-def test_a_model_a_card_and_an_experiment_need_no_python(mine):
+def test_a_model_a_gpu_type_and_an_experiment_need_no_python(mine):
     one, four = rows("+exp=mine", config_dir=mine(EXPERIMENT))
     assert (one["model"], one["hardware"], one["gpus"]) == ("org/Café-7B", "l40s", 2)
     assert (one["flags"]["max-num-seqs"], four["flags"]["max-num-seqs"]) == ("2", "8")
@@ -61,11 +61,11 @@ def test_precedence_runs_from_the_engine_to_the_command_line(mine):
         + "arms:\n  baseline: {args: {e: arm, f: arm}}\n",
         **{
             "model__cafe.7b": MODEL + recipe(*"bcdef", value="model"),
-            "hardware__l40s": CARD + recipe(*"abcdef", value="card"),
+            "hardware__l40s": GPU_TYPE + recipe(*"abcdef", value="gpu_type"),
         },
     )
     flags = first("+exp=mine", "+server.args.f=typed", config_dir=folder)["flags"]
-    assert [flags[name] for name in "abcdef"] == ["card", "model", "experiment", "row", "arm", "typed"]
+    assert [flags[name] for name in "abcdef"] == ["gpu_type", "model", "experiment", "row", "arm", "typed"]
 
 
 def test_a_graph_size_can_follow_concurrency_and_draft_tokens(conf):

@@ -4,12 +4,12 @@ from tests.plan.commands import first
 QUICK = ("+exp=quickstart", "hardware=cpu")
 
 
-def test_a_filter_keeps_the_checks_of_the_servers_that_it_keeps():
+def test_a_filter_keeps_the_evals_of_the_servers_that_it_keeps():
     whole, narrowed = (make_plan([*QUICK, "eval=eos", *only]) for only in ([], ["+only.concurrency=1"]))
     assert [check.id for check in narrowed.checks] == [check.id for check in whole.checks] != []
 
 
-def test_a_checks_data_counts_by_its_content(tmp_path):
+def test_an_evals_data_counts_by_its_content(tmp_path):
     def check_id(name, content):
         (tmp_path / name).mkdir()
         (tmp_path / name / "test.jsonl").write_bytes(content.encode())
@@ -29,6 +29,6 @@ def test_pythons_booleans_are_booleans():
     assert (flags["a"], flags["no-b"]) == (True, True)
 
 
-def test_an_endpoint_takes_a_cards_name_and_its_clients_requirements():
+def test_an_endpoint_takes_a_gpu_type_and_its_clients_requirements():
     row = first("+exp=endpoint", "url=http://127.0.0.1:1", "hardware=h200", "loadgen=sglang", "runtime=venv")
     assert (row["hardware"], row["requirements"][0][:8]) == ("h200", "sglang==")

@@ -1,0 +1,103 @@
+"""Decides which evals run on which servers, and at what concurrency."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+
+from sweep.paths import absolute
+from sweep.plan.cells import Cell
+from sweep.plan.schema import EvalSettings
+from sweep.plan.values import Check, Eval, Point, Server, digest
+
+_OPEN_LOOP_CONCURRENCY = 32
+
+
+@dataclass
+class PendingPoint:
+    """A point while the plan is being put together.
+
+    `eval_server` is the point's own server, but without any fixed acceptance length. `refusal` says why the
+    point cannot work. It becomes an error only if the `only` filter keeps the point.
+    """
+
+    point: Point
+    cell: Cell
+    eval_server: Server
+    refusal: str | None
+
+    @property
+    def concurrency(self) -> int:
+        return self.point.load.concurrency or _OPEN_LOOP_CONCURRENCY
+
+
+def attach_evals(grid: list[PendingPoint], evals: Iterable[EvalSettings]) -> None:
+    """Adds each eval to the points that it follows. Only the first repeat gets evals."""
+    first_repeat = [each for each in grid if each.point.server.repeat == 0]
+    for settings in evals:
+        applies = [each for each in first_repeat if settings.when.holds(each.cell.facts)]
+        choose = _busiest_of_each_server if settings.at == "each_server" else _highest_and_median
+        for each in choose([each for each in applies if each.concurrency >= settings.min_concurrency]):
+            each.point = replace(each.point, evals=(*each.point.evals, _eval_after(each, settings)))
+
+
+def evals_to_run(grid: list[PendingPoint], kept: list[Point], evals: Iterable[EvalSettings]) -> list[Check]:
+    """The evals of the points that a filter kept. An `each_server` eval stays as long as its server does."""
+    kept_ids = {point.id for point in kept} | {point.server.id for point in kept}
+    per_server = {settings.name for settings in evals if settings.at == "each_server"}
+    distinct: dict[str, Check] = {}
+    for each in grid:
+        point = each.point
+        for evaluation in point.evals:
+            if (point.server.id if evaluation.name in per_server else point.id) in kept_ids:
+                cell_id = digest(point.cell_id, evaluation.name)
+                planned = Check(each.eval_server, evaluation, point.server.recipe_id, cell_id, point.arms)
+                distinct.setdefault(planned.id, planned)
+    return list(distinct.values())
+
+
+def _busiest_of_each_server(grid: list[PendingPoint]) -> Iterable[PendingPoint]:
+    return {each.point.server.id: each for each in sorted(grid, key=lambda each: each.concurrency)}.values()
+
+
+def _highest_and_median(grid: list[PendingPoint]) -> Iterator[PendingPoint]:
+    """InferenceX's rule: the points at the highest concurrency and at the (upper) median one.
+
+    It is applied separately to each model, engine and GPU type, with and without DP attention.
+    """
+    groups = defaultdict(list)
+    for each in grid:
+        facts = each.cell.facts
+        groups[facts["model"], facts["engine"], facts["hardware"], facts["dp_attention"]].append(each)
+    for group in groups.values():
+        levels = sorted({each.concurrency for each in group})
+        yield from (each for each in group if each.concurrency in (levels[-1], levels[len(levels) // 2]))
+
+
+def _eval_after(pending: PendingPoint, settings: EvalSettings) -> Eval:
+    floor = settings.floor
+    if floor is None and settings.kind == "gsm8k" and settings.protocol:
+        floor = pending.cell.model.floors.get(settings.protocol)
+    return Eval(
+        **settings.model_dump(include={"name", "kind", "protocol", "questions"}),
+        concurrency=settings.concurrency or pending.concurrency,
+        floor=floor,
+        data=settings.data and str(absolute(settings.data)),
+        data_digest=settings.data and _data_digest(absolute(settings.data)),
+    )
+
+
+def _data_digest(folder: Path) -> str:
+    """A file that cannot be read is left out here. The run reports it when it prepares its evals."""
+    digests = {}
+    for path in (folder / "test.jsonl", folder / "train.jsonl"):
+        with suppress(OSError, UnicodeDecodeError):
+            digests[path.name] = _file_digest(path, path.stat().st_mtime_ns)
+    return digest(digests)
+
+
+@lru_cache(maxsize=8)  # every eval asks for the same files
+def _file_digest(path: Path, modified: int) -> str:
+    return digest(path.read_text(encoding="utf-8-sig").split())

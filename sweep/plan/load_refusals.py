@@ -1,0 +1,40 @@
+"""Finds the loads that cannot work on their servers, before any GPU is taken."""
+
+from collections.abc import Iterator
+
+from sweep.plan.cells import Cell
+from sweep.plan.values import Load, Server
+
+
+def load_problems(cell: Cell, server: Server, load: Load) -> Iterator[str]:
+    settings, context = cell.load, server.context
+    longest = int(cell.isl * settings.input_bounds[1]) + int(cell.osl * settings.output_bounds[1])
+    if not load.file and context and longest > context:
+        yield f"{cell}: prompt and reply need up to {longest} tokens, over the context ({context} tokens)."
+    random_tokens = settings.prompts != "file" and not load.chat_template
+    realistic = settings.allow_raw_speculation or server.fixed_acceptance_length
+    if server.speculative and random_tokens and not realistic:
+        yield (
+            f"{cell}: raw random prompts distort the acceptance rate of speculative decoding. "
+            "Add load.chat_template=true, or add load.allow_raw_speculation=true to measure them anyway."
+        )
+    if load.prompt_format == "ids" and load.api == "chat":
+        yield "prompt_format=ids needs load.api=completions, because the chat API takes only text."
+    if load.loadgen != "builtin":
+        yield from _engine_client_problems(cell, server, load)
+
+
+def _engine_client_problems(cell: Cell, server: Server, load: Load) -> Iterator[str]:
+    name = f"loadgen={load.loadgen}"
+    if server.engine not in (None, load.loadgen) and server.runtime.kind != "host":
+        yield f"{name} runs in the server's runtime, which has only {server.engine}. Use loadgen=builtin."
+    is_vllm, ids = load.loadgen == "vllm", load.prompt_format == "ids"
+    spreads = {low / high for low, high in (cell.load.input_bounds, cell.load.output_bounds)}
+    cannot = {
+        "send anything but plain random prompts": load.file or load.shared_prefix_tokens,
+        "send these prompts as token ids": ids and (is_vllm or load.chat_template),
+        "let a reply end early": is_vllm and not load.ignore_eos,
+        "space requests evenly": not is_vllm and load.request_rate and load.arrival == "even",
+        "spread input and output lengths differently": not is_vllm and len(spreads) > 1,
+    }
+    yield from (f"{name} cannot {what}. Use loadgen=builtin." for what, wanted in cannot.items() if wanted)

@@ -1,0 +1,81 @@
+"""The config keys that describe a load. docs/load.md and docs/experiments.md explain each one."""
+
+# ruff: noqa: RUF012 - pydantic copies mutable defaults
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from sweep.plan.fields import Amount, ConfigBlock, Count, Fraction, Positive, Several
+
+MAX_CONCURRENCY = 65_536
+MAX_REQUESTS = 10_000_000
+MAX_TOKENS = 16_000_000
+
+
+def _doubling(value: Any) -> Any:
+    """Expands a range by doubling, and keeps its end: `4..48` is 4, 8, 16, 32, 48."""
+    if isinstance(value, str) and (ends := re.fullmatch(r"(\d+)\s*\.\.\s*(\d+)", value)):
+        first, last = int(ends[1]), int(ends[2])
+        if not 0 < first <= last:
+            raise ValueError("a range must start at 1 or more and must not go down, as in 1..64")
+        return [*(first << step for step in range(last.bit_length()) if first << step < last), last]
+    return value
+
+
+def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:
+    if not 0 < bounds[0] <= bounds[1] <= 100:
+        raise ValueError("should be [lowest, highest] multiples of the length, such as [0.8, 1.0]")
+    return bounds
+
+
+Tokens = Annotated[Positive, Field(le=MAX_TOKENS)]
+Concurrency = Annotated[Positive, Field(le=MAX_CONCURRENCY)]
+Bounds = Annotated[tuple[float, float], AfterValidator(_ordered)]
+
+
+class LoadSettings(ConfigBlock):
+    prompts: Literal["random", "file", "trace"] = "random"
+    file: str | None = None
+    isl: Tokens = 1024
+    osl: Tokens = 1024
+    input_bounds: Bounds = (1, 1)
+    output_bounds: Bounds = (1, 1)
+    requests_per_user: Annotated[Count, Field(le=10_000)] = 0
+    warmups_per_user: Annotated[Count, Field(le=10_000)] = 0
+    num_requests: Annotated[Positive, Field(le=MAX_REQUESTS)] | None = None
+    warmup_requests: Annotated[Count, Field(le=MAX_REQUESTS)] | None = None
+    arrival: Literal["poisson", "even"] = "poisson"
+    pace: Literal["trace", "closed"] = "trace"
+    speed: Amount = 1.0
+    api: Literal["completions", "chat"] = "completions"
+    prompt_format: Literal["text", "ids"] = "text"
+    chat_template: bool = False
+    allow_raw_speculation: bool = False
+    ignore_eos: bool = True
+    running_usage: bool = True
+    shared_prefix_fraction: Annotated[float, Field(ge=0, lt=1)] = 0
+    shared_prefixes: Annotated[Positive, Field(le=100_000)] = 1
+    seed: Count = 0
+    goodput: dict[Literal["ttft_ms", "tpot_ms", "e2el_ms"], Amount] = {}
+    max_failed_fraction: Fraction = 0.05
+    max_prompt_error: Amount = 0.1
+    client_processes: Annotated[Positive, Field(le=256)] | None = None
+
+
+class WorkloadSettings(LoadSettings):
+    """A file in conf/workload."""
+
+    name: str
+
+
+class Axes(ConfigBlock):
+    """The values that a grid row sweeps. Given at the top level, each one replaces it on every row."""
+
+    concurrency: Annotated[Several[Concurrency], BeforeValidator(_doubling)] | None = None
+    request_rate: Several[Amount] | None = None
+    isl: Several[Tokens] | None = None
+    osl: Several[Tokens] | None = None
+    num_requests: Annotated[Positive, Field(le=MAX_REQUESTS)] | None = None
+    warmup_requests: Annotated[Count, Field(le=MAX_REQUESTS)] | None = None
+    repeats: Positive | None = None
