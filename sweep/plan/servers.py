@@ -46,6 +46,7 @@ def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Conf
         engine=engine.name,
         precision=cell.model.precision,
         hardware=cell.hardware.name,
+        cpu_architecture=cell.hardware.cpu_architecture,
         layout=layout,
         gpus=gpus,
         nodes=-(-gpus // gpus_per_node) if gpus else 1,

@@ -125,3 +125,9 @@ def test_quickstart_uses_the_cpu_where_no_gpu_is_visible(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     row = first("+exp=quickstart")
     assert (row["hardware"], row["gpus"], row["flags"]["device"]) == ("cpu", 0, "cpu")
+
+
+def test_a_server_knows_its_nodes_cpu_architecture_where_the_gpu_type_gives_one():
+    plan = make_plan(["+exp=minimax_m3_mtp", "hardware=[b200,gb200]"])
+    found = {work.server.hardware: work.server.cpu_architecture for work in plan.works}
+    assert found == {"b200": None, "gb200": "aarch64"}

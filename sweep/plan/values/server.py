@@ -53,6 +53,7 @@ class Server:
     engine: str | None = None
     precision: str | None = None
     hardware: str | None = None
+    cpu_architecture: str | None = None  # of the GPU type's nodes, if its file says; no part of any id
     layout: Layout | None = None
     gpus: int | None = None
     nodes: int = 1
