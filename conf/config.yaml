@@ -23,7 +23,7 @@ prompt_format: null
 grid: {}
 recipe: {}
 arms: {}
-server: {args: {}, env: {}}  # the command line's: it wins over every recipe
+server: {args: {}, env: {}}  # for the command line; these override every recipe
 weights: {}
 
 load: {}
@@ -42,15 +42,15 @@ url: null
 tokenizer: null
 served_model: null
 
-results_dir: null  # results/<experiment>
-cache_dir: null    # $SWEEP_CACHE_DIR, or else ~/.cache/inference-sweep
+results_dir: null  # null means results/<experiment>
+cache_dir: null    # null means $SWEEP_CACHE_DIR, or else ~/.cache/inference-sweep
 refresh_images: false
 simulate: false
 exclusive: false
 retry_failed: false
 timeouts:
-  boot_s: 3600
-  stall_s: 300  # with no token on any stream
-  flush_s: 30
-  drain_s: 120  # for GPUs that someone else's process holds
+  boot_s: 3600  # for a server to become healthy
+  stall_s: 300  # for the next token on any stream
+  flush_s: 30   # for the prefix cache to be reset between points
+  drain_s: 120  # for someone else's process to leave the GPUs
   stop_s: 10    # between SIGTERM and SIGKILL

@@ -1,4 +1,5 @@
-# What cannot work. Planning refuses a server for which `when` holds, `unless` does not, and `args` are all set.
+# Combinations that are known not to work. Planning refuses a server if `when` holds for it, `unless` does not,
+# and it has every flag in `args`. Add rules.NAME=null to the command line to turn a rule off.
 rules:
   marlin_on_vllm:
     when: {precision: [bf16, fp16], engine: vllm}

@@ -1,2 +1,2 @@
-# A private Ray on this machine, on loopback only.
+# Starts a private Ray cluster on this machine. It listens on loopback only.
 kind: local

@@ -1,5 +1,5 @@
-# An existing Ray cluster.
+# Uses a Ray cluster that is already running.
 kind: ray
-address: auto  # RAY_ADDRESS, or else the cluster that runs on this machine
-nodes: 1       # how many to wait for before starting
-aliases: {}    # the name that a node reports -> a card, such as Graphics-Device: b300
+address: auto  # auto means $RAY_ADDRESS, or else the cluster that runs on this machine
+nodes: 1       # how many nodes to wait for before starting
+aliases: {}    # maps a GPU name that a node reports to a GPU type, as in Graphics-Device: b300

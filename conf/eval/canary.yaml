@@ -1,4 +1,4 @@
-# The same questions one at a time and all at once: batching must not change the score.
+# Asks the same questions one at a time and then all at once. Batching must not change the score.
 kind: canary
 protocol: sglang
 questions: 40

@@ -10,7 +10,7 @@ recipe:
         method: eagle3
         model: Inferact/MiniMax-M3-EAGLE3
         num_speculative_tokens: 3
-        # The draft head is multi-head, and FlashInfer's kernel for 128-token pages needs grouped queries.
+        # FlashInfer's kernel for 128-token pages needs grouped-query attention, which the draft model lacks.
         attention_backend: FLASH_ATTN
   eagle3_on_sglang:  # for engine=sglang; InferenceX has no such recipe
     when: {engine: sglang}

@@ -26,7 +26,7 @@ recipe:
       stream-interval: 20
       enable-prefix-caching: false
     env:
-      VLLM_ENGINE_READY_TIMEOUT_S: 3600  # loading the weights outlasts the default
+      VLLM_ENGINE_READY_TIMEOUT_S: 3600  # loading the weights takes longer than the default allows
       VLLM_FLOAT32_MATMUL_PRECISION: high
   sglang:  # for engine=sglang; InferenceX has no such recipe
     when: {engine: sglang}

@@ -1,4 +1,4 @@
-# Measures a server that is already running. Starts no Ray.
+# Measures a server that is already running. Give its address as url=http://HOST:PORT. Ray is not started.
 url: required
 api_key: ${oc.env:OPENAI_API_KEY,null}
 

@@ -5,12 +5,12 @@ recipe:
   b300:
     when: {engine: vllm, hardware: b300}
     args:
-      # This follows the concurrency, so most B300 points need a boot of their own.
+      # This is computed from the concurrency, so most B300 points need a boot of their own.
       max-cudagraph-capture-size: $(min(max(next_pow2(concurrency), 4), 2048))
     env:
       VLLM_FLOAT32_MATMUL_PRECISION: null
 
-grid:  # 1..64 doubles: 1, 2, 4, ... 64
+grid:  # a range doubles, so 1..64 is 1, 2, 4, 8, 16, 32 and 64
   tp8:            {tp: 8, isl: [1024, 8192], concurrency: 1..64}
   tp8_ep8_1k:     {tp: 8, ep: 8, isl: 1024, concurrency: 1..512}
   tp4_1k:         {tp: 4, isl: 1024, concurrency: 1..64}

@@ -1,4 +1,5 @@
-# Does --moe-backend marlin pay? Where the two arms come to the same server, it is measured once.
+# Is --moe-backend marlin faster? Where its condition does not hold, both arms give the same server, which is
+# measured once.
 defaults: [_minimax_m3_serving]
 
 model: [minimax_m3, minimax_m3_mxfp8]

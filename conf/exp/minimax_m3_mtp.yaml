@@ -1,7 +1,7 @@
 # MiniMax-M3 with EAGLE3 speculative decoding on B200 and B300: InferenceX's grid.
 defaults: [_minimax_m3_serving, _minimax_m3_eagle3]
 
-grid:  # 1..64 doubles: 1, 2, 4, ... 64
+grid:  # a range doubles, so 1..64 is 1, 2, 4, 8, 16, 32 and 64
   tp8:            {tp: 8, isl: [1024, 8192], concurrency: 1..64}
   tp8_ep8:        {tp: 8, ep: 8, isl: [1024, 8192], concurrency: 1..256}
   tp4:            {tp: 4, isl: [1024, 8192], concurrency: 1..64}

@@ -1,4 +1,4 @@
-# Does SGLang's breakable prefill CUDA graph pay, and is it correct?
+# Is SGLang faster with its breakable prefill CUDA graph, and are its answers still right?
 model: minimax_m3_nvfp4
 hardware: gb300
 engine: sglang

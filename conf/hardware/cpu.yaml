@@ -1,4 +1,4 @@
-# No GPU. A server takes a whole machine.
+# Serves on the CPU, with no GPU. Each server takes a whole node.
 vendor: cpu
 generation: cpu
 gpus_per_node: 0
@@ -10,8 +10,8 @@ recipe:
       device: cpu
       attention-backend: torch_native
       max-total-tokens: 8192  # or else its KV cache takes most of the machine's memory
-    bare_requirements: [vllm==0.35.0]  # it borrows one operator from vLLM
-    # GPU kernels and tools that a CPU server never loads: 4 GB of 11.
+    bare_requirements: [vllm==0.35.0]  # on a CPU, SGLang imports one operator from vLLM
+    # A CPU server never loads these GPU kernels and tools. Leaving them out saves 4 GB of 11.
     skip_packages: [
       anthropic, blobfile, build, cuda-python, cuda-tile, deepseek-recipe, flash-attn-4,
       flashinfer-python, humming-kernels, kernels, llguidance, modelscope, nccl-extensions, nccl4py, numba,

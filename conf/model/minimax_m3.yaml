@@ -1,4 +1,4 @@
-# A vision-language MoE: 427B parameters, 26B active.
+# A mixture-of-experts model for text and images. It has 427B parameters, of which 26B are active.
 checkpoint: MiniMaxAI/MiniMax-M3
 precision: bf16
 weights_gb: 854
@@ -25,4 +25,4 @@ recipe:
       trust-remote-code: true
   sglang_on_nvidia:
     when: {engine: sglang, vendor: nvidia}
-    image: lmsysorg/sglang:v0.5.23-cu130  # follows the makers' pattern, but is unconfirmed
+    image: lmsysorg/sglang:v0.5.23-cu130  # named like SGLang's other tags, but not confirmed to exist

@@ -1,5 +1,5 @@
-# InferenceX's protocol: text to /v1/completions, in a closed loop.
-input_bounds: [0.8, 1.0]  # multiples of isl
+# InferenceX's protocol: random text is sent to /v1/completions, at a fixed concurrency.
+input_bounds: [0.8, 1.0]  # the shortest and longest prompt, as multiples of isl
 output_bounds: [0.8, 1.0]
 requests_per_user: 10
 warmups_per_user: 2

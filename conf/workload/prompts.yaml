@@ -1,4 +1,4 @@
-# Your own prompts, each sent once: load.file=prompts.jsonl. A reply may end before osl tokens.
+# Sends each of your own prompts once. Add load.file=prompts.jsonl. A reply may end before osl tokens.
 prompts: file
 ignore_eos: false
 warmups_per_user: 1

@@ -1,4 +1,4 @@
-# A Mooncake-format trace, on its own clock: load.file=trace.jsonl.
+# Replays a trace in Mooncake's format, at its recorded times. Add load.file=trace.jsonl.
 prompts: trace
 prompt_format: ids
 warmup_requests: 1
