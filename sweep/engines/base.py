@@ -3,7 +3,7 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -87,25 +87,9 @@ class Engine(ABC):
     def flag_words(self, flags: Flags) -> list[str]:
         return [word for name, value in flags.items() for word in self.words(name, value)]
 
-    def read_argv(self, argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
-        """Splits a planned command into the words before its flags, and its flags."""
-        start = next((at for at in range(len(self.command), len(argv)) if argv[at][:2] == "--"), len(argv))
-        values: dict[str, list[str]] = {}
-        for word in argv[start:]:
-            if word.startswith("--"):
-                latest = values.setdefault(word[2:], [])
-            else:
-                latest.append(word)
-        return list(argv[:start]), {name: words or True for name, words in values.items()}
-
     def translate(self, flags: Flags, dialect: Dialect) -> Flags:
         """The flags that have the same effect in a version of the engine that speaks `dialect`."""
         return flags
-
-    def translate_argv(self, argv: Sequence[str], dialect: Dialect) -> tuple[str, ...]:
-        head, flags = self.read_argv(argv)
-        translated = self.translate(flags, dialect)
-        return tuple(argv) if translated == flags else (*head, *self.flag_words(translated))
 
     def compile_cache_env(self, folder: str) -> dict[str, str]:
         """The variables that keep all of the engine's compiled kernels under `folder`."""

@@ -88,7 +88,7 @@ class Vllm(Engine):
         """
         if flags.get("numa-bind") is False:
             return False
-        return numa_nodes > 1 or any(name.startswith("numa-bind") for name in flags)
+        return numa_nodes > 1 or any(map(flags.get, ("numa-bind", "numa-bind-nodes", "numa-bind-cpus")))
 
     def has_prefix_cache(self, flags: Flags) -> bool:
         return flags.get("enable-prefix-caching") is not False

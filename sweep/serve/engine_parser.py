@@ -6,6 +6,7 @@ import tempfile
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from sweep.engines.base import Dialect, Rendezvous
 from sweep.errors import Failure
 from sweep.plan.labels import server_label
 from sweep.plan.values import Server
+from sweep.redact import hide_argv
 from sweep.serve.findings import Finding, Problem, Unchecked
 from sweep.serve.process import Process
 from sweep.serve.runtimes.base import Installed, Launch
@@ -71,7 +73,7 @@ def parser_findings(
         if server.simulated or server.url:
             continue
         command = get_engine(str(server.engine)).command
-        (by_engine[str(server.engine)] if server.argv[: len(command)] == command else custom).append(server)
+        (by_engine[str(server.engine)] if server.program == command else custom).append(server)
     if custom:
         yield Unchecked(f"The flags of {_names(custom)} were not checked, because server.command is set.")
     for group in by_engine.values():
@@ -109,11 +111,12 @@ def _refusals(
 def _rank_commands(server: Server, dialect: Dialect) -> Iterator[tuple[str, ...]]:
     """The command of each of the server's nodes, with made-up addresses and with its secrets hidden."""
     engine = get_engine(str(server.engine))
+    translated = replace(server, flags=engine.translate(server.flags, dialect))
     for rank in range(server.nodes):
         flags = {"host": "127.0.0.1", "port": 8000}
         if server.nodes > 1 and server.layout:
             flags |= engine.rank_flags(server.layout, Rendezvous(rank, server.nodes, "127.0.0.1", 8001))
-        yield (*engine.translate_argv(server.shown_argv, dialect), *engine.flag_words(flags))
+        yield tuple(hide_argv(translated.command(flags)))
 
 
 def _names(servers: Iterable[Server]) -> str:
@@ -126,11 +129,11 @@ def _ask(
     program: str, question: Any, server: Server, installed: Installed, environ: Mapping[str, str]
 ) -> Any:
     """Runs Python source in the server's runtime. The source reads `question` and sets `answer`."""
-    is_python = server.argv and re.fullmatch(r"python[\d.]*", Path(server.argv[0]).name)
+    is_python = server.program and re.fullmatch(r"python[\d.]*", Path(server.program[0]).name)
     with tempfile.TemporaryDirectory(prefix="sweep-", ignore_cleanup_errors=True) as folder:
         Path(folder, "question.json").write_text(json.dumps(question))
         Path(folder, "ask.py").write_text(_FRAME.format(program=program))
-        argv = [server.argv[0] if is_python else "python3", f"{folder}/ask.py", folder]
+        argv = [server.program[0] if is_python else "python3", f"{folder}/ask.py", folder]
         name = f"sweep-ask-{uuid.uuid4().hex[:8]}"
         launch = Launch(name, server.runtime, argv, server.env, _OFFLINE, scratch=folder)
         with Process(installed.command(launch, environ), stop_s=2) as process:

@@ -71,11 +71,11 @@ def test_a_runtime_without_python_is_launched_as_planned_and_is_unchecked(tmp_pa
 
 
 def test_only_the_flags_of_dp_attention_are_translated():
-    engine, planned = get_engine("sglang"), dp_attention(4).argv
-    translated = " ".join(engine.translate_argv(planned, {ATTN_DP_SIZE}))
+    engine, planned = get_engine("sglang"), dp_attention(4)
+    translated = " ".join(replace(planned, flags=engine.translate(planned.flags, {ATTN_DP_SIZE})).argv)
     assert "--attn-dp-size 4" in translated
-    assert translated.replace("--attn-dp-size", "--enable-dp-attention --dp-size") == " ".join(planned)
-    assert engine.translate_argv(planned, set()) == planned
+    assert translated.replace("--attn-dp-size", "--enable-dp-attention --dp-size") == " ".join(planned.argv)
+    assert engine.translate(planned.flags, set()) == planned.flags
     assert engine.translate({"dp-size": 2}, {ATTN_DP_SIZE}) == {"dp-size": 2}
 
 
@@ -99,7 +99,7 @@ def test_servers_with_the_same_wrong_flag_are_one_problem_that_quotes_the_parser
 
 
 def test_a_custom_command_is_unchecked(findings):
-    [finding] = findings(replace(server(), argv=("./serve.sh", "model", "--anything")))
+    [finding] = findings(replace(server(), program=("./serve.sh",)))
     assert isinstance(finding, Unchecked) and "server.command" in finding.what
 
 
