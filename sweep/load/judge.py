@@ -4,6 +4,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from sweep.columns.points import RequestRow
 from sweep.plan.values import Load
 from sweep.status import Status
 
@@ -14,19 +15,19 @@ _SERVER_LOST = (Status.STALLED, Status.UNREACHABLE)  # a request that fails so g
 def judge(metrics: dict[str, Any], requests: pa.Table, load: Load) -> dict[str, Any]:
     """Returns the point's `status`, `error` and `warnings`."""
     completed, failed = metrics["completed"], metrics["failed"]
-    outcome = {"status": Status.OK, "error": None, "warnings": _warnings(metrics, requests, load)}
+    rows: list[RequestRow] = requests.select(["status", "error", "intended_input_tokens"]).to_pylist()
+    outcome = {"status": Status.OK, "error": None, "warnings": _warnings(metrics, rows, load)}
     if completed and failed <= load.max_failed_fraction * (completed + failed):
         return outcome
-    records = requests.select(["status", "error"]).to_pylist()
     kinds = [kind for kind in metrics["failures"] if kind != "not_sent"] or ["over_context"]
-    example = next((record["error"] for record in records if record["status"] == kinds[0]), "")
+    example = next((row["error"] for row in rows if row["status"] == kinds[0]), "")
     counts = ", ".join(f"{count} {kind}" for kind, count in metrics["failures"].items())
     status = next((kind for kind in _SERVER_LOST if kind in kinds), Status.REQUESTS_FAILED)
-    error = f"{completed} of {len(records)} requests succeeded ({counts or 'none was sent'}). {example}"
+    error = f"{completed} of {len(rows)} requests succeeded ({counts or 'none was sent'}). {example}"
     return outcome | {"status": status, "error": error}
 
 
-def _warnings(metrics: dict[str, Any], requests: pa.Table, load: Load) -> list[str]:
+def _warnings(metrics: dict[str, Any], rows: list[RequestRow], load: Load) -> list[str]:
     warnings = []
     if metrics["failed"] and metrics["completed"]:
         warnings.append(f"{metrics['failed']} requests failed and are left out of the metrics.")
@@ -41,8 +42,7 @@ def _warnings(metrics: dict[str, Any], requests: pa.Table, load: Load) -> list[s
     reached = metrics.get("max_concurrent_requests")
     if reached and load.concurrency and not load.request_rate and reached < load.concurrency:
         warnings.append(f"At most {reached} requests ran at once, not the {load.concurrency} asked for.")
-    lengths = requests.select(["status", "intended_input_tokens"]).to_pylist()
-    intended = sum(record["intended_input_tokens"] or 0 for record in lengths if record["status"] == "ok")
+    intended = sum(row["intended_input_tokens"] or 0 for row in rows if row["status"] == "ok")
     if intended and abs(metrics["total_input_tokens"] - intended) > _MAX_PROMPT_DRIFT * intended:
         warnings.append(f"The server counted {metrics['total_input_tokens']} prompt tokens, not {intended}.")
     return warnings

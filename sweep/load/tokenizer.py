@@ -38,9 +38,8 @@ class Tokenizer:
             if template.exists():
                 config["chat_template"] = template.read_text(encoding="utf-8-sig")
         except Exception as error:  # tokenizers raises nothing narrower
-            raise Failure(
-                Status.SETUP_FAILED, f"Cannot load a tokenizer.json from {folder}: {error}"
-            ) from None
+            message = f"Cannot load a tokenizer.json from {folder}: {error}"
+            raise Failure(Status.SETUP_FAILED, message) from None
         return cls(str(folder), backend, config)
 
     @classmethod
@@ -103,6 +102,5 @@ class Tokenizer:
         try:
             return environment.from_string(source)
         except TemplateError as error:
-            raise Failure(
-                Status.BAD_PROMPTS, f"Cannot read the chat template of {self.name}: {error}"
-            ) from None
+            message = f"Cannot read the chat template of {self.name}: {error}"
+            raise Failure(Status.BAD_PROMPTS, message) from None
