@@ -70,7 +70,7 @@ def test_the_job_goes_on_when_slurm_marks_a_worker_node_down(slurm, tmp_path):
     job = slurm.submit(run)
     run.wait_for_points(1)
     slurm.ask("scontrol", "update", "NodeName=two", "State=DOWN", "Reason=test")
-    assert slurm.ask("sinfo", "--noheader", "--nodes=two", "--format=%t").startswith("down")
+    assert slurm.ask("squeue", "--noheader", f"--jobs={job}", "--format=%T %N") == "RUNNING one"
     assert slurm.outcome(job) == ("COMPLETED", 0), run.output
     assert "Resuming" not in run.output  # it was not requeued
     run.assert_each_point_once()
