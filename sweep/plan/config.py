@@ -1,20 +1,21 @@
-"""The config of a whole run, and the messages that explain what is wrong with one."""
+"""The config of a whole run, and its validation."""
 
 import re
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, Field, ValidationError, field_validator
+from pydantic import Field, ValidationError, field_validator
 
 from sweep.engines import engine_names
 from sweep.errors import UsageError, suggest
 from sweep.plan.compose import Library
+from sweep.plan.config_errors import explain
 from sweep.plan.fields import Amount, ConfigBlock, Count, Positive, Several
 from sweep.plan.load_settings import Axes, LoadSettings, WorkloadSettings
 from sweep.plan.schema import Arm, EvalSettings, GridRow, Hardware, Model, Option, Rule, Settings, When, Words
-from sweep.plan.values import RuntimeKind
+from sweep.plan.values.server import RuntimeKind
 
 URL_NOT_GIVEN = "required"
 ENDPOINT = "endpoint"  # stands for the model and the GPU type of a server that is already running
@@ -22,16 +23,6 @@ _USUAL = {  # other names are allowed too; these only serve to catch misspelling
     "precision": {"bf16", "fp16", "fp32", "fp8", "mxfp8", "fp4", "mxfp4", "nvfp4", "int8", "int4"},
     "generation": {"ampere", "ada", "hopper", "blackwell", "cdna3", "cdna4", "cpu"},
     "vendor": {"nvidia", "amd", "cpu"},
-}
-_SHOULD_BE = {  # by the type of a pydantic error, where its own message would puzzle a user
-    "int_.*": "a whole number",
-    "float_.*": "a number",
-    "bool_.*": "true or false",
-    "string_type": "text",
-    "tuple_type": "a list",
-    "too_long": "a shorter list",
-    ".*too_short": "given a value, not left empty",
-    "model_type|dict_type": "a mapping of keys to values",
 }
 
 
@@ -119,10 +110,12 @@ class Config(Axes):
     def _base_url(cls, url: str) -> str:
         if url == URL_NOT_GIVEN:
             return url
-        parts = urlsplit(url.strip())
-        port = re.search(r":([^]:@]+)$", parts.netloc)
-        usable = not port or (port[1].isdecimal() and 0 < int(port[1]) < 2**16)
-        if parts.scheme not in ("http", "https") or not parts.hostname or not usable:
+        try:
+            parts = urlsplit(url.strip())
+            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:  # a port that is not a number, for example
+            usable = False
+        if not usable:
             raise ValueError("should look like http://HOST:PORT")
         if parts.username or parts.query:
             raise ValueError("should have no login or query in it. Give a key as api_key=KEY")
@@ -142,7 +135,7 @@ def validate(data: Mapping[str, Any], library: Library) -> Config:
         config = Config.model_validate(data)
     except ValidationError as error:
         problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        raise UsageError("\n".join(map(_explain, problems[:3]))) from None
+        raise UsageError("\n".join(explain(problem, Config) for problem in problems[:3])) from None
     for engine in config.engine.values():
         if engine.name not in engine_names():
             raise UsageError(f"engine/{engine.name}.yaml needs a module of that name in sweep/engines.")
@@ -154,34 +147,6 @@ def every_option(library: Library, *groups: str) -> Config:
     """A config in which all options of these groups are chosen."""
     choices = [f"{group}=[{','.join(library.options(group))}]" for group in groups]
     return validate(library.compose(choices), library)
-
-
-def _explain(problem: Mapping[str, Any]) -> str:
-    location = [part for part in problem["loc"] if isinstance(part, str) and part != "[key]"]
-    key = ".".join(location)
-    if problem["type"] == "extra_forbidden":
-        known = _keys_at(location[:-1])
-        if len(location) == 1 and location[0] in LoadSettings.model_fields:
-            return f"Unknown key '{key}'. Did you mean 'load.{key}'?"
-        return f"Unknown key '{key}'. {suggest(location[-1], [*known, *([] if location[:-1] else ['exp'])])}"
-    if problem["type"] == "missing":
-        return f"{key} is missing."
-    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")
-    kind = problem["type"]
-    message = next((f"should be {_SHOULD_BE[each]}" for each in _SHOULD_BE if re.match(each, kind)), message)
-    shown = isinstance(problem["input"], int | float) or kind in ("literal_error", "int_parsing")
-    return f"{key}: {message}" + (f" (got {problem['input']})." if shown else ".")
-
-
-def _keys_at(location: list[str]) -> list[str]:
-    """The keys that are allowed in the block at this place in the config."""
-    kind: Any = Config
-    for part in location:
-        is_block = isinstance(kind, type) and issubclass(kind, BaseModel)
-        kind = kind.model_fields[part].annotation if is_block else get_args(kind)[1]
-        if type(None) in get_args(kind):
-            kind = get_args(kind)[0]
-    return list(kind.model_fields)
 
 
 def _check_conditions(config: Config, library: Library) -> None:

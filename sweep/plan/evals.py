@@ -10,7 +10,10 @@ from pathlib import Path
 from sweep.paths import absolute
 from sweep.plan.cells import Cell
 from sweep.plan.schema import EvalSettings
-from sweep.plan.values import Check, Eval, Point, Server, digest
+from sweep.plan.values.eval import Check, Eval
+from sweep.plan.values.ids import digest
+from sweep.plan.values.point import Point
+from sweep.plan.values.server import Server
 
 _OPEN_LOOP_CONCURRENCY = 32
 

@@ -17,7 +17,10 @@ from sweep.plan.loads import Loads
 from sweep.plan.recipe import Recipe
 from sweep.plan.recipe_refusals import recipe_problems
 from sweep.plan.servers import endpoint_server, server_for
-from sweep.plan.values import Check, Point, Server, Work, digest
+from sweep.plan.values.eval import Check
+from sweep.plan.values.ids import digest
+from sweep.plan.values.point import Point, Work
+from sweep.plan.values.server import Server
 
 Origins = dict[str, list[str]]
 ServersAt = Callable[[int | None], tuple[Server, Server]]

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from sweep.plan.cells import Cell
-from sweep.plan.values import Load, Server
+from sweep.plan.values.load import Load
+from sweep.plan.values.server import Server
 
 
 def load_problems(cell: Cell, server: Server, load: Load) -> Iterator[str]:

@@ -12,7 +12,8 @@ from sweep.plan.cells import Cell
 from sweep.plan.config import Config
 from sweep.plan.load_settings import MAX_REQUESTS, LoadSettings
 from sweep.plan.prompt_files import read_prompt_file
-from sweep.plan.values import Counts, Load, PromptFile, Search
+from sweep.plan.values.load import Counts, Load, PromptFile
+from sweep.plan.values.point import Search
 
 _OPEN_LOOP_SECONDS = 60
 _REHEARSAL_TOKENS = (32, 8)

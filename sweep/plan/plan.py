@@ -19,7 +19,8 @@ from sweep.plan.compose import Library
 from sweep.plan.config import ENDPOINT, Config, every_option, validate
 from sweep.plan.grid import Grid, Origins
 from sweep.plan.schema import Hardware, Model
-from sweep.plan.values import Check, Point, Timeouts, Work
+from sweep.plan.values.eval import Check
+from sweep.plan.values.point import Point, Timeouts, Work
 from sweep.redact import hide_argv, hide_values
 
 

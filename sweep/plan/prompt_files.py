@@ -13,7 +13,8 @@ from sweep.errors import UsageError
 from sweep.paths import absolute
 from sweep.plan.load_settings import MAX_TOKENS
 from sweep.plan.records import convert
-from sweep.plan.values import TRACE_BLOCK_TOKENS, Prompt, PromptFile, digest, set_fields
+from sweep.plan.values.ids import digest, set_fields
+from sweep.plan.values.load import TRACE_BLOCK_TOKENS, Prompt, PromptFile
 
 MAX_BYTES = 2**30
 _USERS = ("human", "user")

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from sweep.plan.fields import Amount, ConfigBlock, Count, Fraction, Positive, Several
 from sweep.plan.formula import parse_formulas
 from sweep.plan.load_settings import Axes, LoadSettings
-from sweep.plan.values import EvalKind
+from sweep.plan.values.eval import EvalKind
 
 
 def _words(value: Any) -> Any:

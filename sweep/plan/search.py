@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from math import sqrt
 
-from sweep.plan.values import Search
+from sweep.plan.values.point import Search
 
 MOST_PROBES = 12
 _CLOSE_ENOUGH = 1.02

@@ -10,7 +10,7 @@ from sweep.plan.cells import Cell
 from sweep.plan.config import ENDPOINT, URL_NOT_GIVEN, Config
 from sweep.plan.formula import work_out
 from sweep.plan.recipe import Recipe
-from sweep.plan.values import Runtime, Server
+from sweep.plan.values.server import Runtime, Server
 
 
 def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Config) -> Server:

@@ -66,6 +66,7 @@ def assert_refused(outcome, *phrases):
         (["+exp=endpoint"], ["url=http://HOST:PORT"]),
         (["+exp=endpoint", "url=localhost:8000"], ["url", "http://HOST:PORT"]),
         (["+exp=endpoint", "url=http://localhost:port"], ["url", "http://HOST:PORT"]),
+        (["+exp=endpoint", "url=http://localhost:1:2"], ["url", "http://HOST:PORT"]),
         ([], ["+exp=NAME", "quickstart"]),
     ],
 )
@@ -75,6 +76,12 @@ def test_a_wrong_command_line_is_refused_with_its_cause(cli, overrides, phrases)
 
 def test_the_user_may_insist_on_speculation_with_raw_random_prompts(cli):
     assert cli("plan", PLAIN, NGRAM, "load.allow_raw_speculation=true")[0] == 0
+
+
+def test_a_rule_can_be_turned_off_as_its_message_says(cli):
+    overrides = (GRAPH, "hardware=h200")
+    assert "add rules.nvfp4_off_blackwell=null" in cli("plan", *overrides)[2]
+    assert cli("plan", *overrides, "rules.nvfp4_off_blackwell=null")[0] == 0
 
 
 def test_a_filter_can_leave_out_the_rows_that_are_refused(cli):
