@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
 
 from sweep.columns import PointRow, metrics
@@ -20,6 +21,7 @@ def metric_of(row: Mapping[str, Any], name: str) -> float | None:
     return number if number is not None and math.isfinite(number) else None
 
 
+@cache
 def title_of(name: str) -> str:
     """What reports and the terminal call a metric, with its unit: "Median TTFT, ms"."""
     column = _COLUMNS[name]
