@@ -14,8 +14,8 @@ def read_weights(name, revision):
         repository = Path(os.environ["HF_HUB_CACHE"], f"models--{name.replace('/', '--')}")
         branch = repository / "refs" / (revision or "main")
         folder = repository / "snapshots" / (branch.read_text() if branch.exists() else revision or "main")
-    for file in ("config.json", "model.safetensors"):
-        (folder / file).read_bytes()
+    for shard in json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"].values():
+        (folder / shard).read_bytes()
     print(f"Read the weights of {name}.", flush=True)
 
 
@@ -27,4 +27,6 @@ if __name__ == "__main__":
     read_weights(sys.argv[2], value_of("--revision"))
     if draft := json.loads(value_of("--speculative-config") or "{}"):
         read_weights(draft["model"], draft.get("revision"))
+    gpus = [name for name in os.environ if name.startswith("STAND_IN_GPU_")]
+    print(f"It was given {len(gpus)} GPUs.", flush=True)
     stand_in.main()

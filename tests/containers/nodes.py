@@ -71,7 +71,9 @@ class FreshNode:
         return list(check_runtime(self.server(image), self.environ, architecture, pin))
 
     def command(self, installed, script, mounts=(), **launch):
-        runtime = Runtime(self.tool, "image", mounts=(*MOUNTS, *mounts))
+        # Where the tests run in a container, Docker's daemon may not lift this limit.
+        options = ("--ulimit=memlock=65536",) if self.tool == "docker" else ()
+        runtime = Runtime(self.tool, "image", mounts=(*MOUNTS, *mounts), options=options)
         name = f"sweep-{uuid.uuid4().hex}"
         return installed.command(Launch(name, runtime, ["sh", "-c", script], **launch), self.environ)
 

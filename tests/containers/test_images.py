@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import socket
 import stat
@@ -33,6 +34,14 @@ def only(findings, kind):
     return findings[0]
 
 
+def refusal(node, image):
+    """Docker's client cannot speak for its daemon, so there a refusal is only a doubt."""
+    if node.tool == "docker":
+        return only(node.check(image), Unchecked).what
+    problem = only(node.check(image), Problem)
+    return f"{problem.what} {problem.remedy}"
+
+
 def test_a_tag_gives_its_current_image_and_a_pin_keeps_the_old_one(registry, new_node):
     node, other = new_node(registry), new_node(registry)
     [first] = registry.push(IMAGE, "1")
@@ -61,7 +70,7 @@ def test_with_no_route_the_cached_image_is_used_promptly_and_its_age_is_said(reg
     [pushed] = registry.push(IMAGE, "1")
     node.stage(IMAGE)
     registry.stop()
-    assert "no route" in only(node.check("team/other:1"), Problem).what
+    assert "no route" in refusal(node, "team/other:1")
     assert "cached image is used" in only(node.check(IMAGE), Unchecked).what
 
     monkeypatch.setattr(image_store, "MAX_LOOKUP_S", 0.5)
@@ -76,8 +85,7 @@ def test_a_private_registry_takes_the_tools_own_login(new_node, tmp_path):
     with Registry(tmp_path / "private", login=True) as registry:
         node = new_node(registry)
         [pushed] = registry.push(IMAGE, "1")
-        problem = only(node.check(IMAGE), Problem)
-        assert "refuses access" in problem.what and "login" in problem.remedy
+        assert re.search(r"refuses access.*login", refusal(node, IMAGE))
         with pytest.raises(Failure, match="refuses access"):
             node.stage(IMAGE)
         node.log_in()
@@ -88,7 +96,7 @@ def test_a_private_registry_takes_the_tools_own_login(new_node, tmp_path):
 def test_an_image_that_the_registry_lacks_is_named(registry, new_node):
     node = new_node(registry)
     registry.push(IMAGE, "1")
-    assert "has no image" in only(node.check("team/engine:nighty"), Problem).what
+    assert "has no image" in refusal(node, "team/engine:nighty")
     with pytest.raises(Failure, match=r"has no image .*nighty"):
         node.stage("team/engine:nighty")
     node.stage(IMAGE)
@@ -116,7 +124,7 @@ def test_a_login_node_stages_any_architecture_for_nodes_with_no_route(registry, 
 
     assert runtime_at_hand(node.server(IMAGE), node.environ)
     installed = node.stage(IMAGE)
-    assert installed.pin == (ours if node.tool == "enroot" else min(ours, index))
+    assert installed.pin == {"enroot": ours, "docker": index, "podman": min(ours, index)}[node.tool]
     assert node.run(installed) == "1"
     assert new_node(registry, cache=login.cache).stage(IMAGE, pin=installed.pin).build == installed.build
     with registry:

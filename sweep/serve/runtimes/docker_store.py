@@ -22,7 +22,7 @@ from sweep.serve.runtimes.base import (
 )
 from sweep.serve.runtimes.docker import Container
 from sweep.serve.runtimes.image_name import architecture_of, platform_of
-from sweep.serve.runtimes.image_store import Image, ImageStore
+from sweep.serve.runtimes.image_store import Image, ImageStore, ImageUnavailable
 from sweep.serve.runtimes.registry import Offer, Reason, RegistryError, read_index, size_of
 
 # An archive loses the registry's digest but keeps its tags, so the digest travels in a tag.
@@ -32,17 +32,15 @@ _NOT_STORED = re.compile(r"no such (image|object)|image not known|failed to find
 
 class DockerStore(ImageStore):
     def check(self, pin: str | None) -> Iterator[Finding]:
-        if self.tool == "docker" and not self._settled(pin):
-            try:
-                self._describe(pin)
-            except RegistryError as error:
-                if error.reason == Reason.NO_ROUTE and not self.at_hand(pin):
-                    yield Unchecked(
-                        f"{self._trouble(error, pin)}, and the image is not cached. "
-                        "Docker's daemon may still reach it through a proxy or a mirror of its own."
-                    )
-                    return
-        yield from super().check(pin)
+        try:
+            yield from super().check(pin)
+        except ImageUnavailable as error:
+            if self.tool != "docker":
+                raise
+            # The client asks without the daemon's proxy and mirrors, and older ones overlook OCI images.
+            yield Unchecked(
+                f"{error.problem.what} Docker's daemon may get it anyway. If not: {error.problem.remedy}"
+            )
 
     def install(self, image: Image) -> Generator[str, None, Installed]:
         location = image.location
@@ -74,11 +72,11 @@ class DockerStore(ImageStore):
     def _settled(self, pin: str | None) -> Image | None:
         """An image built here under a registry's name has a digest too. A rebuild ends its pin."""
         tagged = self._stored(self.image) if pin and not self._tag_file().exists() else None
-        if tagged and tagged.digest != pin:
+        if self.tool == "podman" and tagged and tagged.digest != pin:
             try:
                 self._describe(None)
             except RegistryError as error:
-                if error.reason != Reason.NO_ROUTE:
+                if error.reason == Reason.NO_IMAGE:
                     return replace(tagged, in_registry=False)
         return super()._settled(pin)
 
@@ -140,6 +138,8 @@ class DockerStore(ImageStore):
     def _manifest(self, pin: str | None) -> dict[str, Any]:
         """Empty if the registry has the image but the tool cannot show it."""
         inspect = [self.tool, "manifest", "inspect", self.name.for_docker(pin)]
+        if self.tool == "docker" and self.name.registry.startswith(("127.", "localhost:")):
+            inspect.append("--insecure")  # The daemon allows plain HTTP on loopback, and the client does not.
         with self._login_environ() as environ:
             answer = ask(inspect, environ, self._lookup_s())
         if not answer.returncode:

@@ -13,7 +13,7 @@ from sweep.paths import cache_dir
 from sweep.plan.values import digest
 from sweep.serve.findings import Download, Finding, Unchecked
 from sweep.serve.runtimes.base import Installed, Unready, run_to_end
-from sweep.serve.runtimes.image_name import ImageName
+from sweep.serve.runtimes.image_name import DOCKER_HUB, ImageName
 from sweep.serve.runtimes.registry import Offer, Reason, RegistryError
 from sweep.words import counted
 
@@ -42,6 +42,10 @@ class Image:
         return " and ".join(
             f"{event} {_ago(moment)}" for event, moment in times.items() if moment is not None
         )
+
+
+class ImageUnavailable(Unready):
+    """Neither the registry nor the cache gives the image."""
 
 
 class ImageStore(ABC):
@@ -128,10 +132,13 @@ class ImageStore(ABC):
 
     def _fall_back(self, error: RegistryError, pin: str | None) -> Image:
         """The cached image that takes the place of one that the registry did not give."""
-        if not (pin or self.name.digest) and (image := self._last_known()):
-            # One that no registry ever gave us was built here, under a name like a registry's.
-            built_here = image.current_at is None and error.reason != Reason.NO_ROUTE
-            return replace(image, in_registry=False) if built_here else image
+        if not self.name.digest and (image := self._last_known()):
+            # An image that no registry ever gave us was built here. Docker Hub refuses names that it lacks.
+            unheard_of = error.reason == Reason.NO_LOGIN and self.name.registry == DOCKER_HUB
+            if image.current_at is None and (unheard_of or (error.reason == Reason.NO_IMAGE and not pin)):
+                return replace(image, in_registry=False)
+            if not pin:
+                return image
         remedy = {
             Reason.NO_ROUTE: "Run `python -m sweep stage` with this cache folder where there is one.",
             Reason.NO_LOGIN: f"Check the name, and log in: {self._how_to_log_in()}.",
@@ -140,7 +147,7 @@ class ImageStore(ABC):
         if pin:
             remedy += " To use the tag's current image instead of this run's, add refresh_images=true."
         said = error.said.rstrip(".")
-        raise Unready(f"{self._trouble(error, pin)}, and the image is not cached ({said}).", remedy)
+        raise ImageUnavailable(f"{self._trouble(error, pin)}, and the image is not cached ({said}).", remedy)
 
     def _falling_back(self, error: RegistryError, image: Image) -> str:
         return f"{self._trouble(error, None)}, so the cached image is used. It {image.age}."
