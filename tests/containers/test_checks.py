@@ -1,0 +1,114 @@
+"""What is found out about a runtime before any container tool runs."""
+
+import base64
+import hashlib
+import json
+import os
+import pickle
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
+
+import pytest
+
+from sweep.errors import Failure
+from sweep.plan.plan import make_plan
+from sweep.serve.findings import Download, Problem, Unchecked
+from sweep.serve.runtimes import check_runtime, runtime_at_hand, stage_runtime
+from sweep.serve.runtimes.base import run_to_end
+from sweep.serve.runtimes.enroot_settings import login_for
+from sweep.serve.runtimes.image_name import ImageName
+from sweep.serve.runtimes.registry import Reason, RegistryClient, RegistryError
+from tests.containers.registry import ELSEWHERE
+
+
+@pytest.fixture
+def bare(tmp_path):
+    """The environment of a node with no container tool and an empty cache."""
+    return {"PATH": str(tmp_path), "SWEEP_CACHE_DIR": str(tmp_path / "cache")}
+
+
+def server_of(*overrides):
+    return make_plan(["+exp=quickstart", "engine=vllm", *overrides]).works[0].server
+
+
+def test_every_missing_thing_is_named_at_once(bare):
+    server = server_of(
+        "runtime=container",
+        "+server.image=/nope.sqsh",
+        "+server.mounts=/no-data",
+        "+server.source=/no-source",
+    )
+    findings = list(check_runtime(server, bare))
+    assert all(isinstance(finding, Problem) for finding in findings)
+    named = ["/no-source", "/no-data", "needs enroot,", "no image file /nope.sqsh"]
+    assert [name for name, finding in zip(named, findings, strict=True) if name in finding.what] == named
+
+
+def test_a_missing_tool_stops_a_node_but_is_only_a_doubt_on_a_login_node(bare):
+    server = server_of("runtime=container", "+server.image=team/engine:1")
+    with pytest.raises(Failure, match="needs enroot or docker or podman") as raised:
+        list(stage_runtime(server, bare))
+    assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)  # as it reaches the driver
+    assert [type(finding) for finding in check_runtime(server, bare, ELSEWHERE)] == [Unchecked]
+
+
+def test_a_missing_engine_is_a_problem_and_an_unbuilt_environment_is_a_download(bare):
+    host, venv = server_of("runtime=host", "server.command=no-such-vllm serve"), server_of("runtime=venv")
+    assert [type(finding) for server in (host, venv) for finding in check_runtime(server, bare)] == [
+        Problem,
+        Download,
+    ]
+    assert runtime_at_hand(host, bare) is runtime_at_hand(venv, bare) is None
+
+
+def test_lines_of_progress_survive_being_resumed_as_ray_resumes_them():
+    lines = run_to_end(["printf", r"a\nb\n"], os.environ, "Printing")
+    assert [next(lines), lines.send("statistics")] == ["a", "b"]
+
+
+CONFIG = json.dumps({"architecture": "arm64"}).encode()
+MANIFEST = json.dumps({"config": {"digest": "sha256:c"}, "layers": [{"size": 5}, {"size": 7}]}).encode()
+
+
+class TokenRegistry(BaseHTTPRequestHandler):
+    """Like the large registries, it trades a login for a token, and keeps its blobs in a storage service."""
+
+    def do_GET(self):
+        given, origin = self.headers["Authorization"], f"http://{self.headers['Host']}"
+        if self.path == "/token?service=tests&scope=repository%3Ateam%2Fe%3Apull":
+            allowed = given == f"Basic {base64.b64encode(b'$oauthtoken:key').decode()}"
+            return self.reply(200, b'{"token": "granted"}') if allowed else self.reply(401)
+        if self.path == "/storage":
+            return self.reply(400) if given else self.reply(200, CONFIG)
+        if given != "Bearer granted":
+            challenge = f'Bearer realm="{origin}/token",service="tests",scope="repository:team/e:pull"'
+            return self.reply(401, header=("WWW-Authenticate", challenge))
+        if self.path == "/v2/team/e/blobs/sha256:c":
+            return self.reply(307, header=("Location", f"{origin}/storage"))
+        return self.reply(200, MANIFEST) if self.path == "/v2/team/e/manifests/1" else self.reply(404)
+
+    def reply(self, status, body=b"", header=("Content-Type", "application/json")):
+        self.send_response(status)
+        self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(body)
+
+
+def test_enroots_login_is_traded_for_a_token(tmp_path):
+    (tmp_path / ".credentials").write_text("machine 127.0.0.1 login $oauthtoken password $KEY\n")
+    with HTTPServer(("127.0.0.1", 0), TokenRegistry) as server:
+        Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        name = ImageName.parse(f"127.0.0.1:{server.server_port}/team/e:1")
+
+        def describe(key, tag):
+            login = login_for(name, {"ENROOT_CONFIG_PATH": str(tmp_path), "KEY": key})
+            try:
+                return RegistryClient(name, login, "http", 10).describe(tag, "aarch64")
+            except RegistryError as error:
+                return error.reason
+
+        offer, refusals = describe("key", "1"), [describe("wrong", "1"), describe("key", "2")]
+        server.shutdown()
+    assert offer.digest == f"sha256:{hashlib.sha256(MANIFEST).hexdigest()}"
+    assert (offer.size_bytes, offer.architectures) == (12, ("aarch64",))
+    assert refusals == [Reason.NO_LOGIN, Reason.NO_IMAGE]
