@@ -5,15 +5,24 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sweep import __version__
 from sweep.errors import UsageError, suggest
-from sweep.paths import absolute
+from sweep.paths import CACHE_VARIABLE, absolute
+
+if TYPE_CHECKING:
+    from sweep.plan.plan import Plan
 
 _USAGE = """\
 python -m sweep +exp=NAME [overrides]           run, or resume
        python -m sweep plan +exp=NAME [overrides]      show the grid and every command
+       python -m sweep stage +exp=NAME [overrides]     download weights, images and eval data
+       python -m sweep check +exp=NAME [overrides]     find what would fail
+       python -m sweep serve +exp=NAME [overrides]     boot one server and keep it up
+       python -m sweep status RESULTS_DIR              show progress, failures and the time left
        python -m sweep report RESULTS_DIR              write the reports again
        python -m sweep compare DIR_A DIR_B             compare two finished runs
        python -m sweep export RESULTS_DIR --format FORMAT --out PATH
@@ -100,12 +109,41 @@ def _run(argv: Sequence[str]) -> int:
         return 0
     if arguments.cfg:
         return _print_config(arguments)
-    from sweep.plan.plan import make_plan
-
-    plan = make_plan(arguments.overrides, arguments.config_dir)
+    plan = _make_plan(arguments)
     from sweep.cli.run import run_plan
 
     return run_plan(plan)
+
+
+def _make_plan(arguments: argparse.Namespace) -> "Plan":
+    from sweep.plan.plan import make_plan
+
+    plan = make_plan(arguments.overrides, arguments.config_dir)
+    for note in plan.notes:
+        print(f"warning: {note}", file=sys.stderr)
+    if plan.config.cache_dir:
+        os.environ[CACHE_VARIABLE] = plan.config.cache_dir
+    return plan
+
+
+def _on_a_plan(name: str, description: str) -> Callable[[Sequence[str]], int]:
+    """A command that takes a run's overrides. Its code is `NAME_plan` in `sweep.cli.NAME`."""
+
+    def command(argv: Sequence[str]) -> int:
+        arguments = _with_config(_parser(name, description), argv)
+        if arguments.cfg:
+            return _print_config(arguments)
+        plan = _make_plan(arguments)
+        status: int = getattr(import_module(f"sweep.cli.{name}"), f"{name}_plan")(plan)
+        return status
+
+    return command
+
+
+def _status(argv: Sequence[str]) -> int:
+    from sweep.cli.status import status
+
+    return status(argv)
 
 
 def _plan(argv: Sequence[str]) -> int:
@@ -119,11 +157,8 @@ def _plan(argv: Sequence[str]) -> int:
         return _print_config(arguments)
     from sweep.cli.plan_text import describe
     from sweep.plan.diff import describe_changes, json_lines
-    from sweep.plan.plan import make_plan
 
-    plan = make_plan(arguments.overrides, arguments.config_dir)
-    for note in plan.notes:
-        print(f"warning: {note}", file=sys.stderr)
+    plan = _make_plan(arguments)
     if arguments.diff:
         lines = describe_changes(arguments.diff, plan)
     else:
@@ -187,6 +222,10 @@ def _import_inferencex(argv: Sequence[str]) -> int:
 
 _COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
     "plan": _plan,
+    "check": _on_a_plan("check", "Finds what would fail, without loading a model. Exits 0 or 2."),
+    "stage": _on_a_plan("stage", "Downloads weights, images and eval data. Needs no GPU and no Ray."),
+    "serve": _on_a_plan("serve", "Boots the one server that the overrides select, and keeps it up."),
+    "status": _status,
     "report": _report,
     "compare": _compare,
     "export": _export,

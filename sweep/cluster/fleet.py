@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, suppress
+from itertools import chain
 from threading import Thread
 from typing import Any
 
@@ -23,6 +24,7 @@ from sweep.paths import absolute
 from sweep.plan.plan import Plan
 from sweep.plan.values import Server, Work
 from sweep.serve import readiness
+from sweep.serve.findings import Finding, Problem
 from sweep.serve.needs import Pins, staging_key
 from sweep.serve.node import Slot
 from sweep.serve.staging import Staged
@@ -79,6 +81,23 @@ class Fleet:
     async def stage(self, hosts: Sequence[Host]) -> None:
         members = {host.member.ray_id for host in hosts}
         await asyncio.gather(*(self._stage([h for h in hosts if h.member.ray_id == m]) for m in members))
+
+    async def check(self, hosts: Sequence[Host]) -> list[tuple[str, Finding]]:
+        """What each node lacks for the servers that it could run, with the node's name."""
+
+        async def ask(member: Member) -> list[tuple[str, Finding]]:
+            keys = self.servers_for([host for host in hosts if host.member is member])
+            servers = [work.server for work in self._plan.works if staging_key(work.server) in keys]
+            steward = self._stewards[member.ray_id]
+            try:
+                found = chain(*(await steward.check.remote(servers, self.pins)).values())
+                found = chain(found, await steward.check_commands.remote(servers, self.pins))
+            except RayError as error:
+                found = chain([Problem(as_failure(error, member.name, "checking the node").message, "")])
+            return [(member.name, finding) for finding in found]
+
+        members = {host.member.ray_id: host.member for host in hosts}.values()
+        return list(chain(*await asyncio.gather(*map(ask, members))))
 
     async def refresh(self) -> None:
         alive = await _alive()

@@ -1,12 +1,14 @@
 """Nodes as the scheduler sees them: real or virtual, with their cards, GPUs and CPUs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from sweep.cluster.placement import Job, Node, share_cpus
+from sweep.cluster.jobs import job_for
+from sweep.cluster.placement import Node, share_cpus
 from sweep.errors import Failure, UsageError
 from sweep.plan.plan import Plan
-from sweep.serve.node import Machine, Slot
+from sweep.serve.findings import Problem
+from sweep.serve.node import Machine, Slot, inspect_machine
 from sweep.serve.staging import Staged
 
 _SPARE_FILES = 128
@@ -76,24 +78,33 @@ def _virtual_hosts(member: Member, plan: Plan) -> list[Host]:
     return hosts
 
 
-def require_room(jobs: Sequence[Job], hosts: Sequence[Host], plan: Plan) -> None:
+def this_machine(plan: Plan) -> list[Host]:
+    return hosts_of(Member("", "this machine", "", inspect_machine()), plan)
+
+
+def require_room(hosts: Sequence[Host], plan: Plan) -> None:
     """Refuses work that no node could ever take, which would otherwise wait for ever."""
-    shapes = {replace(job, id="", seconds=0) for job in jobs}
-    unmet = [job for job in shapes if sum(job.can_use(host.node) for host in hosts) < job.nodes]
-    if unmet:
+    if problems := [f"{problem.what}\n{problem.remedy}" for problem in room_problems(hosts, plan)]:
+        raise UsageError("\n".join(problems))
+
+
+def room_problems(hosts: Sequence[Host], plan: Plan) -> Iterator[Problem]:
+    shapes = {replace(job_for([work], exclusive=False), id="", seconds=0) for work in plan.works}
+    if unmet := [job for job in shapes if sum(job.can_use(host.node) for host in hosts) < job.nodes]:
         needs = sorted(
             {f"{job.gpus} x {job.card}" + f" on each of {job.nodes} nodes" * (job.nodes > 1) for job in unmet}
         )
         has = "; ".join(f"{host.name} has {host}" for host in hosts[:8])
-        raise UsageError(
-            f"{plan.experiment} needs GPUs that are not here: {', '.join(needs)}. Found: {has}.\n"
-            "`python -m sweep plan` shows its commands, and cluster=rehearsal runs it without GPUs. "
-            "hardware=NAME picks another card, and cluster=ray another cluster."
+        yield Problem(
+            f"{plan.experiment} needs GPUs that are not here: {', '.join(needs)}. Found: {has}.",
+            "Choose another GPU type with hardware=NAME, or add cluster=ray if the GPUs are on other nodes. "
+            "`python -m sweep plan` shows the commands, and cluster=rehearsal runs them without GPUs.",
         )
     streams = max((point.load.concurrency or 0 for point in plan.points), default=0)
-    for host in hosts:
-        if (most := host.member.machine.most_files) < streams + _SPARE_FILES:
-            raise UsageError(
+    for member in {host.member.ray_id: host.member for host in hosts}.values():
+        if (limit := member.machine.most_files) < streams + _SPARE_FILES:
+            yield Problem(
                 f"Concurrency {streams} needs more open files than the hard limit (ulimit -Hn) "
-                f"of {most} on {host.name}."
+                f"of {limit} on {member.name}.",
+                f"Have that limit raised to {streams + _SPARE_FILES} or more, or lower the concurrency.",
             )

@@ -11,10 +11,12 @@ from sweep.store.journal import read_journal
 def stored_pins(plan: Plan) -> Pins:
     """A resumed run goes on with what its newest rows ran on, so that one curve never mixes two."""
     pins = Pins()
+    architectures = {work.server.hardware: work.server.cpu_architecture for work in plan.works}
     rows = (row for _, row in read_journal(plan.results_dir / "journal.jsonl"))
     for row in sorted(_that_ran(rows), key=lambda row: row["started_at"]):
         kept = row.get("image") and not plan.config.refresh_images
-        images = {row["image"]: row["engine_build"].partition(" + source")[0]} if kept else {}
+        image = str(row.get("image")), architectures.get(row["hardware"], "of another plan")
+        images = {image: row["engine_build"].partition(" + source")[0]} if kept else {}
         pins |= Pins(images, row.get("revisions") or {})
     return pins
 
@@ -23,7 +25,7 @@ def describe_kept(stored: Pins, used: Pins) -> Iterator[str]:
     for image, digest in used.images.items():
         if stored.images.get(image) == digest:
             yield (
-                f"This resumed run keeps {image} at {digest}, the image of its saved rows. "
+                f"This resumed run keeps {image[0]} at {digest}, the image of its saved rows. "
                 "Add refresh_images=true to look the tag up again."
             )
 

@@ -18,7 +18,7 @@ from sweep.serve.events import Event
 from sweep.serve.findings import Finding
 from sweep.serve.needs import Pins
 from sweep.serve.node import Machine, Slot, inspect_machine
-from sweep.serve.readiness import check_node
+from sweep.serve.readiness import check_commands, check_node
 from sweep.serve.staging import Staged, stage
 
 
@@ -45,13 +45,21 @@ class Steward:
     def check(self, servers: Sequence[Server], pins: Pins) -> dict[str, list[Finding]]:
         return check_node(servers, node_environ(self._cache), pins)
 
+    def check_commands(self, servers: Sequence[Server], pins: Pins) -> list[Finding]:
+        return list(check_commands(servers, node_environ(self._cache), pins))
+
     def inspect(self) -> Machine:
         return inspect_machine(node_environ())
 
     def stage(self, server: Server, pins: Pins) -> Iterator[str | Pins | Staged | Failure]:
         """Yields what `stage` does, and then the outcome."""
+        steps = stage(server, node_environ(self._cache), pins)
         try:
-            yield (yield from stage(server, node_environ(self._cache), pins))
+            # Not `yield from`, which would pass on the values that Ray resumes a generator with.
+            while True:
+                yield next(steps)
+        except StopIteration as end:
+            yield end.value
         except Failure as failure:
             yield failure
 
@@ -74,4 +82,5 @@ class ServerActor:
         return self._boot.port
 
     def run(self, meeting: Rendezvous | None) -> Iterator[Event]:
-        yield from self._boot.run(meeting)
+        for event in self._boot.run(meeting):  # noqa: UP028
+            yield event

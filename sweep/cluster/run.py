@@ -1,38 +1,31 @@
 """Runs what is left of a plan: on Ray, or in this process for a server that is already up."""
 
 import asyncio
-import os
 from collections.abc import Mapping
 
 from sweep.cluster.connect import connected
-from sweep.cluster.hosts import Member, hosts_of, require_room
-from sweep.cluster.jobs import job_for
+from sweep.cluster.hosts import require_room, this_machine
 from sweep.cluster.recorder import Recorder, Watcher
 from sweep.errors import Failure, UsageError
 from sweep.evals.exam import Exam, prepare
 from sweep.load.clients import raise_file_limit
-from sweep.paths import CACHE_VARIABLE
 from sweep.plan.plan import Plan
 from sweep.plan.values import Eval, Work
 from sweep.serve.bench import Assignment
 from sweep.serve.endpoint import Endpoint
 from sweep.serve.events import Failed
-from sweep.serve.node import inspect_machine
 from sweep.store.ledger import Ledger
 
 
 def preflight(plan: Plan) -> dict[Eval, Exam]:
     """Refuses at once what this machine cannot run, and fetches the checks' questions."""
-    if plan.config.cache_dir:
-        os.environ[CACHE_VARIABLE] = plan.config.cache_dir
     local = plan.config.cluster.kind != "ray"
     try:
         raise_file_limit(max((point.load.concurrency or 0 for point in plan.points if local), default=0))
     except Failure as failure:
         raise UsageError(failure.message) from None
     if local and not plan.works[0].server.url:
-        hosts = hosts_of(Member("", "this machine", "", inspect_machine()), plan)
-        require_room([job_for([work], exclusive=False) for work in plan.works], hosts, plan)
+        require_room(this_machine(plan), plan)
     return {exam: prepare(exam, plan.config.simulated) for exam in {check.eval for check in plan.checks}}
 
 

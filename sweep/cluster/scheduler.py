@@ -57,7 +57,7 @@ class Scheduler:
     async def _prepare(self) -> None:
         plan, fleet = self._plan, self._fleet
         hosts = await fleet.discover()
-        require_room([job_for([work], exclusive=False) for work in plan.works], hosts, plan)
+        require_room(hosts, plan)
         await fleet.stage(hosts)
         self._review_nodes()
         hopeless = []

@@ -33,7 +33,7 @@ class Endpoint:
         if not (target.model or served):
             raise Failure("probe_failed", f"{target.url}/v1/models names no model. Add model=NAME.")
         self._target = replace(target, model=target.model or served["id"])
-        self._tokenizer_name = server.tokenizer or str(served.get("root") or self._target.model)
+        self.tokenizer_name = server.tokenizer or str(served.get("root") or self._target.model)
         self._context = served.get("max_model_len") if isinstance(served.get("max_model_len"), int) else None
         self._control.recognise(served.get("owned_by"))
         engine = self._control.engine
@@ -48,7 +48,7 @@ class Endpoint:
         self._client_runtime: Installed = Environment("", "")
 
     def stage(self, loadgen: str) -> Generator[str, None, None]:
-        folder = yield from stage_tokenizer(self._tokenizer_name, os.environ)
+        folder = yield from stage_tokenizer(self.tokenizer_name, os.environ)
         self._tokenizer = Tokenizer.from_folder(folder)
         if loadgen != "builtin":
             client = replace(self._server, engine=loadgen, program=client_program(loadgen))

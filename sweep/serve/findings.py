@@ -11,6 +11,10 @@ class Problem:
     remedy: str
 
 
+class NoRoom(Problem):
+    """The downloads do not fit on their disk."""
+
+
 @dataclass(frozen=True)
 class Unchecked:
     """Something that could not be checked here, and why."""

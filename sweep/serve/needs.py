@@ -6,25 +6,31 @@ from dataclasses import dataclass, field
 from sweep.plan.values import Server, digest
 from sweep.serve.hub import Repository
 
+ImageKey = tuple[str, str | None]  # an image's name, and the CPU architecture that it is for
+
 
 @dataclass(frozen=True)
 class Pins:
     """What each moving name stands for in one run. The first node to look a name up decides."""
 
-    images: Mapping[str, str] = field(default_factory=dict)  # image name -> digest
+    images: Mapping[ImageKey, str] = field(default_factory=dict)  # -> digest
     revisions: Mapping[str, str] = field(default_factory=dict)  # repository -> commit
 
     def __or__(self, newer: "Pins") -> "Pins":
         return Pins({**self.images, **newer.images}, {**self.revisions, **newer.revisions})
 
     def image_of(self, server: Server) -> str | None:
-        return self.images.get(str(server.runtime.image))
+        return self.images.get(image_key(server))
+
+
+def image_key(server: Server) -> ImageKey:
+    return str(server.runtime.image), server.cpu_architecture
 
 
 def staging_key(server: Server) -> str:
     """Equal for servers that need the same things."""
-    needs = (server.runtime.content, server.engine, server.argv[:3], server.checkpoints, server.revision)
-    return "stand-in" if server.simulated else digest(needs, server.tokenizer)
+    needs = (server.runtime.content, server.engine, server.program, server.checkpoints, server.revision)
+    return "stand-in" if server.simulated else digest(needs, server.tokenizer, server.cpu_architecture)
 
 
 def repositories(server: Server) -> list[Repository]:

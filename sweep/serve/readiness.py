@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from sweep.errors import Failure
@@ -14,24 +15,23 @@ from sweep.load.tokenizer import Tokenizer
 from sweep.paths import cache_dir
 from sweep.plan.values import Server
 from sweep.serve import hub
-from sweep.serve.findings import Download, Finding, Problem, Unchecked
+from sweep.serve.engine_parser import parser_findings
+from sweep.serve.findings import Download, Finding, NoRoom, Problem, Unchecked
 from sweep.serve.needs import Pins, own_paths, repositories, staging_key
-from sweep.serve.runtimes import check_runtime
+from sweep.serve.runtimes import check_runtime, runtime_at_hand
 from sweep.serve.weights import missing_files, own_folder
 
 _SPARE_BYTES = 10**9  # for logs, compile caches and whatever else shares the disk
 _ELSEWHERE = "Set cache_dir to a folder that has room, such as the node's own NVMe disk."
 
 
-def check_node(
-    servers: Iterable[Server], environ: Mapping[str, str], pins: Pins, architecture: str | None = None
-) -> dict[str, list[Finding]]:
-    """The findings for each staging key. `architecture` is the nodes', where this machine is not one."""
+def check_node(servers: Iterable[Server], environ: Mapping[str, str], pins: Pins) -> dict[str, list[Finding]]:
+    """The findings for each staging key. These checks are cheap, so every run makes them."""
     distinct = {staging_key(server): server for server in servers}
     # Side by side, because each may wait for a registry or a hub that does not answer.
     with ThreadPoolExecutor(16) as pool:
         pending = {
-            key: [pool.submit(list, check) for check in _checks(server, environ, pins, architecture)]
+            key: [pool.submit(list, check) for check in _checks(server, environ, pins)]
             for key, server in distinct.items()
         }
     findings = {key: [each for check in checks for each in check.result()] for key, checks in pending.items()}
@@ -43,17 +43,36 @@ def check_node(
     return findings
 
 
+def check_commands(servers: Iterable[Server], environ: Mapping[str, str], pins: Pins) -> Iterator[Finding]:
+    """Puts every command through its engine's own parser, where the engine is here already."""
+    groups = defaultdict(list)
+    for server in servers:
+        if not server.simulated:
+            groups[server.runtime, server.engine, server.cpu_architecture].append(server)
+    for (runtime, engine, _), group in groups.items():
+        if installed := runtime_at_hand(group[0], environ, pins.image_of(group[0])):
+            yield from parser_findings(group, installed, environ)
+        else:
+            yield Unchecked(
+                f"The flags were not put through the parser of {runtime.image or engine}, which cannot start "
+                "here without a download. Check again after `python -m sweep stage`, on a compute node."
+            )
+
+
+def check_tokenizer(name: str, environ: Mapping[str, str]) -> Iterator[Finding]:
+    """For a server that someone else runs, which needs nothing else here."""
+    return chain(*_checks(Server(model=name, tokenizer=name, url="endpoint"), environ, Pins()))
+
+
 def as_failure(findings: Iterable[Finding]) -> Failure | None:
     problems = [f"{each.what} {each.remedy}".strip() for each in findings if isinstance(each, Problem)]
     return Failure("setup_failed", " ".join(dict.fromkeys(problems))) if problems else None
 
 
-def _checks(
-    server: Server, environ: Mapping[str, str], pins: Pins, architecture: str | None
-) -> Iterator[Iterator[Finding]]:
+def _checks(server: Server, environ: Mapping[str, str], pins: Pins) -> Iterator[Iterator[Finding]]:
     if not (server.url or server.simulated):
-        yield check_runtime(server, environ, architecture, pins.image_of(server))
-        yield _check_writable(cache_dir(environ))
+        yield check_runtime(server, environ, server.cpu_architecture, pins.image_of(server))
+        yield check_writable(cache_dir(environ), "cache_dir")
     yield from map(partial(_check_folder, server), own_paths(server))
     for repository in repositories(server):
         yield _check_repository(server, repository, hub.hub_cache(environ), pins)
@@ -65,13 +84,17 @@ def _check_folder(server: Server, name: str) -> Iterator[Finding]:
     except Failure as failure:
         yield Problem(failure.message, "")
         return
-    if name in server.checkpoints and "dummy" not in server.argv and (missing := missing_files(folder)):
+    if (
+        name in server.checkpoints
+        and server.flags.get("load-format") != "dummy"
+        and (missing := missing_files(folder))
+    ):
         yield Problem(
             f"The checkpoint in {name} lacks {len(missing)} of its files, such as {missing[0]}.",
             "Download or copy it again, with the files that its links lead to.",
         )
     if name == server.tokenizer:
-        yield from _check_tokenizer(folder)
+        yield from _load_tokenizer(folder)
 
 
 def _check_repository(
@@ -86,22 +109,22 @@ def _check_repository(
         yield Unchecked(snapshot.offline_note)
     if snapshot.missing:
         yield Download(str(repository), str(cache), sum(snapshot.missing.values()))
-        yield from _check_writable(cache)
+        yield from check_writable(cache, "cache_dir")
     if repository.name == server.tokenizer and snapshot.missing.keys().isdisjoint(TOKENIZER_FILES[:1]):
-        yield from _check_tokenizer(snapshot.folder)
+        yield from _load_tokenizer(snapshot.folder)
 
 
-def _check_tokenizer(folder: Path) -> Iterator[Finding]:
+def _load_tokenizer(folder: Path) -> Iterator[Finding]:
     try:
         Tokenizer.from_folder(folder)
     except Failure as failure:
         yield Problem(f"{failure.message}.", "Name the model's tokenizer with tokenizer=NAME_OR_DIR.")
 
 
-def _check_writable(folder: Path) -> Iterator[Finding]:
+def check_writable(folder: Path, key: str) -> Iterator[Finding]:
     existing = _nearest_existing(folder)
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
-        yield Problem(f"The cache folder {folder} cannot be written.", "Set cache_dir to one that can.")
+        yield Problem(f"The folder {folder} cannot be written.", f"Set {key} to one that can.")
 
 
 def _by_disk(downloads: Iterable[Download]) -> Iterable[list[Download]]:
@@ -118,7 +141,7 @@ def _check_room(downloads: Sequence[Download]) -> Iterator[Problem]:
     free = shutil.disk_usage(_nearest_existing(Path(folder))).free
     if needed + min(needed, _SPARE_BYTES) > free:
         names = ", ".join(download.name for download in downloads)
-        yield Problem(
+        yield NoRoom(
             f"{folder} has {free / 1e9:,.1f} GB free, "
             f"which is too little for {needed / 1e9:,.1f} GB of downloads ({names}).",
             _ELSEWHERE,

@@ -1,17 +1,19 @@
 """Makes everything that a server needs ready on a node, before any GPU is taken."""
 
 import os
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from sweep.engines.base import Dialect
 from sweep.errors import Failure
 from sweep.load.tokenizer import Tokenizer
 from sweep.paths import cache_dir
 from sweep.plan.values import Server, digest
 from sweep.serve import hub
-from sweep.serve.needs import Pins, own_paths, repositories
-from sweep.serve.runtimes import stage_runtime
+from sweep.serve.engine_parser import learn_dialect
+from sweep.serve.needs import Pins, image_key, own_paths, repositories
+from sweep.serve.runtimes import download_runtime, stage_runtime
 from sweep.serve.runtimes.base import Installed
 from sweep.serve.weights import commit_of, mounts_for_links, own_folder
 
@@ -24,6 +26,7 @@ class Staged:
     mounts: tuple[str, ...] = ()  # and where links in those folders lead, as OUTSIDE:INSIDE
     env: Mapping[str, str] = field(default_factory=dict)  # tells the engine where its weights are
     compile_cache: str | None = None
+    dialect: Dialect = field(default_factory=Dialect)
     revisions: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -44,16 +47,27 @@ def stage_tokenizer(name: str, environ: Mapping[str, str]) -> Generator[str, Non
     return snapshot.folder
 
 
-def look_up_weights(server: Server, environ: Mapping[str, str], pins: Pins) -> list[hub.Snapshot]:
-    cache = hub.hub_cache(environ)
-    return [hub.look_up(each, cache, pins.revisions.get(str(each))) for each in repositories(server)]
+def download_all(server: Server, environ: Mapping[str, str], pins: Pins) -> Iterator[Iterator[str]]:
+    """A server's downloads, for other nodes. Each starts when its lines of progress are read."""
+
+    def weights(repository: hub.Repository) -> Iterator[str]:
+        snapshot = _look_up(repository, environ, pins)
+        yield from hub.download(snapshot)
+        yield f"{repository} is at revision {snapshot.commit} in {hub.hub_cache(environ)}."
+
+    yield download_runtime(server, environ, server.cpu_architecture, pins.image_of(server))
+    yield from map(weights, repositories(server))
+
+
+def _look_up(repository: hub.Repository, environ: Mapping[str, str], pins: Pins) -> hub.Snapshot:
+    return hub.look_up(repository, hub.hub_cache(environ), pins.revisions.get(str(repository)))
 
 
 def _stage(server: Server, environ: Mapping[str, str], pins: Pins) -> Generator[str | Pins, None, Staged]:
     installed = yield from stage_runtime(server, environ, pins.image_of(server))
-    snapshots = look_up_weights(server, environ, pins)
+    snapshots = [_look_up(repository, environ, pins) for repository in repositories(server)]
     revisions = {str(snapshot.repository): snapshot.commit for snapshot in snapshots}
-    yield Pins({str(server.runtime.image): installed.pin} if installed.pin else {}, revisions)
+    yield Pins({image_key(server): installed.pin} if installed.pin else {}, revisions)
     if server.simulated:
         return Staged(installed)
     for snapshot in snapshots:
@@ -76,6 +90,7 @@ def _stage(server: Server, environ: Mapping[str, str], pins: Pins) -> Generator[
         tuple(dict.fromkeys(mount for folder in own.values() for mount in mounts_for_links(folder))),
         env,
         str(compile_cache),
+        learn_dialect(server, installed, environ),
         revisions | {name: commit for name, folder in own.items() if (commit := commit_of(folder))},
     )
 

@@ -1,0 +1,37 @@
+"""`check`: prints every problem that a run would meet, with its remedy."""
+
+from collections import defaultdict
+
+from sweep.cli.plan_text import summary
+from sweep.cluster.check import HERE, check
+from sweep.plan.plan import Plan
+from sweep.serve.findings import Download, Finding, Problem, Unchecked
+from sweep.words import counted
+
+_HEADINGS = {Problem: "Problems:", Download: "Still to download:", Unchecked: "Not checked:"}
+_MAX_NODES_NAMED = 4
+
+
+def check_plan(plan: Plan) -> int:
+    print(summary(plan), flush=True)
+    nodes: dict[Finding, list[str]] = defaultdict(list)
+    for node, finding in check(plan):
+        nodes[finding] += [node] * (node not in nodes[finding])
+    for kind, heading in _HEADINGS.items():
+        if lines := [_line(finding, names) for finding, names in nodes.items() if isinstance(finding, kind)]:
+            print("", heading, *lines, sep="\n")
+    problems = sum(isinstance(finding, Problem) for finding in nodes)
+    print(f"\nFound {counted(problems, 'problem')}." if problems else "\nFound no problem.")
+    return 2 if problems else 0
+
+
+def _line(finding: Finding, nodes: list[str]) -> str:
+    others = len(nodes) - _MAX_NODES_NAMED
+    where = ", ".join(nodes[:_MAX_NODES_NAMED]) + f" and {others} more" * (others > 0)
+    start = "- " if nodes == [HERE] else f"- On {where}: "
+    match finding:
+        case Problem(what, remedy):
+            return f"{start}{what}\n  {remedy}".rstrip()
+        case Download(name, folder, size):
+            return f"{start}{name}{f', {size / 1e9:,.2f} GB,' if size else ''} into {folder}"
+    return start + finding.what

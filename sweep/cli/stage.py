@@ -1,0 +1,48 @@
+"""`stage`: downloads all that a plan needs into the cache folder, for nodes that share that folder."""
+
+import os
+import sys
+from collections.abc import Iterator
+
+from sweep.cluster.pins import stored_pins
+from sweep.errors import Failure, UsageError
+from sweep.evals.exam import prepare
+from sweep.paths import cache_dir
+from sweep.plan.plan import Plan
+from sweep.plan.values import Eval
+from sweep.serve.findings import NoRoom
+from sweep.serve.needs import staging_key
+from sweep.serve.readiness import check_node
+from sweep.serve.staging import download_all
+
+
+def stage_plan(plan: Plan) -> int:
+    """One failed download does not stop the others."""
+    if plan.config.url:
+        raise UsageError("With url= no server is started, so there is nothing to stage.")
+    servers, pins = {staging_key(work.server): work.server for work in plan.works}.values(), stored_pins(plan)
+    for findings in check_node(servers, os.environ, pins).values():
+        for finding in findings:
+            if isinstance(finding, NoRoom):
+                raise UsageError(f"{finding.what} {finding.remedy}")
+    steps = [step for server in servers for step in download_all(server, os.environ, pins)]
+    errors: dict[str, None] = {}
+    for step in (*steps, *_eval_data(plan)):
+        try:
+            for line in step:
+                print(line, flush=True)
+        except (Failure, UsageError, OSError) as error:
+            errors[str(error)] = None
+    for message in errors:
+        print(f"error: {message}", file=sys.stderr)
+    if not errors:
+        print(f"Everything that {plan.experiment} needs is here. The cache folder is {cache_dir()}.")
+    return 2 if errors else 0
+
+
+def _eval_data(plan: Plan) -> Iterator[Iterator[str]]:
+    def fetch(settings: Eval) -> Iterator[str]:
+        prepare(settings, plan.config.simulated)
+        yield f"The questions of {settings.name} are here."
+
+    return map(fetch, {check.eval.name: check.eval for check in plan.checks}.values())
