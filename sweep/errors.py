@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from traceback import format_exception_only
 
+from sweep.status import Status
+
 
 class UsageError(Exception):
     """A wrong config or call. The command exits 2."""
@@ -12,9 +14,9 @@ class UsageError(Exception):
 class Failure(Exception):
     """Something went wrong in a run. It is stored as a row's `status` and `error`."""
 
-    def __init__(self, status: str, message: str) -> None:
+    def __init__(self, status: Status | str, message: str) -> None:
         super().__init__(status, message)
-        self.status = status
+        self.status = Status(status)
         self.message = message
 
     def __str__(self) -> str:
@@ -24,14 +26,13 @@ class Failure(Exception):
 class RunnerBug(Failure):
     """An exception in our own code. Its traceback goes into a log."""
 
-    def __init__(self, doing: str, error: BaseException, traceback: str) -> None:
+    def __init__(self, node: str, error: BaseException, traceback: str) -> None:
         cause = format_exception_only(error)[-1].strip().splitlines()[-1]
-        super().__init__("runner_error", f"A bug in the runner showed while {doing}. {cause}")
+        super().__init__(
+            Status.RUNNER_ERROR,
+            f"The runner hit a bug of its own on {node}. {cause}",
+        )
         self.traceback = traceback
-
-
-# These say nothing about the recipe, so they alone are tried again.
-INFRASTRUCTURE = frozenset({"node_lost", "gpu_busy", "port_taken", "setup_failed", "unreachable"})
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

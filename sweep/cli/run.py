@@ -2,12 +2,15 @@
 
 import signal
 import sys
+import traceback
 from types import FrameType
 
 from sweep.cli.closing import closing_lines
 from sweep.cli.plan_text import summary
 from sweep.cli.progress import Progress
+from sweep.cluster.recorder import RUNNER_LOG
 from sweep.cluster.run import preflight, run
+from sweep.errors import RunnerBug, UsageError
 from sweep.plan.plan import Plan
 from sweep.report.write import write_reports
 from sweep.store.directory import CannotSave, ResultsDirectory
@@ -16,9 +19,7 @@ from sweep.store.results import Results
 
 
 def run_plan(plan: Plan) -> int:
-    for note in plan.notes:
-        print(f"warning: {note}", file=sys.stderr)
-    stop = _Stop()
+    stop, bug = Stop(), None
     exams = preflight(plan)
     try:
         with ResultsDirectory(plan.results_dir) as directory:
@@ -29,6 +30,11 @@ def run_plan(plan: Plan) -> int:
                     run(ledger, exams, progress)
                 except KeyboardInterrupt:
                     stop.by = stop.by or signal.SIGINT
+                except (UsageError, CannotSave):
+                    raise
+                except Exception as error:
+                    bug = RunnerBug("the driver", error, traceback.format_exc())
+                    directory.append_log(RUNNER_LOG, bug.traceback)
                 if ledger.begun:  # `status` says "finished" only once the reports are there
                     ledger.publish(now=True)
                     write_reports(results := Results.open(plan.results_dir))
@@ -38,13 +44,16 @@ def run_plan(plan: Plan) -> int:
     except CannotSave as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+    if bug:
+        print(f"error: {bug}\nLog: {plan.results_dir / RUNNER_LOG}", file=sys.stderr)
+        return 1
     if stop.by:
         print("Stopped. What had finished is saved, and the same command resumes.", file=sys.stderr)
         return 128 + stop.by
     return int(bool(ledger.failures()))
 
 
-class _Stop:
+class Stop:
     """Makes SIGTERM, which schedulers send, stop a run as cleanly as Ctrl-C does."""
 
     def __init__(self) -> None:

@@ -16,6 +16,7 @@ from sweep.redact import hide_text, scrub, secrets_in
 from sweep.store.files import Row
 from sweep.store.ledger import Ledger
 from sweep.store.live import RunningServer, RunState, Snapshot, Tally
+from sweep.strategy.search import outcomes
 
 
 @dataclass
@@ -35,8 +36,6 @@ class RunTracker:
         self._ledger, self._plan = ledger, (plan := ledger.plan)
         self._began = time.monotonic()
         self.on_endpoint = bool(plan.works[0].server.url)
-        whole = Work(plan.works[0].server, tuple(plan.points), tuple(plan.checks))
-        self._works = {work.server.id: work for work in ([whole] if self.on_endpoint else plan.works)}
         self._tasks = {point.id: point_task(point) for point in plan.points if not point.search}
         self._tasks |= {check.id: eval_task(check) for check in plan.checks}
         self._boots: dict[str, _OpenBoot] = {}
@@ -46,6 +45,10 @@ class RunTracker:
         self._resumed = False
         self.state: RunState = "staging"
         self.message: str | None = None
+
+    @property
+    def _works(self) -> dict[str, Work]:
+        return {work.server.id: work for work in self._ledger.works()}
 
     def name(self, row: Row) -> str:
         return server_label(row, with_arm=len(self._plan.arms) > 1)
@@ -58,8 +61,9 @@ class RunTracker:
         for row in self._ledger.done.values():
             if row.get("started_at") and row.get("finished_at"):
                 self._learn(row, (row["finished_at"] - row["started_at"]).total_seconds())
+        works = self._works
         for row in self._ledger.directory.rows["boots"].values():
-            if row.get("ready_at") and (work := self._works.get(row["server_id"])):
+            if row.get("ready_at") and (work := works.get(row["server_id"])):
                 seconds = (row["ready_at"] - row["started_at"]).total_seconds()
                 self._time_left.learn(boot_task(work.server), seconds)
 
@@ -126,9 +130,9 @@ class RunTracker:
         ready = {boot.work.server.id for boot in self._boots.values() if boot.ready}
         tasks = {}
         for server_id, work in left.items():
-            outcomes = {point.id: self._ledger.probed(point) for point in work.points if point.search}
+            found = {point.id: outcomes(point, self._ledger.done) for point in work.points if point.search}
             boots = [] if self.on_endpoint or server_id in ready else [boot_task(work.server)]
-            tasks[server_id] = boots + tasks_of(work, outcomes)
+            tasks[server_id] = boots + tasks_of(work, found)
         spent = {boot.work.server.id: now - boot.task_began for boot in self._boots.values()}
         return self._time_left.estimate(tasks, spent)
 
@@ -147,7 +151,7 @@ class RunTracker:
         point = left.points[0]
         if not point.search:
             return replace(server, phase="measuring", current=row_label(point.columns()))
-        number = len(self._ledger.probed(point)) + 1
+        number = len(outcomes(point, self._ledger.done)) + 1
         return replace(
             server, phase="measuring", current=f"{lengths_label(point.columns())} search step {number}"
         )

@@ -7,8 +7,8 @@ from itertools import chain
 
 from sweep.cluster.jobs import point_seconds, take_turns
 from sweep.plan.plan import Plan
-from sweep.plan.search import next_probe
 from sweep.plan.values import Check, Point, Server, Work
+from sweep.strategy.search import next_concurrency
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,6 @@ def tasks_of(work: Work, outcomes: Mapping[str, Mapping[int, bool]]) -> list[Tas
 def _rows_left(point: Point, outcomes: Mapping[int, bool]) -> int:
     """Plays a search to its end, as if it passed and failed by turns."""
     imagined = dict(outcomes)
-    while point.search and (concurrency := next_probe(point.search, imagined)):
+    while point.search and (concurrency := next_concurrency(point.search, imagined)):
         imagined[concurrency] = len(imagined) % 2 == 0
     return max(len(imagined) - len(outcomes), 1)

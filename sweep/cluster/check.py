@@ -2,48 +2,46 @@
 
 import asyncio
 import os
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterable, Iterator
 
 from sweep.cluster.connect import connected
-from sweep.cluster.hosts import room_problems, this_machine
+from sweep.cluster.fleet import Cluster, Fleet
+from sweep.cluster.nodes import room_problems, this_machine
 from sweep.cluster.pins import stored_pins
 from sweep.errors import Failure, UsageError
 from sweep.evals.exam import prepare
 from sweep.plan.plan import Plan
 from sweep.serve.endpoint import Endpoint
 from sweep.serve.findings import Finding, Problem, Unchecked
-from sweep.serve.readiness import check_commands, check_node, check_tokenizer, check_writable
+from sweep.serve.node import NodeFacts
+from sweep.serve.readiness import check_node_and_commands, check_tokenizer, check_writable
 
-HERE = "this machine"
-Located = tuple[str, Finding]  # a finding, and the name of the node that it is about
+HERE = ""
+Located = tuple[str, Finding]  # the name of a node, and a finding about it
+_NO_CLUSTER = Unchecked(
+    "No Ray cluster was joined, so the nodes' GPUs and file limits were not checked. "
+    "This machine's tools and folders were checked in place of theirs."
+)
 
 
-def check(plan: Plan) -> Iterator[Located]:
-    yield from ((HERE, finding) for finding in _check_driver(plan))
-    cluster = plan.config.cluster
+def check(plan: Plan) -> list[Located]:
+    found, settings = list(_check_driver(plan)), plan.config.cluster
     if plan.config.url:
-        yield from ((HERE, finding) for finding in _check_endpoint(plan))
-        return
-    if cluster.kind != "ray":
-        yield from ((HERE, problem) for problem in room_problems(this_machine(plan), plan))
-        yield from _check_this_machine(plan)
-        return
-    try:
-        with connected(cluster):
-            found = asyncio.run(_check_cluster(plan))
-    except UsageError as error:
-        if cluster.address != "auto":
-            yield HERE, Problem(str(error), "")
-        yield (
-            HERE,
-            Unchecked(
-                "No Ray cluster was joined, so the nodes' GPUs and file limits were not checked, "
-                "and this machine's tools and folders were checked in place of theirs."
-            ),
-        )
-        found = list(_check_this_machine(plan))
-    yield from found
+        return _at(HERE, [*found, *_check_endpoint(plan)])
+    if settings.kind != "ray":
+        found += room_problems(this_machine(plan), plan)
+    else:
+        try:
+            with connected(settings) as cluster:
+                return _at(HERE, found) + asyncio.run(_check_cluster(cluster, plan))
+        except UsageError as error:
+            found += [_NO_CLUSTER] if settings.address == "auto" else [Problem(str(error), ""), _NO_CLUSTER]
+    servers = [work.server for work in plan.works]
+    return _at(HERE, [*found, *check_node_and_commands(servers, os.environ, stored_pins(plan))])
+
+
+def _at(node: str, findings: Iterable[Finding]) -> list[Located]:
+    return [(node, finding) for finding in findings]
 
 
 def _check_driver(plan: Plan) -> Iterator[Finding]:
@@ -66,20 +64,17 @@ def _check_endpoint(plan: Plan) -> Iterator[Finding]:
         yield from check_tokenizer(endpoint.tokenizer_name, os.environ) if plan.points else ()
 
 
-def _check_this_machine(plan: Plan) -> Iterator[Located]:
-    servers, pins = [work.server for work in plan.works], stored_pins(plan)
-    for finding in chain(
-        *check_node(servers, os.environ, pins).values(), check_commands(servers, os.environ, pins)
-    ):
-        yield HERE, finding
-
-
-async def _check_cluster(plan: Plan) -> list[Located]:
-    from sweep.cluster.fleet import Fleet  # Ray may be imported only once its settings are in place
+async def _check_cluster(cluster: Cluster, plan: Plan) -> list[Located]:
+    async def ask(facts: NodeFacts) -> list[Located]:
+        actor, servers = fleet.actors[facts.id], fleet.stager.servers_for(facts, plan.works)
+        try:
+            findings = await actor.run(check_node_and_commands, servers, actor.environ, fleet.stager.pins)
+        except Failure as failure:
+            findings = [Problem(failure.message, "")]
+        return _at(facts.name, findings)
 
     left_out: list[str] = []
-    fleet = Fleet(plan, left_out.append)
-    hosts = await fleet.discover()
-    found: list[Located] = [("the cluster", Unchecked(line)) for line in left_out]
-    found += [("the cluster", problem) for problem in room_problems(hosts, plan)]
-    return found + await fleet.check(hosts)
+    fleet = Fleet(cluster, plan, left_out.append)
+    nodes = await fleet.discover()
+    answers = await asyncio.gather(*map(ask, dict.fromkeys(node.facts for node in nodes)))
+    return sum(answers, _at(HERE, [*map(Unchecked, left_out), *room_problems(nodes, plan)]))

@@ -5,25 +5,23 @@ import os
 import secrets
 import shutil
 import signal
-import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import psutil
 
 from sweep.cluster import ray_settings
+from sweep.cluster.fleet import Cluster
 from sweep.errors import UsageError
 from sweep.plan.config import ClusterSettings
 
 _SILENT: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
-_CONNECT_S = 5
 
 
 @contextmanager
-def connected(cluster: ClusterSettings) -> Iterator[None]:
+def connected(cluster: ClusterSettings) -> Iterator[Cluster]:
     os.environ.update(ray_settings.QUIET | ray_settings.NO_ADDRESS_PROBE)
     terminate = signal.getsignal(signal.SIGTERM)
     with ExitStack() as stack:
@@ -32,15 +30,9 @@ def connected(cluster: ClusterSettings) -> Iterator[None]:
         else:
             _start(stack)
         signal.signal(signal.SIGTERM, terminate)  # Ray put its own in place
-        yield
+        from sweep.cluster.ray_cluster import RayCluster
 
-
-def knock(address: str) -> None:
-    """Raises OSError unless something listens at HOST:PORT."""
-    parts = urlsplit(f"//{address}")
-    if not (parts.hostname and parts.port):
-        raise ValueError("it should look like HOST:PORT")
-    socket.create_connection((parts.hostname, parts.port), _CONNECT_S).close()
+        yield RayCluster()
 
 
 def _start(stack: ExitStack) -> None:
@@ -77,7 +69,7 @@ def _find(address: str) -> str:
             "or start one with a file of launch/ (docs/cluster.md)."
         )
     try:
-        knock(address)
+        ray_settings.knock(address)
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot reach a Ray cluster at {address}: {error}.") from None
     if not any(process.info["name"] == "raylet" for process in psutil.process_iter(["name"])):

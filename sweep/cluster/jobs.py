@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from sweep.cluster.placement import Job
-from sweep.plan.search import MOST_PROBES
 from sweep.plan.values import Point, Server, Work
+from sweep.strategy.search import MAX_STEPS
 
 # Guesses. Only their proportions matter: they order the queue and scale the time left.
 _BOOT_S = 300
-_CHECK_S = 300
+_EVAL_S = 300
 _DECODE_STEP_S = 0.008
 _TOKEN_GPU_S = (1 / 6000, 1 / 1500)  # one GPU's time for a token in, and for one out
 
@@ -21,18 +21,18 @@ def point_seconds(point: Point) -> float:
     waiting = requests / load.request_rate if load.request_rate else 0
     waiting = waiting or requests / (load.concurrency or requests) * outputs * _DECODE_STEP_S
     computing = requests * (inputs * _TOKEN_GPU_S[0] + outputs * _TOKEN_GPU_S[1]) / (point.server.gpus or 1)
-    return (waiting + computing) * (MOST_PROBES / 3 if point.search else 1)
+    return (waiting + computing) * (MAX_STEPS / 3 if point.search else 1)
 
 
 def work_seconds(work: Work, booted: bool = False) -> float:
-    return (0 if booted else _BOOT_S) + sum(map(point_seconds, work.points)) + _CHECK_S * len(work.checks)
+    return (0 if booted else _BOOT_S) + sum(map(point_seconds, work.points)) + _EVAL_S * len(work.checks)
 
 
 def job_for(works: Sequence[Work], exclusive: bool) -> Job:
     server = works[0].server
     return Job(
         id=server.id,
-        card=str(server.hardware),
+        gpu_type=str(server.hardware),
         gpus=(server.gpus or 0) // server.nodes,
         seconds=sum(map(work_seconds, works)),
         nodes=server.nodes,

@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from sweep.cluster import ray_settings
-from sweep.cluster.connect import knock
+from sweep.cluster.ray_settings import knock
 from sweep.serve.process import Command, Process
 
 _STOP_S = 30  # its servers' own watchdogs need part of this

@@ -4,12 +4,17 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from itertools import islice
 
+from sweep.serve.node import NodeFacts
+
 
 @dataclass(frozen=True)
 class Node:
     id: str
-    cards: frozenset[str]  # the names that it answers to
+    gpu_types: frozenset[str]  # the `hardware` names that it answers to
     gpus: int
+    name: str = field(default="", compare=False)
+    facts: NodeFacts = field(default=NodeFacts("", ""), compare=False)  # of the real node behind it
+    virtual: bool = field(default=False, compare=False)  # it exists only in a rehearsal
 
     @property
     def units(self) -> int:
@@ -22,7 +27,7 @@ class Job:
     """Servers that take turns on the same GPUs."""
 
     id: str
-    card: str
+    gpu_type: str
     gpus: int  # on each of its nodes
     seconds: float
     nodes: int = 1
@@ -30,7 +35,10 @@ class Job:
     avoid: frozenset[str] = field(default_factory=frozenset)
 
     def can_use(self, node: Node) -> bool:
-        return self.card in node.cards and self.gpus <= node.gpus and node.id not in self.avoid
+        return self.gpu_type in node.gpu_types and self.gpus <= node.gpus and node.id not in self.avoid
+
+    def fits(self, nodes: Iterable[Node]) -> bool:
+        return sum(map(self.can_use, nodes)) >= self.nodes
 
 
 @dataclass(frozen=True)
@@ -55,7 +63,7 @@ def place(queue: Iterable[Job], nodes: Iterable[Node], busy: Mapping[str, Set[in
     for job in queue:
         if not free:
             break
-        if (shape := (job.card, job.gpus, job.nodes, job.exclusive, job.avoid)) in no_room:
+        if (shape := (job.gpu_type, job.gpus, job.nodes, job.exclusive, job.avoid)) in no_room:
             continue
         # The fullest node that has room, which keeps empty ones whole.
         fullest_first = sorted(filter(job.can_use, free), key=lambda node: len(free[node]))

@@ -2,9 +2,12 @@
 
 import os
 import site
+import socket
 import tempfile
 from pathlib import Path
+from urllib.parse import urlsplit
 
+_CONNECT_S = 5
 REAL_HOME = "SWEEP_REAL_HOME"
 OBJECT_STORE_BYTES = 512 * 2**20
 CPUS = min(os.cpu_count() or 1, 4)  # our actors ask for none, and Ray starts an idle worker for each
@@ -34,3 +37,11 @@ def node_settings(folder: str) -> dict[str, str]:
         "RAY_AUTH_MODE": "token",
         "RAY_memory_monitor_refresh_ms": "0",  # it would count an engine's memory, and kill our actor for it
     }
+
+
+def knock(address: str) -> None:
+    """Raises OSError unless something listens at HOST:PORT."""
+    parts = urlsplit(f"//{address}")
+    if not (parts.hostname and parts.port):
+        raise ValueError("it should look like HOST:PORT")
+    socket.create_connection((parts.hostname, parts.port), _CONNECT_S).close()

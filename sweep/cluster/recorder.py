@@ -1,18 +1,23 @@
-"""Turns one boot's events into saved rows and a log."""
+"""Saves the rows and the log of one boot."""
 
 import os
 import re
 import secrets
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from datetime import UTC, datetime
 from typing import Any, Protocol
 
+from sweep.errors import Failure, RunnerBug
+from sweep.measure.measurer import Result
 from sweep.plan.labels import lengths_label
-from sweep.plan.values import Work
+from sweep.plan.values import Server, Work
 from sweep.redact import scrub, secrets_in
-from sweep.serve.events import Described, Event, Failed, Graded, Logged, Measured, now
+from sweep.status import Status
 from sweep.store.files import Row
 from sweep.store.ledger import Ledger
 
+RUNNER_LOG = "logs/runner.log"  # holds the traceback of a bug that belongs to no boot
 _MAX_NAME_PART = 40  # bytes, so that a whole name stays within the 255 that file systems allow
 
 
@@ -48,7 +53,19 @@ def log_name(work: Work, boot_id: str) -> str:
     )
 
 
-class Recorder:
+def record_failure(work: Work, failure: Failure, ledger: Ledger, watcher: Watcher) -> None:
+    """Gives a failed row to all that is left of a server that never got as far as a boot."""
+    outcome = {"status": failure.status, "error": scrub(failure.message, secrets_of(work.server))}
+    if isinstance(failure, RunnerBug):
+        outcome["log"] = RUNNER_LOG
+        ledger.directory.append_log(RUNNER_LOG, failure.traceback)
+    for row in ledger.fail(ledger.left(work), outcome):
+        watcher.saved(row)
+
+
+class Recorder(AbstractContextManager["Recorder"]):
+    """Follows one boot. On leaving its `with` block, it saves the boot's own row."""
+
     def __init__(
         self,
         work: Work,
@@ -60,84 +77,78 @@ class Recorder:
     ) -> None:
         self._work, self._ledger, self._watcher = work, ledger, watcher
         self._was_shared, self._on_ready = was_shared, on_ready
-        server = work.server
-        self._secrets = secrets_in(
-            (*server.argv, "--api-key", server.api_key or ""), {**os.environ, **server.env}
-        )
-        boot_id = f"{server.id}-{secrets.token_hex(4)}"
-        self._origin = origin | {"boot_id": boot_id}
-        arms = (work.points or work.checks)[0].arms
-        self.boot = (
-            server.columns() | self._origin | {"arm": arms[0], "arms": list(arms), "started_at": now()}
-        )
-        self.failure: Failed | None = None
-        self.saved = 0
-        self._last_status = None
+        server, arms = work.server, (work.points or work.checks)[0].arms
+        self._secrets = secrets_of(server)
+        self._origin = origin | {"boot_id": f"{server.id}-{secrets.token_hex(4)}"}
         if not server.url:
-            self._origin["log"] = self.boot["log"] = f"logs/{log_name(work, boot_id)}.log"
+            self._origin["log"] = f"logs/{log_name(work, self._origin['boot_id'])}.log"
             ledger.directory.append_log(self._origin["log"], "")
+        self.boot = server.columns() | self._origin
+        self.boot |= {"arm": arms[0], "arms": list(arms), "started_at": datetime.now(UTC)}
+        self.failure: Failure | None = None
+        self.saved = 0
         watcher.booting(self.boot)
 
-    def take(self, event: Event, rank: int = 0) -> None:
-        match event:
-            case Logged(text) if text:
-                log = self._origin["log"].replace(".log", f".rank{rank}.log" if rank else ".log")
-                self._ledger.directory.append_log(log, scrub(text, self._secrets))
-            case Described(columns) if rank == 0:
-                self.boot |= columns
-                self._origin |= {name: value for name, value in columns.items() if name != "ready_at"}
-                if "ready_at" in columns:
-                    self._was_shared()  # a neighbour that left during the boot disturbed no point
-                    self._on_ready()
-                    self._watcher.refresh()
-            case Measured(row, requests):
-                self._save("points", row | {"node_shared": self._was_shared()}, requests)
-            case Graded(row, answers):
-                self._save("evals", row, answers)
-            case Failed("rank_died") if self._first_rank_is_done():
-                pass  # the others only followed it
-            case Failed():
-                self.failure = self.failure or event
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not self._work.server.url:
+            status = Status.INTERRUPTED if error else Status.OK
+            self.boot |= {"finished_at": datetime.now(UTC), "status": status} | self._outcome()
+            self._ledger.record_boot(self.boot)
+            self._watcher.ended(self.boot)
 
-    def close(self, interrupted: bool = False) -> None:
-        if self._work.server.url:
-            return
-        self.boot |= {
-            "finished_at": now(),
-            "status": "interrupted" if interrupted else "ok",
-        } | self._outcome()
-        self._ledger.record_boot(self.boot)
-        self._watcher.ended(self.boot)
+    def left(self) -> Work | None:
+        return self._ledger.left(self._work)
+
+    def log(self, text: str, rank: int) -> None:
+        if text:
+            log = self._origin["log"].removesuffix(".log") + (f".rank{rank}.log" if rank else ".log")
+            self._ledger.directory.append_log(log, scrub(text, self._secrets))
+
+    def describe(self, columns: dict[str, Any]) -> None:
+        self.boot |= columns
+        self._origin |= {name: value for name, value in columns.items() if name != "ready_at"}
+        if "ready_at" in columns:
+            self._was_shared()  # a neighbour that left during the boot disturbed no point
+            self._on_ready()
+            self._watcher.refresh()
+
+    def save(self, result: Result) -> None:
+        row, details, is_point = result.row | self._origin, result.details, "point_id" in result.row
+        if is_point:
+            row["node_shared"] = self._was_shared()
+        if row.get("error"):  # a server may quote the key that it refused
+            row["error"] = scrub(row["error"], self._secrets)
+        if details is not None and row.get("failed"):
+            errors = [error and scrub(error, self._secrets) for error in details["error"].to_pylist()]
+            index = details.schema.get_field_index("error")
+            details = details.set_column(index, details.field("error"), [errors])
+        self._watcher.saved(self._ledger.record("points" if is_point else "evals", row, details))
+        self.saved += 1
+        self._ledger.publish()
+
+    def fail(self, failure: Failure) -> None:
+        """Notes why the boot ended. The scheduler then decides whether any row is charged with it."""
+        self.failure = failure
+        if isinstance(failure, RunnerBug):
+            self.log(f"\n{failure.traceback}\n", rank=0)
 
     def fail_the_rest(self) -> list[Row]:
-        return self._fail(self._work)
+        return self._charge(self.left())
 
     def fail_the_next(self) -> None:
-        if left := self._ledger.left(self._work):
-            self._fail(Work(left.server, left.points[:1], () if left.points else left.checks[:1]))
+        if left := self.left():
+            self._charge(Work(left.server, left.points[:1], () if left.points else left.checks[:1]))
 
-    def _fail(self, work: Work) -> list[Row]:
+    def _charge(self, work: Work | None) -> list[Row]:
         rows = self._ledger.fail(work, self._origin | self._outcome())
         for row in rows:
             self._watcher.saved(row)
         return rows
 
-    def _first_rank_is_done(self) -> bool:
-        return self._last_status in ("server_died", "stalled") or not self._ledger.left(self._work)
-
     def _outcome(self) -> Row:
         failure = self.failure
-        return {"status": failure.status, "error": scrub(failure.error, self._secrets)} if failure else {}
+        return {"status": failure.status, "error": scrub(failure.message, self._secrets)} if failure else {}
 
-    def _save(self, table: str, row: Row, details: Any) -> None:
-        if row.get("error"):  # a server may quote the key that it refused
-            row = row | {"error": scrub(row["error"], self._secrets)}
-        if details is not None and row.get("failed"):
-            errors = [error and scrub(error, self._secrets) for error in details["error"].to_pylist()]
-            details = details.set_column(
-                details.schema.get_field_index("error"), details.field("error"), [errors]
-            )
-        self._watcher.saved(self._ledger.record(table, row | self._origin, details))
-        self.saved += 1
-        self._last_status = row["status"]
-        self._ledger.publish()
+
+def secrets_of(server: Server) -> set[str]:
+    return secrets_in((*server.argv, "--api-key", server.api_key or ""), {**os.environ, **server.env})

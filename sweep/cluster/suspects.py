@@ -36,7 +36,9 @@ class Suspects:
         doubtful = set(filter(self._is_in_doubt, self._failed))
         peers = set(nodes) - doubtful
         return {
-            node for node in doubtful if any(node.cards <= p.cards and node.gpus <= p.gpus for p in peers)
+            node
+            for node in doubtful
+            if any(node.gpu_types <= p.gpu_types and node.gpus <= p.gpus for p in peers)
         }
 
     def _is_in_doubt(self, node: Node) -> bool:

@@ -31,11 +31,6 @@ Bounds = tuple[int, int]
 _SLOWEST_TOKEN_S = 0.5
 
 
-def client_program(loadgen: str) -> tuple[str, ...]:
-    """Enough of the client's command to find the engine that it belongs to."""
-    return get_engine(loadgen).client_command(Dialect())
-
-
 class EngineClient:
     def __init__(
         self,

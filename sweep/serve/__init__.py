@@ -1,1 +1,1 @@
-"""A server's life on one node. Nothing here needs Ray."""
+"""Serving: starts a deployment, says when it is ready, reports its health and stops it."""

@@ -1,199 +1,178 @@
-"""One server's life on one node: claim, start, wait, verify, measure, stop."""
+"""One boot of a server, on one node or several, as the driver follows it."""
 
-import os
-import tempfile
+import asyncio
 import time
-import uuid
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import Any
 
-import psutil
-
-from sweep.engines import get_engine
+from sweep.actors import Actor, Remote
 from sweep.engines.base import Rendezvous
 from sweep.errors import Failure
-from sweep.gpus import ask, handle_of
-from sweep.load.target import Target
-from sweep.load.tokenizer import Tokenizer
-from sweep.redact import scrub, secrets_in
-from sweep.serve.bench import Assignment, Bench, Subject
-from sweep.serve.claim import Claim
-from sweep.serve.client_runner import client_runner
-from sweep.serve.control import Control
-from sweep.serve.events import Described, Event, Failed, Logged, now
+from sweep.plan.values import Server, Timeouts
+from sweep.serve.deployment import Deployment, Front, Observer, T
 from sweep.serve.node import Slot
-from sweep.serve.process import Process
-from sweep.serve.runtimes.base import Launch
 from sweep.serve.staging import Staged
+from sweep.serve.worker import Worker
+from sweep.status import Status
 
-_LOOPBACK = "127.0.0.1"
+_ACTOR_START_S = 60
+_POLL_S = 0.5
+_LAST_WORDS_S = 2  # for a dying server to log why
 
 
-class Boot:
-    """Making one claims the slot, or raises Failure. `run` then does the rest, and needs no Ray."""
+@dataclass(frozen=True)
+class Rank:
+    """The part of a server that runs on one node."""
+
+    actor: Actor
+    slot: Slot
+    staged: Staged
+    released: Callable[[], Awaitable[None]]  # returns once no process of a stopped worker is left
+
+
+class Boot(Deployment):
+    """All ranks start or none does, and the loss of one stops all. The first rank takes the requests.
+
+    `rule_out_a_shutdown` raises Failure if a node has gone down. When a job or a node is ended, its server
+    may be the first to go, and the recipe is not to blame for that.
+    """
+
+    can_restart = True
 
     def __init__(
-        self, assignment: Assignment, slot: Slot, staged: Staged, environ: Mapping[str, str] = os.environ
+        self,
+        server: Server,
+        ranks: Sequence[Rank],
+        timeouts: Timeouts,
+        rule_out_a_shutdown: Callable[[], Awaitable[None]],
     ) -> None:
-        self._assignment, self._slot, self._staged = assignment, slot, staged
-        self._environ = {**environ, **staged.env}
-        self._server, self._timeouts = assignment.work.server, assignment.timeouts
-        self._engine = get_engine(str(self._server.engine))
-        self._claim = Claim(slot, self._timeouts.drain_s)
-        self.port = self._claim.port
-
-    def run(self, meeting: Rendezvous | None = None) -> Iterator[Event]:
-        """Rank 0 measures. Other ranks only keep their part of the server alive."""
-        scratch = tempfile.mkdtemp(prefix="sweep-")
-        launch = self._launch(scratch, meeting)
-        command = self._staged.installed.command(launch, self._environ)
-        stop_s, cpus = self._timeouts.stop_s, self._slot.server_cpus
-        with self._claim, Process(command, stop_s, cpus, self._claim.locks, scratch) as process:
-            yield Described(self._origin() | {"server_command": list(command.shown)})
-            failure = None
-            try:
-                events = self._follow(process) if meeting and meeting.rank else self._lead(process, launch)
-                for event in events:
-                    if text := process.new_log():
-                        yield Logged(text)
-                    if event:
-                        yield event
-            except Failure as error:
-                failure = Failed(error.status, scrub(error.message, secrets_in(command.argv, command.env)))
-            process.stop()
-            yield Logged(process.new_log())
-            if failure:
-                yield failure
-
-    def _launch(self, scratch: str, meeting: Rendezvous | None) -> Launch:
-        server, engine, slot = self._server, self._engine, self._slot
-        flags = {"host": _LOOPBACK, "port": self.port}
-        private = {"DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
-        private |= self._staged.env
-        if meeting and server.layout:
-            flags |= engine.rank_flags(server.layout, meeting)
-            private |= engine.private_env(slot.address, None) | _interface_env(slot.address)
-        else:
-            private |= engine.private_env(_LOOPBACK, scratch) | _interface_env(_LOOPBACK)
-        words = [word for name, value in flags.items() for word in engine.words(name, value)]
-        return Launch(
-            name=f"sweep-{server.id[:8]}-{uuid.uuid4().hex[:8]}",
-            runtime=replace(server.runtime, mounts=(*self._staged.mounts, *server.runtime.mounts)),
-            argv=(*server.argv, *words),
-            env=server.env,
-            private_env=private,
-            gpu_ids=slot.gpu_ids,
-            cpus=slot.server_cpus,
-            folders=self._staged.folders,
-            scratch=scratch,
-        )
-
-    def _origin(self) -> dict[str, object]:
-        slot, installed = self._slot, self._staged.installed
-        handle = handle_of(slot.gpu_ids[0]) if slot.gpu_ids and not slot.virtual else None
-        return {
-            "runtime": installed.kind,
-            "revisions": dict(self._staged.revisions),
-            "gpu_name": handle and ask("nvmlDeviceGetName", handle),
-            "driver_version": handle and ask("nvmlSystemGetDriverVersion"),
+        self._server, self._ranks, self._timeouts = server, ranks, timeouts
+        self._rule_out_a_shutdown = rule_out_a_shutdown
+        self.actor = ranks[0].actor
+        self.columns = {
+            "node": ",".join(rank.slot.node for rank in ranks),
+            "gpu_ids": list(ranks[0].slot.gpu_ids),
+            "engine_build": ranks[0].staged.installed.build,
         }
+        self._stopping = asyncio.Event()
+        self._workers: list[Remote[Worker]] = []
+        self._exits: list[asyncio.Task[int | None]] = []  # each ends with its worker's exit status
 
-    def _follow(self, process: Process) -> Iterator[None]:
-        while (status := process.exit_status(wait_s=0.5)) is None:
-            yield None
-        raise Failure(
-            "rank_died", f"Its rank on {self._slot.node} exited with status {status}: {process.cause()}"
+    async def start(self, observer: Observer) -> Front:
+        server, first, self._observer = self._server, self._ranks[0], observer
+        await self._claim()
+        target, nodes = await self._workers[0].call(Worker.target), len(self._ranks)
+        meeting = Rendezvous(0, nodes, first.slot.address, target.address[1] + 1)
+        (launch, columns), *_ = await asyncio.gather(
+            *(
+                worker.call(Worker.start, replace(meeting, rank=rank) if nodes > 1 else None)
+                for rank, worker in enumerate(self._workers)
+            )
         )
+        self._observer.describe(columns)
+        self._exits = [asyncio.create_task(self._follow(rank)) for rank in range(nodes)]
+        client_launch = replace(launch, cpus=first.slot.load_cpus)
+        return Front(target, server.engine, first.staged, client_launch, first.slot.real_gpu_ids)
 
-    def _lead(self, process: Process, launch: Launch) -> Iterator[Event | None]:
-        server, staged = self._server, self._staged
-        target = Target(f"http://{_LOOPBACK}:{self.port}", str(server.served_name), server.api_key)
-        runner = client_runner(staged.installed, replace(launch, cpus=self._slot.load_cpus), self._environ)
-        with ExitStack() as stack:
-            _pin(self._slot.load_cpus, stack)
-            control = stack.enter_context(closing(Control(target, self._engine)))
-            bench = stack.enter_context(Bench(self._assignment, target.model, runner))
-            tokenizer = Tokenizer.from_folder(staged.tokenizer) if staged.tokenizer else Tokenizer.toy()
-            background = ThreadPoolExecutor(1)
-            stack.callback(background.shutdown, wait=False)
-            prompts = background.submit(bench.prepare, tokenizer)
-            yield from self._wait_until_ready(process, control)
-            self._require_our_own(process, launch.name)
-            context = self._verify(process, control)
-            yield Described({"ready_at": now(), "engine_version": self._engine.version(control.fetch)})
-            prompts.result()
-            # One node's share of a server's energy would be a wrong figure.
-            metered = () if self._slot.virtual or server.nodes > 1 else self._slot.gpu_ids
-            subject = Subject(target, control, context, metered, lambda: _death(process, control), True)
-            try:
-                yield from bench.run(subject)
-            except Failure as failure:
-                if cause := _death(process, control):
-                    raise Failure("server_died", f"The server died at its first request: {cause}") from None
-                status = "probe_failed" if failure.status == "unreachable" else failure.status
-                raise Failure(status, failure.message) from None
-
-    def _wait_until_ready(self, process: Process, control: Control) -> Generator[None, None, None]:
-        began = time.monotonic()
-        while not control.healthy():
+    async def ready(self) -> int | None:
+        first, began = self._workers[0], time.monotonic()
+        while not await first.call(Worker.is_healthy):
             waited = time.monotonic() - began
-            if (status := process.exit_status(wait_s=min(0.02 + waited / 20, 0.5))) is not None:
-                cause = process.cause()
-                kind = "port_taken" if "address already in use" in cause.lower() else "boot_failed"
-                raise Failure(kind, f"The server exited with status {status} while booting: {cause}")
+            await asyncio.wait(self._exits[:1], timeout=min(0.02 + waited / 20, _POLL_S))
+            if self._exits[0].done():
+                status, cause = self._exits[0].result(), await self._cause(0)
+                taken = "address already in use" in cause.lower()
+                raise Failure(
+                    Status.PORT_TAKEN if taken else Status.BOOT_FAILED,
+                    f"The server exited with status {status} while booting: {cause}",
+                )
             if waited > self._timeouts.boot_s:
                 raise Failure(
-                    "boot_timeout",
+                    Status.BOOT_TIMEOUT,
                     f"The server was not ready after {self._timeouts.boot_s:g} s (timeouts.boot_s). "
-                    f"Its log says: {process.cause()}",
+                    f"Its log says: {await self._cause(0)}",
                 )
-            yield None
+        context, version = await first.call(Worker.verify)
+        self._observer.describe({"ready_at": datetime.now(UTC), "engine_version": version})
+        return context
 
-    def _require_our_own(self, process: Process, name: str) -> None:
-        """Someone else may have taken the port while we booted, and may serve the same model."""
-        ours = process.descendants()
-        if pid := self._staged.installed.outside_pid(name, self._environ):
-            with suppress(psutil.Error):
-                ours |= {psutil.Process(pid), *psutil.Process(pid).children(recursive=True)}
-        hidden = False
-        for member in ours:
-            try:
-                if any(c.laddr and c.laddr.port == self.port for c in member.net_connections("tcp")):
-                    return
-            except psutil.AccessDenied:  # a container's root, whose sockets we cannot list
-                hidden = True
-            except psutil.Error:
-                continue
-        if not hidden:
-            raise Failure("port_taken", f"Another program answers on port {self.port}. It was left running.")
+    async def while_up(self, step: Coroutine[Any, Any, T]) -> T:
+        """The first rank's death does not cut a step short, as its requests then fail by themselves."""
+        task = asyncio.create_task(step)
+        try:
+            await asyncio.wait([task, *self._exits[1:]], return_when=asyncio.FIRST_COMPLETED)
+            for rank in range(1, len(self._workers)):
+                status = await self._poll(rank)  # also after the step, which may have outlasted the rank
+                if status is not None and await self._poll(0) is None:
+                    node, cause = self._ranks[rank].slot.node, await self._cause(rank)
+                    raise Failure(
+                        Status.RANK_DIED, f"Its rank on {node} exited with status {status}: {cause}"
+                    )
+            return await task
+        finally:
+            task.cancel()
 
-    def _verify(self, process: Process, control: Control) -> int | None:
-        """Refuses a server that is not what the plan says, and returns its context length."""
-        layout = self._server.layout
-        if layout and (difference := self._engine.layout_difference(layout, control.fetch, process.log())):
-            raise Failure("layout_mismatch", f"The server's layout is not the plan's: {difference}.")
-        models = (control.fetch("/v1/models") or {}).get("data") or [{}]
-        return models[0].get("max_model_len") or self._server.context
+    async def diagnose(self) -> Failure | None:
+        if not self._exits[0].done() and await self._workers[0].call(Worker.is_healthy):
+            return None
+        await asyncio.wait(self._exits[:1], timeout=_LAST_WORDS_S)
+        return Failure(Status.SERVER_DIED, f"The server died: {await self._cause(0)}")
 
+    async def exited(self) -> None:
+        """Waits until the first rank has exited."""
+        await asyncio.wait(self._exits[:1])
 
-def _death(process: Process, control: Control) -> str | None:
-    if process.exit_status() is None and control.healthy():
+    async def stop(self, *, at_once: bool = False) -> None:
+        self._stopping.set()
+        try:
+            await asyncio.gather(*map(self._stop, [] if at_once else range(len(self._exits))))
+        finally:
+            for task in self._exits:
+                task.cancel()
+            for rank in self._ranks:
+                rank.actor.kill()
+            released = (rank.released() for rank in self._ranks if self._workers)
+            await asyncio.gather(*self._exits, *released, return_exceptions=True)
+
+    async def _claim(self) -> None:
+        wait_s = self._timeouts.drain_s + _ACTOR_START_S
+        try:  # an actor answers once it has been given its GPUs
+            await asyncio.wait_for(asyncio.gather(*(rank.actor.answer() for rank in self._ranks)), wait_s)
+        except TimeoutError:
+            message = f"Ray had no free GPUs on {self._ranks[0].slot.node} for {wait_s:g} s."
+            raise Failure(Status.GPU_BUSY, message) from None
+        self._workers = await asyncio.gather(
+            *(
+                rank.actor.create(
+                    Worker, self._server, rank.slot, rank.staged, self._timeouts, rank.actor.environ
+                )
+                for rank in self._ranks
+            )
+        )
+
+    async def _follow(self, rank: int) -> int | None:
+        """Passes a worker's log on until it exits or is to stop. Returns its exit status."""
+        while not self._stopping.is_set():
+            if (status := await self._poll(rank)) is not None:
+                return status
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), _POLL_S)
         return None
-    process.exit_status(wait_s=2)  # gives it time to log why
-    return process.cause()
 
+    async def _poll(self, rank: int) -> int | None:
+        state = await self._workers[rank].call(Worker.poll)
+        self._observer.log(state.new_log, rank)
+        return state.exit_status
 
-def _pin(cpus: Sequence[int], stack: ExitStack) -> None:
-    if cpus:
-        stack.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
-        os.sched_setaffinity(0, cpus)
+    async def _cause(self, rank: int) -> str:
+        cause = await self._workers[rank].call(Worker.cause)
+        await self._rule_out_a_shutdown()
+        return cause
 
-
-def _interface_env(address: str) -> dict[str, str]:
-    """Gloo and NCCL otherwise pick an interface by the host's name."""
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(candidate.address == address for candidate in addresses):
-            return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": name}
-    return {}
+    async def _stop(self, rank: int) -> None:
+        with suppress(Failure):  # its actor is lost
+            await self._exits[rank]
+            self._observer.log(await self._workers[rank].call(Worker.stop), rank)

@@ -1,76 +1,75 @@
-"""Measures a server that someone else runs."""
+"""An endpoint is a server that someone else runs: a deployment with no workers."""
 
 import os
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Generator
 from dataclasses import replace
-from typing import Any
 
+from sweep.actors import InProcess
+from sweep.engines import get_engine
+from sweep.engines.base import Dialect
 from sweep.errors import Failure
-from sweep.load.engine_clients import client_program
 from sweep.load.target import Target
-from sweep.load.tokenizer import Tokenizer
 from sweep.plan.values import Server
-from sweep.serve.bench import Assignment, Bench, Subject
-from sweep.serve.client_runner import client_runner
 from sweep.serve.control import Control
-from sweep.serve.events import Event, Failed
+from sweep.serve.deployment import Deployment, Front, Observer
+from sweep.serve.engine_parser import learn_dialect
 from sweep.serve.runtimes import stage_runtime
-from sweep.serve.runtimes.base import Installed, Launch
+from sweep.serve.runtimes.base import Launch
 from sweep.serve.runtimes.python import Environment
-from sweep.serve.staging import stage_tokenizer
+from sweep.serve.staging import Staged, stage_tokenizer
+from sweep.status import Status
 
 
-class Endpoint:
+class Endpoint(Deployment):
     """Making one asks the server what it serves, or raises Failure."""
 
     def __init__(self, server: Server) -> None:
-        self._server = server
+        self._server, self.actor = server, InProcess()
         target = Target(str(server.url), server.served_name or "", server.api_key)
         self._control = Control(target, engine=None)
         models = self._control.models()
         served = next((model for model in models if model["id"] == target.model), models[0] if models else {})
         if not (target.model or served):
-            raise Failure("probe_failed", f"{target.url}/v1/models names no model. Add model=NAME.")
+            raise Failure(Status.PROBE_FAILED, f"{target.url}/v1/models names no model. Add model=NAME.")
         self._target = replace(target, model=target.model or served["id"])
         self.tokenizer_name = server.tokenizer or str(served.get("root") or self._target.model)
         self._context = served.get("max_model_len") if isinstance(served.get("max_model_len"), int) else None
         self._control.recognise(served.get("owned_by"))
         engine = self._control.engine
         name, version = (engine.name, engine.version(self._control.fetch)) if engine else (None, None)
-        self.columns: dict[str, Any] = {
+        self.columns = {
             "model": self._target.model,
             "engine": name,
             "engine_version": version,
             "engine_build": " ".join(filter(None, [name, version, self._target.model])),
         }
-        self._tokenizer: Tokenizer | None = None
-        self._client_runtime: Installed = Environment("", "")
+        self._staged = Staged(Environment("", ""))
 
     def stage(self, loadgen: str) -> Generator[str, None, None]:
+        """Fetches the tokenizer and, if an engine's own load generator is to be used, that engine."""
         folder = yield from stage_tokenizer(self.tokenizer_name, os.environ)
-        self._tokenizer = Tokenizer.from_folder(folder)
+        self._staged = replace(self._staged, tokenizer=folder)
         if loadgen != "builtin":
-            client = replace(self._server, engine=loadgen, program=client_program(loadgen))
-            self._client_runtime = yield from stage_runtime(client, os.environ)
+            client = replace(
+                self._server, engine=loadgen, program=get_engine(loadgen).client_command(Dialect())
+            )
+            installed = yield from stage_runtime(client, os.environ)
+            self._staged = Staged(installed, folder, dialect=learn_dialect(client, installed, os.environ))
 
-    def run(self, assignment: Assignment) -> Iterator[Event]:
+    async def start(self, observer: Observer) -> Front:
         launch = Launch("sweep-client", self._server.runtime, (), private_env={"DO_NOT_TRACK": "1"})
-        runner = client_runner(self._client_runtime, launch, os.environ)
-        with closing(self._control), Bench(assignment, self._target.model, runner) as bench:
-            if self._tokenizer:
-                bench.prepare(self._tokenizer)
-            try:
-                for event in bench.run(Subject(self._target, self._control, self._context)):
-                    if event.row.get("failed") or event.row["status"] not in ("ok", "check_failed"):
-                        self._require_an_answer()
-                    yield event
-            except Failure as failure:
-                yield Failed(failure.status, failure.message)
+        return Front(self._target, self.columns["engine"], self._staged, launch)
 
-    def _require_an_answer(self) -> None:
-        """A lost server says nothing about the load that it was under, so that row is tried again too."""
+    async def ready(self) -> int | None:
+        return self._context
+
+    async def diagnose(self) -> None:
+        """A lost endpoint says nothing about the load that it was under, so no row is charged with it."""
         try:
             self._control.models()
         except Failure as failure:
-            raise Failure("unreachable", f"The server was lost during the run. {failure.message}") from None
+            raise Failure(Status.UNREACHABLE, f"The server was lost during the run. {failure}") from None
+
+    async def stop(self, *, at_once: bool = False) -> None:
+        self.actor.kill()
+        self._control.close()

@@ -1,38 +1,54 @@
-"""What a machine has, and the part of it that one server gets."""
+"""What a node has, and the part of it that one server gets."""
 
 import os
 import resource
 import socket
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sweep.gpus import Gpu, visible_gpus
 
 
 @dataclass(frozen=True)
-class Machine:
-    hostname: str
-    gpus: tuple[Gpu, ...]
-    cpus: tuple[int, ...]  # the threads of one core are side by side
-    most_files: int
+class NodeFacts:
+    """Ray's list of nodes gives the first five, and `inspect_node` adds the rest."""
+
+    id: str
+    name: str
+    address: str = "127.0.0.1"
+    declared_gpus: int = 0
+    declared_type: str = ""
+    gpus: tuple[Gpu, ...] = ()
+    cpus: tuple[int, ...] = ()  # the threads of one core are side by side
+    max_files: int = 0
 
 
 @dataclass(frozen=True)
 class Slot:
+    """The GPUs and CPUs of one node that a server has to itself."""
+
     node: str
     node_id: str = ""
     address: str = "127.0.0.1"
     gpu_ids: tuple[str, ...] = ()
     server_cpus: tuple[int, ...] = ()  # empty where there are too few to share out
     load_cpus: tuple[int, ...] = ()
-    virtual: bool = False
+    virtual: bool = False  # its GPUs exist only in a rehearsal
+
+    @property
+    def real_gpu_ids(self) -> tuple[str, ...]:
+        return () if self.virtual else self.gpu_ids
 
 
-def inspect_machine(environ: Mapping[str, str] = os.environ) -> Machine:
-    cpus = sorted(os.sched_getaffinity(0), key=lambda cpu: (_first_sibling(cpu), cpu))
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return Machine(socket.gethostname(), tuple(visible_gpus(environ)), tuple(cpus), most_files)
+def inspect_node(listed: NodeFacts, environ: Mapping[str, str]) -> NodeFacts:
+    return replace(
+        listed,
+        name=socket.gethostname(),
+        gpus=tuple(visible_gpus(environ)),
+        cpus=tuple(sorted(os.sched_getaffinity(0), key=lambda cpu: (_first_sibling(cpu), cpu))),
+        max_files=resource.getrlimit(resource.RLIMIT_NOFILE)[1],
+    )
 
 
 def has_amd_gpus() -> bool:

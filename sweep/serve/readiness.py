@@ -43,7 +43,14 @@ def check_node(servers: Iterable[Server], environ: Mapping[str, str], pins: Pins
     return findings
 
 
-def check_commands(servers: Iterable[Server], environ: Mapping[str, str], pins: Pins) -> Iterator[Finding]:
+def check_node_and_commands(
+    servers: Sequence[Server], environ: Mapping[str, str], pins: Pins
+) -> list[Finding]:
+    """All that `check` looks at on one node."""
+    return [*chain(*check_node(servers, environ, pins).values()), *_check_commands(servers, environ, pins)]
+
+
+def _check_commands(servers: Iterable[Server], environ: Mapping[str, str], pins: Pins) -> Iterator[Finding]:
     """Puts every command through its engine's own parser, where the engine is here already."""
     groups = defaultdict(list)
     for server in servers:

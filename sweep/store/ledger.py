@@ -1,22 +1,23 @@
-"""Which of a plan's points and checks are done, going by their content."""
+"""Knows which points and evals are done, going by their content, and saves new rows."""
 
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 import pyarrow as pa
 
 import sweep
-from sweep.errors import INFRASTRUCTURE, UsageError
-from sweep.metrics import within_limits
+from sweep.errors import UsageError
 from sweep.plan.plan import Plan
-from sweep.plan.search import next_probe
 from sweep.plan.values import Check, Point, Work
+from sweep.status import Fault, Status
 from sweep.store.current import current_rows, newest_in_each_place, with_checks_passed
 from sweep.store.directory import ResultsDirectory
 from sweep.store.files import Row
 from sweep.store.results import RunInfo
+from sweep.strategy import strategy_for
+from sweep.strategy.grid import GridStrategy
 
 _KEYS = {"points": "point_id", "evals": "check_id"}
 # Where a row stands in the grid. These can change while what was measured stays the same.
@@ -37,8 +38,8 @@ _PUBLISHING_SHARE = 0.05  # of the driver's time, however large the tables grow
 
 
 class Ledger:
-    def __init__(self, plan: Plan, directory: ResultsDirectory) -> None:
-        self.plan, self.directory = plan, directory
+    def __init__(self, plan: Plan, directory: ResultsDirectory, strategy: GridStrategy | None = None) -> None:
+        self.plan, self.directory, self.strategy = plan, directory, strategy or strategy_for(plan)
         if plan.config.simulated and any(not row["simulated"] for row in directory.rows["points"].values()):
             raise UsageError(f"{directory.path} holds real results. Rehearse in another results_dir.")
         self.done: dict[str, Row] = {}  # by point_id or check_id
@@ -52,32 +53,30 @@ class Ledger:
         self._changed = False
         self.begun = False  # until then, the directory is left as it was found
 
+    def works(self) -> Sequence[Work]:
+        """The servers that the strategy wants now. An endpoint is one server, whatever the repeats."""
+        works = self.strategy.works(self.done)
+        if not self.plan.config.url:
+            return works
+        points, checks = (point for w in works for point in w.points), (c for w in works for c in w.checks)
+        return [Work(works[0].server, tuple(points), tuple(checks))]
+
     def resume(self, work: Work, builds: Collection[str]) -> None:
-        """Takes up the rows that these engine builds would only repeat; with none known, any build's."""
+        """Takes up the saved rows that these engine builds would only repeat. With no builds, any will do."""
         if not self.begun:
             self.directory.save_config(self.plan.config_yaml)
         for check in work.checks:
             self._take_up("evals", check, builds)
-        for point in work.points:
-            while (missing := self._next_of(point)) and self._take_up("points", missing, builds):
-                pass
+        # Each row that is taken up may make the strategy ask for another.
+        while (left := self.left(work)) and sum(self._take_up("points", p, builds) for p in left.points):
+            pass
         self._changed = self.begun = True
 
     def left(self, work: Work) -> Work | None:
-        points = tuple(point for point in work.points if self._next_of(point))
+        """What the strategy still wants of one of its servers."""
+        points = tuple(point for point in self.strategy.points(work, self.done) if point.id not in self.done)
         checks = tuple(check for check in work.checks if check.id not in self.done)
         return Work(work.server, points, checks) if points or checks else None
-
-    def probed(self, point: Point) -> dict[int, bool]:
-        """A search's outcomes so far."""
-        passed: dict[int, bool] = {}
-        while point.search and (level := next_probe(point.search, passed)):
-            if (row := self.done.get(point.probe(level).id)) is None:
-                break
-            passed[level] = within_limits(row, point.search.limits)
-            if not row.get("started_at"):  # its server never came up
-                break
-        return passed
 
     def record(self, table: str, row: Row, details: pa.Table | None = None) -> Row:
         key = _KEYS[table]
@@ -85,7 +84,7 @@ class Ledger:
         if details is not None:
             for name in (key, "simulated"):
                 index = details.schema.get_field_index(name)
-                details = details.set_column(index, name, pa.repeat(row[name], len(details)))
+                details = details.set_column(index, details.field(name), pa.repeat(row[name], len(details)))
         self.directory.save(table, [row], details)
         self.done[row[key]], self._changed = row, True
         return row
@@ -94,50 +93,58 @@ class Ledger:
         self.directory.save("boots", [row | {"row_id": row["boot_id"], **self._stamp()}])
         self._changed = True
 
-    def fail(self, work: Work, outcome: Row) -> list[Row]:
-        """Gives a failed row to everything that is left of `work`."""
-        points = [self.record("points", p.columns() | outcome) for p in map(self._next_of, work.points) if p]
-        checks = [check for check in work.checks if check.id not in self.done]
-        return points + [self.record("evals", check.columns() | outcome) for check in checks]
+    def fail(self, left: Work | None, outcome: Row) -> list[Row]:
+        """Gives each of these points and evals a failed row."""
+        if left is None:
+            return []
+        points = [self.record("points", point.columns() | outcome) for point in left.points]
+        return points + [self.record("evals", check.columns() | outcome) for check in left.checks]
 
     def forget(self, rows: Iterable[Row]) -> None:
         """Puts these failures down to their node, so that neither this run nor a later one keeps them."""
         for row in rows:
             table = "points" if "point_id" in row else "evals"
-            self.directory.save(table, [row | {"status": "node_lost"}])
+            self.directory.save(table, [row | {"status": Status.NODE_LOST}])
             self.done.pop(row[_KEYS[table]], None)
 
     def failures(self) -> list[Row]:
-        """A probe that overloads a server is a finding, so long as a lighter one worked."""
+        """The rows that failed. A search step that overloads a server is none, if a lighter one worked."""
         rows = self.done.values()
-        working = {row["server_id"] for row in rows if row["status"] == "ok"}
+        working = {row["server_id"] for row in rows if row["status"] == Status.OK}
         findings = {row["row_id"] for row in rows if row.get("search") and row.get("started_at")}
         return [
             row
             for row in rows
-            if row["status"] != "ok" and not (row["row_id"] in findings and row["server_id"] in working)
+            if row["status"] != Status.OK and not (row["row_id"] in findings and row["server_id"] in working)
         ]
 
     def publish(self, *, now: bool = False) -> None:
         pause = self.directory.publish_seconds / _PUBLISHING_SHARE
         if not (now or (self._changed and time.monotonic() - self._published_at > pause)):
             return
-        plan, stored, simulated = self.plan, self.directory.rows, self.plan.config.simulated
-        planned = [probe for point in plan.points for probe in self._probes(point)]
+        stored, simulated = self.directory.rows, self.plan.config.simulated
+        works = self.works()
+        planned = [point for work in works for point in self.strategy.points(work, self.done)]
         points = current_rows(planned, self.done, stored["points"].values(), simulated)
         recipes = {row["recipe_id"] for row in points}
-        evals = current_rows(plan.checks, self.done, stored["evals"].values(), simulated)
+        evals = current_rows(
+            [check for work in works for check in work.checks], self.done, stored["evals"].values(), simulated
+        )
         evals = [row for row in evals if row["check_id"] in self.done or row["vouches_for"] in recipes]
         self.directory.publish(self._run_info(points), with_checks_passed(points, evals), evals)
         self._published_at, self._changed = time.monotonic(), False
 
     def _take_up(self, table: str, item: Point | Check, builds: Collection[str]) -> bool:
         for row in reversed(self._stored[item.id]):
-            if row["status"] in INFRASTRUCTURE or (builds and row.get("engine_build") not in builds):
+            if Status(row["status"]).fault is Fault.INFRASTRUCTURE:
                 continue
-            if item.server.url and row["status"] == "probe_failed":  # a wrong key, say; no boot is at stake
+            if builds and row.get("engine_build") not in builds:
                 continue
-            if self.plan.config.retry_failed and row["status"] != "ok":
+            if (
+                item.server.url and row["status"] == Status.PROBE_FAILED
+            ):  # a wrong key, say; no boot is at stake
+                continue
+            if self.plan.config.retry_failed and row["status"] != Status.OK:
                 return False
             if not self.directory.is_whole(table, row):
                 return False
@@ -148,31 +155,17 @@ class Ledger:
             return True
         return False
 
-    def _probes(self, point: Point) -> list[Point]:
-        """The point itself, or those of a search: the ones made and the next."""
-        if point.search is None:
-            return [point]
-        return [*map(point.probe, sorted(self.probed(point))), *filter(None, [self._next_of(point)])]
-
-    def _next_of(self, point: Point) -> Point | None:
-        if point.search is None:
-            return None if point.id in self.done else point
-        passed = self.probed(point)
-        given_up = any(not self.done[point.probe(level).id].get("started_at") for level in passed)
-        level = None if given_up else next_probe(point.search, passed)
-        return point.probe(level) if level else None
-
     def _stamp(self) -> Row:
         return {"experiment": self.plan.experiment, "sweep_version": sweep.__version__}
 
     def _run_info(self, points: list[Row]) -> RunInfo:
-        plan, config = self.plan, self.plan.config
+        plan, config, left = self.plan, self.plan.config, list(filter(None, map(self.left, self.works())))
         return RunInfo(
             experiment=plan.experiment,
             command=plan.command,
             arms=list(dict.fromkeys([*plan.arms, *(arm for row in points for arm in row["arms"])])),
-            unfinished_points=sum(self._next_of(point) is not None for point in plan.points),
-            unfinished_checks=sum(check.id not in self.done for check in plan.checks),
+            unfinished_points=sum(len(work.points) for work in left),
+            unfinished_checks=sum(len(work.checks) for work in left),
             deciding_metrics=list(config.verdict.metrics),
             margin=config.verdict.margin,
             limits=config.limits,

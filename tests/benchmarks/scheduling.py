@@ -36,7 +36,11 @@ def true_seconds(work):
 
 
 def cluster(each):
-    return [Node(f"{card}-{n}", frozenset([card]), 8) for card in ("b200", "b300") for n in range(each)]
+    return [
+        Node(f"{gpu_type}-{n}", frozenset([gpu_type]), 8)
+        for gpu_type in ("b200", "b300")
+        for n in range(each)
+    ]
 
 
 def timed_jobs(groups, exclusive=False):
@@ -61,10 +65,12 @@ def finish_time(jobs, nodes):
 
 
 def lower_bound(jobs, nodes):
-    """No order can beat the longest job, or a card's work spread evenly over its GPUs."""
+    """No order can beat the longest job, or a gpu_type's work spread evenly over its GPUs."""
     spread = defaultdict(float)
     for job, seconds in jobs.items():
-        spread[job.card] += seconds * job.gpus / sum(node.gpus for node in nodes if job.card in node.cards)
+        spread[job.gpu_type] += (
+            seconds * job.gpus / sum(node.gpus for node in nodes if job.gpu_type in node.gpu_types)
+        )
     return max(*spread.values(), *jobs.values())
 
 

@@ -85,7 +85,10 @@ def test_a_token_opens_a_gated_repository_and_is_not_shown(cli, hub):
 
 @pytest.mark.parametrize(
     ("lacking", "named"),
-    [("tokenizer.json", "tokenizer=NAME_OR_DIR"), ("model-00002-of-00002.safetensors", "lacks 1 of its files")],
+    [
+        ("tokenizer.json", "tokenizer=NAME_OR_DIR"),
+        ("model-00002-of-00002.safetensors", "lacks 1 of its files"),
+    ],
 )
 def test_a_weights_folder_that_is_not_whole_is_named(cli, tmp_path, lacking, named):
     files = {name: content for name, content in toy_checkpoint().items() if name != lacking}

@@ -19,9 +19,9 @@ from sweep.cli.status import status
 from sweep.cli.status_text import counts_and_times
 from sweep.cli.time_left import TimeLeft, boot_task, point_task, tasks_of
 from sweep.cluster.recorder import Recorder, log_name
-from sweep.errors import UsageError
+from sweep.errors import Failure, UsageError
+from sweep.measure.measurer import Result
 from sweep.plan.plan import make_plan
-from sweep.serve.events import Described, Failed, Measured, now
 from sweep.store.directory import ResultsDirectory
 from sweep.store.ledger import Ledger
 from sweep.store.live import Snapshot, read_heartbeat, write_heartbeat
@@ -67,7 +67,7 @@ def resume(ledger, progress):
 
 def measured(point):
     metrics = {"status": "ok", "output_throughput": 1.0, "median_ttft_ms": 1.0}
-    return Measured(point.columns() | metrics | {"started_at": now(), "finished_at": now()})
+    return Result(point.columns() | metrics | dict.fromkeys(("started_at", "finished_at"), datetime.now(UTC)))
 
 
 def test_a_run_is_followed_from_staging_to_its_failures(tmp_path, shown):
@@ -89,18 +89,17 @@ def test_a_run_is_followed_from_staging_to_its_failures(tmp_path, shown):
         text = reaches(lambda run: run.running)
         assert "on gpu7, GPUs 4,5: booting for" in text and "time left not known yet" in text
 
-        recorder.take(Described({"ready_at": now()}))
-        recorder.take(measured(first.points[0]))
+        recorder.describe({"ready_at": datetime.now(UTC)})
+        recorder.save(measured(first.points[0]))
         text = reaches(lambda run: run.points.done)
         assert re.search(r"0/2 servers, 1/4 points, .* left\n", text)
         assert re.search(r"GPUs 4,5: measuring \S+ c2 for", text)
-        recorder.take(measured(first.points[1]))
-        recorder.close()
+        recorder.save(measured(first.points[1]))
+        recorder.__exit__(None, None, None)
 
-        for failure in (Failed("node_lost", "It went."), Failed("boot_failed", f"Bad \x1b[2J{SECRET}")):
-            recorder = Recorder(second, ORIGIN, ledger, progress)
-            recorder.take(failure)
-            recorder.close()
+        for failure in (Failure("node_lost", "It went."), Failure("boot_failed", f"Bad \x1b[2J{SECRET}")):
+            with Recorder(second, ORIGIN, ledger, progress) as recorder:
+                recorder.fail(failure)
         recorder.fail_the_rest()
 
     run, text = shown(tmp_path, "--json"), shown(tmp_path)

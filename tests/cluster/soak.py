@@ -66,7 +66,7 @@ def _check(network, cluster, run, killed):
     if status:
         cluster.sweep(run, "retry_failed=true").finish()
     run.assert_each_point_once()
-    network.assert_gone(STAND_IN, ACTOR, "ray::Steward")
+    network.assert_gone(STAND_IN, ACTOR, "ray::NodeActor")
 
 
 if __name__ == "__main__":

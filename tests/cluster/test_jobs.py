@@ -25,7 +25,7 @@ def test_repeats_without_arms_may_run_side_by_side():
 
 def test_a_server_wider_than_a_node_asks_for_several():
     job = job_for(drill("hardware=gb300", "grid.short.tp=8").works, exclusive=False)
-    assert (job.card, job.gpus, job.nodes) == ("gb300", 4, 2)
+    assert (job.gpu_type, job.gpus, job.nodes) == ("gb300", 4, 2)
 
 
 def test_more_work_is_guessed_to_take_longer():

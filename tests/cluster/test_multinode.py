@@ -42,7 +42,7 @@ def test_a_sweep_survives_the_loss_of_an_actor_a_node_and_the_driver(network, tm
     assert not list(network.ray_folder.iterdir())
 
 
-def test_r10_a_node_that_fails_every_boot_is_set_aside_and_its_work_moves(network, tmp_path):
+def test_a_node_that_fails_every_boot_is_set_aside_and_its_work_moves(network, tmp_path):
     cluster = Cluster(network)
     cluster.add(SWEEP_STAND_IN="die_at_boot=1")
     run = cluster.sweep(Drill(tmp_path, "simulate=true", "repeats=8"))

@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from sweep.cluster.placement import Job, Node, longest_first, place, share_cpus
 
 
-def node(name, gpus=8, card="b200"):
-    return Node(name, frozenset([card]), gpus)
+def node(name, gpus=8, gpu_type="b200"):
+    return Node(name, frozenset([gpu_type]), gpus)
 
 
-def job(name, gpus, seconds=1, card="b200", **more):
-    return Job(name, card, gpus, seconds, **more)
+def job(name, gpus, seconds=1, gpu_type="b200", **more):
+    return Job(name, gpu_type, gpus, seconds, **more)
 
 
 def placed(jobs, nodes, busy=None):
@@ -20,7 +20,7 @@ def placed(jobs, nodes, busy=None):
     return {p.job.id: {name: list(group) for name, group in p.taken.items()} for p in placements}
 
 
-def test_r8_halves_are_packed_so_that_a_whole_node_stays_free():
+def test_halves_are_packed_so_that_a_whole_node_stays_free():
     assert placed([job("x", 4), job("y", 4)], [node("a"), node("b")]) == {
         "x": {"a": [0, 1, 2, 3]},
         "y": {"a": [4, 5, 6, 7]},
@@ -28,7 +28,7 @@ def test_r8_halves_are_packed_so_that_a_whole_node_stays_free():
     assert placed([job("x", 4)], [node("a"), node("b")], {"b": {0, 1, 2, 3}}) == {"x": {"b": [4, 5, 6, 7]}}
 
 
-def test_r8_a_wide_job_is_not_starved_by_longer_narrow_ones():
+def test_a_wide_job_is_not_starved_by_longer_narrow_ones():
     narrow = [job(f"narrow{number}", 4, seconds=100) for number in range(5)]
     assert list(placed([*narrow, job("wide", 8)], [node("a")])) == ["wide"]
 
@@ -57,8 +57,8 @@ def test_a_job_across_nodes_gets_all_of_them_or_none():
 
 
 def test_each_card_has_its_own_queue():
-    jobs = [job("x", 8, 3), job("y", 8, 2), job("z", 8, 1, card="b300")]
-    where = placed(jobs, [node("new", card="b300"), node("old")])
+    jobs = [job("x", 8, 3), job("y", 8, 2), job("z", 8, 1, gpu_type="b300")]
+    where = placed(jobs, [node("new", gpu_type="b300"), node("old")])
     assert {name: list(nodes) for name, nodes in where.items()} == {"x": ["old"], "z": ["new"]}
 
 
@@ -75,7 +75,7 @@ _CARDS = st.sampled_from(["b200", "b300"])
     st.lists(st.tuples(st.integers(1, 8), st.integers(1, 9), _CARDS, st.integers(1, 2), st.booleans())),
 )
 def test_placements_are_sound_and_leave_nothing_waiting_that_fits(machines, wishes):
-    nodes = {str(n): node(str(n), gpus, card) for n, (gpus, card, _) in enumerate(machines)}
+    nodes = {str(n): node(str(n), gpus, gpu_type) for n, (gpus, gpu_type, _) in enumerate(machines)}
     busy = {str(n): set(used) for n, (_, _, used) in enumerate(machines)}
     jobs = [job(str(n), *wish[:3], nodes=wish[3], exclusive=wish[4]) for n, wish in enumerate(wishes)]
 
@@ -84,7 +84,7 @@ def test_placements_are_sound_and_leave_nothing_waiting_that_fits(machines, wish
     for placement in placements:
         assert len(placement.taken) == placement.job.nodes
         for name, group in placement.taken.items():
-            assert placement.job.card in nodes[name].cards
+            assert placement.job.gpu_type in nodes[name].gpu_types
             assert len(group) >= placement.job.gpus and group.stop <= nodes[name].gpus
             assert group.start % next(size for size in (1, 2, 4, 8) if size >= len(group)) == 0
             assert busy[name].isdisjoint(group)

@@ -1,15 +1,17 @@
 """The real command on embedded Ray, with real kills."""
 
 import os
+import re
 import shutil
 import signal
 import socket
 import tempfile
 from pathlib import Path
 
+import httpx
 import pytest
 
-from tests.cluster.sweeps import STAND_IN, Drill, command_of, kill, matching, until
+from tests.cluster.sweeps import STAND_IN, SWEEP, Drill, command_of, drill, kill, matching, until
 
 
 @pytest.fixture
@@ -38,7 +40,7 @@ def statuses(rows):
     return [row["status"] for row in rows]
 
 
-def test_r6_a_fresh_boot_serves_the_rest_whatever_ray_address_says(rehearse, closed_address):
+def test_a_fresh_boot_serves_the_rest_whatever_ray_address_says(rehearse, closed_address):
     run = rehearse("+grid.later={tp:4,isl:32,osl:16,concurrency:1}", "+server.env.SWEEP_STAND_IN=die_at=4")
     run.start(env={"RAY_ADDRESS": closed_address}).finish(1)
 
@@ -88,3 +90,39 @@ def test_with_no_cluster_to_join_the_command_says_so(tmp_path, ray_folder, close
     run = Drill(tmp_path, "cluster=ray").start(env={"RAY_ADDRESS": closed_address} if named else {})
     run.finish(2, wait_s=60)
     assert (f"Cannot reach a Ray cluster at {closed_address}" if named else "no Ray cluster") in run.output
+
+
+def test_serve_keeps_one_server_up_until_it_is_stopped(rehearse):
+    run = rehearse("repeats=2")
+    run.start(command=(*SWEEP, "serve"))
+    url = until(
+        lambda: re.search(r"simulated server is up at (\S+) on virtual-b200-0", run.output), "the URL"
+    )[1]
+    assert httpx.get(f"{url}/health").is_success
+    [server] = matching(run.processes(), STAND_IN)
+    assert " ".join(drill(*run.overrides).works[0].server.argv) in command_of(server)
+    run.process.terminate()
+    run.finish(143)
+    assert not matching(run.processes(), STAND_IN)
+    assert not run.results_dir.exists()
+
+
+def test_serve_lists_the_servers_when_several_are_selected(cli):
+    status, _, err = cli("serve", "+exp=minimax_m3_mtp", "hardware=b200", "+only.tp=4")
+    assert status == 2
+    assert "select 6" in err and "b200 mxfp8 vllm tp4 ep4 dpa" in err
+
+
+def test_a_bug_of_ours_on_a_node_is_reported_as_ours_with_its_traceback(rehearse, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\n"
+        "if any('default_worker' in w for w in sys.orig_argv):\n"
+        "    import sweep.serve.staging\n"
+        "    sweep.serve.staging.repositories = lambda server: 1 / 0\n"
+    )
+    run = rehearse().start(env={"PYTHONPATH": str(tmp_path)})
+    run.finish(1)
+    [(status, error, log)] = {(row["status"], row["error"], row["log"]) for row in run.results.points}
+    assert status == "runner_error" and "bug of its own" in error and "ZeroDivisionError" in error
+    assert "staging.py" in (run.results_dir / log).read_text()
+    assert "node_lost" not in run.output

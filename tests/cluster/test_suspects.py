@@ -17,7 +17,7 @@ def after(failures, working=(GOOD,)):
 
 
 @pytest.mark.parametrize("recipes", ["xy", "xx"])
-def test_r10_a_node_that_keeps_failing_while_a_peer_works_is_set_aside(recipes):
+def test_a_node_that_keeps_failing_while_a_peer_works_is_set_aside(recipes):
     assert after({BAD: recipes}).set_aside([BAD, GOOD]) == {BAD}
 
 
@@ -48,6 +48,6 @@ def test_when_every_node_fails_none_rests():
     assert not after({BAD: "xy", WORSE: "zw"}, working=()).resting([BAD, WORSE])
 
 
-@pytest.mark.parametrize("peer", [Node("other", frozenset(["b300"]), 8), Node("small", BAD.cards, 4)])
+@pytest.mark.parametrize("peer", [Node("other", frozenset(["b300"]), 8), Node("small", BAD.gpu_types, 4)])
 def test_a_node_stays_in_use_if_no_living_peer_can_do_its_work(peer):
     assert not after({BAD: "xy"}, working=(peer, GOOD)).resting([BAD, peer])

@@ -1,7 +1,6 @@
 import itertools
 import json
 import signal
-from contextlib import closing
 from types import SimpleNamespace
 
 import pyarrow.parquet as pq
@@ -12,9 +11,11 @@ from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 from sweep.cli.main import main
 from sweep.load.target import Target
 from sweep.load.tokenizer import Tokenizer
+from sweep.measure.measurer import Measurer
 from sweep.plan import values
-from sweep.serve.bench import Assignment, Bench, Subject
-from sweep.serve.control import Control
+from sweep.serve.deployment import Front
+from sweep.serve.runtimes.base import Launch
+from sweep.serve.staging import Staged
 from tests.load.server import Server
 
 TEMPLATE = "<s>{% for m in messages %}{{ m.role }}: {{ m.content | trim }}</s>{% endfor %}assistant:"
@@ -86,12 +87,11 @@ def measure(words):
         point = values.Point(
             values.Server("model", "words"), load, "fixed", isl, osl, "row", "series", ("a",)
         )
-        assignment = Assignment(values.Work(point.server, (point,)), values.Timeouts(stall_s=stall_s))
-        target = Target(server.url, "model")
-        with Bench(assignment, "model", None) as bench, closing(Control(target, engine)) as control:
-            bench.prepare(words.tokenizer)
-            [measured] = bench.run(Subject(target, control, context=None))
-        return measured.row, measured.requests and measured.requests.to_pylist()
+        launch = Launch("client", point.server.runtime, ())
+        front = Front(Target(server.url, "model"), engine and engine.name, Staged(None, words.folder), launch)
+        with Measurer(front, values.Timeouts(stall_s=stall_s), environ={}) as measurer:
+            result = measurer.measure(point, context=None)
+        return result.row, result.details and result.details.to_pylist()
 
     return run
 

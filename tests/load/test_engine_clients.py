@@ -12,8 +12,8 @@ from sweep.engines.sglang import MOVED_CLIENT
 from sweep.errors import Failure
 from sweep.load.engine_clients import EngineClient
 from sweep.load.target import Target
+from sweep.measure.client_runner import client_runner
 from sweep.plan.values import Load, Point, Runtime, Server
-from sweep.serve.client_runner import client_runner
 from sweep.serve.runtimes.base import Launch
 from sweep.serve.runtimes.python import Environment
 

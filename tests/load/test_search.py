@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from sweep.plan.search import next_probe
 from sweep.plan.values import Search
+from sweep.strategy.search import next_concurrency
 from tests.load.server import frozen, healthy
 
 WHOLE_RANGE = Search((), 1, 1024)
@@ -15,7 +15,7 @@ WHOLE_RANGE = Search((), 1, 1024)
 def search(meets):
     """The highest concurrency that passed, and how many steps that took."""
     passed = {}
-    while level := next_probe(WHOLE_RANGE, passed):
+    while level := next_concurrency(WHOLE_RANGE, passed):
         assert level not in passed
         passed[level] = meets(level)
     return max((level for level, ok in passed.items() if ok), default=0), len(passed)

@@ -1,19 +1,22 @@
-"""Boots the stand-in server for real, with no Ray."""
+"""Runs the real scheduler, stand-in servers and load generator, with no Ray."""
 
+import asyncio
 import os
 import time
 import uuid
+from dataclasses import dataclass, field
 
 import psutil
 
-from sweep.evals.exam import prepare
+from sweep.actors import InProcess
+from sweep.cluster.fleet import Cluster
+from sweep.cluster.run import preflight
+from sweep.cluster.scheduler import Scheduler
 from sweep.plan.plan import make_plan
-from sweep.serve.bench import Assignment
-from sweep.serve.boot import Boot
-from sweep.serve.events import Described, Failed, Logged, Measured
-from sweep.serve.needs import Pins
-from sweep.serve.node import Slot
-from sweep.serve.staging import stage
+from sweep.serve.node import NodeFacts, Slot
+from sweep.store.directory import ResultsDirectory
+from sweep.store.ledger import Ledger
+from sweep.store.results import Results
 
 
 def finish(steps):
@@ -29,37 +32,74 @@ def new_slot():
     return Slot("test", uuid.uuid4().hex, gpu_ids=("0",), virtual=True)
 
 
-def boot_of(*overrides, fault="", slot=None):
-    """The Boot, and a mark that all of its processes carry."""
-    mark = uuid.uuid4().hex
-    common = ["+exp=quickstart", "simulate=true", f"+server.env.MARK={mark}", "timeouts.stop_s=0.5"]
-    plan = make_plan([*common, f"+server.env.SWEEP_STAND_IN=token_ms=1,{fault}", *overrides])
-    work = plan.works[0]
-    exams = {check.eval: prepare(check.eval, simulated=True) for check in work.checks}
-    staged = finish(stage(work.server, os.environ, Pins()))
-    return Boot(Assignment(work, plan.timeouts, exams), slot or new_slot(), staged), mark
+class ThreadActor(InProcess):
+    def __init__(self, environ):
+        super().__init__()
+        self.environ = environ
+
+    async def run(self, function, *args, **kwargs):
+        return await asyncio.to_thread(function, *args, **kwargs)
 
 
-class Outcome:
-    def __init__(self, events):
-        self.events = list(events)
-        self.rows = [event.row for event in self.events if isinstance(event, Measured)]
-        self.log = "".join(event.text for event in self.events if isinstance(event, Logged))
-        self.failure = next((event for event in self.events if isinstance(event, Failed)), None)
-        described = [event.columns for event in self.events if isinstance(event, Described)]
-        self.columns = {name: value for columns in described for name, value in columns.items()}
+class LocalCluster(Cluster):
+    """One node for each mapping of extra environment variables."""
+
+    def __init__(self, *variables, gpus=0, gpu_type=""):
+        self.nodes = {
+            NodeFacts(uuid.uuid4().hex, "node", declared_gpus=gpus, declared_type=gpu_type): os.environ | each
+            for each in variables or [{}]
+        }
+
+    async def alive(self):
+        return list(self.nodes)
+
+    def node_actor(self, node):
+        return ThreadActor(next(environ for listed, environ in self.nodes.items() if listed.id == node.id))
+
+    def server_actor(self, node, gpus):
+        return self.node_actor(node)
 
 
-def run(*overrides, fault=""):
-    boot, mark = boot_of(*overrides, fault=fault)
-    outcome = Outcome(boot.run())
-    assert not marked(mark)
-    return outcome
+@dataclass
+class Watcher:
+    lines: list = field(default_factory=list)
+    on_saved: object = None
+
+    def say(self, line):
+        self.lines.append(line)
+
+    def saved(self, row):
+        if self.on_saved:
+            self.on_saved(row)
+
+    def resumed(self): ...
+    def booting(self, boot): ...
+    def ended(self, boot): ...
+    def refresh(self): ...
 
 
-def marked(mark):
+def schedule(plan, cluster=None, watcher=None, strategy=None):
+    with ResultsDirectory(plan.results_dir) as directory:
+        ledger = Ledger(plan, directory, strategy)
+        asyncio.run(Scheduler(cluster or LocalCluster(), ledger, preflight(plan), watcher or Watcher()).run())
+        ledger.publish(now=True)
+    return Results.open(plan.results_dir)
+
+
+def quickstart(folder, *overrides, fault=""):
+    """A simulated plan. All of its servers' processes have the folder as MARK in their environment."""
+    common = ["+exp=quickstart", "simulate=true", f"results_dir={folder}", f"+server.env.MARK={folder}"]
+    behaviour = [] if fault is None else [f"+server.env.SWEEP_STAND_IN=token_ms=1,{fault}"]
+    return make_plan([*common, "timeouts.stop_s=0.5", *behaviour, *overrides])
+
+
+def log_of(results):
+    return "".join((results.directory / boot["log"]).read_text() for boot in results.boots)
+
+
+def marked(folder):
     everyone = psutil.process_iter(["environ"])
-    return [process for process in everyone if (process.info["environ"] or {}).get("MARK") == mark]
+    return [process for process in everyone if (process.info["environ"] or {}).get("MARK") == str(folder)]
 
 
 def eventually(condition, within_s=30):

@@ -51,7 +51,7 @@ class _Handler(BaseHTTPRequestHandler):
         route = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/([\w-]+)(?:/([^/]+)(?:/(.*))?)?)?", path)
         name, kind, revision, file = route.groups() if route else (None,) * 4
         if (name, "main") not in hub.commits:
-            return self._reply(401, {"error": "Invalid username or password."})
+            return self._reply(404, {"error": "Repository not found"}, X_Error_Code="RepoNotFound")
         if (name, revision or "main") not in hub.commits:
             return self._reply(404, {"error": f"Invalid rev id: {revision}"}, X_Error_Code="RevisionNotFound")
         commit, files = hub.commits[name, revision or "main"]

@@ -57,7 +57,7 @@ class StandIn(Installed):
         return "stand-in"
 
     def command(self, launch: Launch, environ: Mapping[str, str]) -> Command:
-        argv = [sys.executable, "-m", "sweep.serve.stand_in", *launch.argv]
+        argv = [sys.executable, "-m", "sweep.stand_in", *launch.argv]
         here = {"PYTHONPATH": str(Path(sweep.__file__).parent.parent)}
         shown = ["env", *(f"{name}={value}" for name, value in launch.env.items())] if launch.env else []
         return Command(argv, {**environ, **launch.env, **here}, hide_argv([*shown, *launch.argv]))

@@ -1,0 +1,67 @@
+"""Takes one deployment from its start to its stop, and measures whatever the strategy wants on it."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import replace
+
+from sweep.actors import Remote
+from sweep.cluster.recorder import Recorder
+from sweep.errors import Failure
+from sweep.evals.exam import Exam
+from sweep.measure.measurer import Measurer, Result
+from sweep.plan.values import Eval, Timeouts, Work
+from sweep.serve.deployment import Deployment
+from sweep.status import Status
+
+Exams = Mapping[Eval, Exam]
+
+
+async def measure_on(deployment: Deployment, recorder: Recorder, exams: Exams, timeouts: Timeouts) -> None:
+    """A failure of the deployment is left in the recorder. Nothing of the deployment runs on return."""
+    interrupted = True
+    try:
+        await _measure_all(deployment, recorder, exams, timeouts)
+        interrupted = False
+    except Failure as failure:
+        interrupted = False
+        recorder.fail(failure)
+    finally:
+        await deployment.stop(at_once=interrupted)
+
+
+async def _measure_all(deployment: Deployment, recorder: Recorder, exams: Exams, timeouts: Timeouts) -> None:
+    actor, work = deployment.actor, recorder.left()
+    measurer = await actor.create(Measurer, await deployment.start(recorder), timeouts, actor.environ)
+    prompts = asyncio.create_task(measurer.call(Measurer.prepare, work.points if work else ()))
+    try:
+        context = await deployment.while_up(deployment.ready())
+        await prompts
+    finally:
+        prompts.cancel()
+        await asyncio.gather(prompts, return_exceptions=True)
+    while work := recorder.left():
+        result = await deployment.while_up(_measure_next(deployment, measurer, work, exams, context))
+        recorder.save(result)
+        if deployment.can_restart and result.row["status"] in (Status.SERVER_DIED, Status.STALLED):
+            return  # a fresh boot serves the rest
+
+
+async def _measure_next(
+    deployment: Deployment, measurer: Remote[Measurer], work: Work, exams: Exams, context: int | None
+) -> Result:
+    try:
+        if work.points:
+            result = await measurer.call(Measurer.measure, work.points[0], context)
+        else:
+            check = work.checks[0]
+            result = await measurer.call(Measurer.evaluate, check, exams[check.eval], context)
+    except Failure as failure:
+        if not deployment.can_restart or failure.status in (Status.NODE_LOST, Status.RUNNER_ERROR):
+            raise
+        # The test request failed. Our own server has just said that it is ready, so it cannot be absent.
+        status = Status.PROBE_FAILED if failure.status == Status.UNREACHABLE else failure.status
+        raise await deployment.diagnose() or Failure(status, failure.message) from None
+    troubled = result.row.get("failed") or result.row["status"] not in (Status.OK, Status.CHECK_FAILED)
+    if troubled and (death := await deployment.diagnose()):
+        return replace(result, row=result.row | {"status": death.status, "error": death.message})
+    return result

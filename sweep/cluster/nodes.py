@@ -1,0 +1,87 @@
+"""Matches the cluster's nodes to the plan's GPU types, and gives out their GPUs and CPUs."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from sweep.cluster.jobs import job_for
+from sweep.cluster.placement import Node, share_cpus
+from sweep.errors import UsageError
+from sweep.plan.plan import Plan
+from sweep.serve.findings import Problem
+from sweep.serve.node import NodeFacts, Slot, inspect_node
+
+_SPARE_FILES = 128
+
+
+def nodes_of(facts: NodeFacts, plan: Plan) -> list[Node]:
+    """One node or, in a rehearsal without GPUs, the virtual nodes that it plays."""
+    config, gpus = plan.config, facts.gpus
+    if config.simulated and not facts.declared_gpus:
+        return _virtual_nodes(facts, plan)
+    count = facts.declared_gpus or (len(gpus) if config.cluster.kind == "local" else 0)
+    count = min(count, len(gpus) or count) if not config.simulated else count
+    names = [name for name in (gpus[0].name if gpus else "", facts.declared_type) if name]
+    aliased = {config.cluster.aliases.get(name) for name in names}
+    gpu_types = frozenset(
+        each.name
+        for each in config.hardware.values()
+        if each.name in aliased or any(map(each.is_called, names)) or not each.gpus_per_node
+    )
+    return [Node(facts.id, gpu_types, count, facts.name, facts, config.simulated)]
+
+
+def this_machine(plan: Plan) -> list[Node]:
+    return nodes_of(replace(inspect_node(NodeFacts("", ""), os.environ), name="this machine"), plan)
+
+
+def slot_on(node: Node, group: range, gpus: int) -> Slot:
+    """`group` is the positions of the GPUs that a job holds, and its server uses the first `gpus` of them."""
+    real = () if node.virtual else node.facts.gpus[: node.gpus]
+    ids = [gpu.id for gpu in real] or list(map(str, range(node.gpus)))
+    near = [set(gpu.near_cpus) for gpu in real] or [set[int]()] * node.units
+    cpus = ((), ()) if node.virtual else share_cpus(node.facts.cpus, near, group)
+    used = tuple(ids[position] for position in group[:gpus])
+    return Slot(node.name, node.id, node.facts.address, used, *cpus, virtual=node.virtual)
+
+
+def require_room(nodes: Sequence[Node], plan: Plan) -> None:
+    """Refuses work that no node could ever take, which would otherwise wait for ever."""
+    if problems := [f"{problem.what}\n{problem.remedy}" for problem in room_problems(nodes, plan)]:
+        raise UsageError("\n".join(problems))
+
+
+def room_problems(nodes: Sequence[Node], plan: Plan) -> Iterator[Problem]:
+    shapes = {replace(job_for([work], exclusive=False), id="", seconds=0) for work in plan.works}
+    if unmet := [job for job in shapes if not job.fits(nodes)]:
+        needs = {f"{j.gpus} x {j.gpu_type}" + f" on each of {j.nodes} nodes" * (j.nodes > 1) for j in unmet}
+        has = "; ".join(f"{node.name} has {_gpus_of(node)}" for node in nodes[:8])
+        yield Problem(
+            f"{plan.experiment} needs GPUs that are not here: {', '.join(sorted(needs))}. Found: {has}.",
+            "Choose another GPU type with hardware=NAME, or add cluster=ray if the GPUs are on other nodes. "
+            "`python -m sweep plan` shows the commands, and cluster=rehearsal runs them without GPUs.",
+        )
+    streams = max((point.load.concurrency or 0 for point in plan.points), default=0)
+    for facts in dict.fromkeys(node.facts for node in nodes):
+        if facts.max_files < streams + _SPARE_FILES:
+            yield Problem(
+                f"Concurrency {streams} needs more open files than the hard limit (ulimit -Hn) "
+                f"of {facts.max_files} on {facts.name}.",
+                f"Have that limit raised to {streams + _SPARE_FILES} or more, or lower the concurrency.",
+            )
+
+
+def _virtual_nodes(facts: NodeFacts, plan: Plan) -> list[Node]:
+    nodes: list[Node] = []
+    prefix = f"{facts.name}/" if plan.config.cluster.kind == "ray" else ""
+    for gpu_type in plan.config.hardware.values():
+        widths = [work.server.nodes for work in plan.works if work.server.hardware == gpu_type.name]
+        for number in range(max([*widths, plan.config.cluster.virtual_nodes])):
+            name, types = f"{prefix}virtual-{gpu_type.name}-{number}", frozenset([gpu_type.name])
+            nodes.append(Node(f"{facts.id}/{len(nodes)}", types, gpu_type.gpus_per_node, name, facts, True))
+    return nodes
+
+
+def _gpus_of(node: Node) -> str:
+    names = (*(gpu.name for gpu in node.facts.gpus), node.facts.declared_type, *node.gpu_types, "unnamed GPU")
+    return f"{node.gpus} x {next(filter(None, names))}" if node.gpus else "no GPU"

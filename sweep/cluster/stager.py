@@ -1,0 +1,73 @@
+"""Stages each node for the servers that it could run, with one image and one revision for all nodes."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from contextlib import AsyncExitStack
+
+from sweep.actors import Actor
+from sweep.cluster.jobs import job_for
+from sweep.cluster.nodes import nodes_of
+from sweep.cluster.pins import describe_kept, stored_pins
+from sweep.cluster.placement import Node
+from sweep.errors import Failure
+from sweep.plan.plan import Plan
+from sweep.plan.values import Server, Work
+from sweep.serve.needs import Pins, staging_key
+from sweep.serve.node import NodeFacts
+from sweep.serve.readiness import as_failure, check_node
+from sweep.serve.staging import Staged, stage
+
+
+class Stager:
+    def __init__(self, plan: Plan, say: Callable[[str], None]) -> None:
+        self._plan, self._say = plan, say
+        self.pins = self._stored_pins = stored_pins(plan)
+        self._pinning, self._pinned = asyncio.Lock(), set[str]()
+        self._outcomes: dict[tuple[str, str], Staged | Failure] = {}  # by real node and staging key
+        shapes = {(staging_key(w.server), w.server.hardware, w.server.gpus): w for w in plan.works}
+        self._examples = list(shapes.values())
+
+    def outcome(self, node: Node, server: Server) -> Staged | Failure | None:
+        """None if the node could not run the server anyway."""
+        return self._outcomes.get((node.facts.id, staging_key(server)))
+
+    def servers_for(self, facts: NodeFacts, works: Iterable[Work]) -> list[Server]:
+        nodes = nodes_of(facts, self._plan)
+        return [work.server for work in works if any(map(job_for([work], exclusive=False).can_use, nodes))]
+
+    async def stage(self, actor: Actor, facts: NodeFacts) -> None:
+        """The cheap checks come first, so that nothing is downloaded for a server that cannot start."""
+        servers = {staging_key(server): server for server in self.servers_for(facts, self._examples)}
+        prefix = f"{facts.name}: " if self._plan.config.cluster.kind == "ray" else ""
+        try:
+            findings = await actor.run(check_node, list(servers.values()), actor.environ, self.pins)
+            failures = {key: as_failure(found) for key, found in findings.items()}
+        except Failure as failure:
+            failures = dict.fromkeys(servers, failure)
+        for key, server in servers.items():
+            outcome = self._outcomes[facts.id, key] = failures[key] or await self._stage(
+                actor, server, prefix
+            )
+            if prefix and isinstance(outcome, Failure):
+                self._say(prefix + outcome.message)
+
+    async def _stage(self, actor: Actor, server: Server, prefix: str) -> Staged | Failure:
+        """Nodes take turns to look tags and revisions up, until one has. The rest are given its answer."""
+        async with AsyncExitStack() as turn:
+            await turn.enter_async_context(self._pinning)
+            if (key := staging_key(server)) in self._pinned:
+                await turn.aclose()
+            try:
+                async for news in actor.stream(stage, server, actor.environ, self.pins):
+                    if isinstance(news, str):
+                        self._say(prefix + news)
+                    elif isinstance(news, Pins) and key not in self._pinned:
+                        for line in describe_kept(self._stored_pins, news):
+                            self._say(line)
+                        self.pins |= news
+                        self._pinned.add(key)
+                        await turn.aclose()
+            except Failure as failure:
+                return failure
+        assert isinstance(news, Staged)
+        return news

@@ -1,0 +1,134 @@
+"""Measures points and evals on a running deployment. This code runs on the deployment's node."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import pyarrow as pa
+
+from sweep.engines import get_engine
+from sweep.errors import Failure
+from sweep.evals.exam import Exam
+from sweep.evals.grade import sit
+from sweep.load.builtin import PreparedLoad
+from sweep.load.clients import Clients, raise_file_limit
+from sweep.load.engine_clients import EngineClient
+from sweep.load.judge import judge
+from sweep.load.tokenizer import Tokenizer
+from sweep.measure.client_runner import client_runner
+from sweep.measure.commands import eval_command, load_command
+from sweep.plan.values import Check, Point, Timeouts
+from sweep.serve.control import Control
+from sweep.serve.deployment import Front
+from sweep.serve.gpu_health import GpuErrors
+from sweep.serve.telemetry import GpuWindow, counter_figures
+from sweep.store.schema import ANSWERS
+
+
+@dataclass(frozen=True)
+class Result:
+    row: dict[str, Any]
+    details: pa.Table | None = None  # a point's requests, or an eval's answers
+
+
+class Measurer(ExitStack):
+    """It keeps what the points of one boot share: client processes, and prompts that were made early."""
+
+    def __init__(self, front: Front, timeouts: Timeouts, environ: Mapping[str, str]) -> None:
+        super().__init__()
+        self._front, self._target, self._timeouts = front, front.target, timeouts
+        engine, folder = get_engine(front.engine) if front.engine else None, front.staged.tokenizer
+        self._control = self.enter_context(closing(Control(front.target, engine)))
+        self._tokenizer = Tokenizer.from_folder(folder) if folder else Tokenizer.toy()
+        self._clients = self.enter_context(Clients(timeouts.stall_s))
+        self._run_client = client_runner(front.staged.installed, front.client_launch, environ)
+        self._prepared: dict[str, PreparedLoad | EngineClient | Failure] = {}
+        self._tested: set[object] = set()
+
+    def prepare(self, points: Sequence[Point]) -> None:
+        """Makes the points' prompts, which is best done while the server boots."""
+        with _pinned(self._front.client_launch.cpus):
+            self._prepared |= {point.id: self._prepare(point) for point in points}
+
+    def measure(self, point: Point, context: int | None) -> Result:
+        """A fault of the point ends up in its row. Failure is raised if no point could work."""
+        row: dict[str, Any] = point.columns() | {"started_at": datetime.now(UTC)}
+        requests = None
+        with _pinned(self._front.client_launch.cpus), GpuErrors(self._front.gpu_ids) as gpu_errors:
+            prepared = self._prepared.pop(point.id, None) or self._prepare(point)
+            kind = (point.load.api, point.load.prompt_format, point.load.chat_template)
+            if isinstance(prepared, PreparedLoad) and kind not in self._tested:
+                prepared.probe(self._target)
+                self._tested.add(kind)
+            try:
+                if isinstance(prepared, Failure):
+                    raise prepared
+                with closing(prepared):
+                    columns, requests = self._timed(point, prepared, context)
+            except Failure as failure:
+                columns = {"status": failure.status, "error": failure.message}
+        row |= {"finished_at": datetime.now(UTC)} | columns | gpu_errors.columns
+        return Result(row | {"warnings": [*row.get("warnings", ()), *gpu_errors.warnings]}, requests)
+
+    def evaluate(self, check: Check, exam: Exam, context: int | None) -> Result:
+        row = check.columns() | {"started_at": datetime.now(UTC)}
+        raise_file_limit(0)
+        with _pinned(self._front.client_launch.cpus):
+            grade = sit(exam, self._target, context, self._timeouts.stall_s)
+        row |= grade.columns | {
+            "finished_at": datetime.now(UTC),
+            "eval_command": eval_command(check, self._target),
+        }
+        return Result(row, pa.Table.from_pylist(grade.answers, ANSWERS))
+
+    def _prepare(self, point: Point) -> PreparedLoad | EngineClient | Failure:
+        try:
+            raise_file_limit(point.load.concurrency or 0)
+            if point.load.loadgen != "builtin":
+                dialect, stall_s = self._front.staged.dialect, self._timeouts.stall_s
+                return EngineClient(point, self._tokenizer, self._run_client, stall_s, dialect)
+            return self.enter_context(
+                closing(PreparedLoad(point, self._target.model, self._tokenizer, self._clients))
+            )
+        except Failure as failure:
+            return failure
+
+    def _timed(
+        self, point: Point, prepared: PreparedLoad | EngineClient, context: int | None
+    ) -> tuple[dict[str, Any], pa.Table]:
+        target, control = self._target, self._control
+        prepared.warm_up(target)
+        reset = control.reset_cache(self._timeouts.flush_s) if point.server.prefix_cache else None
+        # One node's share of the energy of a server that spans several would be a wrong figure.
+        window = GpuWindow(self._front.gpu_ids if point.server.nodes == 1 else ())
+        before, started = control.counters(), datetime.now(UTC)
+        measurement = prepared.measure(target, context, window)
+        columns: dict[str, Any] = dict(
+            measurement.figures, started_at=started, finished_at=datetime.now(UTC), cache_reset=reset
+        )
+        if isinstance(prepared, PreparedLoad):  # an engine's client also warms up inside this window
+            columns |= counter_figures(before, control.counters())
+            columns |= window.figures(columns.get("total_output_tokens"))
+            columns["load_command"] = load_command(point, target)
+        columns |= judge(columns, measurement.requests, point.load)
+        if reset and not reset.startswith("ok"):
+            columns["warnings"].append(f"The prefix cache was not reset before this point ({reset}).")
+        if point.server.url and point.load.file and point.load.file.kind == "prompts":
+            columns["warnings"].append(
+                "An endpoint's prefix cache is not reset, so it may have held the file's prompts already."
+            )
+        return columns, measurement.requests
+
+
+@contextmanager
+def _pinned(cpus: Sequence[int]) -> Iterator[None]:
+    """Keeps this thread, and the client processes that it starts, off the server's CPUs."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cpus or before)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)

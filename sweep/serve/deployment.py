@@ -1,0 +1,60 @@
+"""A deployment is whatever answers a point's requests: the workers that we boot, or someone's endpoint."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from sweep.actors import Actor
+from sweep.errors import Failure
+from sweep.load.target import Target
+from sweep.serve.runtimes.base import Launch
+from sweep.serve.staging import Staged
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Front:
+    """Where a deployment takes requests, and what a client on its node can use."""
+
+    target: Target
+    engine: str | None
+    staged: Staged
+    client_launch: Launch  # how an engine's own load generator starts there, and on which CPUs
+    gpu_ids: tuple[str, ...] = ()  # the real GPUs that it uses on that node
+
+
+class Observer(Protocol):
+    def log(self, text: str, rank: int) -> None: ...
+
+    def describe(self, columns: dict[str, Any]) -> None:
+        """These columns hold for every row of the boot from here on."""
+
+
+class Deployment(ABC):
+    """It runs on the driver. Its methods raise Failure when the deployment cannot go on."""
+
+    actor: Actor  # on the node from which the deployment is measured
+    columns: dict[str, Any]  # what is known of it before it starts
+    can_restart = False
+
+    @abstractmethod
+    async def start(self, observer: Observer) -> Front:
+        """Returns without waiting for the boot, so that prompts can be prepared meanwhile."""
+
+    @abstractmethod
+    async def ready(self) -> int | None:
+        """Waits until load can be sent, and returns the context length if it is known."""
+
+    @abstractmethod
+    async def diagnose(self) -> Failure | None:
+        """Called after requests have failed. Says why the deployment has stopped serving, if it has."""
+
+    @abstractmethod
+    async def stop(self, *, at_once: bool = False) -> None:
+        """With `at_once`, it does not wait for the end of the logs."""
+
+    async def while_up(self, step: Coroutine[Any, Any, T]) -> T:
+        """Runs a step, and cuts it short if a part of the deployment is lost."""
+        return await step

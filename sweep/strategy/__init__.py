@@ -1,0 +1,9 @@
+"""Strategies decide what to measure next. They see only the plan and the rows so far."""
+
+from sweep.plan.plan import Plan
+from sweep.strategy.grid import GridStrategy
+from sweep.strategy.search import LatencySearch
+
+
+def strategy_for(plan: Plan) -> GridStrategy:
+    return LatencySearch(plan) if plan.config.search else GridStrategy(plan)

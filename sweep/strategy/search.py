@@ -1,0 +1,51 @@
+"""Finds the highest concurrency that meets latency limits, on one boot."""
+
+from collections.abc import Mapping, Sequence
+from math import sqrt
+
+from sweep.metrics import within_limits
+from sweep.plan.values import Point, Search, Work
+from sweep.strategy.grid import GridStrategy, Rows
+
+MAX_STEPS = 12
+_CLOSE_ENOUGH = 1.02
+
+
+class LatencySearch(GridStrategy):
+    def points(self, work: Work, rows: Rows) -> Sequence[Point]:
+        return [step for point in work.points for step in _steps(point, rows)]
+
+
+def next_concurrency(search: Search, passed: Mapping[int, bool]) -> int | None:
+    """The next concurrency to try, or None at the end. `passed` says which of those tried met the limits."""
+    if len(passed) >= MAX_STEPS:
+        return None
+    good = max((level for level, ok in passed.items() if ok), default=None)
+    bad = min((level for level, ok in passed.items() if not ok and level > (good or 0)), default=None)
+    low, high = good or search.lowest, bad or search.highest
+    # Halving on a log scale keeps the error relative, and tries the costly top of the range last.
+    if high > low + 1 and high > low * _CLOSE_ENOUGH:
+        return min(max(round(sqrt(low * high)), low + 1), high - 1)
+    return next((end for end in (low, high) if end not in passed), None)
+
+
+def outcomes(point: Point, rows: Rows) -> dict[int, bool]:
+    """Whether each concurrency that a search has tried so far met the limits."""
+    passed: dict[int, bool] = {}
+    while point.search and (level := next_concurrency(point.search, passed)):
+        if (row := rows.get(point.probe(level).id)) is None:
+            break
+        passed[level] = within_limits(row, point.search.limits)
+        if not row.get("started_at"):
+            break
+    return passed
+
+
+def _steps(point: Point, rows: Rows) -> list[Point]:
+    """The steps that a search has made, and then its next. It ends early if its server never came up."""
+    assert point.search
+    passed = outcomes(point, rows)
+    made = [point.probe(level) for level in sorted(passed)]
+    goes_on = all(rows[step.id].get("started_at") for step in made)
+    level = next_concurrency(point.search, passed) if goes_on else None
+    return [*made, point.probe(level)] if level else made

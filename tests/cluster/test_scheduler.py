@@ -1,0 +1,74 @@
+"""The scheduler's decisions, on clusters that need no Ray."""
+
+import subprocess
+import sys
+from collections import Counter
+
+from sweep.errors import Failure
+from tests.cluster.sweeps import drill
+from tests.serve.booting import LocalCluster, ThreadActor, Watcher, quickstart, schedule
+from tests.serve.hub import toy_checkpoint
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def test_the_scheduler_imports_no_ray():
+    code = "import sys, sweep.cluster.scheduler; sys.exit('ray' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_search_keeps_its_one_boot_and_resumes_with_none(tmp_path):
+    plan = quickstart(tmp_path, "search=true", "concurrency=1..8", "+limits.p99_ttft_ms=60000")
+    results = schedule(plan)
+    assert [row["concurrency"] for row in results.points] == [3, 5, 6, 7, 8]
+    assert len(results.boots) == len(schedule(plan).boots) == 1
+
+
+def test_a_server_whose_actor_keeps_being_lost_is_given_up_after_its_attempts(tmp_path):
+    class LostActor(ThreadActor):
+        async def answer(self):
+            raise Failure("node_lost", "It was lost.")
+
+    class Losing(LocalCluster):
+        def server_actor(self, node, gpus):
+            return LostActor({})
+
+    results = schedule(quickstart(tmp_path, "+cluster.attempts=2"), Losing())
+    assert [boot["status"] for boot in results.boots] == ["node_lost"] * 2
+    assert [row["status"] for row in results.points] == ["node_lost"] * 3
+
+
+def test_what_failed_on_a_broken_node_moves_and_is_measured_once(tmp_path):
+    """The arms of one job fail on the broken node while that job still holds them."""
+    arms = ["+arms.eager.args.enforce-eager=true", "repeats=2", "hardware=b200", "grid.short.tp=8"]
+    other = "+grid.other={tp:8,ep:8,isl:32,osl:8}"
+    plan = drill("cluster=ray", "simulate=true", f"results_dir={tmp_path}", "concurrency=1", other, *arms)
+    cluster, watcher = (
+        LocalCluster({"SWEEP_STAND_IN": "die_at_boot=1"}, {}, gpus=8, gpu_type="B200"),
+        Watcher(),
+    )
+    results = schedule(plan, cluster, watcher)
+    assert {row["status"] for row in results.points} == {"ok"}
+    good_boots = Counter(boot["server_id"] for boot in results.boots if boot["status"] == "ok")
+    assert good_boots == Counter(work.server.id for work in plan.works)
+    assert any("set aside" in line for line in watcher.lines)
+
+
+def test_every_node_and_a_resumed_run_use_the_revision_that_was_looked_up_first(hub, tmp_path):
+    first = hub.push(MODEL, toy_checkpoint(b"old"))
+
+    class Pushing(Watcher):
+        def say(self, line):
+            hub.push(MODEL, toy_checkpoint(b"new"))
+
+    def run(*overrides):
+        engine = f"server.command={sys.executable} -m sweep.stand_in"
+        real = ["simulate=false", "cluster=ray", "runtime=host", "hardware=cpu", engine, "concurrency=1"]
+        caches = [{"SWEEP_CACHE_DIR": str(tmp_path / name)} for name in "ab"]
+        return schedule(quickstart(tmp_path / "run", *real, *overrides), LocalCluster(*caches), Pushing())
+
+    run("repeats=2")
+    results = run("repeats=3")
+    assert len({row["node"] for row in results.points}) == 2
+    assert [row["revisions"] for row in results.points] == [{MODEL: first}] * 3
+    assert [path.name for path in tmp_path.glob("?/hub/*/snapshots/*")] == [first] * 2
