@@ -1,46 +1,19 @@
-"""The engines' own parsers read every shipped command. They catch unknown flags, not bad values."""
+"""The engines' own argument parsers read every shipped command."""
 
-import json
 import os
-import subprocess
+from dataclasses import replace
 
 import pytest
 
-from sweep.engines import get_engine
-from sweep.engines.base import Rendezvous
 from sweep.plan.compose import Library
 from sweep.plan.plan import make_plan
+from sweep.serve.engine_parser import learn_dialect, parser_findings
+from sweep.serve.findings import Problem
 from sweep.serve.runtimes import stage_runtime
-from sweep.serve.runtimes.base import Launch
 from tests.serve.booting import finish
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1200)]
 
-PARSERS = {
-    "vllm": """
-from vllm.entrypoints.cli.serve import ServeSubcommand
-from vllm.utils.argparse_utils import FlexibleArgumentParser
-parser = FlexibleArgumentParser()
-ServeSubcommand().subparser_init(parser.add_subparsers())
-skip = 1
-""",
-    "sglang": """
-import argparse
-from sglang.srt.server_args import ServerArgs
-parser = argparse.ArgumentParser()
-ServerArgs.add_cli_args(parser)
-skip = 3
-""",
-}
-JUDGE = """
-import json, sys
-def accepts(argv):
-    try:
-        return bool(parser.parse_args(argv[skip:]))
-    except SystemExit:
-        return False
-print(json.dumps([argv for argv in json.load(sys.stdin) if not accepts(argv)]))
-"""
 VARIANTS = [
     *([f"+exp={name}"] for name in Library().options("exp") if name != "endpoint"),
     ["+exp=quickstart", "hardware=h100", "engine=[vllm,sglang]"],
@@ -49,27 +22,27 @@ VARIANTS = [
 ]
 
 
-def commands_of(name):
-    engine = get_engine(name)
-    for server in (work.server for overrides in VARIANTS for work in make_plan(overrides).works):
-        for rank in range(server.nodes) if server.engine == name else ():
-            flags = {"host": "127.0.0.1", "port": 8000}
-            if server.nodes > 1:
-                flags |= engine.rank_flags(server.layout, Rendezvous(rank, server.nodes, "127.0.0.1", 8001))
-            yield (*server.argv, *(word for flag in flags.items() for word in engine.words(*flag)))
+@pytest.fixture(scope="module")
+def shipped():
+    return [work.server for overrides in VARIANTS for work in make_plan(overrides).works]
 
 
-@pytest.mark.parametrize("name", ["vllm", "sglang"])
-def test_the_real_parser_accepts_every_shipped_command(name):
-    commands = sorted(set(commands_of(name)))
-    misspelt = [*commands[0], "--no-such-flag"]
-    server = make_plan(["+exp=quickstart", "hardware=cpu", f"engine={name}"]).works[0].server
-    env = {"VLLM_TARGET_DEVICE": "cpu", "HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
-    launch = Launch("parser", server.runtime, ["python3", "-c", PARSERS[name] + JUDGE], env)
-    command = finish(stage_runtime(server, os.environ)).command(launch, os.environ)
-    judged = subprocess.run(
-        command.argv, env=command.env, input=json.dumps([*commands, misspelt]), capture_output=True, text=True
-    )
-    assert judged.returncode == 0, judged.stderr
-    assert len(commands) > 20
-    assert json.loads(judged.stdout.splitlines()[-1]) == [misspelt], judged.stderr[-3000:]
+def cpu_server(engine, *overrides):
+    return make_plan(["+exp=quickstart", "hardware=cpu", f"engine={engine}", *overrides]).works[0].server
+
+
+def assert_only_a_misspelt_flag_is_refused(shipped, like):
+    installed = finish(stage_runtime(like, os.environ))
+    servers = [replace(one, runtime=like.runtime) for one in shipped if one.engine == like.engine]
+    misspelt = replace(like, flags={**like.flags, "no-such-flag": True})
+    findings = list(parser_findings([*servers, misspelt], installed, os.environ))
+    assert sum({server.argv: server.nodes for server in servers}.values()) > 20
+    assert any(server.nodes > 1 for server in servers) and any(s.layout.dp_attention for s in servers)
+    assert [type(finding) for finding in findings] == [Problem], findings
+    assert findings[0].what.endswith('"unrecognized arguments: --no-such-flag"')
+    return learn_dialect(like, installed, os.environ)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_the_real_parser_accepts_every_shipped_command(shipped, engine):
+    assert assert_only_a_misspelt_flag_is_refused(shipped, cpu_server(engine)) == set()
