@@ -14,9 +14,9 @@ class UsageError(Exception):
 class Failure(Exception):
     """Something went wrong in a run. It is stored as a row's `status` and `error`."""
 
-    def __init__(self, status: Status | str, message: str) -> None:
+    def __init__(self, status: Status, message: str) -> None:
         super().__init__(status, message)
-        self.status = Status(status)
+        self.status = status
         self.message = message
 
     def __str__(self) -> str:

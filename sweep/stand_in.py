@@ -31,7 +31,7 @@ class Behaviour:
     wrong_answers: float = 0
 
 
-class StandIn:
+class StandInServer:
     def __init__(self, model: str, behaviour: Behaviour) -> None:
         self._model, self._behaviour = model, behaviour
         self._streams = self._resets = 0
@@ -103,7 +103,7 @@ def _prompt_tokens(request: dict[str, Any]) -> int:
     return len(prompt.split() if isinstance(prompt, str) else prompt)
 
 
-async def _listen(stand_in: StandIn, port: int) -> None:
+async def _listen(stand_in: StandInServer, port: int) -> None:
     server = await asyncio.start_server(stand_in.serve, "127.0.0.1", port, backlog=4096)
     await server.serve_forever()
 
@@ -124,7 +124,7 @@ def main() -> None:
     if behaviour.die_at_boot:
         print("RuntimeError: CUDA graph capture failed (rehearsed)", flush=True)
         sys.exit(int(behaviour.die_at_boot))
-    asyncio.run(_listen(StandIn("stand-in", behaviour), port))
+    asyncio.run(_listen(StandInServer("stand-in", behaviour), port))
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from threading import Thread
 import msgspec
 
 from sweep.cli.status_text import progress_line
-from sweep.store.live import BEAT_S, Snapshot, write_heartbeat
+from sweep.store.live import BEAT_S, RunSnapshot, write_heartbeat
 
 _LAST_WRITE_S = 10
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
@@ -38,7 +38,7 @@ class Heartbeat:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
-    def send(self, snapshot: Snapshot) -> None:
+    def send(self, snapshot: RunSnapshot) -> None:
         assert self._process.stdin
         with suppress(OSError):  # the sweep matters more than its heartbeat
             self._process.stdin.write(msgspec.json.encode(snapshot) + b"\n")
@@ -51,16 +51,16 @@ class Heartbeat:
             self._process.kill()
 
 
-def _listen(news: SimpleQueue[tuple[Snapshot, float] | None]) -> None:
+def _listen(news: SimpleQueue[tuple[RunSnapshot, float] | None]) -> None:
     """Empties the pipe at once, so that a slow disk never holds up the driver."""
     for line in sys.stdin.buffer:
         with suppress(msgspec.DecodeError):  # a signal may cut a line short
-            news.put((msgspec.json.decode(line, type=Snapshot), time.monotonic()))
+            news.put((msgspec.json.decode(line, type=RunSnapshot), time.monotonic()))
     news.put(None)
 
 
 def _beat(directory: Path, line_every_s: float) -> None:
-    news: SimpleQueue[tuple[Snapshot, float] | None] = SimpleQueue()
+    news: SimpleQueue[tuple[RunSnapshot, float] | None] = SimpleQueue()
     Thread(target=_listen, args=(news,), daemon=True).start()
     if (latest := news.get()) is None:
         return

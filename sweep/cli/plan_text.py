@@ -20,7 +20,7 @@ _NO_PORT = -1  # stands for the port while an engine writes its flags
 def summary(plan: Plan) -> str:
     nouns = ("search", "searches") if plan.config.search else ("point", "points")
     parts = [counted(len(plan.points), *nouns)] if plan.points else []
-    parts += [counted(len(plan.checks), "accuracy check")] if plan.checks else []
+    parts += [counted(len(plan.evals), "eval")] if plan.evals else []
     url = plan.works[0].server.url
     where = (
         f"against {url}"
@@ -32,7 +32,7 @@ def summary(plan: Plan) -> str:
 
 def describe(plan: Plan, explain: bool) -> Iterator[str]:
     for number, work in enumerate(plan.works, 1):
-        row = (work.points or work.checks)[0].columns()
+        row = work.first.columns()
         yield f"# {number}. {server_label(row, len(plan.arms) > 1)}  (server {work.server.id})"
         yield from (f"#    {line}" for line in _contents(work))
         if work.server.argv:
@@ -49,9 +49,9 @@ def _contents(work: Work) -> Iterator[str]:
         load = f"search c{search.lowest} to c{search.highest}" if search else load_label(row)
         loads[f"{point.workload} {lengths_label(row)}" if point.isl else point.workload].append(load)
     yield from (f"{workload}: {', '.join(labels)}" for workload, labels in loads.items())
-    if work.checks:
-        yield "checks: " + ", ".join(
-            f"{check.eval.name} at c{check.eval.concurrency}" for check in work.checks
+    if work.evals:
+        yield "evals: " + ", ".join(
+            f"{planned.eval.name} at c{planned.eval.concurrency}" for planned in work.evals
         )
     runtime = work.server.runtime
     if runtime.image or runtime.requirements:

@@ -17,7 +17,7 @@ from sweep.cli.status_text import counts_and_times, printable, server_line
 from sweep.cli.status_tracker import RunTracker
 from sweep.store.files import Row
 from sweep.store.ledger import Ledger
-from sweep.store.live import HEARTBEAT_FILE, Snapshot
+from sweep.store.live import HEARTBEAT_FILE, RunSnapshot
 from sweep.words import counted
 
 _MAX_SERVERS_SHOWN = 12
@@ -71,7 +71,7 @@ class Progress(ExitStack):
             outcome = f"passed, score {row['score']:.3f}"
         else:
             outcome = f"{row['output_throughput']:,.1f} tok/s, median TTFT {row['median_ttft_ms']:,.1f} ms"
-        total = "" if self._plan.config.search else f"/{len(self._plan.points) + len(self._plan.checks)}"
+        total = "" if self._plan.config.search else f"/{len(self._plan.points) + len(self._plan.evals)}"
         simulated = " (simulated)" if row["simulated"] else ""
         name = f"{self._tracker.name(row)} {row_label(row)}"
         self._print(f"[{len(self._ledger.done)}{total}] {name}: {outcome}{simulated}")
@@ -120,7 +120,7 @@ class Progress(ExitStack):
                 (directory.path / HEARTBEAT_FILE).unlink()
 
 
-def _panel(run: Snapshot) -> Group:
+def _panel(run: RunSnapshot) -> Group:
     tallies = [tally for tally in (run.points, run.evals) if tally]
     total, done = sum(tally.total for tally in tallies), sum(tally.done for tally in tallies)
     bar = Table.grid(padding=(0, 2))

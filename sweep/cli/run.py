@@ -20,14 +20,14 @@ from sweep.store.results import Results
 
 def run_plan(plan: Plan) -> int:
     stop, bug = Stop(), None
-    exams = preflight(plan)
+    prepared = preflight(plan)
     try:
         with ResultsDirectory(plan.results_dir) as directory:
             ledger = Ledger(plan, directory)
             with Progress(ledger) as progress:
                 progress.say(summary(plan))
                 try:
-                    run(ledger, exams, progress)
+                    run(ledger, prepared, progress)
                 except KeyboardInterrupt:
                     stop.by = stop.by or signal.SIGINT
                 except (UsageError, CannotSave):

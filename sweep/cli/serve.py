@@ -44,7 +44,7 @@ def _with_one_server(plan: Plan) -> Plan:
         raise UsageError("With url= the server is already running, so there is nothing to serve.")
     works = [work for work in plan.works if not work.server.repeat]
     if len(works) > 1:
-        rows = [(work.points or work.checks)[0].columns() for work in works[:_MAX_LISTED]]
+        rows = [work.first.columns() for work in works[:_MAX_LISTED]]
         names = [f"  {server_label(row)} {lengths_label(row) if 'isl' in row else 'evals'}" for row in rows]
         raise UsageError(
             f"serve boots one server, and these overrides select {len(works)}:\n"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from sweep.cluster.pins import stored_pins
 from sweep.errors import Failure, UsageError
-from sweep.evals.exam import prepare
+from sweep.evals.prepared import prepare
 from sweep.paths import cache_dir
 from sweep.plan.plan import Plan
 from sweep.plan.values import Eval
@@ -45,4 +45,4 @@ def _eval_data(plan: Plan) -> Iterator[Iterator[str]]:
         prepare(settings, plan.config.simulated)
         yield f"The questions of {settings.name} are here."
 
-    return map(fetch, {check.eval.name: check.eval for check in plan.checks}.values())
+    return map(fetch, {planned.eval.name: planned.eval for planned in plan.evals}.values())

@@ -9,7 +9,7 @@ import msgspec
 from sweep.cli.status_failures import failure_causes
 from sweep.cli.status_text import printable, status_lines
 from sweep.errors import UsageError
-from sweep.store.live import Snapshot, Tally, read_heartbeat
+from sweep.store.live import RunSnapshot, Tally, read_heartbeat
 
 
 def status(argv: Sequence[str]) -> int:
@@ -32,7 +32,7 @@ def status(argv: Sequence[str]) -> int:
     return 0
 
 
-def _from_tables(directory: Path) -> Snapshot:
+def _from_tables(directory: Path) -> RunSnapshot:
     """For a folder that was written by an earlier release, or copied without its hidden files."""
     from sweep.store.results import Results
 
@@ -48,7 +48,7 @@ def _from_tables(directory: Path) -> Snapshot:
         if row["status"] != "ok"
         and not (row.get("search") and row["started_at"] and row["server_id"] in working)
     ]
-    return Snapshot(
+    return RunSnapshot(
         experiment=run.experiment,
         simulated=any(row["simulated"] for row in rows),
         state="stopped" if run.unfinished_points or run.unfinished_checks else "finished",

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from sweep.store.live import FailureCause, RunningServer, Snapshot
+from sweep.store.live import FailureCause, RunningServer, RunSnapshot
 from sweep.words import counted
 
 _MAX_ROWS_SHOWN = 6
@@ -26,7 +26,7 @@ def clock(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
 
 
-def counts_and_times(run: Snapshot) -> str:
+def counts_and_times(run: RunSnapshot) -> str:
     """For example: `2/24 servers, 9/122 points, 31 min 5 s so far, about 2 h 40 min left`."""
     tallies = {"servers": run.servers, "points": run.points, "evals": run.evals}
     parts = [f"{tally.done}/{tally.total} {noun}" for noun, tally in tallies.items() if tally and tally.total]
@@ -43,7 +43,7 @@ def server_line(server: RunningServer) -> str:
     return f"{server.server}{place}: {_doing(server)}"
 
 
-def progress_line(run: Snapshot) -> str:
+def progress_line(run: RunSnapshot) -> str:
     phases = Counter(server.phase for server in run.running)
     doing = ", ".join(f"{number} {phase}" for phase, number in phases.items())
     if len(run.running) == 1:
@@ -51,7 +51,7 @@ def progress_line(run: Snapshot) -> str:
     return f"Progress: {counts_and_times(run)} ({doing or run.state.replace('running', 'waiting')})"
 
 
-def status_lines(run: Snapshot, directory: Path) -> Iterator[str]:
+def status_lines(run: RunSnapshot, directory: Path) -> Iterator[str]:
     driver = f" on {run.driver}" if run.driver and run.is_live else ""
     when = f" at {run.updated_at:%Y-%m-%d %H:%M:%S} UTC" if run.updated_at and not run.is_live else ""
     yield f"{run.experiment}{' (simulated)' * run.simulated}: {run.state}{driver}{when}"
@@ -73,7 +73,7 @@ def status_lines(run: Snapshot, directory: Path) -> Iterator[str]:
         yield from _log(directory, cause.log)
 
 
-def _time_left(run: Snapshot) -> str:
+def _time_left(run: RunSnapshot) -> str:
     if run.seconds_left is None:
         return "time left not known yet"
     if run.overdue_in_s != 0:

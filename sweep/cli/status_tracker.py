@@ -15,7 +15,7 @@ from sweep.plan.values import Work
 from sweep.redact import hide_text, scrub, secrets_in
 from sweep.store.files import Row
 from sweep.store.ledger import Ledger
-from sweep.store.live import RunningServer, RunState, Snapshot, Tally
+from sweep.store.live import RunningServer, RunSnapshot, RunState, Tally
 from sweep.strategy.search import outcomes
 
 
@@ -37,7 +37,7 @@ class RunTracker:
         self._began = time.monotonic()
         self.on_endpoint = bool(plan.works[0].server.url)
         self._tasks = {point.id: point_task(point) for point in plan.points if not point.search}
-        self._tasks |= {check.id: eval_task(check) for check in plan.checks}
+        self._tasks |= {planned.id: eval_task(planned) for planned in plan.evals}
         self._boots: dict[str, _OpenBoot] = {}
         self._failed_boots: list[Row] = []
         self._time_left = TimeLeft(plan)
@@ -93,9 +93,9 @@ class RunTracker:
         self.state, self.message = "stopped" if error or unfinished else "finished", error
         self._boots.clear()
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> RunSnapshot:
         plan, now = self._plan, time.monotonic()
-        run = Snapshot(
+        run = RunSnapshot(
             experiment=plan.experiment,
             simulated=plan.config.simulated,
             state=self.state,
@@ -107,14 +107,14 @@ class RunTracker:
             return run
         left = {name: rest for name, work in self._works.items() if (rest := self._ledger.left(work))}
         seconds_left, overdue_in_s = self._estimate(left, now) if run.is_live else (None, None)
-        points, evals = len(plan.points), len(plan.checks)
+        points, evals = len(plan.points), len(plan.evals)
         failed = [*self._failed_boots, *self._ledger.failures()]
         return replace(
             run,
             seconds_left=seconds_left,
             overdue_in_s=overdue_in_s,
             points=Tally(points - sum(len(work.points) for work in left.values()), points),
-            evals=Tally(evals - sum(len(work.checks) for work in left.values()), evals),
+            evals=Tally(evals - sum(len(work.evals) for work in left.values()), evals),
             servers=None if self.on_endpoint else Tally(len(self._works) - len(left), len(self._works)),
             running=[self._running(b, left.get(b.work.server.id), now) for b in self._boots.values()],
             failures=failure_causes(failed, len(plan.arms) > 1, self._hide),
@@ -147,7 +147,7 @@ class RunTracker:
         if left is None:
             return replace(server, phase="stopping")
         if not left.points:
-            return replace(server, phase="evaluating", current=left.checks[0].eval.name)
+            return replace(server, phase="evaluating", current=left.evals[0].eval.name)
         point = left.points[0]
         if not point.search:
             return replace(server, phase="measuring", current=row_label(point.columns()))

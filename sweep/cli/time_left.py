@@ -7,7 +7,7 @@ from itertools import chain
 
 from sweep.cluster.jobs import point_seconds, take_turns
 from sweep.plan.plan import Plan
-from sweep.plan.values import Check, Point, Server, Work
+from sweep.plan.values import PlannedEval, Point, Server, Work
 from sweep.strategy.search import next_concurrency
 
 
@@ -30,8 +30,8 @@ def point_task(point: Point) -> Task:
     return Task(("point", point.server.hardware, point.series_id, point.cell_id), point_seconds(point))
 
 
-def eval_task(check: Check) -> Task:
-    return Task(("eval", check.eval.name, check.server.hardware))
+def eval_task(planned: PlannedEval) -> Task:
+    return Task(("eval", planned.eval.name, planned.server.hardware))
 
 
 class TimeLeft:
@@ -95,7 +95,7 @@ class TimeLeft:
 def tasks_of(work: Work, outcomes: Mapping[str, Mapping[int, bool]]) -> list[Task]:
     """`outcomes` holds what each search has found so far, by the id of its point."""
     points = [[point_task(point)] * _rows_left(point, outcomes.get(point.id, {})) for point in work.points]
-    return [*chain.from_iterable(points), *map(eval_task, work.checks)]
+    return [*chain.from_iterable(points), *map(eval_task, work.evals)]
 
 
 def _rows_left(point: Point, outcomes: Mapping[int, bool]) -> int:

@@ -9,7 +9,7 @@ from sweep.cluster.fleet import Cluster, Fleet
 from sweep.cluster.nodes import room_problems, this_machine
 from sweep.cluster.pins import stored_pins
 from sweep.errors import Failure, UsageError
-from sweep.evals.exam import prepare
+from sweep.evals.prepared import prepare
 from sweep.plan.plan import Plan
 from sweep.serve.endpoint import Endpoint
 from sweep.serve.findings import Finding, Problem, Unchecked
@@ -47,7 +47,7 @@ def _at(node: str, findings: Iterable[Finding]) -> list[Located]:
 def _check_driver(plan: Plan) -> Iterator[Finding]:
     yield from check_writable(plan.results_dir.absolute(), "results_dir")
     # Evals that differ only in concurrency ask the same questions.
-    for settings in {check.eval.name: check.eval for check in plan.checks}.values():
+    for settings in {planned.eval.name: planned.eval for planned in plan.evals}.values():
         try:
             prepare(settings, plan.config.simulated)
         except UsageError as error:

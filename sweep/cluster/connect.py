@@ -22,7 +22,7 @@ _SILENT: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": Fals
 
 @contextmanager
 def connected(cluster: ClusterSettings) -> Iterator[Cluster]:
-    os.environ.update(ray_settings.QUIET | ray_settings.NO_ADDRESS_PROBE)
+    os.environ.update(ray_settings.QUIET | ray_settings.NO_ADDRESS_LOOKUP)
     terminate = signal.getsignal(signal.SIGTERM)
     with ExitStack() as stack:
         if cluster.kind == "ray":

@@ -25,7 +25,7 @@ def point_seconds(point: Point) -> float:
 
 
 def work_seconds(work: Work, booted: bool = False) -> float:
-    return (0 if booted else _BOOT_S) + sum(map(point_seconds, work.points)) + _EVAL_S * len(work.checks)
+    return (0 if booted else _BOOT_S) + sum(map(point_seconds, work.points)) + _EVAL_S * len(work.evals)
 
 
 def job_for(works: Sequence[Work], exclusive: bool) -> Job:
@@ -59,7 +59,7 @@ def take_turns(works: Sequence[Work], arms: Sequence[str]) -> list[list[Work]]:
         groups[find(work.server.recipe_id)].append(work)
 
     def turn(work: Work) -> tuple[int, int]:
-        repeat, arm = work.server.repeat, arms.index((work.points or work.checks)[0].arms[0])
+        repeat, arm = work.server.repeat, arms.index(work.first.arms[0])
         return repeat, -arm if repeat % 2 else arm
 
     jobs = []

@@ -7,20 +7,22 @@ from dataclasses import replace
 from sweep.actors import Remote
 from sweep.cluster.recorder import Recorder
 from sweep.errors import Failure
-from sweep.evals.exam import Exam
+from sweep.evals.prepared import PreparedEval
 from sweep.measure.measurer import Measurer, Result
 from sweep.plan.values import Eval, Timeouts, Work
 from sweep.serve.deployment import Deployment
 from sweep.status import Status
 
-Exams = Mapping[Eval, Exam]
+PreparedEvals = Mapping[Eval, PreparedEval]
 
 
-async def measure_on(deployment: Deployment, recorder: Recorder, exams: Exams, timeouts: Timeouts) -> None:
+async def measure_on(
+    deployment: Deployment, recorder: Recorder, prepared: PreparedEvals, timeouts: Timeouts
+) -> None:
     """A failure of the deployment is left in the recorder. Nothing of the deployment runs on return."""
     interrupted = True
     try:
-        await _measure_all(deployment, recorder, exams, timeouts)
+        await _measure_all(deployment, recorder, prepared, timeouts)
         interrupted = False
     except Failure as failure:
         interrupted = False
@@ -29,7 +31,9 @@ async def measure_on(deployment: Deployment, recorder: Recorder, exams: Exams, t
         await deployment.stop(at_once=interrupted)
 
 
-async def _measure_all(deployment: Deployment, recorder: Recorder, exams: Exams, timeouts: Timeouts) -> None:
+async def _measure_all(
+    deployment: Deployment, recorder: Recorder, prepared: PreparedEvals, timeouts: Timeouts
+) -> None:
     actor, work = deployment.actor, recorder.left()
     measurer = await actor.create(Measurer, await deployment.start(recorder), timeouts, actor.environ)
     prompts = asyncio.create_task(measurer.call(Measurer.prepare, work.points if work else ()))
@@ -40,21 +44,25 @@ async def _measure_all(deployment: Deployment, recorder: Recorder, exams: Exams,
         prompts.cancel()
         await asyncio.gather(prompts, return_exceptions=True)
     while work := recorder.left():
-        result = await deployment.while_up(_measure_next(deployment, measurer, work, exams, context))
+        result = await deployment.while_up(_measure_next(deployment, measurer, work, prepared, context))
         recorder.save(result)
         if deployment.can_restart and result.row["status"] in (Status.SERVER_DIED, Status.STALLED):
             return  # a fresh boot serves the rest
 
 
 async def _measure_next(
-    deployment: Deployment, measurer: Remote[Measurer], work: Work, exams: Exams, context: int | None
+    deployment: Deployment,
+    measurer: Remote[Measurer],
+    work: Work,
+    prepared: PreparedEvals,
+    context: int | None,
 ) -> Result:
     try:
         if work.points:
             result = await measurer.call(Measurer.measure, work.points[0], context)
         else:
-            check = work.checks[0]
-            result = await measurer.call(Measurer.evaluate, check, exams[check.eval], context)
+            planned = work.evals[0]
+            result = await measurer.call(Measurer.evaluate, planned, prepared[planned.eval], context)
     except Failure as failure:
         if not deployment.can_restart or failure.status in (Status.NODE_LOST, Status.RUNNER_ERROR):
             raise

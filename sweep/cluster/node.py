@@ -54,9 +54,9 @@ def _run(head: str | None, options: list[str]) -> None:
         *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
         *options,
     ]
-    # Ray refuses to join a cluster with the probe off, and makes none when it joins one.
-    probe = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"} if head else ray_settings.NO_ADDRESS_PROBE
-    env = {**os.environ, **ray_settings.node_settings(folder), **probe}
+    # Ray refuses to join a cluster with the address lookup off, and makes none when it joins one.
+    lookup = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"} if head else ray_settings.NO_ADDRESS_LOOKUP
+    env = {**os.environ, **ray_settings.node_settings(folder), **lookup}
     env["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] = "0"  # it would wait for a head that is stopping too
     env.pop("RAY_ADDRESS", None)
     note, address = Path(folder, "ray_current_cluster"), ""
@@ -83,8 +83,8 @@ def _role(head: str | None) -> list[str]:
 
 
 def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
 
 
 def _own_address(interface: str | None) -> str:

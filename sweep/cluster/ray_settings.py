@@ -19,7 +19,7 @@ QUIET = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or else, under `uv run`, it uploads the working directory
 }
 # Despite its name, this keeps Ray from picking its address by way of public DNS: it takes loopback.
-NO_ADDRESS_PROBE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+NO_ADDRESS_LOOKUP = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 def private_folder() -> str:

@@ -43,7 +43,7 @@ def log_name(work: Work, boot_id: str) -> str:
         str(server.engine),
         "-".join(layout),
         "+".join(lengths) or "evals",
-        "+".join((work.points or work.checks)[0].arms),
+        "+".join(work.first.arms),
         f"repeat{server.repeat + 1}",
         boot_id.rpartition("-")[2],
     )
@@ -77,7 +77,7 @@ class Recorder(AbstractContextManager["Recorder"]):
     ) -> None:
         self._work, self._ledger, self._watcher = work, ledger, watcher
         self._was_shared, self._on_ready = was_shared, on_ready
-        server, arms = work.server, (work.points or work.checks)[0].arms
+        server, arms = work.server, work.first.arms
         self._secrets = secrets_of(server)
         self._origin = origin | {"boot_id": f"{server.id}-{secrets.token_hex(4)}"}
         if not server.url:
@@ -137,7 +137,7 @@ class Recorder(AbstractContextManager["Recorder"]):
 
     def fail_the_next(self) -> None:
         if left := self.left():
-            self._charge(Work(left.server, left.points[:1], () if left.points else left.checks[:1]))
+            self._charge(Work(left.server, left.points[:1], () if left.points else left.evals[:1]))
 
     def _charge(self, work: Work | None) -> list[Row]:
         rows = self._ledger.fail(work, self._origin | self._outcome())

@@ -4,19 +4,19 @@ import asyncio
 from contextlib import closing
 
 from sweep.cluster.connect import connected
-from sweep.cluster.measuring import Exams, measure_on
+from sweep.cluster.measuring import PreparedEvals, measure_on
 from sweep.cluster.nodes import require_room, this_machine
 from sweep.cluster.recorder import Recorder, Watcher, record_failure
 from sweep.cluster.scheduler import Scheduler
 from sweep.errors import Failure, UsageError
-from sweep.evals.exam import prepare
+from sweep.evals.prepared import prepare
 from sweep.load.clients import raise_file_limit
 from sweep.plan.plan import Plan
 from sweep.serve.endpoint import Endpoint
 from sweep.store.ledger import Ledger
 
 
-def preflight(plan: Plan) -> Exams:
+def preflight(plan: Plan) -> PreparedEvals:
     """Refuses at once what this machine cannot run, and fetches the evals' questions."""
     if plan.config.cluster.kind != "ray":
         try:
@@ -25,18 +25,21 @@ def preflight(plan: Plan) -> Exams:
             raise UsageError(failure.message) from None
         if not plan.config.url:
             require_room(this_machine(plan), plan)
-    return {exam: prepare(exam, plan.config.simulated) for exam in {check.eval for check in plan.checks}}
+    return {
+        evaluation: prepare(evaluation, plan.config.simulated)
+        for evaluation in {planned.eval for planned in plan.evals}
+    }
 
 
-def run(ledger: Ledger, exams: Exams, watcher: Watcher) -> None:
+def run(ledger: Ledger, prepared: PreparedEvals, watcher: Watcher) -> None:
     if ledger.plan.config.url:
-        _run_on_endpoint(ledger, exams, watcher)
+        _run_on_endpoint(ledger, prepared, watcher)
         return
     with connected(ledger.plan.config.cluster) as cluster:
-        asyncio.run(Scheduler(cluster, ledger, exams, watcher).run())
+        asyncio.run(Scheduler(cluster, ledger, prepared, watcher).run())
 
 
-def _run_on_endpoint(ledger: Ledger, exams: Exams, watcher: Watcher) -> None:
+def _run_on_endpoint(ledger: Ledger, prepared: PreparedEvals, watcher: Watcher) -> None:
     [work], plan = ledger.works(), ledger.plan
     try:
         endpoint = Endpoint(work.server)
@@ -60,6 +63,6 @@ def _run_on_endpoint(ledger: Ledger, exams: Exams, watcher: Watcher) -> None:
         Recorder(work, endpoint.columns, ledger, watcher) as recorder,
         closing(asyncio.new_event_loop()) as loop,
     ):
-        loop.run_until_complete(measure_on(endpoint, recorder, exams, plan.timeouts))
+        loop.run_until_complete(measure_on(endpoint, recorder, prepared, plan.timeouts))
     if recorder.failure:
         recorder.fail_the_rest()

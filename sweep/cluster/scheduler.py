@@ -9,7 +9,7 @@ from functools import partial
 
 from sweep.cluster.fleet import Cluster, Fleet
 from sweep.cluster.jobs import job_for, take_turns
-from sweep.cluster.measuring import Exams, measure_on
+from sweep.cluster.measuring import PreparedEvals, measure_on
 from sweep.cluster.nodes import require_room
 from sweep.cluster.placement import Job, Node, Placement, longest_first, place
 from sweep.cluster.recorder import Recorder, Watcher, record_failure
@@ -25,8 +25,8 @@ _TICK_S = 0.5
 
 
 class Scheduler:
-    def __init__(self, cluster: Cluster, ledger: Ledger, exams: Exams, watcher: Watcher) -> None:
-        self._ledger, self._exams, self._watcher = ledger, exams, watcher
+    def __init__(self, cluster: Cluster, ledger: Ledger, prepared: PreparedEvals, watcher: Watcher) -> None:
+        self._ledger, self._exams, self._watcher = ledger, prepared, watcher
         self._plan, self._settings = ledger.plan, ledger.plan.config.cluster
         self._fleet = Fleet(cluster, self._plan, watcher.say)
         self._queue: dict[Job, list[Work]] = {}

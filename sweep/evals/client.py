@@ -11,8 +11,8 @@ import httpx
 import msgspec
 
 from sweep.evals.protocols import EvalProtocol, Question
-from sweep.load.target import Target
 from sweep.redact import scrub
+from sweep.target import Target
 
 # Replies are not streamed, so a server is given the time to write a whole token budget at this pace.
 SLOWEST_TOKENS_PER_S = 5

@@ -6,12 +6,12 @@ from typing import Any
 
 from sweep.columns.evals import GradedReply
 from sweep.evals.client import Completion, EvalClient
-from sweep.evals.exam import Exam
+from sweep.evals.prepared import PreparedEval
 from sweep.evals.protocols import Question, Reader
-from sweep.load.target import Target
 from sweep.mcnemar import mcnemar
 from sweep.plan.values import Eval
 from sweep.status import Status
+from sweep.target import Target
 
 MAX_FAILED_FRACTION = 0.05
 SIGNIFICANCE = 0.05
@@ -25,26 +25,26 @@ class Grade:
     answers: list[GradedReply]
 
 
-def sit(exam: Exam, target: Target, context: int | None, timeout_s: float) -> Grade:
+def run_eval(prepared: PreparedEval, target: Target, context: int | None, timeout_s: float) -> Grade:
     """`context` is the server's context length. `timeout_s` limits a stall, not the whole eval."""
-    client = EvalClient(target, exam.protocol, context, timeout_s)
+    client = EvalClient(target, prepared.protocol, context, timeout_s)
 
     def ask(phase: str, concurrency: int) -> list[GradedReply]:
-        asked = zip(exam.questions, client.ask(exam.questions, concurrency), strict=True)
-        return [_graded(number, phase, *pair, exam.protocol.read) for number, pair in enumerate(asked)]
+        asked = zip(prepared.questions, client.ask(prepared.questions, concurrency), strict=True)
+        return [_graded(number, phase, *pair, prepared.protocol.read) for number, pair in enumerate(asked)]
 
-    serial = ask("serial", 1) if exam.eval.kind in ("canary", "image") else []
-    batch = ask("batch", exam.eval.concurrency)
+    serial = ask("serial", 1) if prepared.eval.kind in ("canary", "image") else []
+    batch = ask("batch", prepared.eval.concurrency)
     answers = serial + batch
-    scored = answers if exam.eval.kind == "image" else batch
+    scored = answers if prepared.eval.kind == "image" else batch
 
     defects = Counter(map(_defect, answers))
     columns: Columns = {"questions": len(scored), "correct": _correct(scored)}
     columns |= {defect: defects[defect] for defect in ("truncated", "unparsed", "failed")}
     error = _too_many_failures(answers)
     if error is None:
-        columns |= _scores(exam, scored, serial)
-        error = _serial_differs(columns) or _below_floor(exam.eval, columns)
+        columns |= _scores(prepared, scored, serial)
+        error = _serial_differs(columns) or _below_floor(prepared.eval, columns)
     return Grade({"status": Status.CHECK_FAILED if error else Status.OK, "error": error} | columns, answers)
 
 
@@ -84,15 +84,15 @@ def wilson_interval(correct: int, questions: int) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def _scores(exam: Exam, scored: list[GradedReply], serial: list[GradedReply]) -> Columns:
+def _scores(prepared: PreparedEval, scored: list[GradedReply], serial: list[GradedReply]) -> Columns:
     low, high = wilson_interval(_correct(scored), len(scored))
     scores = {"score": _correct(scored) / len(scored), "score_low": low, "score_high": high}
-    if read := exam.protocol.read_flexibly:
+    if read := prepared.protocol.read_flexibly:
         right = sum(read(answer["reply"] or "") == answer["expected"] for answer in scored)
         scores["flexible_score"] = right / len(scored)
     if serial:
         scores["serial_score"] = _correct(serial) / len(serial)
-    if exam.eval.kind == "canary":
+    if prepared.eval.kind == "canary":
         pairs = [(one["correct"], other["correct"]) for one, other in zip(serial, scored, strict=True)]
         scores["p_value"] = mcnemar(pairs.count((True, False)), pairs.count((False, True)))
     return scores

@@ -14,11 +14,11 @@ from sweep.load.records import ClientReport, request_table
 from sweep.load.sources.request_list import RequestList
 from sweep.load.sources.spool import Spool
 from sweep.load.summary import summarize
-from sweep.load.target import Target
-from sweep.load.tokenizer import Tokenizer
 from sweep.load.workloads import RequestMaker
 from sweep.plan.values import Point
 from sweep.status import Status
+from sweep.target import Target
+from sweep.tokenizer import Tokenizer
 
 _SATURATED_CPU = 0.9
 _SATURATED_LAG_MS = 20
@@ -27,7 +27,7 @@ _PROMPT_SLACK_TOKENS = 4
 
 @dataclass(frozen=True)
 class Measurement:
-    figures: dict[str, Any]
+    metrics: dict[str, Any]
     requests: pa.Table
 
 
@@ -52,7 +52,7 @@ class PreparedLoad:
     def close(self) -> None:
         self._file.close()
 
-    def probe(self, target: Target) -> None:
+    def send_test_request(self, target: Target) -> None:
         """Sends the test request, and raises Failure if it shows a fault that would spoil every point.
 
         Any other fault, such as HTTP 500, is left for the point to count among its own requests.

@@ -15,9 +15,9 @@ from sweep.errors import Failure
 from sweep.load.generator import LoadGenerator
 from sweep.load.records import ClientReport
 from sweep.load.sources.base import ClientProcess, RequestSource
-from sweep.load.target import Target
 from sweep.plan.values import Load
 from sweep.status import Status
+from sweep.target import Target
 
 _STREAMS_PER_PROCESS = 1024
 _TOKEN_RATE_PER_PROCESS = 80_000

@@ -17,12 +17,13 @@ from sweep.engines.base import Dialect
 from sweep.errors import Failure
 from sweep.load.builtin import Measurement
 from sweep.load.summary import throughputs
-from sweep.load.target import Target
-from sweep.load.tokenizer import Tokenizer
 from sweep.load.workloads import seed_of
 from sweep.metrics import METRIC_NAMES
 from sweep.plan.values import Load, Point
+from sweep.status import Status
 from sweep.store.schema import REQUESTS
+from sweep.target import Target
+from sweep.tokenizer import Tokenizer
 
 # (argv, env, folders that it must see, seconds that it may be silent) -> the command, as typed
 RunInRuntime = Callable[[Sequence[str], Mapping[str, str], Sequence[str], float], list[str]]
@@ -62,7 +63,9 @@ class EngineClient:
             try:
                 reported = json.loads(result.read_bytes())
             except (OSError, ValueError) as error:
-                raise Failure("client_died", f"{load.loadgen}'s client left no result: {error}") from None
+                raise Failure(
+                    Status.CLIENT_DIED, f"{load.loadgen}'s client left no result: {error}"
+                ) from None
         requests = _request_table(reported)
         # The folder is gone, so the stored command names the one above it.
         command = [word.replace(folder, str(Path(folder).parent)) for word in shown]
@@ -168,23 +171,23 @@ def _request_table(reported: dict[str, Any]) -> pa.Table:
 
 
 def _figures(reported: dict[str, Any], requests: pa.Table, gpus: int | None) -> dict[str, Any]:
-    """The client's own figures, under our names."""
+    """The client's own metrics, under our names."""
     failures = Counter(status for status in requests["status"].to_pylist() if status != "ok")
-    figures: dict[str, Any] = {"failed": failures.total(), "failures": dict(failures), "over_context": 0}
-    figures["completed"] = len(requests) - failures.total()
-    if not figures["completed"]:
-        return figures
+    metrics: dict[str, Any] = {"failed": failures.total(), "failures": dict(failures), "over_context": 0}
+    metrics["completed"] = len(requests) - failures.total()
+    if not metrics["completed"]:
+        return metrics
     renamed = {name.replace("e2e_latency", "e2el"): value for name, value in reported.items()}
     kept = ("duration", "total_input_tokens", "total_output_tokens", "request_goodput")
-    figures |= {
+    metrics |= {
         name: renamed.get(name) for name in (*kept, *(name for name in METRIC_NAMES if name.endswith("_ms")))
     }
     if not any(requests["itl_ms"].to_pylist()):  # both clients report 0 for what they could not measure
-        figures |= {name: None for name in figures if name.endswith(("_tpot_ms", "_itl_ms"))}
-    if figures["median_tpot_ms"]:
-        figures["output_throughput_per_user"] = 1000 / figures["median_tpot_ms"]
+        metrics |= {name: None for name in metrics if name.endswith(("_tpot_ms", "_itl_ms"))}
+    if metrics["median_tpot_ms"]:
+        metrics["output_throughput_per_user"] = 1000 / metrics["median_tpot_ms"]
     return (
-        figures
-        | throughputs(figures, gpus)
+        metrics
+        | throughputs(metrics, gpus)
         | {"token_source": "client", "mean_concurrency": reported.get("concurrency")}
     )

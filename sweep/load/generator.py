@@ -13,7 +13,7 @@ from sweep.load.pool import Pool
 from sweep.load.records import ClientReport, SentRequest
 from sweep.load.reply import StreamedReply
 from sweep.load.sources.base import ClientProcess, Request, RequestEnd, RequestSource
-from sweep.load.target import Target
+from sweep.target import Target
 
 _SPARE_CONNECTIONS = 64  # kept open so that a request with a due time never waits for a handshake
 _MAX_SENDS_PER_TURN = 64  # so that a burst of requests does not hold up reading

@@ -7,7 +7,7 @@ from queue import SimpleQueue
 from time import sleep
 
 from sweep.load.connection import CONNECT_S, Connection
-from sweep.load.target import Target
+from sweep.target import Target
 
 _OPENING_AT_ONCE = 32  # below any listen backlog
 _EPOLL_GRAIN_S = 0.001

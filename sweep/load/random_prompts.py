@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sweep.errors import Failure
-from sweep.load.tokenizer import Tokenizer
 from sweep.status import Status
+from sweep.tokenizer import Tokenizer
 
 Draws = NDArray[np.uint32]  # one random number for each token; equal numbers give equal tokens
 

@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from sweep.load.reply import StreamedReply
 from sweep.load.sources.base import Request
-from sweep.load.tokenizer import Tokenizer
 from sweep.store.schema import REQUESTS
+from sweep.tokenizer import Tokenizer
 
 _ROWS_AT_ONCE = 2048
 _NOT_SENT = {"status": "not_sent", "error": "The point was stopped before this request could be sent."}

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sweep.load.random_prompts import Draws, IdPrompts, TextPrompts
-from sweep.load.tokenizer import Tokenizer, chat_turns
 from sweep.plan.values import TRACE_BLOCK_TOKENS, Load, Prompt, digest
+from sweep.tokenizer import Tokenizer, chat_turns
 
 _TIMED, _WARMUP, _TEST, _BLOCKS, _ARRIVALS = range(5)  # each has its own random numbers
 _WARMUP_INPUT, _WARMUP_OUTPUT = 128, 16  # for a file, whose requests have no typical length

@@ -9,6 +9,7 @@ from sweep.errors import Failure
 from sweep.load.engine_clients import RunInRuntime
 from sweep.serve.process import Process
 from sweep.serve.runtimes.base import Installed, Launch
+from sweep.status import Status
 
 
 def client_runner(installed: Installed, like: Launch, environ: Mapping[str, str]) -> RunInRuntime:
@@ -24,9 +25,9 @@ def client_runner(installed: Installed, like: Launch, environ: Mapping[str, str]
                 if process.new_log():
                     heard = time.monotonic()
                 elif time.monotonic() - heard > patience_s:
-                    raise Failure("stalled", f"{argv[0]} showed no progress for {patience_s:g} s.")
+                    raise Failure(Status.STALLED, f"{argv[0]} showed no progress for {patience_s:g} s.")
             if status:
-                raise Failure("client_died", f"{argv[0]} exited with status {status}: {process.cause()}")
+                raise Failure(Status.CLIENT_DIED, f"{argv[0]} exited with status {status}: {process.cause()}")
         return list(command.shown)
 
     return run

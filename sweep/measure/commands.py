@@ -1,9 +1,9 @@
-"""The commands that repeat one load or one check by hand, against a server that is up."""
+"""The commands that repeat one load or one planned by hand, against a server that is up."""
 
 from sweep.engines.base import as_word
-from sweep.load.target import Target
-from sweep.plan.values import Check, Point, Server
+from sweep.plan.values import PlannedEval, Point, Server
 from sweep.redact import HIDDEN
+from sweep.target import Target
 
 
 def load_command(point: Point, target: Target) -> list[str]:
@@ -20,16 +20,16 @@ def load_command(point: Point, target: Target) -> list[str]:
     return [*_endpoint(server, target), *tokenizer, *point.load_overrides, *given]
 
 
-def eval_command(check: Check, target: Target) -> list[str]:
+def eval_command(planned: PlannedEval, target: Target) -> list[str]:
     """In terms of the bundled eval of its kind, so that it needs no file of the user's."""
-    exam = check.eval
-    bundled = f"gsm8k_{exam.protocol}" if exam.kind == "gsm8k" else exam.kind
-    settings = {name: getattr(exam, name) for name in ("concurrency", "questions", "floor", "data")}
+    evaluation = planned.eval
+    bundled = f"gsm8k_{evaluation.protocol}" if evaluation.kind == "gsm8k" else evaluation.kind
+    settings = {name: getattr(evaluation, name) for name in ("concurrency", "questions", "floor", "data")}
     settings = {name: value for name, value in settings.items() if value is not None}
-    if exam.kind == "canary":
-        settings |= {"protocol": exam.protocol, "questions": exam.questions or "null"}
+    if evaluation.kind == "canary":
+        settings |= {"protocol": evaluation.protocol, "questions": evaluation.questions or "null"}
     given = [f"eval.{bundled}.{name}={as_word(value)}" for name, value in settings.items()]
-    return [*_endpoint(check.server, target), "checks_only=true", f"eval={bundled}", *given]
+    return [*_endpoint(planned.server, target), "checks_only=true", f"eval={bundled}", *given]
 
 
 def _endpoint(server: Server, target: Target) -> list[str]:

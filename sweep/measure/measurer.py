@@ -11,21 +11,21 @@ import pyarrow as pa
 
 from sweep.engines import get_engine
 from sweep.errors import Failure
-from sweep.evals.exam import Exam
-from sweep.evals.grade import sit
+from sweep.evals.grade import run_eval
+from sweep.evals.prepared import PreparedEval
 from sweep.load.builtin import PreparedLoad
 from sweep.load.clients import Clients, raise_file_limit
 from sweep.load.engine_clients import EngineClient
 from sweep.load.judge import judge
-from sweep.load.tokenizer import Tokenizer
 from sweep.measure.client_runner import client_runner
 from sweep.measure.commands import eval_command, load_command
-from sweep.plan.values import Check, Point, Timeouts
+from sweep.plan.values import PlannedEval, Point, Timeouts
 from sweep.serve.control import Control
 from sweep.serve.deployment import Front
 from sweep.serve.gpu_health import GpuErrors
-from sweep.serve.telemetry import GpuWindow, counter_figures
+from sweep.serve.telemetry import GpuWindow, counter_metrics
 from sweep.store.schema import ANSWERS
+from sweep.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Measurer(ExitStack):
             prepared = self._prepared.pop(point.id, None) or self._prepare(point)
             kind = (point.load.api, point.load.prompt_format, point.load.chat_template)
             if isinstance(prepared, PreparedLoad) and kind not in self._tested:
-                prepared.probe(self._target)
+                prepared.send_test_request(self._target)
                 self._tested.add(kind)
             try:
                 if isinstance(prepared, Failure):
@@ -73,14 +73,14 @@ class Measurer(ExitStack):
         row |= {"finished_at": datetime.now(UTC)} | columns | gpu_errors.columns
         return Result(row | {"warnings": [*row.get("warnings", ()), *gpu_errors.warnings]}, requests)
 
-    def evaluate(self, check: Check, exam: Exam, context: int | None) -> Result:
-        row = check.columns() | {"started_at": datetime.now(UTC)}
+    def evaluate(self, planned: PlannedEval, prepared: PreparedEval, context: int | None) -> Result:
+        row = planned.columns() | {"started_at": datetime.now(UTC)}
         raise_file_limit(0)
         with _pinned(self._front.client_launch.cpus):
-            grade = sit(exam, self._target, context, self._timeouts.stall_s)
+            grade = run_eval(prepared, self._target, context, self._timeouts.stall_s)
         row |= grade.columns | {
             "finished_at": datetime.now(UTC),
-            "eval_command": eval_command(check, self._target),
+            "eval_command": eval_command(planned, self._target),
         }
         return Result(row, pa.Table.from_pylist(grade.answers, ANSWERS))
 
@@ -107,11 +107,11 @@ class Measurer(ExitStack):
         before, started = control.counters(), datetime.now(UTC)
         measurement = prepared.measure(target, context, window)
         columns: dict[str, Any] = dict(
-            measurement.figures, started_at=started, finished_at=datetime.now(UTC), cache_reset=reset
+            measurement.metrics, started_at=started, finished_at=datetime.now(UTC), cache_reset=reset
         )
         if isinstance(prepared, PreparedLoad):  # an engine's client also warms up inside this window
-            columns |= counter_figures(before, control.counters())
-            columns |= window.figures(columns.get("total_output_tokens"))
+            columns |= counter_metrics(before, control.counters())
+            columns |= window.metrics(columns.get("total_output_tokens"))
             columns["load_command"] = load_command(point, target)
         columns |= judge(columns, measurement.requests, point.load)
         if reset and not reset.startswith("ok"):

@@ -10,7 +10,7 @@ from pathlib import Path
 from sweep.paths import absolute
 from sweep.plan.cells import Cell
 from sweep.plan.schema import EvalSettings
-from sweep.plan.values.eval import Check, Eval
+from sweep.plan.values.eval import Eval, PlannedEval
 from sweep.plan.values.ids import digest
 from sweep.plan.values.point import Point
 from sweep.plan.values.server import Server
@@ -46,17 +46,21 @@ def attach_evals(grid: list[PendingPoint], evals: Iterable[EvalSettings]) -> Non
             each.point = replace(each.point, evals=(*each.point.evals, _eval_after(each, settings)))
 
 
-def evals_to_run(grid: list[PendingPoint], kept: list[Point], evals: Iterable[EvalSettings]) -> list[Check]:
+def evals_to_run(
+    grid: list[PendingPoint], kept: list[Point], evals: Iterable[EvalSettings]
+) -> list[PlannedEval]:
     """The evals of the points that a filter kept. An `each_server` eval stays as long as its server does."""
     kept_ids = {point.id for point in kept} | {point.server.id for point in kept}
     per_server = {settings.name for settings in evals if settings.at == "each_server"}
-    distinct: dict[str, Check] = {}
+    distinct: dict[str, PlannedEval] = {}
     for each in grid:
         point = each.point
         for evaluation in point.evals:
             if (point.server.id if evaluation.name in per_server else point.id) in kept_ids:
                 cell_id = digest(point.cell_id, evaluation.name)
-                planned = Check(each.eval_server, evaluation, point.server.recipe_id, cell_id, point.arms)
+                planned = PlannedEval(
+                    each.eval_server, evaluation, point.server.recipe_id, cell_id, point.arms
+                )
                 distinct.setdefault(planned.id, planned)
     return list(distinct.values())
 

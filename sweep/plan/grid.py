@@ -17,7 +17,7 @@ from sweep.plan.loads import Loads
 from sweep.plan.recipe import Recipe
 from sweep.plan.recipe_refusals import recipe_problems
 from sweep.plan.servers import endpoint_server, server_for
-from sweep.plan.values.eval import Check
+from sweep.plan.values.eval import PlannedEval
 from sweep.plan.values.ids import digest
 from sweep.plan.values.point import Point, Work
 from sweep.plan.values.server import Server
@@ -141,7 +141,7 @@ class Grid:
         return replace(cell, model=model, engine=engines[arm.engine] if arm.engine else cell.engine)
 
 
-def _by_server(points: list[Point], evals: list[Check]) -> tuple[Work, ...]:
+def _by_server(points: list[Point], evals: list[PlannedEval]) -> tuple[Work, ...]:
     points_on, evals_on = defaultdict(list), defaultdict(list)
     for point in points:
         points_on[point.server.id].append(point)

@@ -19,7 +19,7 @@ from sweep.plan.compose import Library
 from sweep.plan.config import ENDPOINT, Config, every_option, validate
 from sweep.plan.grid import Grid, Origins
 from sweep.plan.schema import Hardware, Model
-from sweep.plan.values.eval import Check
+from sweep.plan.values.eval import PlannedEval
 from sweep.plan.values.point import Point, Timeouts, Work
 from sweep.redact import hide_argv, hide_values
 
@@ -43,8 +43,13 @@ class Plan:
         return [point for work in self.works for point in work.points]
 
     @cached_property
-    def checks(self) -> list[Check]:
-        return [check for work in self.works for check in work.checks]
+    def evals(self) -> list[PlannedEval]:
+        return [planned for work in self.works for planned in work.evals]
+
+    @property
+    def checks(self) -> list[PlannedEval]:
+        """The released name of `evals`."""
+        return self.evals
 
     @property
     def experiment(self) -> str:

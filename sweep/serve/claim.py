@@ -8,6 +8,7 @@ from sweep.errors import Failure
 from sweep.gpus import uuid_of
 from sweep.serve.gpu_occupants import find_occupant
 from sweep.serve.node import Slot
+from sweep.status import Status
 
 # Above Ray's workers and below the engines' default meeting points. SGLang derives ports up to port + 247.
 _PORTS = range(20_000, 29_400, 256)
@@ -43,7 +44,7 @@ class Claim(ExitStack):
         for first in _PORTS:
             if all(map(_is_free, range(first, first + _PORTS.step))) and self._lock(f"ports {first}"):
                 return first
-        raise Failure("port_taken", f"No range of ports from {_PORTS.start} to {_PORTS.stop} is free.")
+        raise Failure(Status.PORT_TAKEN, f"No range of ports from {_PORTS.start} to {_PORTS.stop} is free.")
 
     def _lock(self, name: str) -> bool:
         if lock := _bind(name):
@@ -90,5 +91,5 @@ def _is_free(port: int) -> bool:
 
 def _pause(deadline: float, complaint: str) -> None:
     if time.monotonic() > deadline:
-        raise Failure("gpu_busy", complaint)
+        raise Failure(Status.GPU_BUSY, complaint)
     time.sleep(0.1)

@@ -8,8 +8,9 @@ import httpx
 from sweep.engines import engine_names, get_engine
 from sweep.engines.base import Engine
 from sweep.errors import Failure
-from sweep.load.target import Target
 from sweep.serve.telemetry import read_counters
+from sweep.status import Status
+from sweep.target import Target
 
 _TIMEOUT_S = 10
 
@@ -37,13 +38,13 @@ class Control:
             reply = self._http.get("/v1/models", timeout=5)
         except httpx.HTTPError as error:
             raise Failure(
-                "unreachable", f"Cannot reach {self.target.url}: {str(error) or 'no answer'}"
+                Status.UNREACHABLE, f"Cannot reach {self.target.url}: {str(error) or 'no answer'}"
             ) from None
         if reply.status_code in (502, 503, 504):  # a gateway, with nothing behind it
-            raise Failure("unreachable", f"{self.target.url} answered HTTP {reply.status_code}.")
+            raise Failure(Status.UNREACHABLE, f"{self.target.url} answered HTTP {reply.status_code}.")
         if reply.status_code in (401, 403):
             raise Failure(
-                "probe_failed", f"{self.target.url} answered HTTP {reply.status_code}: check api_key."
+                Status.PROBE_FAILED, f"{self.target.url} answered HTTP {reply.status_code}: check api_key."
             )
         try:
             return [dict(model, id=str(model["id"])) for model in reply.json()["data"]]

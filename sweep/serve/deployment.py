@@ -7,9 +7,9 @@ from typing import Any, Protocol, TypeVar
 
 from sweep.actors import Actor
 from sweep.errors import Failure
-from sweep.load.target import Target
 from sweep.serve.runtimes.base import Launch
 from sweep.serve.staging import Staged
+from sweep.target import Target
 
 T = TypeVar("T")
 

@@ -8,7 +8,6 @@ from sweep.actors import InProcess
 from sweep.engines import get_engine
 from sweep.engines.base import Dialect
 from sweep.errors import Failure
-from sweep.load.target import Target
 from sweep.plan.values import Server
 from sweep.serve.control import Control
 from sweep.serve.deployment import Deployment, Front, Observer
@@ -18,6 +17,7 @@ from sweep.serve.runtimes.base import Launch
 from sweep.serve.runtimes.python import Environment
 from sweep.serve.staging import Staged, stage_tokenizer
 from sweep.status import Status
+from sweep.target import Target
 
 
 class Endpoint(Deployment):

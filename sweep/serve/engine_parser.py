@@ -19,6 +19,7 @@ from sweep.redact import hide_argv
 from sweep.serve.findings import Finding, Problem, Unchecked
 from sweep.serve.process import Process
 from sweep.serve.runtimes.base import Installed, Launch
+from sweep.status import Status
 from sweep.words import counted
 
 _MAX_WAIT_S = 300  # importing an engine from a cold network disk takes minutes
@@ -138,7 +139,7 @@ def _ask(
         launch = Launch(name, server.runtime, argv, server.env, _OFFLINE, scratch=folder)
         with Process(installed.command(launch, environ), stop_s=2) as process:
             if process.exit_status(wait_s=_MAX_WAIT_S) is None:
-                raise Failure("setup_failed", f"It gave no answer in {_MAX_WAIT_S} s.")
+                raise Failure(Status.SETUP_FAILED, f"It gave no answer in {_MAX_WAIT_S} s.")
             if not (answer := Path(folder, "answer.json")).exists():
-                raise Failure("setup_failed", process.cause())
+                raise Failure(Status.SETUP_FAILED, process.cause())
             return json.loads(answer.read_text())

@@ -10,10 +10,11 @@ from pathlib import Path
 from threading import Thread
 
 from sweep.errors import Failure
-from sweep.load.tokenizer import FILES as TOKENIZER_FILES
 from sweep.paths import CACHE_VARIABLE, absolute, cache_dir
 from sweep.plan.values import digest
 from sweep.serve.weights import missing_files
+from sweep.status import Status
+from sweep.tokenizer import FILES as TOKENIZER_FILES
 
 _OTHER_FORMATS = (
     "onnx/*",
@@ -164,7 +165,7 @@ def _explain(error: BaseException, repository: Repository, cache: Path) -> Failu
                 f"Run `python -m sweep stage` where the hub can be reached, or add +weights.{name}=DIR."
             )
     what = "the tokenizer of " if repository.tokenizer_only else ""
-    return Failure("setup_failed", f"Cannot get {what}{repository}: {cause}")
+    return Failure(Status.SETUP_FAILED, f"Cannot get {what}{repository}: {cause}")
 
 
 def _start_download(snapshot: Snapshot, cache: Path) -> Future[str]:

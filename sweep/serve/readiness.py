@@ -10,8 +10,6 @@ from itertools import chain
 from pathlib import Path
 
 from sweep.errors import Failure
-from sweep.load.tokenizer import FILES as TOKENIZER_FILES
-from sweep.load.tokenizer import Tokenizer
 from sweep.paths import cache_dir
 from sweep.plan.values import Server
 from sweep.serve import hub
@@ -20,6 +18,9 @@ from sweep.serve.findings import Download, Finding, NoRoom, Problem, Unchecked
 from sweep.serve.needs import Pins, own_paths, repositories, staging_key
 from sweep.serve.runtimes import check_runtime, runtime_at_hand
 from sweep.serve.weights import missing_files, own_folder
+from sweep.status import Status
+from sweep.tokenizer import FILES as TOKENIZER_FILES
+from sweep.tokenizer import Tokenizer
 
 _SPARE_BYTES = 10**9  # for logs, compile caches and whatever else shares the disk
 _ELSEWHERE = "Set cache_dir to a folder that has room, such as the node's own NVMe disk."
@@ -73,7 +74,7 @@ def check_tokenizer(name: str, environ: Mapping[str, str]) -> Iterator[Finding]:
 
 def as_failure(findings: Iterable[Finding]) -> Failure | None:
     problems = [f"{each.what} {each.remedy}".strip() for each in findings if isinstance(each, Problem)]
-    return Failure("setup_failed", " ".join(dict.fromkeys(problems))) if problems else None
+    return Failure(Status.SETUP_FAILED, " ".join(dict.fromkeys(problems))) if problems else None
 
 
 def _checks(server: Server, environ: Mapping[str, str], pins: Pins) -> Iterator[Iterator[Finding]]:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from sweep.engines.base import Dialect
 from sweep.errors import Failure
-from sweep.load.tokenizer import Tokenizer
 from sweep.paths import cache_dir
 from sweep.plan.values import Server, digest
 from sweep.serve import hub
@@ -16,6 +15,8 @@ from sweep.serve.needs import Pins, image_key, own_paths, repositories
 from sweep.serve.runtimes import download_runtime, stage_runtime
 from sweep.serve.runtimes.base import Installed
 from sweep.serve.weights import commit_of, mounts_for_links, own_folder
+from sweep.status import Status
+from sweep.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def stage(server: Server, environ: Mapping[str, str], pins: Pins) -> Generator[s
     try:
         return (yield from _stage(server, environ, pins))
     except OSError as error:
-        raise Failure("setup_failed", str(error)) from None
+        raise Failure(Status.SETUP_FAILED, str(error)) from None
 
 
 def stage_tokenizer(name: str, environ: Mapping[str, str]) -> Generator[str, None, Path]:

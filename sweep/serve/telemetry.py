@@ -40,16 +40,16 @@ class GpuWindow:
         if self._handles:
             self._sampler.join()
 
-    def figures(self, output_tokens: int | None) -> dict[str, float]:
-        figures = {}
+    def metrics(self, output_tokens: int | None) -> dict[str, float]:
+        metrics = {}
         if self._memory:
-            figures["peak_gpu_memory_gb"] = max(self._memory) / 1e9
+            metrics["peak_gpu_memory_gb"] = max(self._memory) / 1e9
         if self._throttled:
-            figures["throttled_fraction"] = sum(self._throttled) / len(self._throttled)
+            metrics["throttled_fraction"] = sum(self._throttled) / len(self._throttled)
         if self._energy_j:
-            figures |= {"energy_j": self._energy_j, "mean_power_w": self._energy_j / self._seconds}
-            figures |= {"energy_per_output_token_j": self._energy_j / output_tokens} if output_tokens else {}
-        return figures
+            metrics |= {"energy_j": self._energy_j, "mean_power_w": self._energy_j / self._seconds}
+            metrics |= {"energy_per_output_token_j": self._energy_j / output_tokens} if output_tokens else {}
+        return metrics
 
     def _sample(self) -> None:
         while not self._over.is_set():
@@ -78,20 +78,20 @@ def read_counters(exposition: str, names: Mapping[str, str]) -> dict[str, float]
     return dict(totals)
 
 
-def counter_figures(before: Mapping[str, float], after: Mapping[str, float]) -> dict[str, float]:
+def counter_metrics(before: Mapping[str, float], after: Mapping[str, float]) -> dict[str, float]:
     if "output_tokens" not in before or "output_tokens" not in after:
         return {}
     # SGLang leaves a counter out until it first moves.
     moved = Counter({name: round(value - before.get(name, 0)) for name, value in after.items()})
-    figures: dict[str, float] = {
+    metrics: dict[str, float] = {
         "server_input_tokens": moved["input_tokens"],
         "server_output_tokens": moved["output_tokens"],
         "preemptions": moved["preemptions"],
         "prefix_cache_hit_tokens": moved["cached_tokens"],
     }
     if moved["input_tokens"]:
-        figures["prefix_cache_hit_rate"] = moved["cached_tokens"] / moved["input_tokens"]
+        metrics["prefix_cache_hit_rate"] = moved["cached_tokens"] / moved["input_tokens"]
     if drafts := moved["drafts"]:
         accepted = moved["accepted_tokens"] if "accepted_tokens" in after else moved["output_tokens"] - drafts
-        figures["acceptance_length"] = 1 + accepted / drafts
-    return figures
+        metrics["acceptance_length"] = 1 + accepted / drafts
+    return metrics

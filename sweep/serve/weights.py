@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sweep.errors import Failure
+from sweep.status import Status
 
 _MAX_LINKS = 40  # in a row, as Linux allows
 
@@ -15,7 +16,7 @@ def own_folder(name: str) -> Path:
     path = Path(name)
     if not path.exists():
         raise Failure(
-            "setup_failed", f"There is no folder {name}. Correct the path, or mount it on this node."
+            Status.SETUP_FAILED, f"There is no folder {name}. Correct the path, or mount it on this node."
         )
     return path.parent if path.is_file() else path
 

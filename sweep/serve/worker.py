@@ -13,7 +13,6 @@ from sweep.engines import get_engine
 from sweep.engines.base import Rendezvous
 from sweep.errors import Failure
 from sweep.gpus import ask, handle_of
-from sweep.load.target import Target
 from sweep.plan.values import Server, Timeouts
 from sweep.serve.claim import Claim
 from sweep.serve.control import Control
@@ -24,6 +23,7 @@ from sweep.serve.process import Process
 from sweep.serve.runtimes.base import Launch
 from sweep.serve.staging import Staged
 from sweep.status import Status
+from sweep.target import Target
 
 
 @dataclass(frozen=True)

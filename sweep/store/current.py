@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from sweep.plan.values import Check, Point
+from sweep.plan.values import PlannedEval, Point
 from sweep.status import Status
 from sweep.store.files import Row
 
@@ -56,7 +56,7 @@ def newest_in_each_place(
 
 
 def current_rows(
-    planned: Sequence[Point | Check], done: Mapping[str, Row], stored: Iterable[Row], simulated: bool
+    planned: Sequence[Point | PlannedEval], done: Mapping[str, Row], stored: Iterable[Row], simulated: bool
 ) -> list[Row]:
     """The rows of earlier runs that this plan does not replace, followed by the plan's own rows."""
     own = [done[item.id] for item in planned if item.id in done]
@@ -84,7 +84,7 @@ def with_checks_passed(points: Iterable[Row], evals: Iterable[Row]) -> list[Row]
     return [row | {"checks_passed": passed.get(row["recipe_id"])} for row in points]
 
 
-def _places(item: Point | Check) -> Iterator[Place]:
+def _places(item: Point | PlannedEval) -> Iterator[Place]:
     """The places that an item fills. A search fills its whole series, so no older step can remain."""
     name = item.series_id if isinstance(item, Point) and item.search else item.cell_id
     return ((name, item.server.repeat, arm) for arm in item.arms)

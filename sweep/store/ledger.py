@@ -10,7 +10,7 @@ import pyarrow as pa
 import sweep
 from sweep.errors import UsageError
 from sweep.plan.plan import Plan
-from sweep.plan.values import Check, Point, Work
+from sweep.plan.values import PlannedEval, Point, Work
 from sweep.status import Fault, Status
 from sweep.store.current import current_rows, newest_in_each_place, with_checks_passed
 from sweep.store.directory import ResultsDirectory
@@ -58,15 +58,15 @@ class Ledger:
         works = self.strategy.works(self.done)
         if not self.plan.config.url:
             return works
-        points, checks = (point for w in works for point in w.points), (c for w in works for c in w.checks)
-        return [Work(works[0].server, tuple(points), tuple(checks))]
+        points, evals = (point for w in works for point in w.points), (c for w in works for c in w.evals)
+        return [Work(works[0].server, tuple(points), tuple(evals))]
 
     def resume(self, work: Work, builds: Collection[str]) -> None:
         """Takes up the saved rows that these engine builds would only repeat. With no builds, any will do."""
         if not self.begun:
             self.directory.save_config(self.plan.config_yaml)
-        for check in work.checks:
-            self._take_up("evals", check, builds)
+        for each in work.evals:
+            self._take_up("evals", each, builds)
         # Each row that is taken up may make the strategy ask for another.
         while (left := self.left(work)) and sum(self._take_up("points", p, builds) for p in left.points):
             pass
@@ -75,8 +75,8 @@ class Ledger:
     def left(self, work: Work) -> Work | None:
         """What the strategy still wants of one of its servers."""
         points = tuple(point for point in self.strategy.points(work, self.done) if point.id not in self.done)
-        checks = tuple(check for check in work.checks if check.id not in self.done)
-        return Work(work.server, points, checks) if points or checks else None
+        evals = tuple(each for each in work.evals if each.id not in self.done)
+        return Work(work.server, points, evals) if points or evals else None
 
     def record(self, table: str, row: Row, details: pa.Table | None = None) -> Row:
         key = _KEYS[table]
@@ -98,7 +98,7 @@ class Ledger:
         if left is None:
             return []
         points = [self.record("points", point.columns() | outcome) for point in left.points]
-        return points + [self.record("evals", check.columns() | outcome) for check in left.checks]
+        return points + [self.record("evals", each.columns() | outcome) for each in left.evals]
 
     def forget(self, rows: Iterable[Row]) -> None:
         """Puts these failures down to their node, so that neither this run nor a later one keeps them."""
@@ -128,13 +128,13 @@ class Ledger:
         points = current_rows(planned, self.done, stored["points"].values(), simulated)
         recipes = {row["recipe_id"] for row in points}
         evals = current_rows(
-            [check for work in works for check in work.checks], self.done, stored["evals"].values(), simulated
+            [each for work in works for each in work.evals], self.done, stored["evals"].values(), simulated
         )
         evals = [row for row in evals if row["check_id"] in self.done or row["vouches_for"] in recipes]
         self.directory.publish(self._run_info(points), with_checks_passed(points, evals), evals)
         self._published_at, self._changed = time.monotonic(), False
 
-    def _take_up(self, table: str, item: Point | Check, builds: Collection[str]) -> bool:
+    def _take_up(self, table: str, item: Point | PlannedEval, builds: Collection[str]) -> bool:
         for row in reversed(self._stored[item.id]):
             if Status(row["status"]).fault is Fault.INFRASTRUCTURE:
                 continue
@@ -165,7 +165,7 @@ class Ledger:
             command=plan.command,
             arms=list(dict.fromkeys([*plan.arms, *(arm for row in points for arm in row["arms"])])),
             unfinished_points=sum(len(work.points) for work in left),
-            unfinished_checks=sum(len(work.checks) for work in left),
+            unfinished_checks=sum(len(work.evals) for work in left),
             deciding_metrics=list(config.verdict.metrics),
             margin=config.verdict.margin,
             limits=config.limits,

@@ -39,7 +39,7 @@ class FailureCause(msgspec.Struct, frozen=True):
     rows: list[str]  # the points and evals that it failed; none if its server was tried again
 
 
-class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
+class RunSnapshot(msgspec.Struct, frozen=True, kw_only=True):
     """A run at one moment. `status --json` prints it, and docs/status.md explains each key."""
 
     experiment: str
@@ -61,7 +61,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     def is_live(self) -> bool:
         return self.state in ("staging", "running")
 
-    def after(self, seconds: float) -> "Snapshot":
+    def after(self, seconds: float) -> "RunSnapshot":
         """The same run some seconds later, if nothing has finished meanwhile."""
         expected = min(seconds, self.overdue_in_s or 0)
         return msgspec.structs.replace(
@@ -73,18 +73,18 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
             running=[msgspec.structs.replace(s, seconds=round(s.seconds + seconds, 1)) for s in self.running],
         )
 
-    def killed(self) -> "Snapshot":
+    def killed(self) -> "RunSnapshot":
         return msgspec.structs.replace(self, state="killed", seconds_left=None, overdue_in_s=None)
 
 
-def write_heartbeat(directory: Path, snapshot: Snapshot) -> None:
+def write_heartbeat(directory: Path, snapshot: RunSnapshot) -> None:
     """A reader sees the old file or the new one. It is not synced to disk, since it holds no result."""
     partial = directory / f"{HEARTBEAT_FILE}.partial"
     partial.write_bytes(msgspec.json.encode(snapshot))
     partial.replace(directory / HEARTBEAT_FILE)
 
 
-def read_heartbeat(directory: Path, watch_s: float = 3 * BEAT_S + 1) -> Snapshot | None:
+def read_heartbeat(directory: Path, watch_s: float = 3 * BEAT_S + 1) -> RunSnapshot | None:
     """Returns None if the folder has no heartbeat that can be read.
 
     A heartbeat that looks old may only come from a machine whose clock differs from ours. So we watch the
@@ -104,8 +104,8 @@ def read_heartbeat(directory: Path, watch_s: float = 3 * BEAT_S + 1) -> Snapshot
     return first.killed()
 
 
-def _read(directory: Path) -> Snapshot | None:
+def _read(directory: Path) -> RunSnapshot | None:
     try:
-        return msgspec.json.decode((directory / HEARTBEAT_FILE).read_bytes(), type=Snapshot)
+        return msgspec.json.decode((directory / HEARTBEAT_FILE).read_bytes(), type=RunSnapshot)
     except (OSError, msgspec.DecodeError):
         return None

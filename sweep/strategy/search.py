@@ -33,7 +33,7 @@ def outcomes(point: Point, rows: Rows) -> dict[int, bool]:
     """Whether each concurrency that a search has tried so far met the limits."""
     passed: dict[int, bool] = {}
     while point.search and (level := next_concurrency(point.search, passed)):
-        if (row := rows.get(point.probe(level).id)) is None:
+        if (row := rows.get(point.at_concurrency(level).id)) is None:
             break
         passed[level] = within_limits(row, point.search.limits)
         if not row.get("started_at"):
@@ -45,7 +45,7 @@ def _steps(point: Point, rows: Rows) -> list[Point]:
     """The steps that a search has made, and then its next. It ends early if its server never came up."""
     assert point.search
     passed = outcomes(point, rows)
-    made = [point.probe(level) for level in sorted(passed)]
+    made = [point.at_concurrency(level) for level in sorted(passed)]
     goes_on = all(rows[step.id].get("started_at") for step in made)
     level = next_concurrency(point.search, passed) if goes_on else None
-    return [*made, point.probe(level)] if level else made
+    return [*made, point.at_concurrency(level)] if level else made

@@ -5,9 +5,9 @@ import time
 from statistics import median
 
 from sweep.load.sources.spool import Spool
-from sweep.load.tokenizer import Tokenizer
 from sweep.load.workloads import RequestMaker
 from sweep.plan.values import Load
+from sweep.tokenizer import Tokenizer
 
 MAX_SECONDS = {"ids": 2, "text": 20}
 

@@ -26,7 +26,7 @@ PREFILL_TOKENS_PER_GPU_S = 5000
 
 
 def true_seconds(work):
-    seconds = BOOT_S + CHECK_S * len(work.checks)
+    seconds = BOOT_S + CHECK_S * len(work.evals)
     for point in work.points:
         streams, gpus = point.load.concurrency, work.server.gpus
         requests = point.load.num_requests + point.load.warmup_requests
@@ -78,7 +78,7 @@ def packing():
     plan, nodes = make_plan(["+exp=minimax_m3_mtp"]), cluster(2)
     jobs = timed_jobs(take_turns(plan.works, plan.arms))
     apart = [[Work(point.server, (point,))] for point in plan.points]
-    apart += [[Work(check.server, (), (check,))] for check in plan.checks]
+    apart += [[Work(check.server, (), (check,))] for check in plan.evals]
     bound, ours = lower_bound(jobs, nodes), finish_time(jobs, nodes)
     naive = finish_time(timed_jobs(apart, exclusive=True), nodes)
     print(f"The MTP grid on 2 B200 and 2 B300 nodes, simulated, with boots of {BOOT_S} s:")

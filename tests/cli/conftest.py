@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from sweep.load.tokenizer import Tokenizer
 from sweep.serve.claim import Claim
+from sweep.tokenizer import Tokenizer
 from tests.serve.booting import eventually, new_slot
 
 

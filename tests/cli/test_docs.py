@@ -93,7 +93,5 @@ def test_every_key_is_documented():
     assert [key for key in keys if not re.search(rf"\b{key}\b", manual)] == []
 
 
-def test_every_failure_status_is_documented():
-    statuses = [status for status in Status if status.fault]
-    assert len(statuses) > 10
-    assert [status for status in statuses if f"`{status}`" not in page("failures")] == []
+def test_every_status_is_documented():
+    assert [status for status in Status if f"`{status}`" not in page("failures")] == []

@@ -22,9 +22,10 @@ from sweep.cluster.recorder import Recorder, log_name
 from sweep.errors import Failure, UsageError
 from sweep.measure.measurer import Result
 from sweep.plan.plan import make_plan
+from sweep.status import Status
 from sweep.store.directory import ResultsDirectory
 from sweep.store.ledger import Ledger
-from sweep.store.live import Snapshot, read_heartbeat, write_heartbeat
+from sweep.store.live import RunSnapshot, read_heartbeat, write_heartbeat
 from tests.cluster.sweeps import CONF, ROOT, drill, until
 
 SECRET = "hf_abcdefghij"
@@ -97,7 +98,10 @@ def test_a_run_is_followed_from_staging_to_its_failures(tmp_path, shown):
         recorder.save(measured(first.points[1]))
         recorder.__exit__(None, None, None)
 
-        for failure in (Failure("node_lost", "It went."), Failure("boot_failed", f"Bad \x1b[2J{SECRET}")):
+        for failure in (
+            Failure(Status("node_lost"), "It went."),
+            Failure(Status("boot_failed"), f"Bad \x1b[2J{SECRET}"),
+        ):
             with Recorder(second, ORIGIN, ledger, progress) as recorder:
                 recorder.fail(failure)
         recorder.fail_the_rest()
@@ -155,7 +159,9 @@ def test_an_endpoint_run_shows_its_point_and_how_it_ended(stand_in, tmp_path, sh
 @pytest.mark.parametrize("skew", [timedelta(hours=-2), timedelta(hours=2)])
 def test_a_driver_whose_clock_differs_is_running_only_while_its_heartbeat_changes(tmp_path, skew):
     def beat():
-        run = Snapshot(experiment="x", simulated=False, state="running", updated_at=datetime.now(UTC) + skew)
+        run = RunSnapshot(
+            experiment="x", simulated=False, state="running", updated_at=datetime.now(UTC) + skew
+        )
         write_heartbeat(tmp_path, run)
 
     beat()
@@ -196,7 +202,7 @@ def test_the_time_left_follows_what_has_finished_and_the_servers_that_run_at_onc
 
 def test_the_time_left_stops_counting_down_once_a_point_is_overdue():
     def said(seconds_left, later):
-        run = Snapshot(
+        run = RunSnapshot(
             experiment="x", simulated=False, state="running", seconds_left=seconds_left, overdue_in_s=20
         )
         return counts_and_times(run.after(later)).split(", ")[-1]

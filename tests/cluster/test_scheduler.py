@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 
 from sweep.errors import Failure
+from sweep.status import Status
 from tests.cluster.sweeps import drill
 from tests.serve.booting import LocalCluster, ThreadActor, Watcher, quickstart, schedule
 from tests.serve.hub import toy_checkpoint
@@ -27,7 +28,7 @@ def test_a_search_keeps_its_one_boot_and_resumes_with_none(tmp_path):
 def test_a_server_whose_actor_keeps_being_lost_is_given_up_after_its_attempts(tmp_path):
     class LostActor(ThreadActor):
         async def answer(self):
-            raise Failure("node_lost", "It was lost.")
+            raise Failure(Status("node_lost"), "It was lost.")
 
     class Losing(LocalCluster):
         def server_actor(self, node, gpus):

@@ -5,7 +5,7 @@ from threading import Event, Thread
 import pytest
 
 from sweep.evals import gsm8k
-from sweep.load.target import Target
+from sweep.target import Target
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pytest
 
 from sweep.evals import client, rehearsal
-from sweep.evals.exam import prepare
-from sweep.evals.grade import sit
+from sweep.evals.grade import run_eval
+from sweep.evals.prepared import prepare
 from sweep.plan.values import Eval
 from sweep.store.schema import ANSWERS, EVALS
 
@@ -42,7 +42,7 @@ def wrong(request):
 
 def grade(eval, server, context=None, timeout_s=30, copies=1):
     exam = prepare(eval, simulated=True)
-    return sit(replace(exam, questions=exam.questions * copies), server.target, context, timeout_s)
+    return run_eval(replace(exam, questions=exam.questions * copies), server.target, context, timeout_s)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 from sweep.errors import UsageError
 from sweep.evals import gsm8k
-from sweep.evals.exam import prepare
+from sweep.evals.prepared import prepare
 from sweep.plan.values import Eval
 
 INSTRUCTION = "End your response with the answer on the last line, formatted as: #### [number]"

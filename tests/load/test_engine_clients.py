@@ -11,11 +11,11 @@ import pytest
 from sweep.engines.sglang import MOVED_CLIENT
 from sweep.errors import Failure
 from sweep.load.engine_clients import EngineClient
-from sweep.load.target import Target
 from sweep.measure.client_runner import client_runner
 from sweep.plan.values import Load, Point, Runtime, Server
 from sweep.serve.runtimes.base import Launch
 from sweep.serve.runtimes.python import Environment
+from sweep.target import Target
 
 TARGET = Target("http://127.0.0.1:1", "served", "sk-do-not-keep-me")
 RESULT = {
@@ -98,23 +98,23 @@ def saving(result):
 @pytest.mark.parametrize(("loadgen", "name"), [("vllm", "mean_e2el_ms"), ("sglang", "mean_e2e_latency_ms")])
 def test_a_clients_result_goes_into_the_same_tables(loadgen, name, client):
     measured = client(loadgen, run=saving(RESULT | {name: 190.0})).measure(TARGET, None, nullcontext())
-    figures, requests = measured.figures, measured.requests.to_pydict()
-    assert (figures["completed"], figures["failures"], figures["mean_e2el_ms"]) == (
+    metrics, requests = measured.metrics, measured.requests.to_pydict()
+    assert (metrics["completed"], metrics["failures"], metrics["mean_e2el_ms"]) == (
         2,
         {"client_error": 1},
         190,
     )
-    assert (figures["total_token_throughput_per_gpu"], figures["output_throughput_per_user"]) == (9, 50)
-    assert figures["p99_ttft_ms"] is None
+    assert (metrics["total_token_throughput_per_gpu"], metrics["output_throughput_per_user"]) == (9, 50)
+    assert metrics["p99_ttft_ms"] is None
     assert requests["e2el_ms"] == pytest.approx([140, None, 240])
-    assert Path(figures["load_command"][-1]).parent.is_dir()
-    assert TARGET.api_key not in " ".join(figures["load_command"])
+    assert Path(metrics["load_command"][-1]).parent.is_dir()
+    assert TARGET.api_key not in " ".join(metrics["load_command"])
 
 
 def test_what_a_client_could_not_measure_is_null(client):
     result = RESULT | {"itls": [[], [], []], "median_tpot_ms": 0}
     assert (
-        client("vllm", run=saving(result)).measure(TARGET, None, nullcontext()).figures["median_tpot_ms"]
+        client("vllm", run=saving(result)).measure(TARGET, None, nullcontext()).metrics["median_tpot_ms"]
         is None
     )
 

@@ -12,7 +12,7 @@ from sweep.load.clients import Clients
 from sweep.load.records import request_table
 from sweep.load.sources.base import Request, RequestSource
 from sweep.load.summary import summarize
-from sweep.load.target import Target
+from sweep.target import Target
 from tests.load.server import healthy
 
 CHATS, TURNS, PAUSE_S = 4, 3, 0.05

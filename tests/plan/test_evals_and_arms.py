@@ -6,7 +6,7 @@ QUICK = ("+exp=quickstart", "hardware=cpu")
 
 def test_a_filter_keeps_the_evals_of_the_servers_that_it_keeps():
     whole, narrowed = (make_plan([*QUICK, "eval=eos", *only]) for only in ([], ["+only.concurrency=1"]))
-    assert [check.id for check in narrowed.checks] == [check.id for check in whole.checks] != []
+    assert [check.id for check in narrowed.checks] == [check.id for check in whole.evals] != []
 
 
 def test_an_evals_data_counts_by_its_content(tmp_path):
@@ -14,7 +14,7 @@ def test_an_evals_data_counts_by_its_content(tmp_path):
         (tmp_path / name).mkdir()
         (tmp_path / name / "test.jsonl").write_bytes(content.encode())
         return (
-            make_plan([*QUICK, "eval=gsm8k_sglang", f"eval.gsm8k_sglang.data={tmp_path / name}"]).checks[0].id
+            make_plan([*QUICK, "eval=gsm8k_sglang", f"eval.gsm8k_sglang.data={tmp_path / name}"]).evals[0].id
         )
 
     assert check_id("a", "{}\n{}\n") == check_id("b", "\ufeff{}\r\n\r\n{}") != check_id("c", "{}\n")

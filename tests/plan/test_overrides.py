@@ -96,7 +96,7 @@ def test_a_filter_keeps_ids_and_evals():
 
 
 def test_evals_can_be_switched_off():
-    assert not make_plan([MTP, "eval=[]"]).checks
+    assert not make_plan([MTP, "eval=[]"]).evals
 
 
 def test_ids_go_by_content():
@@ -161,15 +161,15 @@ def test_a_local_folder_stands_in_for_a_hub_name():
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_a_fixed_acceptance_length_gives_evals_a_boot_of_their_own(engine):
     plan = make_plan([MTP, f"engine={engine}", "hardware=b200", "server.acceptance_length=2.83"])
-    measured, checked = plan.points[0].server, plan.checks[0].server
+    measured, checked = plan.points[0].server, plan.evals[0].server
     if engine == "vllm":
         assert '"rejection_sample_method":"synthetic","synthetic_acceptance_length":2.83' in measured.argv[-1]
     else:
         assert measured.env["SGLANG_SIMULATE_ACC_LEN"] == "2.83"
     assert (measured.fixed_acceptance_length, checked.fixed_acceptance_length) == (2.83, None)
     assert "2.83" not in str([checked.argv, checked.env])
-    assert not any(work.points and work.checks for work in plan.works)
-    assert {check.vouches_for for check in plan.checks} <= {point.server.recipe_id for point in plan.points}
+    assert not any(work.points and work.evals for work in plan.works)
+    assert {check.vouches_for for check in plan.evals} <= {point.server.recipe_id for point in plan.points}
 
 
 @pytest.mark.parametrize("tail", ["", "/", "/v1", "/v1/"])

@@ -29,7 +29,7 @@ def test_printed_commands_split_back_into_the_planned_words(cli):
         shlex.split(commands[0]) == [f"{name}={value}" for name, value in line["env"].items()] + line["argv"]
     )
     assert len(commands) == 24
-    assert "122 points and 18 accuracy checks on 24 servers (24 boots)" in out
+    assert "122 points and 18 evals on 24 servers (24 boots)" in out
 
 
 def test_explain_names_where_each_flag_came_from(cli):

@@ -23,7 +23,7 @@ PLACE = ("hardware", "model", "tp", "ep", "dp_attention", "isl", "osl", "chat_te
 @pytest.mark.parametrize("name", Library().options("exp"))
 def test_every_shipped_experiment_plans(name):
     plan = make_plan([f"+exp={name}", *(["url=http://127.0.0.1:1"] if name == "endpoint" else [])])
-    assert (len(plan.points), len(plan.works), len(plan.checks)) == SIZES[name]
+    assert (len(plan.points), len(plan.works), len(plan.evals)) == SIZES[name]
     assert len({point.id for point in plan.points}) == len(plan.points)
 
 
@@ -102,8 +102,8 @@ def test_prefill_graph_is_the_five_published_rows_in_two_arms():
 
 
 def test_floors_follow_the_model_and_the_protocol():
-    sglang = make_plan(["+exp=minimax_m3_prefill_graph", "eval=gsm8k_sglang"]).checks[0].eval
-    inferencex = make_plan(["+exp=minimax_m3_mtp"]).checks[0].eval
+    sglang = make_plan(["+exp=minimax_m3_prefill_graph", "eval=gsm8k_sglang"]).evals[0].eval
+    inferencex = make_plan(["+exp=minimax_m3_mtp"]).evals[0].eval
     assert (sglang.floor, sglang.concurrency, inferencex.floor, inferencex.concurrency) == (
         0.84,
         128,

@@ -18,7 +18,8 @@ from sweep.serve.claim import Claim
 from sweep.serve.gpu_health import GpuErrors, gpu_limits
 from sweep.serve.node import Slot
 from sweep.serve.pinning import server_cpus
-from sweep.serve.telemetry import GpuWindow, counter_figures, read_counters
+from sweep.serve.telemetry import GpuWindow, counter_metrics, read_counters
+from sweep.status import Status
 
 METRICS = Path(__file__).parents[1] / "data" / "metrics"
 
@@ -138,7 +139,7 @@ def test_a_points_gpu_errors_are_kept_when_the_server_dies(faults):
     with pytest.raises(Failure), GpuErrors(["GPU-a", "GPU-b"]) as errors:
         faults.xids += [48, 94, 94]
         faults.ecc = {"GPU-a": [7, 0], "GPU-b": [0, 1]}
-        raise Failure("server_died", "It died.")
+        raise Failure(Status("server_died"), "It died.")
     assert errors.columns == {
         "xid_errors": [48, 94, 94],
         "ecc_corrected_errors": 2,
@@ -187,16 +188,16 @@ def test_energy_is_summed_over_the_gpus_and_the_window(nvml):
     nvml(DeviceGetTotalEnergyConsumption=lambda handle: next(millijoules))
     with GpuWindow(["GPU-a", "GPU-b"]) as window:
         time.sleep(0.6)
-    figures = window.figures(output_tokens=100)
-    assert (figures["energy_j"], figures["energy_per_output_token_j"]) == (300, 3)
-    assert (figures["peak_gpu_memory_gb"], figures["throttled_fraction"]) == (1, 0)
-    assert 0 < figures["mean_power_w"] <= 500
+    metrics = window.metrics(output_tokens=100)
+    assert (metrics["energy_j"], metrics["energy_per_output_token_j"]) == (300, 3)
+    assert (metrics["peak_gpu_memory_gb"], metrics["throttled_fraction"]) == (1, 0)
+    assert 0 < metrics["mean_power_w"] <= 500
 
 
 def test_a_gpu_with_no_energy_counter_gives_no_energy(nvml):
     with GpuWindow(["GPU-a"]) as window:
         time.sleep(0.6)
-    assert set(window.figures(100)) == {"peak_gpu_memory_gb", "throttled_fraction"}
+    assert set(window.metrics(100)) == {"peak_gpu_memory_gb", "throttled_fraction"}
 
 
 @pytest.mark.parametrize(
@@ -211,7 +212,7 @@ def test_a_gpu_with_no_energy_counter_gives_no_energy(nvml):
 )
 def test_recorded_engine_counters(engine, expected):
     after = read_counters((METRICS / f"{engine}.txt").read_text(), get_engine(engine).counters)
-    figures = counter_figures({"output_tokens": 0}, after)
-    assert figures.items() >= expected.items()
-    assert ("acceptance_length" in figures) == (engine == "vllm")
-    assert counter_figures({}, {}) == {}
+    metrics = counter_metrics({"output_tokens": 0}, after)
+    assert metrics.items() >= expected.items()
+    assert ("acceptance_length" in metrics) == (engine == "vllm")
+    assert counter_metrics({}, {}) == {}

@@ -30,7 +30,7 @@ class Eval:
 
 
 @dataclass(frozen=True)
-class Check:
+class PlannedEval:
     """One eval on one server. It gives one row of `evals.parquet`.
 
     `vouches_for` is the `recipe_id` of the points that the score applies to. That is normally the server's

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from sweep.plan.values.eval import Check, Eval
+from sweep.plan.values.eval import Eval, PlannedEval
 from sweep.plan.values.ids import digest
 from sweep.plan.values.load import Counts, Load
 from sweep.plan.values.server import Server
@@ -55,7 +55,7 @@ class Point:
         """Equal for the points that are compared between arms, repeats and runs."""
         return digest(self.series_id, self.load.concurrency, self.load.request_rate)
 
-    def probe(self, concurrency: int) -> "Point":
+    def at_concurrency(self, concurrency: int) -> "Point":
         """The point that a search measures at this concurrency."""
         requests, warmups = self.requests.at(concurrency, self.load.file), self.warmups.at(concurrency)
         load = replace(self.load, concurrency=concurrency, num_requests=requests, warmup_requests=warmups)
@@ -92,7 +92,17 @@ class Work:
 
     server: Server
     points: tuple[Point, ...]
-    checks: tuple[Check, ...] = ()
+    evals: tuple[PlannedEval, ...] = ()
+
+    @property
+    def checks(self) -> tuple[PlannedEval, ...]:
+        """The released name of `evals`."""
+        return self.evals
+
+    @property
+    def first(self) -> Point | PlannedEval:
+        """Its first point or eval, which stands for the server in labels."""
+        return (self.points or self.evals)[0]
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from sweep.errors import Failure
 from sweep.plan.values import Runtime
 from sweep.serve.findings import Problem
 from sweep.serve.process import Command, Process
+from sweep.status import Status
 
 _MAX_SILENCE_S = 30
 _Result = TypeVar("_Result")
@@ -26,7 +27,7 @@ class Unready(Failure):
     """A runtime that cannot be made ready. A run stores it as a failure, and `check` lists it."""
 
     def __init__(self, what: str, remedy: str) -> None:
-        super().__init__("setup_failed", f"{what} {remedy}")
+        super().__init__(Status.SETUP_FAILED, f"{what} {remedy}")
         self.problem = Problem(what, remedy)
         self.args = (what, remedy)  # so that it can be pickled
 
@@ -85,7 +86,7 @@ def run_to_end(
                 last_line = time.monotonic()
                 yield f"{doing} has taken {last_line - began:.0f} s so far."
         if status:
-            raise Failure("setup_failed", f"{doing} failed: {last_lines(process.log())}")
+            raise Failure(Status.SETUP_FAILED, f"{doing} failed: {last_lines(process.log())}")
 
 
 def last_lines(log: str) -> str:

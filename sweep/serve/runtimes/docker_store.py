@@ -24,6 +24,7 @@ from sweep.serve.runtimes.docker import Container
 from sweep.serve.runtimes.image_name import architecture_of, platform_of
 from sweep.serve.runtimes.image_store import Image, ImageStore, ImageUnavailable
 from sweep.serve.runtimes.registry import Offer, Reason, RegistryError, read_index, size_of
+from sweep.status import Status
 
 # An archive loses the registry's digest but keeps its tags, so the digest travels in a tag.
 _CARRIER = "localhost/inference-sweep"
@@ -172,7 +173,7 @@ class DockerStore(ImageStore):
     def _require(self, name: str) -> dict[str, Any]:
         if not (details := self._inspect(name)):
             raise Failure(
-                "setup_failed", f"{self.tool} fetched {self.image}, but does not know it as {name}."
+                Status.SETUP_FAILED, f"{self.tool} fetched {self.image}, but does not know it as {name}."
             )
         return details
 

@@ -24,6 +24,7 @@ from sweep.serve.runtimes.enroot_settings import (
 from sweep.serve.runtimes.image_name import architecture_of
 from sweep.serve.runtimes.image_store import Image, ImageStore
 from sweep.serve.runtimes.registry import Offer, RegistryClient, RegistryError
+from sweep.status import Status
 
 _WRONG_ARCHITECTURE = re.compile(r"architecture doesn't match the requested one: (\w+)")
 _ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
@@ -146,7 +147,7 @@ class EnrootStore(ImageStore):
     def _roots(self) -> list[str]:
         answer = ask(["enroot", "list"], self.environ)
         if answer.returncode:
-            raise Failure("setup_failed", f"enroot list failed: {last_lines(answer.stderr)}")
+            raise Failure(Status.SETUP_FAILED, f"enroot list failed: {last_lines(answer.stderr)}")
         return answer.stdout.split()
 
     def _checksum(self, file: Path) -> str:

@@ -12,7 +12,7 @@ from sweep.plan.values import Eval
 
 
 @dataclass(frozen=True)
-class Exam:
+class PreparedEval:
     """An eval with its questions. It travels to the node, which therefore needs no data files."""
 
     eval: Eval
@@ -23,7 +23,7 @@ class Exam:
         return _protocol(self.eval)
 
 
-def prepare(eval: Eval, simulated: bool) -> Exam:
+def prepare(eval: Eval, simulated: bool) -> PreparedEval:
     if eval.kind == "eos":
         questions = [Question(text, expected="stop") for text in SHORT_QUESTIONS]
     elif eval.kind == "image":
@@ -34,7 +34,7 @@ def prepare(eval: Eval, simulated: bool) -> Exam:
     else:
         problems, shots = _generated_problems() if simulated else _real_problems(eval)
         questions = _five_shot(problems, shots, _protocol(eval))
-    return Exam(eval, tuple(questions[: eval.questions]))
+    return PreparedEval(eval, tuple(questions[: eval.questions]))
 
 
 def _protocol(eval: Eval) -> EvalProtocol:
