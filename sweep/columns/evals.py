@@ -46,7 +46,7 @@ class _Scores(TypedDict):
     unparsed: Annotated[int | None, Column("The complete replies with no answer in them.")]
     failed: Annotated[
         int | None,
-        Column("The requests that got an error, an aborted reply or no reply. They count as wrong."),
+        Column("The requests that got an error, an aborted reply or no reply. The score leaves them out."),
     ]
 
 

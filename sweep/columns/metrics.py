@@ -6,7 +6,7 @@ from sweep.columns.column import Column
 
 LATENCIES = ("ttft", "tpot", "itl", "e2el")
 STATISTICS = {"mean": "mean", "median": "median", "std": "standard deviation"}
-STATISTICS |= {f"p{rank}": f"{rank}th percentile" for rank in (90, 99, 99.9)}
+STATISTICS |= {f"p{rank}": f"{rank}th percentile" for rank in (90, 95, 99, 99.9)}
 
 
 class Throughputs(TypedDict):

@@ -85,7 +85,7 @@ def _spread(latency: str, values: Numbers) -> dict[str, float]:
     if not len(values):
         return {}
     mean, std = values.mean(dtype=float), values.std()
-    median, *tail = np.percentile(values, [50, 90, 99, 99.9])
+    median, *tail = np.percentile(values, [50, 90, 95, 99, 99.9])
     numbers = zip(STATISTICS, (mean, median, std, *tail), strict=True)
     return {f"{statistic}_{latency}_ms": float(number) for statistic, number in numbers}
 

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from sweep.columns import PointRow
-from sweep.columns.metrics import LATENCIES, STATISTICS
+from sweep.columns.metrics import LATENCIES
 from sweep.metrics import metric_of
 
 _PRECISIONS = {"mxfp8": "fp8", "mxfp4": "fp4", "nvfp4": "fp4"}
@@ -15,6 +15,8 @@ _THROUGHPUTS = {
     "output_tput_per_gpu": "output_throughput",
     "input_tput_per_gpu": "input_throughput",
 }
+
+STATISTICS = ("mean", "median", "std", "p90", "p99", "p99.9")  # those that InferenceX publishes
 
 
 def inferencex_result(row: PointRow) -> dict[str, Any]:

@@ -194,7 +194,7 @@ def test_the_row_can_be_worked_out_again_from_the_saved_requests(serve, sweep):
     for name, values in latencies.items():
         cuts = statistics.quantiles(values, n=1000, method="inclusive")
         spread = {"mean": statistics.mean(values), "std": statistics.pstdev(values), "median": cuts[499]}
-        spread |= {"p90": cuts[899], "p99": cuts[989], "p99.9": cuts[998]}
+        spread |= {"p90": cuts[899], "p95": cuts[949], "p99": cuts[989], "p99.9": cuts[998]}
         expected |= {f"{statistic}_{name}_ms": number for statistic, number in spread.items()}
     assert {name: row[name] for name in expected} == pytest.approx(expected, rel=1e-4)
     assert 0 < row["request_goodput"] < row["request_throughput"]
