@@ -23,6 +23,7 @@ prompt_format: null
 grid: {}
 recipe: {}
 arms: {}
+axes: {}
 server: {args: {}, env: {}}  # for the command line; these override every recipe
 weights: {}
 

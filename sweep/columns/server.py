@@ -28,6 +28,9 @@ class ServerColumns(TypedDict):
     tp: Annotated[int | None, Column("The tensor-parallel size.")]
     ep: Annotated[int | None, Column("The expert-parallel size.")]
     dp_attention: Annotated[bool | None, Column("Whether attention is data-parallel.")]
+    axes: Annotated[
+        dict[str, str] | None, Column("The value of each axis, such as `args.max-num-seqs`, as text.")
+    ]
     gpus: Annotated[int | None, Column("How many GPUs the server uses.")]
     nodes: Annotated[int | None, Column("How many nodes the server spans.")]
     speculative: Annotated[bool | None, Column("Whether speculative decoding is on.")]

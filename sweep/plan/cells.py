@@ -1,4 +1,4 @@
-"""Lists the grid's cells: each combination of model, GPU type, engine, workload, row, lengths and arm."""
+"""Lists the grid's cells: one for each model, GPU type, engine, workload, row, lengths, axes and arm."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -9,8 +9,9 @@ from typing import Any
 
 from sweep.engines.base import Layout
 from sweep.errors import UsageError
+from sweep.plan.axes import Combination, combinations
 from sweep.plan.config import Config
-from sweep.plan.load_settings import Axes, LoadSettings
+from sweep.plan.load_settings import LoadSettings, Swept
 from sweep.plan.schema import Arm, GridRow, Hardware, Model, Option
 
 MAX_POINTS = 100_000
@@ -27,16 +28,23 @@ class Cell:
     workload: str
     row_name: str
     row: GridRow
-    axes: Axes
+    swept: Swept
     load: LoadSettings
     isl: int
     osl: int
     arm_name: str
     arm: Arm
+    combination: Combination
 
     @property
     def layout(self) -> Layout:
         return Layout(self.row.tp, self.row.ep, self.row.dp_attention)
+
+    @property
+    def place(self) -> tuple[object, ...]:
+        """Equal for the cells that differ only in their arm and their axis values."""
+        options = (self.model.name, self.hardware.name, self.engine.name, self.workload)
+        return (*options, self.row_name, self.isl, self.osl)
 
     @cached_property
     def facts(self) -> dict[str, Any]:
@@ -75,9 +83,9 @@ def cells_of(config: Config) -> list[Cell]:
             raise UsageError(f"No {name} is chosen. Add {name}=NAME, or set it in the experiment.")
     cells, points = [], 0
     for cell in _candidates(config, groups.values()):
-        axes = cell.axes
-        loads = 1 if config.search else len(axes.concurrency or [None])
-        points += loads * len(axes.request_rate or [None]) * (axes.repeats or 1)
+        swept = cell.swept
+        loads = 1 if config.search else len(swept.concurrency or [None])
+        points += loads * len(swept.request_rate or [None]) * (swept.repeats or 1)
         if points > MAX_POINTS:
             raise UsageError(_TOO_LARGE)
         cells.append(cell)
@@ -96,30 +104,29 @@ def _candidates(config: Config, groups: Iterable[dict[str, Any]]) -> Iterator[Ce
     rows = config.rows or {"default": GridRow()}
     options: list[Iterable[Any]] = [*(group.values() for group in groups), rows.items()]
     for model, hardware, engine, workload, (row_name, row) in product(*options):
-        axes = _axes(config, row)
-        load = _load_settings(config, workload, row, axes)
-        lengths = (axes.isl or [load.isl], axes.osl or [load.osl])
-        if prod(map(len, lengths)) > MAX_POINTS:
+        swept = _swept(config, row)
+        load = _load_settings(config, workload, row, swept)
+        lengths = (swept.isl or [load.isl], swept.osl or [load.osl])
+        if prod(map(len, [*lengths, *config.axes.choices.values()])) > MAX_POINTS:
             raise UsageError(_TOO_LARGE)
-        for isl, osl, (arm_name, arm) in product(*lengths, arms.items()):
-            cell = Cell(
-                model, hardware, engine, workload.name, row_name, row, axes, load, isl, osl, arm_name, arm
-            )
+        place = (model, hardware, engine, workload.name, row_name, row, swept, load)
+        for isl, osl, combination, arm in product(*lengths, combinations(config.axes), arms):
+            cell = Cell(*place, isl, osl, arm, arms[arm], combination)
             if row.when.holds(cell.facts):
                 yield cell
 
 
-def _axes(config: Config, row: GridRow) -> Axes:
-    everywhere = {name: value for name, value in config.given().items() if name in Axes.model_fields}
-    values = {name: value for name, value in row.given().items() if name in Axes.model_fields}
+def _swept(config: Config, row: GridRow) -> Swept:
+    everywhere = {name: value for name, value in config.given().items() if name in Swept.model_fields}
+    values = {name: value for name, value in row.given().items() if name in Swept.model_fields}
     if "request_rate" in everywhere:
         values.pop("concurrency", None)  # or else the row's concurrency would cap the rate
-    return Axes.model_construct(**values | everywhere)
+    return Swept.model_construct(**values | everywhere)
 
 
-def _load_settings(config: Config, workload: LoadSettings, row: GridRow, axes: Axes) -> LoadSettings:
+def _load_settings(config: Config, workload: LoadSettings, row: GridRow, swept: Swept) -> LoadSettings:
     """The workload, overridden by the row's `load`, then the top-level `load`, then the short keys."""
-    short = {name: getattr(axes, name) for name in ("num_requests", "warmup_requests")}
+    short = {name: getattr(swept, name) for name in ("num_requests", "warmup_requests")}
     short["prompt_format"] = config.prompt_format
     given = {name: value for name, value in short.items() if value is not None}
     return workload.model_copy(update=row.load.given() | config.load.given() | given)

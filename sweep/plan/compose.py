@@ -20,7 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 from sweep.errors import UsageError, suggest
 from sweep.paths import BUNDLED_CONF
 from sweep.plan.formula import Typed
-from sweep.plan.source import GROUPS, MULTIPLE, Loader, RecipeSource
+from sweep.plan.source import GROUPS, MULTIPLE, Loader, RecipeSource, read_axis
 from sweep.redact import hide_argv
 
 _AS_TYPED = re.compile(
@@ -32,7 +32,11 @@ _AS_TYPED = re.compile(
 _AS_YAML = re.compile(r"concurrency|request_rate|isl|osl|only\.\w+|limits\..+")
 """Keys whose values are read as YAML, because Hydra takes seconds to parse a long list."""
 
-_OPEN_ENDED = re.compile(r"((?:server|arms\.[^.]+)\.(?:args|env)|weights|limits|cluster\.aliases)\.(.+)")
+_AXIS = re.compile(r"(only\.)?axes\.(image|(args|env)\..+)")
+
+_OPEN_ENDED = re.compile(
+    r"((?:server|axes|arms\.[^.]+)\.(?:args|env)|weights|limits|only|cluster\.aliases)\.(.+)"
+)
 """Keys that end in a name which the user chooses. That name may have dots in it."""
 
 _NAMED = re.compile(r"(grid|recipe|rules)\.([^.=]+)\.")
@@ -143,6 +147,8 @@ def _sort_overrides(overrides: Iterable[str]) -> tuple[list[str], list[tuple[lis
             for_hydra.append(override)
         elif _AS_TYPED.fullmatch(key):
             direct.append((_path(key.removesuffix("[]")), _as_typed(key, value)))
+        elif _AXIS.fullmatch(key):
+            direct.append((_path(key), _as_axis(key, value)))
         elif _AS_YAML.fullmatch(key):
             direct.append((_path(key), _as_yaml(key, value)))
         elif key == "exp":
@@ -176,6 +182,15 @@ def _as_yaml(key: str, value: str) -> Any:
         return yaml.load(value, Loader)
     except yaml.YAMLError:
         raise UsageError(f"Cannot read the override {key}={value}. Write {key}=1 or {key}=[1,8].") from None
+
+
+def _as_axis(key: str, value: str) -> Any:
+    if "," in value and not value.startswith(("[", "{", '"', "'")):
+        raise UsageError(f"Write a list as {hide_argv([f'{key}=[{value}]'])[0]}.")
+    try:
+        return read_axis(value)
+    except yaml.YAMLError:
+        raise UsageError(f"Cannot read the values of {key}. Write them as {key}=[A,B].") from None
 
 
 def _put(config: dict[str, Any], path: list[str], value: Any) -> None:

@@ -13,8 +13,20 @@ from sweep.errors import UsageError, suggest
 from sweep.plan.compose import Library
 from sweep.plan.config_errors import explain
 from sweep.plan.fields import Amount, ConfigBlock, Count, Positive, Several
-from sweep.plan.load_settings import Axes, LoadSettings, WorkloadSettings
-from sweep.plan.schema import Arm, EvalSettings, GridRow, Hardware, Model, Option, Rule, Settings, When, Words
+from sweep.plan.load_settings import LoadSettings, Swept, WorkloadSettings
+from sweep.plan.schema import (
+    Arm,
+    Axes,
+    EvalSettings,
+    GridRow,
+    Hardware,
+    Model,
+    Option,
+    Rule,
+    Settings,
+    When,
+    Words,
+)
 from sweep.plan.values.server import RuntimeKind
 
 URL_NOT_GIVEN = "required"
@@ -54,7 +66,7 @@ class VerdictSettings(ConfigBlock):
     margin: Annotated[float, Field(ge=0, lt=1)]
 
 
-class Config(Axes):
+class Config(Swept):
     experiment: str | None = None
     notes: tuple[str, ...] = ()
     model: dict[str, Model] = {}
@@ -68,6 +80,7 @@ class Config(Axes):
     grid: dict[str, GridRow | None] = {}
     recipe: dict[str, Settings] = {}
     arms: dict[str, Arm] = {}
+    axes: Axes = Axes()
     server: Settings = Settings()
     weights: dict[str, str] = {}
     rules: dict[str, Rule | None] = {}

@@ -56,6 +56,11 @@ def work_out(settings: Any, variables: Mapping[str, int]) -> Any:
     return _map_values(settings, lambda value: value.at(variables) if isinstance(value, Formula) else value)
 
 
+def as_written(settings: Any) -> Any:
+    """A copy in which each `Formula` is text again."""
+    return _map_values(settings, lambda value: f"$({value.text})" if isinstance(value, Formula) else value)
+
+
 def uses_variable(settings: Any, variable: str) -> bool:
     values: list[Any] = []
     _map_values(settings, values.append)

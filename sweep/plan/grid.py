@@ -5,15 +5,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
 
-from sweep.engines.base import as_word
 from sweep.errors import UsageError, suggest
 from sweep.plan.cells import Cell, cells_of
 from sweep.plan.config import Config
 from sweep.plan.evals import PendingPoint, attach_evals, evals_to_run
 from sweep.plan.load_refusals import load_problems
 from sweep.plan.loads import Loads
+from sweep.plan.only import filtered
 from sweep.plan.recipe import Recipe
 from sweep.plan.recipe_refusals import recipe_problems
 from sweep.plan.servers import endpoint_server, server_for
@@ -21,6 +20,7 @@ from sweep.plan.values.eval import PlannedEval
 from sweep.plan.values.ids import digest
 from sweep.plan.values.point import Point, Work
 from sweep.plan.values.server import Server
+from sweep.words import counted
 
 Origins = dict[str, list[str]]
 ServersAt = Callable[[int | None], tuple[Server, Server]]
@@ -36,14 +36,15 @@ class Grid:
     def __init__(self, config: Config, catalog: Config) -> None:
         self.config, self.catalog = config, catalog
         self.origins: dict[str, Origins] = {}  # by recipe_id
-        self._servers: dict[tuple[str, int], Server] = {}
+        self.notes: list[str] = []
+        self._servers: dict[object, Server] = {}
 
     def works(self) -> tuple[Work, ...]:
         """Evals are attached before the filter, so that narrowing a run does not move them."""
-        grid, evals = self._distinct_points(), self.config.eval.values()
+        grid, evals = self._distinct(self._workable_points()), self.config.eval.values()
         _separate_rows_that_collide(grid)
         attach_evals(grid, evals)
-        kept = _filtered(grid, self.config.only)
+        kept = filtered(grid, self.config.only)
         if refusal := next((each.refusal for each in kept if each.refusal), None):
             raise UsageError(refusal)
         points = [each.point for each in kept]
@@ -53,15 +54,36 @@ class Grid:
             raise UsageError("checks_only=true runs only evals, and no eval applies here. Add eval=NAME.")
         return works
 
-    def _distinct_points(self) -> list[PendingPoint]:
+    def _workable_points(self) -> list[PendingPoint]:
+        """Leaves out a combination of the axes that is refused, if another one works in its place."""
+        grid = [pending for cell in cells_of(self.config) for pending in self._points_of(cell)]
+        if not self.config.axes.choices:
+            return grid
+        refused = {(each.cell.place, each.point.axes): each for each in grid if each.refusal}
+        working = {each.cell.place for each in grid if (each.cell.place, each.point.axes) not in refused}
+        dropped = {key: each for key, each in refused.items() if each.cell.place in working}
+        reasons = defaultdict(list)
+        for each in dropped.values():
+            reasons[each.refusal].append(str(each.cell.combination))
+        for reason, names in reasons.items():
+            first, *others = dict.fromkeys(names)
+            more = f" (and {counted(len(others), 'other combination')})" if others else ""
+            self.notes.append(f"{first}{more} is left out. {reason}")
+        return [each for each in grid if (each.cell.place, each.point.axes) not in dropped]
+
+    def _distinct(self, grid: list[PendingPoint]) -> list[PendingPoint]:
         """Where several rows or arms give the same point, it is planned once and lists all its arms."""
         distinct: dict[str, PendingPoint] = {}
-        for cell in cells_of(self.config):
-            for pending in self._points_of(cell):
-                first = distinct.setdefault(pending.point.id, pending)
-                first.refusal = first.refusal or pending.refusal
-                if cell.arm_name not in first.point.arms:
-                    first.point = replace(first.point, arms=(*first.point.arms, cell.arm_name))
+        for pending in grid:
+            first, cell = distinct.setdefault(pending.point.id, pending), pending.cell
+            first.refusal = first.refusal or pending.refusal
+            if cell.arm_name not in first.point.arms:
+                first.point = replace(first.point, arms=(*first.point.arms, cell.arm_name))
+            if pending.point.axes != first.point.axes:
+                self.notes.append(
+                    f"{cell.combination} gives the same server as {first.cell.combination}. "
+                    "The points that they share are measured once, and labelled with the latter."
+                )
         return list(distinct.values())
 
     def _points_of(self, listed: Cell) -> Iterator[PendingPoint]:
@@ -71,11 +93,13 @@ class Grid:
         place = [listed.facts[name] for name in ("model", "hardware", "engine", "workload", "tp", "ep")]
         file_name = loads.file and Path(loads.file.path).name
         series_id = digest(place, cell.layout.dp_attention, isl, osl, file_name)
+        if axes := cell.combination.shown:
+            series_id = digest(series_id, dict(axes))
         servers_at, refusal = self._endpoint(cell) if self.config.url else self._servers_of(cell)
         for load in loads:
             measured, eval_server = servers_at(load.concurrency)
             load_refusal = refusal or next(load_problems(cell, measured, load), None)
-            for repeat in range(cell.axes.repeats or 1):
+            for repeat in range(cell.swept.repeats or 1):
                 point = Point(
                     server=self._shared(measured, repeat),
                     load=load,
@@ -122,7 +146,7 @@ class Grid:
 
     def _shared(self, server: Server, repeat: int) -> Server:
         """Points on the same server get the same object, so that its id is worked out once."""
-        key = (server.recipe_id, repeat)
+        key = (server.recipe_id, repeat, server.axes)
         if key not in self._servers:
             self._servers[key] = replace(server, repeat=repeat) if repeat else server
         return self._servers[key]
@@ -147,7 +171,9 @@ def _by_server(points: list[Point], evals: list[PlannedEval]) -> tuple[Work, ...
         points_on[point.server.id].append(point)
     for planned in evals:
         evals_on[planned.server.id].append(planned)
-    servers = {item.server.id: item.server for items in (points, evals) for item in items}
+    servers: dict[str, Server] = {}
+    for server in [point.server for point in points] + [planned.server for planned in evals]:
+        servers.setdefault(server.id, server)
     return tuple(Work(server, tuple(points_on[key]), tuple(evals_on[key])) for key, server in servers.items())
 
 
@@ -164,21 +190,3 @@ def _separate_rows_that_collide(grid: list[PendingPoint]) -> None:
         if each.point.series_id in colliding:
             series_id = digest(each.point.series_id, each.point.grid_row, each.cell.isl, each.cell.osl)
             each.point = replace(each.point, series_id=series_id)
-
-
-def _filtered(grid: list[PendingPoint], only: dict[str, tuple[Any, ...]]) -> list[PendingPoint]:
-    for name, wanted in only.items():
-        if name not in (columns := grid[0].point.columns()):
-            raise UsageError(f"only.{name}: a point has no such column. {suggest(name, columns)}")
-        values = [_words(each.point.columns()["arms" if name == "arm" else name]) for each in grid]
-        words = _words(list(wanted))
-        grid = [each for each, value in zip(grid, values, strict=True) if value & words]
-        if not grid:
-            found = ", ".join(sorted(set().union(*values))[:12])
-            raise UsageError(f"only.{name}={','.join(sorted(words))} matches no point. Choose from: {found}.")
-    return grid
-
-
-def _words(value: Any) -> set[str]:
-    items = value if isinstance(value, list) else [value]
-    return {as_word(item).removesuffix(".0") for item in items}

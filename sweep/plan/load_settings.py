@@ -69,7 +69,7 @@ class WorkloadSettings(LoadSettings):
     name: str
 
 
-class Axes(ConfigBlock):
+class Swept(ConfigBlock):
     """The values that a grid row sweeps. Given at the top level, each one replaces it on every row."""
 
     concurrency: Annotated[Several[Concurrency], BeforeValidator(_doubling)] | None = None

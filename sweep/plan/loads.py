@@ -35,18 +35,18 @@ class Loads:
         self.search = self._search() if config.search else None
 
     def __iter__(self) -> Iterator[Load]:
-        axes = self.cell.axes
-        concurrencies: tuple[int | None, ...] = axes.concurrency or (None,)
+        swept = self.cell.swept
+        concurrencies: tuple[int | None, ...] = swept.concurrency or (None,)
         if self.search:
             concurrencies = (self.search.highest,)
         elif self.on_trace_clock:
-            if self.config.concurrency or axes.request_rate:
+            if self.config.concurrency or swept.request_rate:
                 raise UsageError("A trace sets its own pace. For any other, add load.pace=closed.")
             concurrencies = (None,)
-        elif not axes.concurrency and not axes.request_rate:
+        elif not swept.concurrency and not swept.request_rate:
             raise UsageError(f"grid.{self.cell.row_name} needs a concurrency or a request_rate.")
         template = self._template()
-        for concurrency, rate in product(concurrencies, axes.request_rate or (None,)):
+        for concurrency, rate in product(concurrencies, swept.request_rate or (None,)):
             yield replace(
                 template,
                 concurrency=concurrency,
@@ -105,10 +105,10 @@ class Loads:
         )
 
     def _search(self) -> Search:
-        concurrencies = self.cell.axes.concurrency or ()
+        concurrencies = self.cell.swept.concurrency or ()
         if not self.config.limits:
             raise UsageError("search=true needs limits, such as limits.p99_ttft_ms=2000.")
-        if len(set(concurrencies)) < 2 or self.cell.axes.request_rate or self.on_trace_clock:
+        if len(set(concurrencies)) < 2 or self.cell.swept.request_rate or self.on_trace_clock:
             raise UsageError(
                 f"grid.{self.cell.row_name}: search=true needs a range, such as concurrency=1..1024. "
                 "It cannot be used with a request_rate or with a trace's timestamps."

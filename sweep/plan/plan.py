@@ -37,6 +37,7 @@ class Plan:
     origins: dict[str, Origins]
     config_yaml: str
     command: list[str]
+    grid_notes: tuple[str, ...] = ()
 
     @cached_property
     def points(self) -> list[Point]:
@@ -71,7 +72,8 @@ class Plan:
     @property
     def notes(self) -> list[str]:
         """Warnings for the user. None of them stops the run."""
-        return [*self.config.notes, *self._gaps_in_inputs(), *self._names_that_match_nothing()]
+        found = [*self.grid_notes, *self._gaps_in_inputs(), *self._names_that_match_nothing()]
+        return [*self.config.notes, *dict.fromkeys(found)]
 
     def _gaps_in_inputs(self) -> Iterator[str]:
         for model in self.config.model.values():
@@ -112,7 +114,7 @@ def make_plan(overrides: Sequence[str], config_dir: Path | None = None) -> Plan:
         raise UsageError("server.acceptance_length needs speculative decoding, and no server has it.")
     options = ["--config-dir", str(config_dir)] if config_dir else []
     command = ["python", "-m", "sweep", *options, *hide_argv(overrides)]
-    return Plan(config, works, grid.origins, as_yaml(data), command)
+    return Plan(config, works, grid.origins, as_yaml(data), command, tuple(grid.notes))
 
 
 def as_yaml(data: dict[str, Any]) -> str:

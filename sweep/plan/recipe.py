@@ -101,6 +101,7 @@ def _layers(cell: Cell, config: Config) -> Iterator[tuple[str, Settings]]:
     yield f"grid.{cell.row_name}", cell.row.model_copy(update={"when": Settings().when})
     yield f"arms.{cell.arm_name}", cell.arm
     yield "server", config.server
+    yield "axes", cell.combination.layer  # last, so that the column `axes` is always what ran
 
 
 def _set(values: dict[str, Any], name: str, value: Any) -> None:

@@ -21,8 +21,9 @@ def recipe_problems(cell: Cell, recipe: Recipe, config: Config) -> Iterator[str]
         yield f"{cell}: tp={tp} spans nodes, so it must be a multiple of a node's {gpus_per_node} GPUs."
     kind = config.runtime.kind
     in_use = {"host": None, "venv": "requirements"}.get(kind, "image")
+    layers = {"server": config.server, f"arms.{cell.arm_name}": cell.arm, "axes": cell.combination.layer}
     for name, runtime in _NEEDS_RUNTIME.items():
-        for key, layer in (("server", config.server), (f"arms.{cell.arm_name}", cell.arm)):
+        for key, layer in layers.items():
             if name != in_use and name in layer.model_fields_set and not (in_use and getattr(layer, in_use)):
                 yield f"{key}.{name} has no effect with runtime={kind}. Remove it, or use {runtime}."
 

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from sweep.plan.fields import Amount, ConfigBlock, Count, Fraction, Positive, Several
 from sweep.plan.formula import parse_formulas
-from sweep.plan.load_settings import Axes, LoadSettings
+from sweep.plan.load_settings import LoadSettings, Swept
 from sweep.plan.values.eval import EvalKind
 
 
@@ -22,6 +22,13 @@ def _environment(env: dict[str, Any]) -> dict[str, Any]:
         if not re.fullmatch(r"[A-Za-z_]\w*", name):
             raise ValueError(f"'{name}' is not a valid name for an environment variable")
     return env
+
+
+def _axes(axes: Any) -> Any:
+    """An axis that is null is dropped. A null among its values leaves the flag or variable out."""
+    if not isinstance(axes, dict):
+        return axes
+    return parse_formulas({name: values for name, values in axes.items() if values is not None})
 
 
 Keyword = Annotated[str, AfterValidator(str.lower)]
@@ -73,6 +80,21 @@ class Arm(Settings):
     checkpoint: str | None = None
 
 
+class Axes(ConfigBlock):
+    """The values to try for some settings. The grid runs once for each combination of them."""
+
+    args: Annotated[dict[str, Several[Any]], BeforeValidator(_axes)] = {}
+    env: Annotated[dict[str, Several[Any]], BeforeValidator(_axes), AfterValidator(_environment)] = {}
+    image: Several[str] = ()
+
+    @property
+    def choices(self) -> dict[str, tuple[Any, ...]]:
+        """The values of each axis, by the name that the column `axes` gives it."""
+        named = {f"args.{flag.lstrip('-')}": values for flag, values in self.args.items()}
+        named |= {f"env.{name}": values for name, values in self.env.items()}
+        return named | ({"image": self.image} if self.image else {})
+
+
 class Option(ConfigBlock):
     """A file in conf/engine, conf/model or conf/hardware."""
 
@@ -108,7 +130,7 @@ class Hardware(Option):
         return any(set(re.findall(r"[a-z0-9]+", n.lower())) <= words for n in self.reported_as or [self.name])
 
 
-class GridRow(Axes, Settings):
+class GridRow(Swept, Settings):
     tp: Annotated[Positive, Field(le=1024)] = 1
     ep: Positive = 1
     dp_attention: bool = False

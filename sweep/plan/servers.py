@@ -57,6 +57,7 @@ def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Conf
         env=env,
         runtime=runtime_for(recipe.settings, config),
         simulated=config.simulated,
+        axes=cell.combination.shown,
         draft_checkpoint=speculation.draft_model if speculation else None,
         revision=flags.get("revision"),
         context=engine.context(flags) or cell.model.context,
@@ -72,6 +73,8 @@ def endpoint_server(cell: Cell, recipe: Recipe, config: Config) -> Server:
         raise UsageError("Give the server's address as url=http://HOST:PORT.")
     if config.server.args or config.server.env or len(config.arms) > 0:
         raise UsageError("url= starts no server, so server.args, server.env and arms cannot be used with it.")
+    if config.axes.choices:
+        raise UsageError("url= starts no server, so axes cannot be used with it.")
     tokenizer = _name_or_folder(config.tokenizer or "")
     return Server(
         model=config.served_model or config.tokenizer or "",

@@ -1,6 +1,7 @@
 """Reads the config's YAML files, and hands them to Hydra."""
 
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -77,13 +78,35 @@ def _inspect(root: yaml.Node) -> None:
                 seen.add(str(key.value))
                 key.tag = key.tag if key.value == "<<" else _TAG + "str"
                 if key.value in _AS_WRITTEN and isinstance(value, yaml.MappingNode):
-                    _keep_as_written(value)
+                    _keep_as_written(item for _, item in value.value)
+                if key.value == "axes":
+                    _keep_as_written(_axis_values(value))
                 pending.append(value)
     raise yaml.MarkedYAMLError(problem=f"it expands to more than {_MAX_YAML_NODES:,} values")
 
 
-def _keep_as_written(settings: yaml.MappingNode) -> None:
-    for _, node in settings.value:
+def read_axis(text: str) -> Any:
+    """Reads an axis's values from the command line, as they would be read from a file."""
+    loader = Loader(text)
+    root = loader.get_single_node()
+    if root is None:
+        return []
+    _keep_as_written(root.value if isinstance(root, yaml.SequenceNode) else [root])
+    return loader.construct_document(root)
+
+
+def _axis_values(axes: yaml.Node) -> Iterator[yaml.Node]:
+    for section in _values_of(axes):
+        for axis in _values_of(section):
+            yield from axis.value if isinstance(axis, yaml.SequenceNode) else ()
+
+
+def _values_of(node: yaml.Node) -> list[yaml.Node]:
+    return [value for _, value in node.value] if isinstance(node, yaml.MappingNode) else []
+
+
+def _keep_as_written(values: Iterable[yaml.Node]) -> None:
+    for node in values:
         if isinstance(node, yaml.ScalarNode) and node.tag not in (_TAG + "null", _TAG + "bool"):
             node.tag = _TAG + "str"
             if variable := _POINT_INTERPOLATION.search(node.value):

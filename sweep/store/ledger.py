@@ -28,6 +28,7 @@ _LABELS = {
     "grid_row",
     "arm",
     "arms",
+    "axes",
     "workload",
     "search",
     "evals",

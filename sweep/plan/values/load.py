@@ -34,6 +34,7 @@ class PromptFile:
     digest: str
     prompts: tuple[Prompt, ...] = field(repr=False, compare=False)
     skipped: int = 0
+    former_digest: str | None = None  # what the first release gave, if it left something out of the requests
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,10 @@ class Point:
         """Equal for the points that are compared between arms, repeats and runs."""
         return digest(self.series_id, self.load.concurrency, self.load.request_rate)
 
+    @property
+    def axes(self) -> tuple[tuple[str, str], ...]:
+        return self.server.axes
+
     def at_concurrency(self, concurrency: int) -> "Point":
         """The point that a search measures at this concurrency."""
         requests, warmups = self.requests.at(concurrency, self.load.file), self.warmups.at(concurrency)

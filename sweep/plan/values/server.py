@@ -73,6 +73,7 @@ class Server:
     fixed_acceptance_length: float | None = None
     url: str | None = None
     api_key: str | None = field(default=None, repr=False)
+    axes: tuple[tuple[str, str], ...] = ()  # (axis, value) labels; no part of any id
 
     def command(self, extra_flags: Flags) -> tuple[str, ...]:
         """The command with more flags, such as the port. One that is already there is replaced."""
@@ -129,6 +130,7 @@ class Server:
             "hardware": self.hardware,
             "engine": self.engine,
             **{name: getattr(self.layout, name, None) for name in ("tp", "ep", "dp_attention")},
+            "axes": dict(self.axes),
             "gpus": self.gpus,
             "nodes": self.nodes,
             "speculative": self.speculative,

@@ -1,0 +1,31 @@
+"""Narrows a plan to the points that `+only.COLUMN=VALUE` names."""
+
+from typing import Any
+
+from sweep.engines.base import as_word
+from sweep.errors import UsageError, suggest
+from sweep.plan.evals import PendingPoint
+
+
+def filtered(grid: list[PendingPoint], only: dict[str, tuple[Any, ...]]) -> list[PendingPoint]:
+    for name, wanted in only.items():
+        if name not in (columns := _columns(grid[0])):
+            raise UsageError(f"only.{name}: a point has no such column. {suggest(name, columns)}")
+        values = [_words(_columns(each)[name]) for each in grid]
+        words = _words(list(wanted))
+        grid = [each for each, value in zip(grid, values, strict=True) if value & words]
+        if not grid:
+            found = ", ".join(sorted(set().union(*values))[:12])
+            raise UsageError(f"only.{name}={','.join(sorted(words))} matches no point. Choose from: {found}.")
+    return grid
+
+
+def _columns(pending: PendingPoint) -> dict[str, Any]:
+    columns = pending.point.columns()
+    axes = {f"axes.{name}": value for name, value in columns.pop("axes").items()}
+    return columns | axes | {"arm": columns["arms"]}
+
+
+def _words(value: Any) -> set[str]:
+    items = value if isinstance(value, list) else [value]
+    return {as_word(item).removesuffix(".0") for item in items}
