@@ -3,6 +3,7 @@
 #
 #   sbatch --nodes=2 --gpus-per-node=8 --time=8:00:00 launch/slurm.sbatch +exp=minimax_m3_mtp hardware=b200
 #
+# With `check` or `serve` before the overrides, it runs that command on the nodes instead.
 # SWEEP_PYTHON names the Python that has the runner, at the same path on every node.
 #
 # With --no-kill, the job outlives a node that fails. With --propagate=NONE, it has the compute nodes' own limits
@@ -36,7 +37,12 @@ if ((workers)); then
         --no-kill --kill-on-bad-exit=0 --wait=0 "$python" -m sweep.cluster.node --join "$address" >/dev/null &
 fi
 
-"$python" -m sweep cluster=ray cluster.address="$address" cluster.nodes="$SLURM_JOB_NUM_NODES" "$@" &
+command=()
+if [[ ${1:-} == check || ${1:-} == serve ]]; then
+    command=("$1")
+    shift
+fi
+"$python" -m sweep "${command[@]}" cluster=ray cluster.address="$address" cluster.nodes="$SLURM_JOB_NUM_NODES" "$@" &
 sweep=$!
 trap 'kill "$sweep" 2>/dev/null || true' TERM INT
 # A signal ends `wait` early, while the sweep is still saving.

@@ -4,8 +4,9 @@ import asyncio
 import os
 from collections.abc import Iterable, Iterator
 
+from sweep.cluster.base import Cluster
 from sweep.cluster.connect import connected
-from sweep.cluster.fleet import Cluster, Fleet
+from sweep.cluster.fleet import Fleet
 from sweep.cluster.nodes import room_problems, this_machine
 from sweep.cluster.pins import stored_pins
 from sweep.errors import Failure, UsageError

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from sweep.cluster import ray_settings
-from sweep.cluster.fleet import Cluster
+from sweep.cluster.base import Cluster
 from sweep.errors import UsageError
 from sweep.plan.config import ClusterSettings
 

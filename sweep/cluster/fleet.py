@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from sweep.actors import Actor
+from sweep.cluster.base import Cluster
 from sweep.cluster.nodes import nodes_of, slot_on
 from sweep.cluster.placement import Node, Placement
 from sweep.cluster.stager import Stager
@@ -25,20 +25,6 @@ from sweep.status import Status
 
 _ANSWER_S = 5  # giving up early is safe, because the next boot waits for the slot's lock
 _SECOND_THOUGHTS_S = 1
-
-
-class Cluster(ABC):
-    """All that the scheduler needs of Ray."""
-
-    @abstractmethod
-    async def alive(self) -> list[NodeFacts]: ...
-
-    @abstractmethod
-    def node_actor(self, node: NodeFacts) -> Actor:
-        """An actor that takes no GPU, and that is lost only with its node."""
-
-    @abstractmethod
-    def server_actor(self, node: NodeFacts, gpus: int) -> Actor: ...
 
 
 class Fleet:

@@ -14,7 +14,7 @@ from ray.exceptions import ActorDiedError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from sweep.actors import Actor, P, R, with_result
-from sweep.cluster.fleet import Cluster
+from sweep.cluster.base import Cluster
 from sweep.cluster.ray_settings import REAL_HOME
 from sweep.errors import Failure, RunnerBug
 from sweep.paths import CACHE_VARIABLE, absolute

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from sweep.cluster.fleet import Cluster, Fleet
+from sweep.cluster.base import Cluster
+from sweep.cluster.fleet import Fleet
 from sweep.cluster.jobs import job_for, take_turns
 from sweep.cluster.measuring import PreparedEvals, measure_on
 from sweep.cluster.nodes import require_room

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from sweep.cluster.fleet import Cluster, Fleet
+from sweep.cluster.base import Cluster
+from sweep.cluster.fleet import Fleet
 from sweep.cluster.jobs import job_for
 from sweep.cluster.nodes import require_room
 from sweep.cluster.placement import place

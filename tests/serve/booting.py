@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import psutil
 
 from sweep.actors import InProcess
-from sweep.cluster.fleet import Cluster
+from sweep.cluster.base import Cluster
 from sweep.cluster.run import preflight
 from sweep.cluster.scheduler import Scheduler
 from sweep.plan.plan import make_plan
