@@ -41,4 +41,5 @@ class Status(StrEnum):
 
     BAD_PROMPTS = "bad_prompts", Fault.CLIENT
     CLIENT_DIED = "client_died", Fault.CLIENT
+    CLIENT_PAUSED = "client_paused", Fault.CLIENT
     RUNNER_ERROR = "runner_error", Fault.CLIENT

@@ -17,11 +17,12 @@ _TOKEN_GPU_S = (1 / 6000, 1 / 1500)  # one GPU's time for a token in, and for on
 def point_seconds(point: Point) -> float:
     load = point.load
     inputs, outputs = (sum(bounds or (1024, 1024)) / 2 for bounds in (load.input_tokens, load.output_tokens))
-    requests = load.num_requests + load.warmup_requests
+    requests = load.expected_requests + load.warmup_requests
     waiting = requests / load.request_rate if load.request_rate else 0
     waiting = waiting or requests / (load.concurrency or requests) * outputs * _DECODE_STEP_S
     computing = requests * (inputs * _TOKEN_GPU_S[0] + outputs * _TOKEN_GPU_S[1]) / (point.server.gpus or 1)
-    return (waiting + computing) * (MAX_STEPS / 3 if point.search else 1)
+    seconds = load.duration_s if load.duration_s and load.measure == "count" else waiting + computing
+    return seconds * (MAX_STEPS / 3 if point.search else 1)
 
 
 def work_seconds(work: Work, booted: bool = False) -> float:

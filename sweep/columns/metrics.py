@@ -142,6 +142,10 @@ class RequestCounts(TypedDict):
             "`client`."
         ),
     ]
+    thin_percentiles: Annotated[
+        list[str] | None,
+        Column("The percentile columns that rest on too few samples, such as a p99 of fewer than 100."),
+    ]
     duration: Annotated[
         float | None, Column("From the first request's start to the last successful end.", "s")
     ]

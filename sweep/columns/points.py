@@ -5,6 +5,7 @@ from typing import Annotated, NewType, TypedDict, final
 from sweep.columns.column import Column
 from sweep.columns.metrics import ClientColumns, Metrics, RequestCounts, TelemetryColumns
 from sweep.columns.server import OriginColumns, OutcomeColumns, RowId, ServerColumns
+from sweep.columns.steady import SteadyColumns
 
 Float32 = NewType("Float32", float)
 
@@ -27,8 +28,16 @@ class _LoadColumns(TypedDict):
     request_rate: Annotated[
         float | None, Column("The arrival rate of an open loop.", "req/s", title="Request rate, {unit}")
     ]
-    num_requests: Annotated[int, Column("How many timed requests were planned.")]
+    num_requests: Annotated[
+        int, Column("How many timed requests were planned, or were sent if no count ended the point.")
+    ]
     warmup_requests: Annotated[int | None, Column("How many warm-up requests were planned.")]
+    measure: Annotated[
+        str | None,
+        Column(
+            "`steady` if the metrics cover only the steady window, and `count` if they cover all requests."
+        ),
+    ]
     chat_template: Annotated[bool | None, Column("Whether prompts go through the chat template.")]
     loadgen: Annotated[str | None, Column("The load generator: `builtin`, `vllm` or `sglang`.")]
     load: Annotated[str | None, Column("The load's settings, as JSON.")]
@@ -51,7 +60,7 @@ class _PointOutcome(OutcomeColumns):
     ]
 
 
-class Measurements(RequestCounts, Metrics, ClientColumns, TelemetryColumns):
+class Measurements(RequestCounts, Metrics, SteadyColumns, ClientColumns, TelemetryColumns):
     """Everything that is measured at a point."""
 
 

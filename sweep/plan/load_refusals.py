@@ -21,6 +21,10 @@ def load_problems(cell: Cell, server: Server, load: Load) -> Iterator[str]:
         )
     if load.prompt_format == "ids" and load.api == "chat":
         yield "prompt_format=ids needs load.api=completions, because the chat API takes only text."
+    if load.measure == "steady" and load.trace_speed:
+        yield "A trace's own pace has no steady state. With load.measure=steady, add load.pace=closed."
+    if load.measure != "steady" and load.tolerance != Load.tolerance:
+        yield "load.tolerance needs load.measure=steady."
     if load.loadgen != "builtin":
         yield from _engine_client_problems(cell, server, load)
 
@@ -34,6 +38,7 @@ def _engine_client_problems(cell: Cell, server: Server, load: Load) -> Iterator[
     cannot = {
         "send anything but plain random prompts": load.file or load.shared_prefix_tokens,
         "send these prompts as token ids": ids and (is_vllm or load.chat_template),
+        "measure for a time or until a point is steady": load.open_ended,
         "let a reply end early": is_vllm and not load.ignore_eos,
         "space requests evenly": not is_vllm and load.request_rate and load.arrival == "even",
         "spread input and output lengths differently": not is_vllm and len(spreads) > 1,

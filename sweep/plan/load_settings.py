@@ -45,6 +45,9 @@ class LoadSettings(ConfigBlock):
     warmups_per_user: Annotated[Count, Field(le=10_000)] = 0
     num_requests: Annotated[Positive, Field(le=MAX_REQUESTS)] | None = None
     warmup_requests: Annotated[Count, Field(le=MAX_REQUESTS)] | None = None
+    duration_s: Amount | None = None
+    measure: Literal["count", "steady"] = "count"
+    tolerance: Annotated[float, Field(gt=0, lt=1)] = 0.02
     arrival: Literal["poisson", "even"] = "poisson"
     pace: Literal["trace", "closed"] = "trace"
     speed: Amount = 1.0

@@ -12,10 +12,10 @@ from sweep.plan.cells import Cell
 from sweep.plan.config import Config
 from sweep.plan.load_settings import MAX_REQUESTS, LoadSettings
 from sweep.plan.prompt_files import read_prompt_file
-from sweep.plan.values.load import Counts, Load, PromptFile
+from sweep.plan.values.load import OPEN_LOOP_S, Counts, Load, PromptFile
 from sweep.plan.values.point import Search
 
-_OPEN_LOOP_SECONDS = 60
+_REHEARSAL_S = 5.0
 _REHEARSAL_TOKENS = (32, 8)
 _REHEARSAL_REQUESTS = Counts(per_user=2, at_least=8)
 _COUNT_KEYS = {"isl", "osl", "num_requests", "warmup_requests", "requests_per_user", "warmups_per_user"}
@@ -32,6 +32,12 @@ class Loads:
         if config.simulated:
             self.warmups = self.warmups if config.warmup_requests is not None else Counts(at_least=1)
             self.requests = self.requests if config.num_requests else _REHEARSAL_REQUESTS
+        self.steady = self.settings.measure == "steady"
+        if self.steady or self.settings.duration_s:
+            self.requests = Counts(at_least=self.settings.num_requests or MAX_REQUESTS)
+        if self.steady:  # its ramp warms the server up
+            self.warmups = Counts(at_least=self.settings.warmup_requests or 0)
+        self.limits = tuple(sorted(config.limits.items())) if self.steady else ()
         self.search = self._search() if config.search else None
 
     def __iter__(self) -> Iterator[Load]:
@@ -62,12 +68,13 @@ class Loads:
         settings |= {"file": self.file.path} if self.file else {}
         settings |= {f"goodput.{name}": limit for name, limit in settings.pop("goodput", {}).items()}
         lengths = (f"isl={self.cell.isl}", f"osl={self.cell.osl}")
-        return (*lengths, *(f"load.{name}={as_word(value)}" for name, value in settings.items()))
+        limits = (f"limits.{name}={limit}" for name, limit in self.limits)
+        return (*lengths, *limits, *(f"load.{name}={as_word(value)}" for name, value in settings.items()))
 
     def _num_requests(self, concurrency: int | None, rate: float | None) -> int:
         count = self.requests.at(concurrency, self.file)
         if rate and not count:
-            count = ceil(rate * _OPEN_LOOP_SECONDS)
+            count = ceil(rate * OPEN_LOOP_S)
         if not 0 < count <= MAX_REQUESTS:
             raise UsageError(
                 f"{self.cell}: a point would send {count:,} requests, but it must send from 1 to "
@@ -78,6 +85,9 @@ class Loads:
     def _template(self) -> Load:
         """What all the cell's loads have in common. It has no concurrency, rate or request counts yet."""
         settings, isl, osl = self.settings, self.cell.isl, self.cell.osl
+        duration_s = settings.duration_s
+        if self.config.simulated and (duration_s or self.steady):
+            duration_s = min(duration_s or _REHEARSAL_S, _REHEARSAL_S)
         if self.config.simulated:
             isl, osl = min(isl, _REHEARSAL_TOKENS[0]), min(osl, _REHEARSAL_TOKENS[1])
         inputs, outputs = _bounds(isl, settings.input_bounds), _bounds(osl, settings.output_bounds)
@@ -102,6 +112,10 @@ class Loads:
             max_prompt_error=settings.max_prompt_error,
             loadgen="builtin" if self.config.simulated else self.config.loadgen,
             client_processes=settings.client_processes,
+            duration_s=duration_s,
+            measure=settings.measure,
+            tolerance=settings.tolerance,
+            limits=self.limits,
         )
 
     def _search(self) -> Search:

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import ceil
 from typing import Any, Literal
 
 from sweep.plan.values.ids import set_fields
 
 TRACE_BLOCK_TOKENS = 512
+OPEN_LOOP_S = 60  # how long an open loop lasts if nothing else says
+_USUAL_ROUNDS = 5
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,23 @@ class Load:
     max_prompt_error: float = 0.1
     loadgen: str = "builtin"
     client_processes: int | None = None
+    duration_s: float | None = None
+    measure: Literal["count", "steady"] = "count"
+    tolerance: float = 0.02
+    limits: tuple[tuple[str, float], ...] = ()  # a steady point goes on until it is clear if they are met
+
+    @property
+    def open_ended(self) -> bool:
+        """Whether the clock or the measurement ends the point. `num_requests` is then only a cap."""
+        return self.measure == "steady" or self.duration_s is not None
+
+    @property
+    def expected_requests(self) -> int:
+        """How many timed requests will be sent. It is a guess if the point is open-ended."""
+        if not self.open_ended or self.trace_speed:
+            return self.num_requests
+        arrivals = ceil((self.request_rate or 0) * (self.duration_s or OPEN_LOOP_S))
+        return min(arrivals or _USUAL_ROUNDS * (self.concurrency or 1), self.num_requests)
 
     @cached_property
     def content(self) -> dict[str, Any]:

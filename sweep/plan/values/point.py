@@ -82,6 +82,7 @@ class Point:
             "request_rate": self.load.request_rate,
             "num_requests": self.load.num_requests,
             "warmup_requests": self.load.warmup_requests,
+            "measure": self.load.measure,
             "chat_template": self.load.chat_template,
             "loadgen": self.load.loadgen,
             "load": json.dumps(self.load.content),
