@@ -6,14 +6,16 @@ from collections.abc import Iterator, Sequence
 from sweep.columns import EvalRow, PointRow
 from sweep.metrics import metric_of, title_of
 from sweep.plan.labels import lengths_label, load_label, server_label
+from sweep.report.contents import progress
 from sweep.report.document import Numeric, Record, Table
-from sweep.report.limits import capacities
-from sweep.report.rows import status_label
-from sweep.store.files import Row
+from sweep.report.limits import Capacity, capacities, undecided_cause
+from sweep.report.rows import grouped, status_label
+from sweep.store.failures import failures_among
 from sweep.store.results import Results
 from sweep.words import counted
 
 _MAX_ROWS = 200
+_MAX_CAUSES = 10
 _METRICS = (
     "output_throughput",
     "output_throughput_per_gpu",
@@ -23,24 +25,41 @@ _METRICS = (
 )
 
 
-def closing_lines(results: Results, failures: Sequence[Row]) -> Iterator[str]:
+def closing_lines(results: Results, superseded: int = 0) -> Iterator[str]:
     directory, with_arm = results.directory, len(results.run.arms) > 1
     simulated = ": simulated by a stand-in server, not measured" if results.simulated else ""
     yield f"\n{results.run.experiment}{simulated}"
     yield from _table(_points(results.points, with_arm))
     yield from _table([_eval(row, with_arm) for row in results.evals])
     yield from _table(_highest_loads(results, with_arm))
-    for warning, times in Counter(w for row in results.points for w in row["warnings"] or ()).most_common(5):
-        yield f"warning: {warning} ({counted(times, 'point')})"
-    causes = Counter((row["status"], row["error"], row.get("log")) for row in failures)
-    for (status, error, log), times in causes.most_common(10):
-        yield f"{counted(times, 'row')} failed, {status}: {error}"
-        if log:
-            yield f"  Log: {directory / log}"
-    if failures:
-        yield "docs/failures.md explains each status. To run the failed rows again, add retry_failed=true.\n"
+    yield from _warnings(results.points, with_arm)
+    yield from _failures(results)
+    yield from (line.removeprefix("⚠ ") for line in progress(results))
+    if superseded:
+        yield f"This run replaced {counted(superseded, 'earlier row')}, now in {directory / 'superseded'}."
     yield f"Results: {directory / 'points.parquet'}"
     yield f"Reports: {directory / 'report.md'} and {directory / 'report.html'}"
+
+
+def _warnings(points: Sequence[PointRow], with_arm: bool) -> Iterator[str]:
+    warned = [(warning, row) for row in points for warning in row["warnings"] or ()]
+    for warning, [(_, row), *others] in grouped(warned, lambda item: item[0]).items():
+        place = f"{server_label(row, with_arm)} {lengths_label(row)} {load_label(row)}"
+        which = f"{len(others) + 1:,} points, such as" if others else "1 point:"
+        yield f"warning: {warning} ({which} {place})"
+
+
+def _failures(results: Results) -> Iterator[str]:
+    rows: list[PointRow | EvalRow] = [*results.points, *results.evals]
+    causes = Counter((row["status"], row["error"], row["log"]) for row in failures_among(rows)).most_common()
+    for (status, error, log), times in causes[:_MAX_CAUSES]:
+        yield f"{counted(times, 'row')} failed, {status}: {error}"
+        if log:
+            yield f"  Log: {results.directory / log}"
+    if others := sum(times for _, times in causes[_MAX_CAUSES:]):
+        yield f"{counted(others, 'more row')} failed. The reports give each cause."
+    if causes:
+        yield "docs/failures.md explains each status. To run the failed rows again, add retry_failed=true.\n"
 
 
 def _points(rows: Sequence[PointRow], with_arm: bool) -> list[Record]:
@@ -65,6 +84,7 @@ def _eval(row: EvalRow, with_arm: bool) -> Record:
         "eval": f"{row['eval']} c{row['concurrency']}",
         "status": row["status"],
         "score": _number(row["score"], ".3f"),
+        "failed requests, not scored": _number(row["failed"] or None, ","),
     }
 
 
@@ -74,9 +94,15 @@ def _highest_loads(results: Results, with_arm: bool) -> list[Record]:
             "server": server_label(found.tried[0], with_arm),
             "in/out": lengths_label(found.tried[0]),
             "highest load within the limits": load_label(found.best[0]) if found.best else "none",
+            "note": _capacity_note(found),
         }
         for found in (capacities(results.points, results.run.limits) if results.run.limits else [])
     ]
+
+
+def _capacity_note(capacity: Capacity) -> str | None:
+    row = capacity.undecided
+    return f"the server may carry more: at {load_label(row)}, {undecided_cause(row)}" if row else None
 
 
 def _number(number: float | None, style: str) -> Numeric | None:

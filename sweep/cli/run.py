@@ -38,8 +38,9 @@ def run_plan(plan: Plan) -> int:
                 if ledger.begun:  # `status` says "finished" only once the reports are there
                     ledger.publish(now=True)
                     write_reports(results := Results.open(plan.results_dir))
+                    directory.require_in_place()
             if ledger.begun:
-                for line in closing_lines(results, ledger.failures()):
+                for line in closing_lines(results, ledger.superseded):
                     print("".join(c if c.isprintable() or c == "\n" else " " for c in line))
     except CannotSave as error:
         print(f"error: {error}", file=sys.stderr)

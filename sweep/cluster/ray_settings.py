@@ -3,11 +3,17 @@
 import os
 import site
 import socket
+import sys
 import tempfile
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from sweep.errors import UsageError
+from sweep.paths import absolute
+
 _CONNECT_S = 5
+_MAX_SOCKET_PATH = 107  # bytes, on Linux
+_LONGEST_SOCKET = "sweep-ray-12345678/session_2000-01-01_00-00-00_000000_4194304/sockets/plasma_store"
 REAL_HOME = "SWEEP_REAL_HOME"
 OBJECT_STORE_BYTES = 512 * 2**20
 CPUS = min(os.cpu_count() or 1, 4)  # our actors ask for none, and Ray starts an idle worker for each
@@ -24,7 +30,17 @@ NO_ADDRESS_LOOKUP = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 def private_folder() -> str:
     """For one node's sockets and logs. Not under TMPDIR, which may be too long for a socket's path."""
-    return tempfile.mkdtemp(prefix="sweep-ray-", dir=os.environ.get("RAY_TMPDIR") or "/tmp")
+    parent = absolute(os.environ.get("RAY_TMPDIR") or "/tmp")
+    if len(bytes(parent / _LONGEST_SOCKET)) > _MAX_SOCKET_PATH:
+        print("warning: RAY_TMPDIR is too long for the paths of Ray's sockets. Using /tmp.", file=sys.stderr)
+        parent = Path("/tmp")
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        return tempfile.mkdtemp(prefix="sweep-ray-", dir=parent)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write to {parent}: {error.strerror}. Set RAY_TMPDIR to another folder."
+        ) from None
 
 
 def node_settings(folder: str) -> dict[str, str]:

@@ -17,6 +17,12 @@ from sweep.target import Target
 # Replies are not streamed, so a server is given the time to write a whole token budget at this pace.
 SLOWEST_TOKENS_PER_S = 5
 _MAX_ERROR_LENGTH = 300
+_BUSY_CODES = (429, 502, 503, 504)  # a gateway or a full queue turned the question away
+RETRY_PAUSES_S = (0.5, 2.0)
+
+
+def was_turned_away(error: str) -> bool:
+    return error.startswith(tuple(f"HTTP {code}:" for code in _BUSY_CODES))
 
 
 class Completion(msgspec.Struct, frozen=True):
@@ -84,7 +90,16 @@ class EvalClient:
             client.timeout = httpx.Timeout(None, connect=client.timeout.connect)
             while not self._given_up:
                 number, question = unasked.get_nowait()
-                finished.put((number, self._ask_one(client, question)))
+                finished.put((number, self._ask_until_taken(client, question)))
+
+    def _ask_until_taken(self, client: httpx.Client, question: Question) -> Completion:
+        reply = self._ask_one(client, question)
+        for pause_s in RETRY_PAUSES_S:
+            if self._given_up or not was_turned_away(reply.error or ""):
+                break
+            time.sleep(pause_s)
+            reply = self._ask_one(client, question)
+        return reply
 
     def _ask_one(self, client: httpx.Client, question: Question) -> Completion:
         request = self._protocol.request(question, self._target.model, self._max_tokens)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sweep.columns.evals import GradedReply
-from sweep.evals.client import Completion, EvalClient
+from sweep.evals.client import Completion, EvalClient, was_turned_away
 from sweep.evals.prepared import PreparedEval
 from sweep.evals.protocols import Question, Reader
 from sweep.mcnemar import mcnemar
@@ -36,20 +36,26 @@ def run_eval(prepared: PreparedEval, target: Target, context: int | None, timeou
     serial = ask("serial", 1) if prepared.eval.kind in ("canary", "image") else []
     batch = ask("batch", prepared.eval.concurrency)
     answers = serial + batch
-    scored = answers if prepared.eval.kind == "image" else batch
+    scored = _answered(answers if prepared.eval.kind == "image" else batch)
 
     defects = Counter(map(_defect, answers))
     columns: Columns = {"questions": len(scored), "correct": _correct(scored)}
     columns |= {defect: defects[defect] for defect in ("truncated", "unparsed", "failed")}
-    error = _too_many_failures(answers)
-    if error is None:
-        columns |= _scores(prepared, scored, serial)
-        error = _serial_differs(columns) or _below_floor(prepared.eval, columns)
+    errors = [answer["error"] for answer in answers if answer["error"] is not None]
+    if len(errors) > MAX_FAILED_FRACTION * len(answers):
+        # A server that never saw the questions has not failed them, so its points are not marked.
+        status = Status.REQUESTS_FAILED if all(map(was_turned_away, errors)) else Status.CHECK_FAILED
+        cause = (
+            f"{len(errors)} of {len(answers)} requests failed, so there is no score. The first: {errors[0]}"
+        )
+        return Grade({"status": status, "error": cause} | columns, answers)
+    columns |= _scores(prepared, scored, _answered(serial))
+    error = _serial_differs(columns) or _below_floor(prepared.eval, columns)
     return Grade({"status": Status.CHECK_FAILED if error else Status.OK, "error": error} | columns, answers)
 
 
 def _graded(number: int, phase: str, asked: Question, reply: Completion, read: Reader | None) -> GradedReply:
-    """A truncated reply is still read. A failed request counts as a wrong answer."""
+    """A truncated reply is still read."""
     parsed = read(reply.text or "") if read else reply.finish_reason
     return {
         "question": number,
@@ -73,6 +79,11 @@ def _defect(answer: GradedReply) -> str | None:
     return "unparsed" if answer["parsed"] is None else None
 
 
+def _answered(answers: list[GradedReply]) -> list[GradedReply]:
+    """A request that failed is neither a right answer nor a wrong one."""
+    return [answer for answer in answers if answer["error"] is None]
+
+
 def _correct(answers: list[GradedReply]) -> int:
     return sum(answer["correct"] for answer in answers)
 
@@ -93,16 +104,10 @@ def _scores(prepared: PreparedEval, scored: list[GradedReply], serial: list[Grad
     if serial:
         scores["serial_score"] = _correct(serial) / len(serial)
     if prepared.eval.kind == "canary":
-        pairs = [(one["correct"], other["correct"]) for one, other in zip(serial, scored, strict=True)]
+        alone = {answer["question"]: answer["correct"] for answer in serial}
+        pairs = [(alone.get(answer["question"]), answer["correct"]) for answer in scored]
         scores["p_value"] = mcnemar(pairs.count((True, False)), pairs.count((False, True)))
     return scores
-
-
-def _too_many_failures(answers: list[GradedReply]) -> str | None:
-    errors = [answer["error"] for answer in answers if answer["error"] is not None]
-    if len(errors) <= MAX_FAILED_FRACTION * len(answers):
-        return None
-    return f"{len(errors)} of {len(answers)} requests failed, so there is no score. The first: {errors[0]}"
 
 
 def _serial_differs(columns: Columns) -> str | None:

@@ -16,6 +16,7 @@ from sweep.report.sections.ranking import ranking_section
 from sweep.report.sections.speed import speed_section
 from sweep.report.sections.versions import versions_section
 from sweep.report.verdicts import Verdicts
+from sweep.store.failures import failures_among
 from sweep.store.results import Results
 from sweep.words import counted
 
@@ -38,7 +39,7 @@ def describe_run(results: Results, verdicts: Verdicts, names: Names) -> Document
         summary=[names.in_common, *progress(results), *tally(verdicts, titles)],
         sections=sections,
         boots=boots_to_show(results, names),
-        reruns={"To repeat this run:": run.command},
+        reruns={"To repeat this run:": run.command} if run.command else {},
     )
 
 
@@ -54,10 +55,13 @@ def progress(results: Results) -> list[str]:
         )
     if marked := sum(map(failed_an_eval, results.points)):
         lines.append(f"⚠ A server failed an eval, so the frontier leaves out {counted(marked, 'point')}.")
+    if warned := sum(bool(row["warnings"]) for row in results.points):
+        lines.append(f"⚠ There are warnings on {counted(warned, 'point')}.")
     return lines
 
 
 def _count(rows: Sequence[ServerRow], noun: str, verb: str) -> str:
-    good = len(succeeded(rows))
-    failures = f", {len(rows) - good:,} failed" if good < len(rows) else ""
-    return f"{counted(good, noun)} {verb}{failures}." if rows else ""
+    good, bad = len(succeeded(rows)), len(failures_among(rows))
+    others = {"failed": bad, "overloaded the server in a search": len(rows) - good - bad}
+    parts = [f"{counted(good, noun)} {verb}", *(f"{n:,} {what}" for what, n in others.items() if n)]
+    return f"{', '.join(parts)}." if rows else ""

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from sweep.columns import PointRow
-from sweep.metrics import within_limits
+from sweep.metrics import fault_of, is_undecided, within_limits
 from sweep.report.rows import (
     average,
     failed_an_eval,
@@ -12,6 +12,7 @@ from sweep.report.rows import (
     load_level,
     succeeded,
 )
+from sweep.status import Status
 
 _SECONDS_AN_HOUR = 3600
 
@@ -22,6 +23,7 @@ class Capacity:
 
     tried: list[PointRow]
     best: list[PointRow]  # the repeats of the heaviest load within the limits; none if no load meets them
+    limits: Mapping[str, float]
 
     @property
     def next_load(self) -> PointRow | None:
@@ -30,6 +32,14 @@ class Capacity:
         heavier = [row for row in reached if not self.best or load_level(row) > load_level(self.best[0])]
         return min(heavier, key=load_level, default=None)
 
+    @property
+    def undecided(self) -> PointRow | None:
+        """The next load, if it missed the limits by no fault of the server. `best` is then a lower bound."""
+        above = self.next_load
+        rows = [row for row in self.tried if above and load_level(row) == load_level(above)]
+        missed = [row for row in rows if not _meets(row, self.limits)]
+        return missed[0] if missed and all(is_undecided(r, self.limits.items()) for r in missed) else None
+
     def cost_of_a_million(self, per_gpu: str, gpu_hour_price: Mapping[str, float]) -> float | None:
         price, rate = gpu_hour_price.get(self.tried[0]["hardware"] or ""), average(self.best, per_gpu)
         return price * 1e6 / (rate * _SECONDS_AN_HOUR) if price is not None and rate else None
@@ -37,7 +47,14 @@ class Capacity:
 
 def capacities(points: Sequence[PointRow], limits: Mapping[str, float]) -> list[Capacity]:
     series = grouped(points, lambda row: (row["series_id"], row["arm"])).values()
-    return [Capacity(rows, _heaviest_within(rows, limits)) for rows in series]
+    return [Capacity(rows, _heaviest_within(rows, limits), limits) for rows in series]
+
+
+def undecided_cause(row: PointRow) -> str:
+    fault = fault_of(row)
+    assert fault
+    what = "could not keep up" if row["status"] == Status.OK else f"failed ({row['status']})"
+    return f"the {fault.name.lower()} {what}"
 
 
 def _heaviest_within(rows: Sequence[PointRow], limits: Mapping[str, float]) -> list[PointRow]:

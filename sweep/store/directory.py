@@ -1,5 +1,6 @@
 """A results directory, opened for writing by one run at a time."""
 
+import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -30,6 +31,7 @@ class ResultsDirectory(ExitStack):
         self.path, self._journal = path, path / "journal.jsonl"
         self.rows: dict[str, dict[str, Row]] = {table: {} for table in SCHEMAS}  # by row_id, oldest first
         self.publish_seconds = 0.0
+        self._journaled = False
         try:
             self._lock()
             for table, row in read_journal(self._journal):
@@ -92,6 +94,8 @@ class ResultsDirectory(ExitStack):
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self.enter_context(FileLock(self.path / ".lock", blocking=False))
+            self._folder = os.open(self.path, os.O_RDONLY)  # while it is open, no other can get its inode
+            self.callback(os.close, self._folder)
         except Timeout:
             raise UsageError(
                 f"Another run is writing to {self.path}. Wait, or choose another results_dir."
@@ -139,10 +143,22 @@ class ResultsDirectory(ExitStack):
     def _details_path(self, table: str, row: Row, folder: str = "") -> Path:
         return self.path / folder / _DETAILS[table] / f"{row['row_id']}.parquet"
 
+    def require_in_place(self) -> None:
+        """Writing on after a move would split the run between two folders, neither of them whole."""
+        same = self.path.exists() and os.path.samestat(self.path.stat(), os.fstat(self._folder))
+        if not same or (self._journaled and not self._journal.exists()):
+            raise CannotSave(
+                f"{self.path} was moved or emptied during the run. If it was moved, the rows so far are in "
+                "it: set results_dir to its new place, and run the same command to resume."
+            )
+        self._journaled = self._journal.exists()
+
     @contextmanager
     def _saving(self) -> Iterator[None]:
         try:
+            self.require_in_place()
             yield
+            self.require_in_place()
         except OSError as error:
             raise CannotSave(
                 f"Cannot write to {self.path}: {error.strerror or error}. "

@@ -9,13 +9,18 @@ import pyarrow as pa
 
 import sweep
 from sweep.errors import UsageError
+from sweep.metrics import fault_of, is_undecided
 from sweep.plan.plan import Plan
 from sweep.plan.values import PlannedEval, Point, Work
 from sweep.status import Fault, Status
-from sweep.store.current import current_rows, newest_in_each_place, with_checks_passed
+from sweep.store.current import current_rows, with_checks_passed
 from sweep.store.directory import ResultsDirectory
+from sweep.store.failures import failures_among
 from sweep.store.files import Row
+from sweep.store.newest import newest_in_each_place
+from sweep.store.replacements import Replacements
 from sweep.store.results import RunInfo
+from sweep.store.reuse import why_measure_again, why_not_the_servers
 from sweep.strategy import strategy_for
 from sweep.strategy.grid import GridStrategy
 
@@ -45,11 +50,14 @@ class Ledger:
             raise UsageError(f"{directory.path} holds real results. Rehearse in another results_dir.")
         self.done: dict[str, Row] = {}  # by point_id or check_id
         self._stored: dict[str, list[Row]] = defaultdict(list)
-        self._newest: set[str] = set()
+        self._newest: dict[str, Row] = {}  # by row_id, as the run found them
         for table, key in _KEYS.items():
-            self._newest.update(row["row_id"] for row in newest_in_each_place(directory.rows[table].values()))
+            self._newest |= {r["row_id"]: r for r in newest_in_each_place(directory.rows[table].values())}
             for row in directory.rows[table].values():
                 self._stored[row[key]].append(row)
+        self.replacements = Replacements(self._newest.values())
+        self.superseded = 0  # how many of the rows that the run found are no longer current
+        self._tried_again: set[str] = set()
         self._published_at = 0.0
         self._changed = False
         self.begun = False  # until then, the directory is left as it was found
@@ -87,7 +95,11 @@ class Ledger:
                 index = details.schema.get_field_index(name)
                 details = details.set_column(index, details.field(name), pa.repeat(row[name], len(details)))
         self.directory.save(table, [row], details)
-        self.done[row[key]], self._changed = row, True
+        if self._deserves_another_try(row):
+            self._tried_again.add(row[key])
+        else:
+            self.done[row[key]] = row
+        self._changed = True
         return row
 
     def record_boot(self, row: Row) -> None:
@@ -109,15 +121,7 @@ class Ledger:
             self.done.pop(row[_KEYS[table]], None)
 
     def failures(self) -> list[Row]:
-        """The rows that failed. A search step that overloads a server is none, if a lighter one worked."""
-        rows = self.done.values()
-        working = {row["server_id"] for row in rows if row["status"] == Status.OK}
-        findings = {row["row_id"] for row in rows if row.get("search") and row.get("started_at")}
-        return [
-            row
-            for row in rows
-            if row["status"] != Status.OK and not (row["row_id"] in findings and row["server_id"] in working)
-        ]
+        return failures_among(self.done.values())
 
     def publish(self, *, now: bool = False) -> None:
         pause = self.directory.publish_seconds / _PUBLISHING_SHARE
@@ -133,28 +137,34 @@ class Ledger:
         )
         evals = [row for row in evals if row["check_id"] in self.done or row["vouches_for"] in recipes]
         self.directory.publish(self._run_info(points), with_checks_passed(points, evals), evals)
+        self.superseded = len(self._newest.keys() - {row["row_id"] for row in (*points, *evals)})
         self._published_at, self._changed = time.monotonic(), False
 
     def _take_up(self, table: str, item: Point | PlannedEval, builds: Collection[str]) -> bool:
+        """Makes the newest saved row that still holds the item's own, or else notes why there is none."""
+        reason = None
         for row in reversed(self._stored[item.id]):
-            if Status(row["status"]).fault is Fault.INFRASTRUCTURE:
+            if passed_over := why_not_the_servers(row, item, builds):
+                reason = reason or passed_over
                 continue
-            if builds and row.get("engine_build") not in builds:
-                continue
-            if (
-                item.server.url and row["status"] == Status.PROBE_FAILED
-            ):  # a wrong key, say; no boot is at stake
-                continue
-            if self.plan.config.retry_failed and row["status"] != Status.OK:
-                return False
+            if reason := why_measure_again(row, self.plan.config):
+                break
             if not self.directory.is_whole(table, row):
-                return False
+                reason = "a file of requests or answers is missing or damaged"
+                break
             current = row | {name: value for name, value in item.columns().items() if name in _LABELS}
             if current != row or row["row_id"] not in self._newest:
                 self.directory.save(table, [current])  # the journal ends with what is current
             self.done[item.id] = current
             return True
+        self.replacements.expect(item, reason)
         return False
+
+    def _deserves_another_try(self, row: Row) -> bool:
+        """One hiccup of the client would send a search the wrong way, so such a point gets a second try."""
+        if not (row.get("search") and row.get("started_at")) or row["point_id"] in self._tried_again:
+            return False
+        return fault_of(row) is Fault.CLIENT and is_undecided(row, self.plan.config.limits.items())
 
     def _stamp(self) -> Row:
         return {"experiment": self.plan.experiment, "sweep_version": sweep.__version__}

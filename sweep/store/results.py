@@ -10,6 +10,7 @@ import pyarrow as pa
 from sweep.columns import AnswerRow, BootRow, EvalRow, PointRow
 from sweep.errors import UsageError
 from sweep.store.files import read_table, rows_of
+from sweep.store.newest import newest_in_each_place
 from sweep.store.schema import ANSWERS, BOOTS, EVALS, POINTS
 
 
@@ -39,14 +40,26 @@ class Results:
     boots: list[BootRow]
 
     @classmethod
-    def open(cls, directory: Path) -> "Results":
+    def open(cls, directory: Path | str) -> "Results":
+        directory = Path(directory)
         if not (directory / "points.parquet").exists():
             raise UsageError(f"{directory} is not a results directory: it has no points.parquet.")
         points = read_table(directory / "points.parquet")
+        if b"run" not in points.schema.metadata:
+            return cls._superseded(directory, _complete(points, POINTS))
         stored = json.loads(points.schema.metadata[b"run"])
         run = RunInfo(**{item.name: stored[item.name] for item in fields(RunInfo) if item.name in stored})
         evals, boots = _rows(directory / "evals.parquet", EVALS), _rows(directory / "boots.parquet", BOOTS)
         return cls(directory, run, _complete(points, POINTS), evals, boots)
+
+    @classmethod
+    def _superseded(cls, directory: Path, rows: list[Any]) -> "Results":
+        """A `superseded/` folder may hold the rows of many runs. It stands for the newest at each place."""
+        points: list[Any] = newest_in_each_place(r for r in rows if r["simulated"] == rows[-1]["simulated"])
+        evals: list[Any] = newest_in_each_place(_rows(directory / "evals.parquet", EVALS))
+        arms = list(dict.fromkeys(arm for row in (*points, *evals) for arm in row["arms"]))
+        run = RunInfo(points[-1]["experiment"] if points else directory.name, command=[], arms=arms)
+        return cls(directory, run, points, evals, boots=[])
 
     @property
     def simulated(self) -> bool:

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from math import sqrt
+from typing import Any
 
-from sweep.metrics import within_limits
+from sweep.metrics import fault_of, within_limits
 from sweep.plan.values import Point, Search, Work
+from sweep.status import Fault, Status
 from sweep.strategy.grid import GridStrategy, Rows
 
 MAX_STEPS = 12
@@ -36,16 +38,21 @@ def outcomes(point: Point, rows: Rows) -> dict[int, bool]:
         if (row := rows.get(point.at_concurrency(level).id)) is None:
             break
         passed[level] = within_limits(row, point.search.limits)
-        if not row.get("started_at"):
+        if _ends_search(row):
             break
     return passed
 
 
+def _ends_search(row: Mapping[str, Any]) -> bool:
+    """A point that never began, or failed by no fault of the server, does not say which way to go on."""
+    return not row.get("started_at") or (row["status"] != Status.OK and fault_of(row) is not Fault.RECIPE)
+
+
 def _steps(point: Point, rows: Rows) -> list[Point]:
-    """The steps that a search has made, and then its next. It ends early if its server never came up."""
+    """The steps that a search has made, and then its next."""
     assert point.search
     passed = outcomes(point, rows)
     made = [point.at_concurrency(level) for level in sorted(passed)]
-    goes_on = all(rows[step.id].get("started_at") for step in made)
+    goes_on = not any(_ends_search(rows[step.id]) for step in made)
     level = next_concurrency(point.search, passed) if goes_on else None
     return [*made, point.at_concurrency(level)] if level else made

@@ -123,7 +123,7 @@ def test_truncated_unparsed_and_failed_are_counted_apart(serve, eval):
     result = grade(replace(eval, concurrency=1, floor=None), serve(scripted(script)), copies=3)
     counts = [result.columns[name] for name in ("status", "correct", "truncated", "unparsed", "failed")]
     assert counts == ["ok", 21, 1, 1, 1]
-    assert result.columns["score"] == 21 / 24
+    assert result.columns["score"] == 21 / 23
     assert [answer["correct"] for answer in result.answers[:4]] == [True, False, False, False]
     assert result.answers[3]["error"] == "HTTP 500: out of memory"
 
@@ -192,6 +192,32 @@ def test_failed_requests_leave_no_score_and_no_pass(serve, eval, response, cause
     assert columns["status"] == "check_failed"
     assert cause in columns["error"]
     assert not {"score", "p_value"} & set(columns)
+
+
+@pytest.fixture
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(client, "RETRY_PAUSES_S", (0, 0))
+
+
+def busy(request):
+    return 503, b"try later"
+
+
+def test_a_question_that_is_turned_away_is_asked_again(serve, no_pauses):
+    columns = grade(SGLANG, serve(scripted({0: busy, 1: busy}))).columns
+    assert (columns["status"], columns["score"], columns["failed"]) == ("ok", 1, 0)
+
+
+@pytest.mark.parametrize("eval", [SGLANG, CANARY, EOS])
+def test_a_request_that_fails_is_not_a_wrong_answer(serve, no_pauses, eval):
+    server = serve(scripted(dict.fromkeys(range(3), busy)))
+    columns = grade(replace(eval, concurrency=1, floor=1), server, copies=5).columns
+    assert (columns["status"], columns["score"], columns["failed"]) == ("ok", 1, 1)
+
+
+def test_a_server_that_turns_every_question_away_has_not_failed_the_eval_itself(serve, no_pauses):
+    columns = grade(SGLANG, serve(busy)).columns
+    assert columns["status"] == "requests_failed" and "score" not in columns
 
 
 def test_an_echoed_key_is_not_stored(serve):

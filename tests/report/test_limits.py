@@ -41,5 +41,26 @@ def test_layouts_are_ranked_by_throughput_for_each_gpu_with_their_cost(tmp_path)
     assert "| TP4+EP4 | no load meets the limits |" in text
 
 
+@pytest.mark.parametrize(
+    ("metric", "failed", "highest"),
+    [("p99_ttft_ms", 40, 1), ("p99_ttft_ms", 9, 8), ("p95_ttft_ms", 40, 8), ("p99.9_ttft_ms", 1, 1)],
+)
+def test_failed_requests_count_as_the_slowest(metric, failed, highest):
+    rows = [point(1, **{metric: 5}), point(8, failed=failed, completed=1000 - failed, **{metric: 5})]
+    assert capacities(rows, {metric: 10})[0].best[0]["concurrency"] == highest
+
+
+@pytest.mark.parametrize(
+    ("columns", "note"),
+    [
+        ({"client_saturated": True}, "the client could not keep up"),
+        ({"status": "client_died"}, "the client failed (client_died)"),
+    ],
+)
+def test_a_load_that_the_client_could_not_send_leaves_the_capacity_open(tmp_path, columns, note):
+    text = report(tmp_path, [step(8, 5), step(16, 40, **columns)], limits=LIMITS)
+    assert note in line_with(text, "| at least c=8 |") and "missed at" not in text
+
+
 def test_it_says_when_no_load_meets_the_limits(tmp_path):
     assert "No load meets the limits on any server." in report(tmp_path, [step(1, 30)], limits=LIMITS)

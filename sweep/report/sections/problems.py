@@ -6,7 +6,8 @@ from sweep.columns import BootRow, EvalRow, PointRow
 from sweep.redact import hide_text
 from sweep.report.document import Code, Record, ReportSection, Table
 from sweep.report.names import Names, arm_label, joined, load_name, workload_name
-from sweep.report.rows import distinct, failed, grouped
+from sweep.report.rows import distinct, failed, grouped, succeeded
+from sweep.store.failures import failures_among
 from sweep.store.results import Results
 
 _MAX_CAUSE_LENGTH = 600
@@ -18,25 +19,32 @@ def problems_section(results: Results, names: Names, title: str = "Failures and 
         server = joined(names.server(rows), arm_label(rows[0], results.run))
         return {"Server": server, "What": _some(distinct(map(_subject, rows)))}
 
+    def by_cause(title: str, rows: Sequence[PointRow | EvalRow | BootRow]) -> Table:
+        causes = grouped(rows, lambda row: (row["recipe_id"], row["status"], row["error"]))
+        records = [
+            {
+                **where(alike),
+                "Status": Code(status),
+                "Cause": error and Code(_shortened(hide_text(error))),
+                "Log": alike[0]["log"] and Code(alike[0]["log"]),
+            }
+            for (_, status, error), alike in causes.items()
+        ]
+        return Table.of(title, records)
+
     broken: list[PointRow | EvalRow | BootRow] = [*failed(results.points), *failed(results.evals)]
     explained = {row["boot_id"] for row in broken}
     broken += [boot for boot in failed(results.boots) if boot["boot_id"] not in explained]
-    by_cause = grouped(broken, lambda row: (row["recipe_id"], row["status"], row["error"]))
-    failures = [
-        {
-            **where(rows),
-            "Status": Code(status),
-            "Cause": error and Code(_shortened(hide_text(error))),
-            "Log": rows[0]["log"] and Code(rows[0]["log"]),
-        }
-        for (_, status, error), rows in by_cause.items()
-    ]
+    failures = failures_among([*succeeded(results.points), *broken])
+    counted_as_failed = {row["row_id"] for row in failures}
+    overloads = [row for row in broken if row["row_id"] not in counted_as_failed]
     warned = [(warning, row) for row in results.points for warning in row["warnings"] or ()]
     warnings = [
         {**where([row for _, row in group]), "Warning": _shortened(warning)}
         for (warning, _), group in grouped(warned, lambda item: (item[0], item[1]["recipe_id"])).items()
     ]
-    return ReportSection(title, tables=[Table.of("Failures", failures), Table.of("Warnings", warnings)])
+    tables = [by_cause("Failures", failures), by_cause("Overloads that a search found", overloads)]
+    return ReportSection(title, tables=[*tables, Table.of("Warnings", warnings)])
 
 
 def _subject(row: PointRow | EvalRow | BootRow) -> str:

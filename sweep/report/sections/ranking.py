@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from sweep.metrics import title_of
+from sweep.metrics import failures_reach, title_of
 from sweep.report.document import Numeric, ReportSection, Table
 from sweep.report.formatting import or_whole_server, rounded
-from sweep.report.limits import Capacity, capacities
+from sweep.report.limits import Capacity, capacities, undecided_cause
 from sweep.report.names import Names, arm_label, load_name, workload_name
 from sweep.report.rows import (
     FAILED_EVAL,
@@ -27,7 +27,7 @@ def ranking_section(results: Results, names: Names) -> ReportSection:
     found = capacities(results.points, run.limits) if run.limits else []
     limits = "; ".join(f"{column} at most {limit:,g}" for column, limit in run.limits.items())
     notes = [f"Limits: {limits}."]
-    if not any(capacity.best for capacity in found):
+    if not any(capacity.best or capacity.undecided for capacity in found):
         notes.append("No load meets the limits on any server.")
     if prices := ", ".join(f"{gpu_type} {price:g}" for gpu_type, price in run.gpu_hour_price.items()):
         notes.append(f"Costs assume fully used GPUs, at these prices for a GPU-hour: {prices}.")
@@ -46,7 +46,7 @@ def _ranked(workload: str, found: Sequence[Capacity], run: RunInfo, names: Names
             "Rank": Numeric(rank) if capacity.best else None,
             "Server": names.server(capacity.tried),
             "Arm": arm_label(capacity.tried[0], run),
-            "Highest load": load_name(capacity.best[0]) if capacity.best else "no load meets the limits",
+            "Highest load": _highest_load(capacity),
             **{title_of(name): Numeric(rounded(average(capacity.best, name))) for name in metrics},
             **{
                 title: Numeric(rounded(capacity.cost_of_a_million(column, run.gpu_hour_price)))
@@ -59,10 +59,20 @@ def _ranked(workload: str, found: Sequence[Capacity], run: RunInfo, names: Names
     return Table.of(workload, records)
 
 
+def _highest_load(capacity: Capacity) -> str:
+    if not capacity.best:
+        return "not known" if capacity.undecided else "no load meets the limits"
+    return ("at least " if capacity.undecided else "") + load_name(capacity.best[0])
+
+
 def _note(capacity: Capacity) -> str:
     if failed_an_eval(*capacity.tried):
         return FAILED_EVAL
+    if row := capacity.undecided:
+        return f"⚠ at {load_name(row)}, {undecided_cause(row)}"
     if not succeeded(capacity.tried):
         return "every point failed"
-    missed = capacity.next_load
-    return f"missed at {load_name(missed)}" if missed else "no heavier load was tried"
+    if (missed := capacity.next_load) is None:
+        return "no heavier load was tried"
+    by_failures = any(failures_reach(missed, name) for name in capacity.limits)
+    return f"missed at {load_name(missed)}" + (f", where {missed['failed']:,} failed" if by_failures else "")

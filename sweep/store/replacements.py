@@ -1,0 +1,65 @@
+"""Says which saved rows a run is about to replace, and why."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from sweep.command_line import flags_in
+from sweep.plan.values import PlannedEval, Point
+from sweep.store.current import places_of
+from sweep.store.files import Row
+from sweep.words import counted
+
+_MAX_NAMED = 6
+_SETTINGS = ("model", "image", "requirements", "source", "protocol", "floor")
+
+
+class Replacements:
+    """`current` holds the points and evals that were current when the run began."""
+
+    def __init__(self, current: Iterable[Row]) -> None:
+        self._holders = {
+            (name, row["repeat"], arm): row
+            for row in current
+            for name in (row["cell_id"], row.get("series_id"))
+            for arm in row["arms"]
+        }
+        self._reasons: dict[str, tuple[str, str]] = {}
+
+    def expect(self, item: Point | PlannedEval, reason: str | None = None) -> None:
+        """Notes that an item will be measured. Unless a reason is given, it is whatever has changed."""
+        if reason is None:
+            held = (self._holders[place] for place in places_of(item) if place in self._holders)
+            if (earlier := next(held, None)) is None:
+                return
+            reason = _what_changed(earlier, item.columns())
+        if reason:
+            self._reasons[item.id] = ("point" if isinstance(item, Point) else "eval", reason)
+
+    def lines(self) -> Iterator[str]:
+        for (noun, reason), count in Counter(self._reasons.values()).items():
+            yield f"Measuring {counted(count, noun)} again, because {reason}."
+
+
+def _what_changed(earlier: Row, planned: Row) -> str:
+    """Empty for the next point of a search that only goes on."""
+    before, after = _settings(earlier), _settings(planned)
+    names = [name for name in before | after if before.get(name) != after.get(name)]
+    if planned.get("search") and earlier["cell_id"] != planned["cell_id"]:
+        names = [
+            n for n in names if n not in ("load.concurrency", "load.num_requests", "load.warmup_requests")
+        ]
+        if not names:
+            return ""
+    others = f" and {counted(len(names) - _MAX_NAMED, 'other setting')}" if len(names) > _MAX_NAMED else ""
+    return f"{', '.join(names[:_MAX_NAMED]) or 'a setting or a file'}{others} changed"
+
+
+def _settings(row: Row) -> dict[str, object]:
+    """Only their names are ever shown, as a value may be long or secret."""
+    return {
+        **{name: row.get(name) for name in _SETTINGS},
+        **flags_in(row["argv"] or []),
+        **(row["env"] or {}),
+        **{f"load.{name}": item for name, item in json.loads(row.get("load") or "{}").items()},
+    }

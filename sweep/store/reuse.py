@@ -1,0 +1,33 @@
+"""Whether a saved row can stand for a point or an eval. Each reason ends "Measuring it again, because"."""
+
+from collections.abc import Collection
+
+from sweep.metrics import is_undecided
+from sweep.plan.config import Config
+from sweep.plan.values import PlannedEval, Point
+from sweep.status import Fault, Status
+from sweep.store.files import Row
+
+
+def why_not_the_servers(row: Row, item: Point | PlannedEval, builds: Collection[str]) -> str | None:
+    """Why a row says nothing about this server. An older row may still do."""
+    status = Status(row["status"])
+    if status.fault and status.fault is not Fault.RECIPE:
+        return f"{status} was a fault of the {status.fault.name.lower()}"
+    if builds and row.get("engine_build") not in builds:
+        return (
+            f"the engine's build changed from {row.get('engine_build')} to {' or '.join(sorted(set(builds)))}"
+        )
+    if item.server.url and status is Status.PROBE_FAILED:  # a wrong key, say; no boot is at stake
+        return "the endpoint refused the test request"
+    return None
+
+
+def why_measure_again(row: Row, config: Config) -> str | None:
+    """Why this run wants a new row, though the saved one is the server's."""
+    if config.retry_failed and (row["status"] != Status.OK or is_undecided(row, config.limits.items())):
+        return "retry_failed is set"
+    for name in (*config.limits, *config.verdict.metrics):
+        if row.get(name) is None and row.get(name.replace("p95", "p90")) is not None:
+            return f"the earlier release did not record {name}"
+    return None
