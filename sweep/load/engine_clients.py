@@ -70,7 +70,7 @@ class EngineClient:
         # The folder is gone, so the stored command names the one above it.
         command = [word.replace(folder, str(Path(folder).parent)) for word in shown]
         return Measurement(
-            _figures(reported, requests, self._point.server.gpus) | {"load_command": command}, requests
+            _metrics(reported, requests, self._point.server.gpus) | {"load_command": command}, requests
         )
 
     @property
@@ -170,7 +170,7 @@ def _request_table(reported: dict[str, Any]) -> pa.Table:
     return pa.Table.from_pylist(records, REQUESTS)
 
 
-def _figures(reported: dict[str, Any], requests: pa.Table, gpus: int | None) -> dict[str, Any]:
+def _metrics(reported: dict[str, Any], requests: pa.Table, gpus: int | None) -> dict[str, Any]:
     """The client's own metrics, under our names."""
     failures = Counter(status for status in requests["status"].to_pylist() if status != "ok")
     metrics: dict[str, Any] = {"failed": failures.total(), "failures": dict(failures), "over_context": 0}

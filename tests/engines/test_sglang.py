@@ -8,6 +8,9 @@ from tests.engines.sweeps import SMALL, assert_counts_are_the_servers_own, sweep
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1500)]
 
+# OpenMP's threads spin while they wait for each other, which is very slow when another test has a core.
+ONE_THREAD = "+server.env.OMP_NUM_THREADS=1"
+
 
 def test_sglang_serves_random_chat_and_traced_prompts_on_one_boot(tmp_path, conf):
     blocks = [[1, 2], [1, 3], [4], [1, 2], [4, 5]]
@@ -28,7 +31,7 @@ grid:
     load: {{prompts: trace, pace: closed, file: {tmp_path}/trace.jsonl}}
 """
     )
-    results = sweep(tmp_path / "r", "--config-dir", folder, "+exp=mixed", "hardware=cpu")
+    results = sweep(tmp_path / "r", "--config-dir", folder, "+exp=mixed", "hardware=cpu", ONE_THREAD)
     *random, trace = results.points
     assert len(results.boots) == 1
     for row in results.points:
@@ -44,6 +47,6 @@ grid:
 
 
 def test_sglangs_own_client_fills_the_same_table(tmp_path):
-    [row] = sweep(tmp_path, "+exp=quickstart", *SMALL, "concurrency=2", "loadgen=sglang").points
+    [row] = sweep(tmp_path, "+exp=quickstart", *SMALL, ONE_THREAD, "concurrency=2", "loadgen=sglang").points
     assert (row["status"], row["completed"], row["total_output_tokens"]) == ("ok", 4, 64)
     assert row["median_tpot_ms"] > 0 and "sglang.bench_serving" in row["load_command"]
