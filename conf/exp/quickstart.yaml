@@ -1,4 +1,4 @@
-# A small real model on a real engine, on this machine's GPU or else its CPU.
+# A small real model on a real engine, on this node's GPU or else its CPU.
 model: smollm2_135m
 hardware: auto
 engine: sglang

@@ -9,7 +9,7 @@ from typing import Any, Self
 from sweep.gpus import ask, handle_of
 
 _SAMPLE_S = 0.1  # NVML updates about this often
-_SHORTEST_S = 0.5  # too few updates below this for an energy figure
+_SHORTEST_S = 0.5  # a shorter window has too few updates to measure energy
 # Power cap, hardware slowdown, and the two thermal and the power-brake slowdowns; not idling.
 _THROTTLED = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
 
@@ -59,7 +59,7 @@ class GpuWindow:
             self._over.wait(_SAMPLE_S)
 
     def _each(self, function: str) -> list[Any]:
-        """A reading from every GPU, or none: part of a sum would be a wrong figure."""
+        """A reading from every GPU, or from none, because part of a sum would be wrong."""
         readings = [ask(function, handle) for handle in self._handles]
         return [] if None in readings else readings
 
