@@ -8,9 +8,10 @@ from typing import Literal
 
 import pyarrow as pa
 
+from sweep.columns import PointRow
 from sweep.errors import UsageError
 from sweep.report.inferencex import inferencex_result
-from sweep.report.rows import failed_an_eval, succeeded
+from sweep.report.rows import distinct, failed_an_eval, measure_of, succeeded
 from sweep.store.files import read_table, replacing
 from sweep.store.results import Results
 from sweep.store.schema import POINTS
@@ -41,6 +42,15 @@ def _require_measurements(results: Results) -> None:
         )
     if not succeeded(results.points):
         raise UsageError(f"{results.directory} has no point that succeeded, so there is no result to export.")
+    if not _fixed_count_points(results):
+        raise UsageError(
+            f"{results.directory} has only steady-state points, and InferenceX's results cover a fixed count "
+            "of requests. Use the arrow or csv format, or run again with load.measure=count."
+        )
+
+
+def _fixed_count_points(results: Results) -> list[PointRow]:
+    return [row for row in succeeded(results.points) if measure_of(row) == "count"]
 
 
 def _destination(out: Path, directory: Path) -> Path:
@@ -64,8 +74,12 @@ def _write_arrow(results: Results, path: Path) -> str:
 def _write_csv(results: Results, path: Path) -> str:
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(POINTS.names)
-        writer.writerows([_csv_cell(row.get(name)) for name in POINTS.names] for row in results.points)
+        axes = distinct(axis for row in results.points for axis in row["axes"] or ())
+        writer.writerow([*POINTS.names, *(f"axes.{axis}" for axis in axes)])
+        for row in results.points:
+            writer.writerow(
+                map(_csv_cell, [*map(row.get, POINTS.names), *map((row["axes"] or {}).get, axes)])
+            )
     return counted(len(results.points), "point")
 
 
@@ -80,11 +94,15 @@ def _csv_cell(cell: object) -> object:
 
 
 def _write_inferencex(results: Results, path: Path) -> str:
-    rows = succeeded(results.points)
+    rows, good = _fixed_count_points(results), succeeded(results.points)
     path.write_text(json.dumps([inferencex_result(row) for row in rows], indent=2) + "\n", encoding="utf-8")
     # The format has no field for any of these, so the user is told instead.
     remarks = {
-        "failed and left out": len(results.points) - len(rows),
+        "failed and left out": len(results.points) - len(good),
+        "steady and left out": len(good) - len(rows),
+        "with warnings": sum(bool(row["warnings"]) for row in rows),
+        "with a percentile of too few samples": sum(bool(row["thin_percentiles"]) for row in rows),
+        "with axis values": sum(bool(row["axes"]) for row in rows),
         "from a server that failed an eval": sum(map(failed_an_eval, rows)),
         "from an arm other than the baseline": sum(results.run.arms[0] not in row["arms"] for row in rows),
     }

@@ -65,6 +65,11 @@ def average(rows: Iterable[PointRow], metric: str) -> float | None:
     return geometric_mean(values) if min(values) > 0 else fmean(values)
 
 
+def measure_of(row: PointRow) -> str:
+    """`steady` or `count`. The two are never part of one curve, ranking or comparison."""
+    return row["measure"] or "count"
+
+
 def load_level(row: PointRow) -> tuple[float, float]:
     """Sorts the points of a series from the lightest load to the heaviest."""
     return row["concurrency"] or 0, row["request_rate"] or 0
