@@ -64,7 +64,7 @@ class PreparedLoad:
         if reply.status.startswith("http_4") and reply.status != "http_429":
             raise Failure(Status.PROBE_FAILED, f"The server refused the test request. {reply.error}")
         allowed = max(self._load.max_prompt_error * intended, _PROMPT_SLACK_TOKENS)
-        if reply.input_tokens and abs(reply.input_tokens - intended) > allowed:
+        if intended and reply.input_tokens and abs(reply.input_tokens - intended) > allowed:
             raise Failure(
                 Status.PROBE_FAILED,
                 f"The server counted {reply.input_tokens} prompt tokens where {intended} were intended. "

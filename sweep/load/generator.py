@@ -93,7 +93,7 @@ class LoadGenerator:
         return 0
 
     def _dispatch(self, request: Request) -> None:
-        pool, reply, now = self._pool, StreamedReply(request.max_tokens), self._now()
+        pool, reply, now = self._pool, StreamedReply(request.max_tokens * request.replies), self._now()
         sent = SentRequest(request, reply, now if request.due_s is None else request.due_s, now)
         if not self._in_flight:
             self._progress_s = now

@@ -1,5 +1,6 @@
 """Decides whether a point passed, and warns of anything that could make its metrics misleading."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -15,7 +16,8 @@ _SERVER_LOST = (Status.STALLED, Status.UNREACHABLE)  # a request that fails so g
 def judge(metrics: dict[str, Any], requests: pa.Table, load: Load) -> dict[str, Any]:
     """Returns the point's `status`, `error` and `warnings`."""
     completed, failed = metrics["completed"], metrics["failed"]
-    rows: list[RequestRow] = requests.select(["status", "error", "intended_input_tokens"]).to_pylist()
+    needed = ["status", "error", "intended_input_tokens", "input_tokens"]
+    rows: list[RequestRow] = requests.select(needed).to_pylist()
     outcome = {"status": Status.OK, "error": None, "warnings": _warnings(metrics, rows, load)}
     if completed and failed <= load.max_failed_fraction * (completed + failed):
         return outcome
@@ -42,7 +44,15 @@ def _warnings(metrics: dict[str, Any], rows: list[RequestRow], load: Load) -> li
     reached = metrics.get("max_concurrent_requests")
     if reached and load.concurrency and not load.request_rate and reached < load.concurrency:
         warnings.append(f"At most {reached} requests ran at once, not the {load.concurrency} asked for.")
-    intended = sum(row["intended_input_tokens"] or 0 for row in rows if row["status"] == "ok")
-    if intended and abs(metrics["total_input_tokens"] - intended) > _MAX_PROMPT_DRIFT * intended:
-        warnings.append(f"The server counted {metrics['total_input_tokens']} prompt tokens, not {intended}.")
-    return warnings
+    return [*warnings, *_prompt_warnings([row for row in rows if row["status"] == "ok"])]
+
+
+def _prompt_warnings(completed: list[RequestRow]) -> Iterator[str]:
+    """Only the server can count a prompt that has tools or images, say, so it has no intended length."""
+    known = [row for row in completed if row["intended_input_tokens"]]
+    intended = sum(row["intended_input_tokens"] or 0 for row in known)
+    counted = sum(row["input_tokens"] or 0 for row in known)
+    if abs(counted - intended) > _MAX_PROMPT_DRIFT * intended:
+        yield f"The server counted {counted} prompt tokens, not {intended}."
+    if uncounted := sum(row["input_tokens"] == 0 for row in completed):
+        yield f"The server did not count {uncounted} of the prompts, so the input token figures are too low."

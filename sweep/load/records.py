@@ -56,7 +56,7 @@ def request_table(
             outcome = _measured(sent.pop(request.index), tokenizer)
         else:
             outcome = _NOT_SENT if request.fits(context) else _OVER_CONTEXT
-        lengths = {"intended_input_tokens": request.input_tokens, "max_tokens": request.max_tokens}
+        lengths = {"intended_input_tokens": request.input_tokens or None, "max_tokens": request.max_tokens}
         return {"index": request.index} | lengths | outcome
 
     rows, batches = (row(requests[index]) for index in sorted(requests)), []

@@ -61,7 +61,7 @@ class Measurer(ExitStack):
             prepared = self._prepared.pop(point.id, None) or self._prepare(point)
             kind = (point.load.api, point.load.prompt_format, point.load.chat_template)
             if isinstance(prepared, PreparedLoad) and kind not in self._tested:
-                prepared.send_test_request(self._target)
+                prepared.send_test_request(self._target.with_headers(point.load.headers))
                 self._tested.add(kind)
             try:
                 if isinstance(prepared, Failure):
@@ -99,7 +99,7 @@ class Measurer(ExitStack):
     def _timed(
         self, point: Point, prepared: PreparedLoad | EngineClient, context: int | None
     ) -> tuple[dict[str, Any], pa.Table]:
-        target, control = self._target, self._control
+        target, control = self._target.with_headers(point.load.headers), self._control
         prepared.warm_up(target)
         reset = control.reset_cache(self._timeouts.flush_s) if point.server.prefix_cache else None
         # One node's share of the energy of a server that spans several would be a wrong figure.

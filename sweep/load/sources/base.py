@@ -16,9 +16,10 @@ class Request(Struct, frozen=True, gc=False):
 
     index: int  # unique within a point; it orders the request table
     chat: bool  # whether it goes to the chat route
-    input_tokens: int
+    input_tokens: int  # 0 if only the server can count them
     max_tokens: int
     due_s: float | None = None  # latency counts from this time, or from sending if it is None
+    replies: int = 1  # the API's `n`; each may have `max_tokens`
 
     def fits(self, context: int | None) -> bool:
         return context is None or self.input_tokens + self.max_tokens <= context

@@ -66,6 +66,7 @@ class Load:
     max_prompt_error: float = 0.1
     loadgen: str = "builtin"
     client_processes: int | None = None
+    headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     duration_s: float | None = None
     measure: Literal["count", "steady"] = "count"
     tolerance: float = 0.02
