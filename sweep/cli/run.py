@@ -9,7 +9,7 @@ from sweep.cli.closing import closing_lines
 from sweep.cli.plan_text import summary
 from sweep.cli.progress import Progress
 from sweep.cluster.recorder import RUNNER_LOG
-from sweep.cluster.run import preflight, run
+from sweep.cluster.run import refuse_early, run
 from sweep.errors import RunnerBug, UsageError
 from sweep.plan.plan import Plan
 from sweep.report.write import write_reports
@@ -20,14 +20,14 @@ from sweep.store.results import Results
 
 def run_plan(plan: Plan) -> int:
     stop, bug = Stop(), None
-    prepared = preflight(plan)
+    refuse_early(plan)
     try:
         with ResultsDirectory(plan.results_dir) as directory:
             ledger = Ledger(plan, directory)
             with Progress(ledger) as progress:
                 progress.say(summary(plan))
                 try:
-                    run(ledger, prepared, progress)
+                    run(ledger, progress)
                 except KeyboardInterrupt:
                     stop.by = stop.by or signal.SIGINT
                 except (UsageError, CannotSave):

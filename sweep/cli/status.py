@@ -34,20 +34,13 @@ def status(argv: Sequence[str]) -> int:
 
 def _from_tables(directory: Path) -> RunSnapshot:
     """For a folder that was written by an earlier release, or copied without its hidden files."""
+    from sweep.store.failures import failures_among
     from sweep.store.results import Results
 
     results = Results.open(directory)
     run, rows = results.run, [*results.points, *results.evals]
     # A search counts as one point, however many steps it took.
     points = len({(r["series_id"], r["server_id"]) if r["search"] else r["row_id"] for r in results.points})
-    # A step that overloads a server is a search's finding, so long as a lighter one worked.
-    working = {row["server_id"] for row in rows if row["status"] == "ok"}
-    failed = [
-        row
-        for row in rows
-        if row["status"] != "ok"
-        and not (row.get("search") and row["started_at"] and row["server_id"] in working)
-    ]
     return RunSnapshot(
         experiment=run.experiment,
         simulated=any(row["simulated"] for row in rows),
@@ -55,5 +48,5 @@ def _from_tables(directory: Path) -> RunSnapshot:
         updated_at=max(filter(None, (row["finished_at"] for row in (*rows, *results.boots))), default=None),
         points=Tally(points, points + run.unfinished_points),
         evals=Tally(len(results.evals), len(results.evals) + run.unfinished_checks),
-        failures=failure_causes(failed, with_arm=len(run.arms) > 1),
+        failures=failure_causes(failures_among(rows), with_arm=len(run.arms) > 1),
     )

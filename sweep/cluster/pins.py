@@ -3,17 +3,21 @@
 from collections.abc import Iterable, Iterator
 
 from sweep.plan.plan import Plan
-from sweep.serve.needs import Pins
+from sweep.serve.hub import AS_CACHED
+from sweep.serve.needs import Pins, repositories
 from sweep.store.files import Row
 from sweep.store.journal import read_journal
 
 
 def stored_pins(plan: Plan) -> Pins:
     """A resumed run goes on with what its newest rows ran on, so that one curve never mixes two."""
-    pins = Pins()
     architectures = {work.server.hardware: work.server.cpu_architecture for work in plan.works}
-    rows = (row for _, row in read_journal(plan.results_dir / "journal.jsonl"))
-    for row in sorted(_that_ran(rows), key=lambda row: row["started_at"]):
+    rows = list(_that_ran(row for _, row in read_journal(plan.results_dir / "journal.jsonl")))
+    # The first release recorded no revisions. It always used the copy in the cache.
+    booted = {row["server_id"] for row in rows}
+    used = (each for work in plan.works if work.server.id in booted for each in repositories(work.server))
+    pins = Pins(revisions=dict.fromkeys(map(str, used), AS_CACHED))
+    for row in sorted(rows, key=lambda row: row["started_at"]):
         kept = row.get("image") and not plan.config.refresh_images
         image = str(row.get("image")), architectures.get(row["hardware"], "of another plan")
         images = {image: row["engine_build"].partition(" + source")[0]} if kept else {}

@@ -52,6 +52,7 @@ def node_settings(folder: str) -> dict[str, str]:
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_AUTH_MODE": "token",
         "RAY_memory_monitor_refresh_ms": "0",  # it would count an engine's memory, and kill our actor for it
+        "RAY_worker_niceness": "0",  # engines and the load generator would inherit Ray's 15
     }
 
 

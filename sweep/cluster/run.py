@@ -16,8 +16,8 @@ from sweep.serve.endpoint import Endpoint
 from sweep.store.ledger import Ledger
 
 
-def preflight(plan: Plan) -> PreparedEvals:
-    """Refuses at once what this machine cannot run, and fetches the evals' questions."""
+def refuse_early(plan: Plan) -> None:
+    """Refuses what this machine cannot run, before anything is started or written."""
     if plan.config.cluster.kind != "ray":
         try:
             raise_file_limit(max((point.load.concurrency or 0 for point in plan.points), default=0))
@@ -25,13 +25,15 @@ def preflight(plan: Plan) -> PreparedEvals:
             raise UsageError(failure.message) from None
         if not plan.config.url:
             require_room(this_machine(plan), plan)
-    return {
-        evaluation: prepare(evaluation, plan.config.simulated)
-        for evaluation in {planned.eval for planned in plan.evals}
-    }
 
 
-def run(ledger: Ledger, prepared: PreparedEvals, watcher: Watcher) -> None:
+def prepare_evals(plan: Plan) -> PreparedEvals:
+    """Downloads the evals' questions if they are not in the cache."""
+    return {each: prepare(each, plan.config.simulated) for each in {planned.eval for planned in plan.evals}}
+
+
+def run(ledger: Ledger, watcher: Watcher) -> None:
+    prepared = prepare_evals(ledger.plan)
     if ledger.plan.config.url:
         _run_on_endpoint(ledger, prepared, watcher)
         return

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -27,7 +27,7 @@ _TICK_S = 0.5
 
 class Scheduler:
     def __init__(self, cluster: Cluster, ledger: Ledger, prepared: PreparedEvals, watcher: Watcher) -> None:
-        self._ledger, self._exams, self._watcher = ledger, prepared, watcher
+        self._ledger, self._prepared, self._watcher = ledger, prepared, watcher
         self._plan, self._settings = ledger.plan, ledger.plan.config.cluster
         self._fleet = Fleet(cluster, self._plan, watcher.say)
         self._queue: dict[Job, list[Work]] = {}
@@ -49,8 +49,7 @@ class Scheduler:
         await self._fleet.stage(nodes)
         unstaged = self._take_up_saved_rows()
         self._watcher.resumed()
-        for work, failure in unstaged:
-            record_failure(work, failure, self._ledger, self._watcher)
+        self._fail(unstaged)
         try:
             while self._review():
                 self._start_what_fits()
@@ -77,11 +76,16 @@ class Scheduler:
                     unstaged += [(work, each) for each in outcomes if isinstance(each, Failure)][:1]
         return unstaged
 
+    def _fail(self, failures: Iterable[tuple[Work, Failure]]) -> None:
+        for work, failure in failures:
+            record_failure(work, failure, self._ledger, self._watcher)
+
     def _review(self) -> bool:
         """Brings the queue up to date, and returns whether any work is queued or running."""
         self._review_nodes()
         if self._queue_is_stale:
-            self._take_up_saved_rows()
+            while unstaged := self._take_up_saved_rows():
+                self._fail(unstaged)
             # The queue is made anew from what no running job holds, so no server is ever in two jobs.
             held = {work.server.id for _, works in self._running.values() for work in works}
             free = [work for work in self._ledger.works() if work.server.id not in held]
@@ -122,8 +126,7 @@ class Scheduler:
         if time.monotonic() - self._idle_since > wait_s and not self._fleet.is_growing:
             for job, works in self._queue.items():
                 message = f"No node with {job.gpus} x {job.gpu_type} was left after {wait_s:g} s."
-                for work in works:
-                    record_failure(work, Failure(Status.NODE_LOST, message), self._ledger, self._watcher)
+                self._fail((work, Failure(Status.NODE_LOST, message)) for work in works)
             self._queue_is_stale = True
         await asyncio.sleep(_TICK_S)
 
@@ -141,7 +144,7 @@ class Scheduler:
         boot, was_shared = self._fleet.boot(work.server, placement), self._sharing(nodes[0].id)
         trust = partial(self._trust, nodes)
         with Recorder(work, boot.columns, self._ledger, self._watcher, was_shared, trust) as recorder:
-            await measure_on(boot, recorder, self._exams, self._plan.timeouts)
+            await measure_on(boot, recorder, self._prepared, self._plan.timeouts)
         return recorder
 
     async def _should_move(self, work: Work, recorder: Recorder, job: Job, nodes: Sequence[Node]) -> bool:

@@ -27,6 +27,7 @@ _OTHER_FORMATS = (
     "*.ot",
     "*.tflite",
 )
+AS_CACHED = "as cached"  # in place of a commit: the one that the cache holds, if it holds any
 _ANSWER_S = 5
 _PROGRESS_S = 10
 
@@ -77,6 +78,7 @@ def look_up(repository: Repository, cache: Path, commit: str | None = None) -> S
     """Asks the hub what to download. If the hub does not answer, a whole copy in the cache will do."""
     from huggingface_hub import HfApi, RepoFile
 
+    commit = _cached_commit(repository, cache) if commit == AS_CACHED else commit
     hub, revision = HfApi(token=repository.token), commit or repository.revision
     try:
         info = hub.model_info(repository.name, revision=revision, timeout=_ANSWER_S)
@@ -138,9 +140,13 @@ def _wanted(names: Iterable[str], repository: Repository) -> list[str]:
     return [name for name in names if not (has_safetensors and name.endswith((".bin", ".pth")))]
 
 
-def _cached(repository: Repository, cache: Path, commit: str | None) -> Path | None:
+def _cached_commit(repository: Repository, cache: Path) -> str | None:
     ref = repository.ref(cache)
-    commit = commit or (ref.read_text().strip() if ref.is_file() else repository.revision)
+    return ref.read_text().strip() if ref.is_file() else None
+
+
+def _cached(repository: Repository, cache: Path, commit: str | None) -> Path | None:
+    commit = commit or _cached_commit(repository, cache) or repository.revision
     folder = repository.folder(cache) / "snapshots" / str(commit)
     if repository.tokenizer_only:
         return folder if any((folder / name).exists() for name in TOKENIZER_FILES) else None

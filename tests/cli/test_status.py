@@ -15,6 +15,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from sweep.cli.progress import Progress
+from sweep.cli.run import run_plan
 from sweep.cli.status import status
 from sweep.cli.status_text import counts_and_times
 from sweep.cli.time_left import TimeLeft, boot_task, point_task, tasks_of
@@ -248,3 +249,14 @@ def test_plan_shows_the_command_of_each_rank(cli, engine, meeting):
     assert all(meeting in command and engine in command for command in commands)
     assert f"rank 1 adds --nnodes 2 --node-rank 1 {meeting}" in cli(*words, "--explain")[1]
     assert "--node-rank" not in cli(*words, "--json")[1]
+
+
+def test_a_run_is_followed_while_it_fetches_its_evals_questions(tmp_path, monkeypatch):
+    def slow_download(*_):
+        heartbeat_when(tmp_path, lambda run: run.state == "staging")
+        raise UsageError("The download failed.")
+
+    monkeypatch.setattr("sweep.cluster.run.prepare", slow_download)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    with pytest.raises(UsageError, match="The download failed"):
+        run_plan(drill(f"results_dir={tmp_path}", "cluster=rehearsal", "eval=eos"))

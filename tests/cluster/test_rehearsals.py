@@ -100,6 +100,7 @@ def test_serve_keeps_one_server_up_until_it_is_stopped(rehearse):
     )[1]
     assert httpx.get(f"{url}/health").is_success
     [server] = matching(run.processes(), STAND_IN)
+    assert server.nice() == os.nice(0)
     assert " ".join(drill(*run.overrides).works[0].server.argv) in command_of(server)
     run.process.terminate()
     run.finish(143)

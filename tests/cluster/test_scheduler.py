@@ -6,6 +6,8 @@ from collections import Counter
 
 from sweep.errors import Failure
 from sweep.status import Status
+from sweep.store.journal import append_to_journal, read_journal
+from sweep.strategy.grid import GridStrategy
 from tests.cluster.sweeps import drill
 from tests.serve.booting import LocalCluster, ThreadActor, Watcher, quickstart, schedule
 from tests.serve.hub import toy_checkpoint
@@ -63,13 +65,42 @@ def test_every_node_and_a_resumed_run_use_the_revision_that_was_looked_up_first(
             hub.push(MODEL, toy_checkpoint(b"new"))
 
     def run(*overrides):
-        engine = f"server.command={sys.executable} -m sweep.stand_in"
-        real = ["simulate=false", "cluster=ray", "runtime=host", "hardware=cpu", engine, "concurrency=1"]
         caches = [{"SWEEP_CACHE_DIR": str(tmp_path / name)} for name in "ab"]
-        return schedule(quickstart(tmp_path / "run", *real, *overrides), LocalCluster(*caches), Pushing())
+        return schedule(on_the_host(tmp_path, *overrides), LocalCluster(*caches), Pushing())
 
     run("repeats=2")
     results = run("repeats=3")
     assert len({row["node"] for row in results.points}) == 2
     assert [row["revisions"] for row in results.points] == [{MODEL: first}] * 3
     assert [path.name for path in tmp_path.glob("?/hub/*/snapshots/*")] == [first] * 2
+
+
+def on_the_host(tmp_path, *overrides):
+    engine = f"server.command={sys.executable} -m sweep.stand_in"
+    real = ["simulate=false", "cluster=ray", "runtime=host", "hardware=cpu", engine, "concurrency=1"]
+    return quickstart(tmp_path / "run", *real, *overrides)
+
+
+def test_rows_that_name_no_revision_are_resumed_on_the_cached_one(hub, tmp_path):
+    first, journal = hub.push(MODEL, toy_checkpoint(b"old")), tmp_path / "run/journal.jsonl"
+    cluster = LocalCluster({"SWEEP_CACHE_DIR": str(tmp_path / "cache")})
+    schedule(on_the_host(tmp_path), cluster)
+    saved = read_journal(journal)
+    journal.unlink()
+    for table, row in saved:
+        append_to_journal(journal, table, [{name: row[name] for name in row.keys() - {"revisions"}}])
+    hub.push(MODEL, toy_checkpoint(b"new"))
+    results = schedule(on_the_host(tmp_path, "concurrency=[1,2]"), cluster)
+    assert [row["revisions"] for row in results.points] == [None, {MODEL: first}]
+
+
+def test_a_server_that_is_wanted_later_and_cannot_be_staged_is_not_blamed_on_a_node(tmp_path):
+    class OneByOne(GridStrategy):
+        def works(self, rows):
+            return self.plan.works[: len(rows) + 1]
+
+    plan = on_the_host(tmp_path, f"+weights.{MODEL}=/nope", "repeats=3", "+cluster.wait_s=0.1")
+    results = schedule(plan, strategy=OneByOne(plan))
+    assert [(row["status"], "/nope" in row["error"]) for row in results.points] == [
+        ("setup_failed", True)
+    ] * 3

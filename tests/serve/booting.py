@@ -10,7 +10,7 @@ import psutil
 
 from sweep.actors import InProcess
 from sweep.cluster.base import Cluster
-from sweep.cluster.run import preflight
+from sweep.cluster.run import prepare_evals
 from sweep.cluster.scheduler import Scheduler
 from sweep.plan.plan import make_plan
 from sweep.serve.node import NodeFacts, Slot
@@ -81,7 +81,8 @@ class Watcher:
 def schedule(plan, cluster=None, watcher=None, strategy=None):
     with ResultsDirectory(plan.results_dir) as directory:
         ledger = Ledger(plan, directory, strategy)
-        asyncio.run(Scheduler(cluster or LocalCluster(), ledger, preflight(plan), watcher or Watcher()).run())
+        scheduler = Scheduler(cluster or LocalCluster(), ledger, prepare_evals(plan), watcher or Watcher())
+        asyncio.run(scheduler.run())
         ledger.publish(now=True)
     return Results.open(plan.results_dir)
 
