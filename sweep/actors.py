@@ -4,8 +4,10 @@ import os
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Generator, Mapping
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from threading import Thread
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
 P = ParamSpec("P")
@@ -75,6 +77,21 @@ class InProcess(Actor):
 
     def kill(self) -> None:
         self._objects.close()
+
+
+def in_daemon_thread(function: Callable[[], R]) -> Future[R]:
+    """For a call that may never return. Unlike a thread pool's, its thread does not hold up an exit."""
+    future = Future[R]()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    return future
 
 
 def with_result(steps: Generator[Any, None, Any]) -> Generator[Any, Any, None]:

@@ -9,33 +9,52 @@ from typing import Any
 
 from sweep.cli.run import Stop
 from sweep.cluster.connect import connected
-from sweep.cluster.nodes import require_room, this_machine
+from sweep.cluster.fleet import Fleet
+from sweep.cluster.jobs import job_for
+from sweep.cluster.placement import place
 from sweep.cluster.recorder import secrets_of
-from sweep.cluster.serve import serve
+from sweep.cluster.run import refuse_early
 from sweep.errors import Failure, RunnerBug, UsageError
 from sweep.plan.labels import lengths_label, server_label
 from sweep.plan.plan import Plan
 from sweep.plan.values import Server
 from sweep.redact import scrub
-from sweep.serve.deployment import Front
 
 _MAX_LISTED = 12
 
 
 def serve_plan(plan: Plan) -> int:
     plan = _with_one_server(plan)
-    if plan.config.cluster.kind != "ray":
-        require_room(this_machine(plan), plan)
+    refuse_early(plan)
     stop, terminal = Stop(), _Terminal(plan.works[0].server)
     try:
         with connected(plan.config.cluster) as cluster:
-            asyncio.run(serve(cluster, plan, terminal, terminal.say, terminal.ready))
+            asyncio.run(_serve(Fleet(cluster, plan, terminal.say), plan, terminal))
     except Failure as failure:
         terminal.say(failure.traceback if isinstance(failure, RunnerBug) else "")
         terminal.say(f"error: {failure.status}: {failure}")
     except KeyboardInterrupt:
         return 128 + (stop.by or signal.SIGINT)
     return 1
+
+
+async def _serve(fleet: Fleet, plan: Plan, terminal: "_Terminal") -> None:
+    """Boots the server as a sweep would. It stays up until it fails or the task is cancelled."""
+    await fleet.start()
+    server, nodes = plan.works[0].server, fleet.nodes.values()
+    job = replace(job_for(plan.works, plan.config.exclusive), avoid=fleet.unstaged(plan.works))
+    if not (placements := place([job], nodes, busy={})):
+        outcomes = (fleet.stager.outcome(node, server) for node in nodes)
+        raise next(outcome for outcome in outcomes if isinstance(outcome, Failure))
+    async with (boot := fleet.boot(server, placements[0])):
+        target = (await boot.start(terminal)).target
+        await boot.while_up(boot.ready())
+        what = "A simulated server" if server.simulated else target.model
+        node = boot.columns["node"].partition(",")[0]
+        print(f"{what} is up at {target.url} on {node}. Ctrl-C stops it.", flush=True)
+        await boot.while_up(boot.exited())
+        if failure := await boot.diagnose():
+            raise failure
 
 
 def _with_one_server(plan: Plan) -> Plan:
@@ -56,10 +75,10 @@ def _with_one_server(plan: Plan) -> Plan:
 
 
 class _Terminal:
-    """The URL goes to standard output, and everything else to standard error."""
+    """Writes progress and the server's log to standard error, which leaves standard output to the URL."""
 
     def __init__(self, server: Server) -> None:
-        self._secrets, self._simulated = secrets_of(server), server.simulated
+        self._secrets = secrets_of(server)
 
     def say(self, line: str) -> None:
         self.log(f"{line}\n", rank=0)
@@ -71,7 +90,3 @@ class _Terminal:
     def describe(self, columns: dict[str, Any]) -> None:
         if command := columns.get("server_command"):
             self.say(f"Booting: {shlex.join(command)}")
-
-    def ready(self, front: Front, node: str) -> None:
-        what = "A simulated server" if self._simulated else front.target.model
-        print(f"{what} is up at {front.target.url} on {node}. Ctrl-C stops it.", flush=True)

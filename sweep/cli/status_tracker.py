@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from sweep.cli.status_failures import failure_causes, row_label
 from sweep.cli.time_left import Task, TimeLeft, boot_task, eval_task, point_task, tasks_of
+from sweep.cluster.recorder import secrets_of
 from sweep.plan.labels import lengths_label, server_label
 from sweep.plan.values import Work
 from sweep.redact import hide_text, scrub, secrets_in
@@ -130,9 +131,8 @@ class RunTracker:
         ready = {boot.work.server.id for boot in self._boots.values() if boot.ready}
         tasks = {}
         for server_id, work in left.items():
-            found = {point.id: outcomes(point, self._ledger.done) for point in work.points if point.search}
             boots = [] if self.on_endpoint or server_id in ready else [boot_task(work.server)]
-            tasks[server_id] = boots + tasks_of(work, found)
+            tasks[server_id] = boots + tasks_of(work, self._ledger.done)
         spent = {boot.work.server.id: now - boot.task_began for boot in self._boots.values()}
         return self._time_left.estimate(tasks, spent)
 
@@ -159,5 +159,4 @@ class RunTracker:
     @cached_property
     def _secrets(self) -> set[str]:
         servers = {work.server.recipe_id: work.server for work in self._plan.works}.values()
-        own = (secrets_in((*s.argv, "--api-key", s.api_key or ""), s.env) for s in servers)
-        return secrets_in((), os.environ).union(*own)
+        return secrets_in((), os.environ).union(*map(secrets_of, servers))

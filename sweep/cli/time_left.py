@@ -8,7 +8,8 @@ from itertools import chain
 from sweep.cluster.jobs import point_seconds, take_turns
 from sweep.plan.plan import Plan
 from sweep.plan.values import PlannedEval, Point, Server, Work
-from sweep.strategy.search import next_concurrency
+from sweep.strategy.grid import Rows
+from sweep.strategy.search import next_concurrency, outcomes
 
 
 @dataclass(frozen=True)
@@ -92,15 +93,15 @@ class TimeLeft:
         return self._expect(Task(("boot",))) if task.kind[0] == "eval" else None
 
 
-def tasks_of(work: Work, outcomes: Mapping[str, Mapping[int, bool]]) -> list[Task]:
-    """`outcomes` holds what each search has found so far, by the id of its point."""
-    points = [[point_task(point)] * _rows_left(point, outcomes.get(point.id, {})) for point in work.points]
+def tasks_of(work: Work, rows: Rows) -> list[Task]:
+    """The finished `rows` tell how far each search has come."""
+    points = [[point_task(point)] * _rows_left(point, outcomes(point, rows)) for point in work.points]
     return [*chain.from_iterable(points), *map(eval_task, work.evals)]
 
 
-def _rows_left(point: Point, outcomes: Mapping[int, bool]) -> int:
+def _rows_left(point: Point, passed: Mapping[int, bool]) -> int:
     """Plays a search to its end, as if it passed and failed by turns."""
-    imagined = dict(outcomes)
+    imagined = dict(passed)
     while point.search and (concurrency := next_concurrency(point.search, imagined)):
         imagined[concurrency] = len(imagined) % 2 == 0
-    return max(len(imagined) - len(outcomes), 1)
+    return max(len(imagined) - len(passed), 1)

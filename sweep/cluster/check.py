@@ -15,7 +15,7 @@ from sweep.plan.plan import Plan
 from sweep.serve.endpoint import Endpoint
 from sweep.serve.findings import Finding, Problem, Unchecked
 from sweep.serve.node import NodeFacts
-from sweep.serve.readiness import check_node_and_commands, check_tokenizer, check_writable
+from sweep.serve.readiness import check_node_and_commands, check_tokenizer, check_writable, failure_as_problem
 
 HERE = ""
 Located = tuple[str, Finding]  # the name of a node, and a finding about it
@@ -28,7 +28,7 @@ _NO_CLUSTER = Unchecked(
 def check(plan: Plan) -> list[Located]:
     found, settings = list(_check_driver(plan)), plan.config.cluster
     if plan.config.url:
-        return _at(HERE, [*found, *_check_endpoint(plan)])
+        return _at(HERE, [*found, *failure_as_problem(_check_endpoint(plan))])
     if settings.kind != "ray":
         found += room_problems(this_machine(plan), plan)
     else:
@@ -57,12 +57,8 @@ def _check_driver(plan: Plan) -> Iterator[Finding]:
 
 
 def _check_endpoint(plan: Plan) -> Iterator[Finding]:
-    try:
-        endpoint = Endpoint(plan.works[0].server)
-    except Failure as failure:
-        yield Problem(failure.message, "")
-    else:
-        yield from check_tokenizer(endpoint.tokenizer_name, os.environ) if plan.points else ()
+    endpoint = Endpoint(plan.works[0].server)
+    yield from check_tokenizer(endpoint.tokenizer_name, os.environ) if plan.points else ()
 
 
 async def _check_cluster(cluster: Cluster, plan: Plan) -> list[Located]:

@@ -10,7 +10,7 @@ from functools import partial
 
 from sweep.actors import Actor
 from sweep.cluster.base import Cluster
-from sweep.cluster.nodes import nodes_of, slot_on
+from sweep.cluster.nodes import nodes_of, require_room, slot_on
 from sweep.cluster.placement import Node, Placement
 from sweep.cluster.stager import Stager
 from sweep.errors import Failure
@@ -36,6 +36,12 @@ class Fleet:
         self._names: Counter[str] = Counter()
         self._joining: dict[str, asyncio.Task[None]] = {}
 
+    async def start(self) -> None:
+        """Finds the nodes and stages them. Raises UsageError if they could never run the plan."""
+        nodes = await self.discover()
+        require_room(nodes, self._plan)
+        await self._stage(nodes)
+
     async def discover(self) -> list[Node]:
         """Waits for as many nodes as the config expects, and inspects them."""
         settings = self._plan.config.cluster
@@ -47,7 +53,7 @@ class Fleet:
             await asyncio.sleep(0.2)
         return [node for nodes in await asyncio.gather(*map(self._inspect, alive)) for node in nodes]
 
-    async def stage(self, nodes: Sequence[Node]) -> None:
+    async def _stage(self, nodes: Sequence[Node]) -> None:
         real = dict.fromkeys(node.facts for node in nodes)
         await asyncio.gather(*(self.stager.stage(self.actors[facts.id], facts) for facts in real))
         self.nodes |= {node.id: node for node in nodes}
@@ -86,10 +92,8 @@ class Fleet:
         """Makes the actors for one boot on the placement's GPUs."""
         nodes, ranks = [self.nodes[node_id] for node_id in placement.taken], []
         for node in nodes:
-            slot, staged = (
-                slot_on(node, placement.taken[node.id], placement.job.gpus),
-                self.stager.outcome(node, server),
-            )
+            slot = slot_on(node, placement.taken[node.id], placement.job.gpus)
+            staged = self.stager.outcome(node, server)
             assert isinstance(staged, Staged)
             actor = self.cluster.server_actor(node.facts, len(slot.gpu_ids))
             ranks.append(Rank(actor, slot, staged, partial(self._wait_until_released, node, slot)))
@@ -110,7 +114,7 @@ class Fleet:
 
     async def _join(self, listed: NodeFacts) -> None:
         if nodes := await self._inspect(listed):
-            await self.stage(nodes)
+            await self._stage(nodes)
             self._say(f"Node {nodes[0].facts.name} has joined.")
 
     async def _inspect(self, listed: NodeFacts) -> list[Node]:

@@ -43,28 +43,23 @@ def job_for(works: Sequence[Work], exclusive: bool) -> Job:
 
 def take_turns(works: Sequence[Work], arms: Sequence[str]) -> list[list[Work]]:
     """Servers whose arms are compared share one slot, and their repeats alternate: ABBA."""
-    leader = {work.server.recipe_id: work.server.recipe_id for work in works}
-
-    def find(recipe_id: str) -> str:
-        while leader[recipe_id] != recipe_id:
-            recipe_id = leader[recipe_id]
-        return recipe_id
-
+    # For each recipe, the recipes that it is compared with, directly or by way of another.
+    compared = {work.server.recipe_id: frozenset([work.server.recipe_id]) for work in works}
     first_in_cell: dict[str, Server] = {}
     for work in works:
         for point in work.points:
             other = first_in_cell.setdefault(point.cell_id, work.server)
-            leader[find(work.server.recipe_id)] = find(other.recipe_id)
+            merged = compared[work.server.recipe_id] | compared[other.recipe_id]
+            compared |= dict.fromkeys(merged, merged)
     groups = defaultdict(list)
     for work in works:
-        groups[find(work.server.recipe_id)].append(work)
+        groups[compared[work.server.recipe_id]].append(work)
 
     def turn(work: Work) -> tuple[int, int]:
         repeat, arm = work.server.repeat, arms.index(work.first.arms[0])
         return repeat, -arm if repeat % 2 else arm
 
     jobs = []
-    for group in groups.values():
-        compared = len({work.server.recipe_id for work in group}) > 1
-        jobs += [sorted(group, key=turn)] if compared else [[work] for work in group]
+    for recipes, group in groups.items():
+        jobs += [sorted(group, key=turn)] if len(recipes) > 1 else [[work] for work in group]
     return jobs

@@ -20,15 +20,11 @@ async def measure_on(
     deployment: Deployment, recorder: Recorder, prepared: PreparedEvals, timeouts: Timeouts
 ) -> None:
     """A failure of the deployment is left in the recorder. Nothing of the deployment runs on return."""
-    interrupted = True
-    try:
-        await _measure_all(deployment, recorder, prepared, timeouts)
-        interrupted = False
-    except Failure as failure:
-        interrupted = False
-        recorder.fail(failure)
-    finally:
-        await deployment.stop(at_once=interrupted)
+    async with deployment:
+        try:
+            await _measure_all(deployment, recorder, prepared, timeouts)
+        except Failure as failure:
+            recorder.fail(failure)
 
 
 async def _measure_all(

@@ -3,9 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping
-from concurrent.futures import Future
 from contextlib import contextmanager
-from threading import Thread
 from typing import Any, cast
 
 import psutil
@@ -13,7 +11,7 @@ import ray
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from sweep.actors import Actor, P, R, with_result
+from sweep.actors import Actor, P, R, in_daemon_thread, with_result
 from sweep.cluster.base import Cluster
 from sweep.cluster.ray_settings import REAL_HOME
 from sweep.errors import Failure, RunnerBug
@@ -26,17 +24,7 @@ _THREADS = 32  # a node's actor waits for all of the node's slots at once
 
 class RayCluster(Cluster):
     async def alive(self) -> list[NodeFacts]:
-        """It asks in a daemon thread. Ray never answers once its head is gone, and a stop must not wait."""
-        answer: Future[list[dict[str, Any]]] = Future()
-        answer.set_running_or_notify_cancel()
-
-        def ask() -> None:
-            try:
-                answer.set_result(ray.nodes())  # type: ignore[no-untyped-call]
-            except Exception as error:
-                answer.set_exception(error)
-
-        Thread(target=ask, daemon=True).start()
+        """Ray never answers once its head is gone, so it is asked in a thread that a stop can abandon."""
         return [
             NodeFacts(
                 node["NodeID"],
@@ -45,7 +33,7 @@ class RayCluster(Cluster):
                 declared_gpus=int(node["Resources"].get("GPU", 0)),
                 declared_type=node.get("Labels", {}).get("ray.io/accelerator-type", ""),
             )
-            for node in await asyncio.wrap_future(answer)
+            for node in await asyncio.wrap_future(in_daemon_thread(ray.nodes))
             if node["Alive"]
         ]
 

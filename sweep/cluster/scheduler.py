@@ -11,7 +11,6 @@ from sweep.cluster.base import Cluster
 from sweep.cluster.fleet import Fleet
 from sweep.cluster.jobs import job_for, take_turns
 from sweep.cluster.measuring import PreparedEvals, measure_on
-from sweep.cluster.nodes import require_room
 from sweep.cluster.placement import Job, Node, Placement, longest_first, place
 from sweep.cluster.recorder import Recorder, Watcher, record_failure
 from sweep.cluster.suspects import Suspects
@@ -44,9 +43,7 @@ class Scheduler:
         self._failed_boots: dict[Node, list[tuple[Work, list[Row]]]] = defaultdict(list)
 
     async def run(self) -> None:
-        nodes = await self._fleet.discover()
-        require_room(nodes, self._plan)
-        await self._fleet.stage(nodes)
+        await self._fleet.start()
         unstaged = self._take_up_saved_rows()
         self._watcher.resumed()
         self._fail(unstaged)

@@ -1,7 +1,7 @@
 """Tells a bad node from a bad recipe."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from sweep.cluster.placement import Node
 
@@ -24,15 +24,11 @@ class Suspects:
         self._failed[node].append(recipe_id)
         self._failed_on[recipe_id].add(node)
 
-    def resting(self, alive: Collection[Node]) -> set[Node]:
-        """These take no more work. A broken node fails fast, and would empty the queue while others boot."""
-        return self._replaceable_by(alive)
+    def resting(self, nodes: Iterable[Node]) -> set[Node]:
+        """The nodes in doubt whose work one of `nodes` could do instead. They are given no more work.
 
-    def set_aside(self, alive: Collection[Node]) -> set[Node]:
-        """What failed on these is worth another boot, as a peer is known to work."""
-        return self._replaceable_by(self._working.intersection(alive))
-
-    def _replaceable_by(self, nodes: Iterable[Node]) -> set[Node]:
+        A broken node fails quickly, so it would otherwise empty the queue while the others are booting.
+        """
         doubtful = set(filter(self._is_in_doubt, self._failed))
         peers = set(nodes) - doubtful
         return {
@@ -40,6 +36,10 @@ class Suspects:
             for node in doubtful
             if any(node.gpu_types <= p.gpu_types and node.gpus <= p.gpus for p in peers)
         }
+
+    def set_aside(self, alive: Iterable[Node]) -> set[Node]:
+        """The resting nodes that have a peer which is known to work. What failed on them is tried again."""
+        return self.resting(self._working.intersection(alive))
 
     def _is_in_doubt(self, node: Node) -> bool:
         others = self._working - {node}

@@ -125,7 +125,9 @@ class Boot(Deployment):
         """Waits until the first rank has exited."""
         await asyncio.wait(self._exits[:1])
 
-    async def stop(self, *, at_once: bool = False) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Stops all ranks. It waits for the end of their logs, unless the run itself is being stopped."""
+        at_once = error is not None and not isinstance(error, Failure)
         self._stopping.set()
         try:
             await asyncio.gather(*map(self._stop, [] if at_once else range(len(self._exits))))
@@ -163,9 +165,9 @@ class Boot(Deployment):
         return None
 
     async def _poll(self, rank: int) -> int | None:
-        state = await self._workers[rank].call(Worker.poll)
-        self._observer.log(state.new_log, rank)
-        return state.exit_status
+        new_log, exit_status = await self._workers[rank].call(Worker.poll)
+        self._observer.log(new_log, rank)
+        return exit_status
 
     async def _cause(self, rank: int) -> str:
         cause = await self._workers[rank].call(Worker.cause)

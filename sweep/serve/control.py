@@ -5,7 +5,6 @@ from typing import Any
 
 import httpx
 
-from sweep.engines import engine_names, get_engine
 from sweep.engines.base import Engine
 from sweep.errors import Failure
 from sweep.serve.telemetry import read_counters
@@ -50,11 +49,6 @@ class Control:
             return [dict(model, id=str(model["id"])) for model in reply.json()["data"]]
         except (ValueError, LookupError, TypeError):
             return []
-
-    def recognise(self, owner: object) -> None:
-        """Someone else's server names its engine as the owner of its model."""
-        if self.engine is None and owner in engine_names():
-            self.engine = get_engine(str(owner))
 
     def counters(self) -> dict[str, float]:
         reply = self._get("/metrics") if self.engine else None

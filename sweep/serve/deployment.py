@@ -1,7 +1,8 @@
 """A deployment is whatever answers a point's requests: the workers that we boot, or someone's endpoint."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Coroutine
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -32,8 +33,11 @@ class Observer(Protocol):
         """These columns hold for every row of the boot from here on."""
 
 
-class Deployment(ABC):
-    """It runs on the driver. Its methods raise Failure when the deployment cannot go on."""
+class Deployment(AbstractAsyncContextManager["Deployment"]):
+    """The driver's handle on a server, which stops when its `async with` block ends.
+
+    Its methods raise Failure when the deployment cannot go on.
+    """
 
     actor: Actor  # on the node from which the deployment is measured
     columns: dict[str, Any]  # what is known of it before it starts
@@ -50,10 +54,6 @@ class Deployment(ABC):
     @abstractmethod
     async def diagnose(self) -> Failure | None:
         """Called after requests have failed. Says why the deployment has stopped serving, if it has."""
-
-    @abstractmethod
-    async def stop(self, *, at_once: bool = False) -> None:
-        """With `at_once`, it does not wait for the end of the logs."""
 
     async def while_up(self, step: Coroutine[Any, Any, T]) -> T:
         """Runs a step, and cuts it short if a part of the deployment is lost."""

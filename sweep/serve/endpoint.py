@@ -5,7 +5,7 @@ from collections.abc import Generator
 from dataclasses import replace
 
 from sweep.actors import InProcess
-from sweep.engines import get_engine
+from sweep.engines import engine_names, get_engine
 from sweep.engines.base import Dialect
 from sweep.errors import Failure
 from sweep.plan.values import Server
@@ -34,8 +34,8 @@ class Endpoint(Deployment):
         self._target = replace(target, model=target.model or served["id"])
         self.tokenizer_name = server.tokenizer or str(served.get("root") or self._target.model)
         self._context = served.get("max_model_len") if isinstance(served.get("max_model_len"), int) else None
-        self._control.recognise(served.get("owned_by"))
-        engine = self._control.engine
+        # An engine names itself as the owner of its model.
+        engine = get_engine(served["owned_by"]) if served.get("owned_by") in engine_names() else None
         name, version = (engine.name, engine.version(self._control.fetch)) if engine else (None, None)
         self.columns = {
             "model": self._target.model,
@@ -70,6 +70,6 @@ class Endpoint(Deployment):
         except Failure as failure:
             raise Failure(Status.UNREACHABLE, f"The server was lost during the run. {failure}") from None
 
-    async def stop(self, *, at_once: bool = False) -> None:
+    async def __aexit__(self, *error: object) -> None:
         self.actor.kill()
         self._control.close()

@@ -65,26 +65,14 @@ def learn_dialect(server: Server, installed: Installed, environ: Mapping[str, st
 
 
 def parser_findings(
-    servers: Iterable[Server], installed: Installed, environ: Mapping[str, str]
-) -> Iterator[Finding]:
-    """Puts the commands of servers that share one runtime through their engine's own argument parser."""
-    by_engine: dict[str, list[Server]] = defaultdict(list)
-    custom: list[Server] = []
-    for server in servers:
-        if server.simulated or server.url:
-            continue
-        command = get_engine(str(server.engine)).command
-        (by_engine[str(server.engine)] if server.program == command else custom).append(server)
-    if custom:
-        yield Unchecked(f"The flags of {_names(custom)} were not checked, because server.command is set.")
-    for group in by_engine.values():
-        yield from _refusals(group, installed, environ)
-
-
-def _refusals(
     servers: Sequence[Server], installed: Installed, environ: Mapping[str, str]
 ) -> Iterator[Finding]:
+    """Puts the commands of servers that share one engine and runtime through that engine's own parser."""
     engine = get_engine(str(servers[0].engine))
+    if custom := [server for server in servers if server.program != engine.command]:
+        yield Unchecked(f"The flags of {_names(custom)} were not checked, because server.command is set.")
+    if not (servers := [server for server in servers if server.program == engine.command]):
+        return
     dialect = learn_dialect(servers[0], installed, environ)
     users: dict[tuple[str, ...], list[Server]] = defaultdict(list)
     for server in servers:

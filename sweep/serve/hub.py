@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Generator, Iterable, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
-from threading import Thread
 
+from sweep.actors import in_daemon_thread
 from sweep.errors import Failure
 from sweep.paths import CACHE_VARIABLE, absolute, cache_dir
 from sweep.plan.values import digest
@@ -103,7 +103,7 @@ def download(snapshot: Snapshot) -> Generator[str, None, None]:
     if snapshot.missing:
         total, began = sum(snapshot.missing.values()), time.monotonic()
         yield f"Downloading {repository} into {cache}: {total / 1e9:.2f} GB in {len(snapshot.missing)} files."
-        done = _start_download(snapshot, cache)
+        done = in_daemon_thread(lambda: _fetch(snapshot, cache))  # so that Ctrl-C does not wait for it
         while not wait([done], _PROGRESS_S).done:
             arrived = _bytes_arrived(snapshot)
             speed = arrived / (time.monotonic() - began)
@@ -174,32 +174,21 @@ def _explain(error: BaseException, repository: Repository, cache: Path) -> Failu
     return Failure(Status.SETUP_FAILED, f"Cannot get {what}{repository}: {cause}")
 
 
-def _start_download(snapshot: Snapshot, cache: Path) -> Future[str]:
-    """Runs in a daemon thread, so that Ctrl-C does not wait for it."""
+def _fetch(snapshot: Snapshot, cache: Path) -> None:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
     disable_progress_bars()
-    repository, done = snapshot.repository, Future[str]()
-
-    def run() -> None:
-        try:
-            folder = snapshot_download(
-                repository.name,
-                revision=snapshot.commit,
-                cache_dir=cache,
-                token=repository.token,
-                allow_patterns=list(snapshot.missing),
-            )
-            # When the network fails, the library returns whatever part of the snapshot is there.
-            if lacking := [name for name in snapshot.missing if not Path(folder, name).exists()]:
-                raise OSError(f"{lacking[0]} did not arrive")
-            done.set_result(folder)
-        except Exception as error:
-            done.set_exception(error)
-
-    Thread(target=run, daemon=True).start()
-    return done
+    folder = snapshot_download(
+        snapshot.repository.name,
+        revision=snapshot.commit,
+        cache_dir=cache,
+        token=snapshot.repository.token,
+        allow_patterns=list(snapshot.missing),
+    )
+    # When the network fails, the library returns whatever part of the snapshot is there.
+    if lacking := [name for name in snapshot.missing if not Path(folder, name).exists()]:
+        raise OSError(f"{lacking[0]} did not arrive")
 
 
 def _bytes_arrived(snapshot: Snapshot) -> int:

@@ -7,9 +7,9 @@ import psutil
 
 from sweep.engines import get_engine
 from sweep.engines.base import Rendezvous
+from sweep.gpus import count_numa_nodes
 from sweep.plan.values import Server
 from sweep.serve.node import Slot
-from sweep.serve.pinning import server_cpus
 from sweep.serve.runtimes.base import Launch
 from sweep.serve.staging import Staged
 
@@ -40,6 +40,12 @@ def launch_for(
         folders=staged.folders,
         scratch=scratch,
     )
+
+
+def server_cpus(server: Server, slot: Slot) -> tuple[int, ...]:
+    """The slot's CPUs, or none if pinning would get in the way of the engine's own NUMA binding."""
+    engine, numa_nodes = get_engine(str(server.engine)), count_numa_nodes(slot.real_gpu_ids)
+    return () if engine.binds_cpus_itself(server.flags, server.env, numa_nodes) else slot.server_cpus
 
 
 def _interface_env(address: str) -> dict[str, str]:

@@ -8,10 +8,9 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
 
 import psutil
 
@@ -36,7 +35,7 @@ class Command:
     cleanup: Sequence[str] = ()  # removes what is no child of ours: a container
 
 
-class Process:
+class Process(AbstractContextManager["Process"]):
     def __init__(
         self,
         command: Command,
@@ -68,9 +67,6 @@ class Process:
         self._family: list[psutil.Process] = []
         with suppress(psutil.Error, ValueError):
             self._family = [psutil.Process(int(pid)) for pid in self._news.readline().split()]
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.stop()

@@ -32,7 +32,7 @@ def check_node(servers: Iterable[Server], environ: Mapping[str, str], pins: Pins
     # Side by side, because each may wait for a registry or a hub that does not answer.
     with ThreadPoolExecutor(16) as pool:
         pending = {
-            key: [pool.submit(list, check) for check in _checks(server, environ, pins)]
+            key: [pool.submit(list, failure_as_problem(check)) for check in _checks(server, environ, pins)]
             for key, server in distinct.items()
         }
     findings = {key: [each for check in checks for each in check.result()] for key, checks in pending.items()}
@@ -72,6 +72,14 @@ def check_tokenizer(name: str, environ: Mapping[str, str]) -> Iterator[Finding]:
     return chain(*_checks(Server(model=name, tokenizer=name, url="endpoint"), environ, Pins()))
 
 
+def failure_as_problem(check: Iterable[Finding]) -> Iterator[Finding]:
+    """The findings of a check. If a Failure cuts it short, that is the last of them."""
+    try:
+        yield from check
+    except Failure as failure:
+        yield Problem(failure.message, "")
+
+
 def as_failure(findings: Iterable[Finding]) -> Failure | None:
     problems = [f"{each.what} {each.remedy}".strip() for each in findings if isinstance(each, Problem)]
     return Failure(Status.SETUP_FAILED, " ".join(dict.fromkeys(problems))) if problems else None
@@ -87,11 +95,7 @@ def _checks(server: Server, environ: Mapping[str, str], pins: Pins) -> Iterator[
 
 
 def _check_folder(server: Server, name: str) -> Iterator[Finding]:
-    try:
-        folder = own_folder(name)
-    except Failure as failure:
-        yield Problem(failure.message, "")
-        return
+    folder = own_folder(name)
     if (
         name in server.checkpoints
         and server.flags.get("load-format") != "dummy"
@@ -108,11 +112,7 @@ def _check_folder(server: Server, name: str) -> Iterator[Finding]:
 def _check_repository(
     server: Server, repository: hub.Repository, cache: Path, pins: Pins
 ) -> Iterator[Finding]:
-    try:
-        snapshot = hub.look_up(repository, cache, pins.revisions.get(str(repository)))
-    except Failure as failure:
-        yield Problem(failure.message, "")
-        return
+    snapshot = hub.look_up(repository, cache, pins.revisions.get(str(repository)))
     if snapshot.offline:
         yield Unchecked(snapshot.offline_note)
     if snapshot.missing:

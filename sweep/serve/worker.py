@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
 from threading import Lock
 from typing import Any
 
@@ -24,12 +23,6 @@ from sweep.serve.runtimes.base import Launch
 from sweep.serve.staging import Staged
 from sweep.status import Status
 from sweep.target import Target
-
-
-@dataclass(frozen=True)
-class WorkerState:
-    new_log: str
-    exit_status: int | None
 
 
 class Worker(ExitStack):
@@ -68,9 +61,10 @@ class Worker(ExitStack):
             **gpu_limits(slot.real_gpu_ids),
         }
 
-    def poll(self) -> WorkerState:
+    def poll(self) -> tuple[str, int | None]:
+        """Returns what it has logged since the last call, and its exit status if it has exited."""
         with self._one_at_a_time:
-            return WorkerState(self._process.new_log(), self._process.exit_status())
+            return self._process.new_log(), self._process.exit_status()
 
     def is_healthy(self) -> bool:
         return self._control.healthy()

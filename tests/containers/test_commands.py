@@ -99,7 +99,7 @@ def test_a_container_runs_the_staged_image_and_is_removed_by_name(installed):
     assert command.argv[-5:] == ["--extra", "--entrypoint=vllm", "image-id", "serve", "org/model"]
     assert command.shown[-3] == "vllm/vllm-openai:v1"
     assert "--name=sweep-1" in command.argv
-    assert command.cleanup == [installed.tool, "rm", "--force", "sweep-1"]
+    assert command.cleanup == [installed.kind, "rm", "--force", "sweep-1"]
     volumes = {word.removeprefix("--volume=") for word in command.argv if word.startswith("--volume=")}
     assert volumes == {"/scratch:/scratch", "/weights:/weights", "/my data:/data:ro"}
 

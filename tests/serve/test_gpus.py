@@ -16,8 +16,8 @@ from sweep.plan.plan import make_plan
 from sweep.serve import gpu_occupants
 from sweep.serve.claim import Claim
 from sweep.serve.gpu_health import GpuErrors, gpu_limits
+from sweep.serve.launch import server_cpus
 from sweep.serve.node import Slot
-from sweep.serve.pinning import server_cpus
 from sweep.serve.telemetry import GpuWindow, counter_metrics, read_counters
 from sweep.status import Status
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from sweep.errors import Failure
 from sweep.plan.values import Runtime, Server
 from sweep.redact import hide_argv
-from sweep.serve.findings import Download, Finding, Problem, Unchecked
+from sweep.serve.findings import Download, Finding, Unchecked
 from sweep.serve.runtimes.base import Installed, Unready, own_architecture, silently
 from sweep.serve.runtimes.containers import check_container, store_of
 from sweep.serve.runtimes.python import StandIn, is_built, stage_host, stage_venv, venv_folder
@@ -24,7 +24,7 @@ def stage_runtime(
     """Installs whatever is missing, and yields lines of progress meanwhile."""
     runtime = server.runtime
     if server.simulated:
-        return StandIn("stand-in")
+        return StandIn(build="stand-in", kind="stand-in")
     _require_source(runtime)
     if runtime.in_container:
         store = store_of(runtime, environ, own_architecture())
@@ -59,29 +59,30 @@ def check_runtime(
 ) -> Iterator[Finding]:
     """Finds what would keep the runtime from starting. It downloads nothing."""
     runtime, architecture = server.runtime, architecture or own_architecture()
-    if server.simulated:
-        return
     try:
         _require_source(runtime)
     except Unready as error:
         yield error.problem
-    if runtime.in_container:
-        yield from check_container(runtime, environ, architecture, pin)
-    elif runtime.kind == "venv":
-        yield from _check_venv(runtime, environ, architecture)
-    else:
-        yield from _check_host(server, environ, architecture)
+    try:
+        if runtime.in_container:
+            yield from check_container(runtime, environ, architecture, pin)
+        elif runtime.kind == "venv":
+            yield from _check_venv(runtime, environ, architecture)
+        elif architecture == own_architecture():
+            stage_host(server, environ)
+        else:
+            yield Unchecked(f"Only the {architecture} nodes can tell whether they have {server.engine}.")
+    except Unready as error:
+        yield error.problem
 
 
 def runtime_at_hand(server: Server, environ: Mapping[str, str], pin: str | None = None) -> Installed | None:
     """The runtime, if it can be started without a download. An image in the cache folder is unpacked."""
     runtime = server.runtime
     try:
-        if server.simulated or runtime.kind == "host":
-            return silently(stage_runtime(server, environ))
-        if runtime.kind == "venv":
-            built = is_built(venv_folder(runtime, environ, own_architecture()))
-            return silently(stage_runtime(server, environ)) if built else None
+        if not runtime.in_container:
+            is_here = runtime.kind == "host" or is_built(venv_folder(runtime, environ, own_architecture()))
+            return silently(stage_runtime(server, environ)) if is_here else None
         _require_source(runtime)
         store = store_of(runtime, environ, own_architecture())
         image = store.at_hand(pin)
@@ -98,18 +99,6 @@ def _check_venv(runtime: Runtime, environ: Mapping[str, str], architecture: str)
         yield Download(" ".join(hide_argv(runtime.requirements)), str(folder.parent))
     else:
         yield Unchecked(_foreign_venv(architecture))
-
-
-def _check_host(
-    server: Server, environ: Mapping[str, str], architecture: str
-) -> Iterator[Problem | Unchecked]:
-    if architecture != own_architecture():
-        yield Unchecked(f"Only the {architecture} nodes can tell whether they have {server.engine}.")
-        return
-    try:
-        stage_host(server, environ)
-    except Unready as error:
-        yield error.problem
 
 
 def _foreign_venv(architecture: str) -> str:

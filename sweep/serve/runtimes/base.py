@@ -9,10 +9,11 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from filelock import FileLock
 
+from sweep.actors import with_result
 from sweep.errors import Failure
 from sweep.plan.values import Runtime
 from sweep.serve.findings import Problem
@@ -50,12 +51,9 @@ class Launch:
 @dataclass(frozen=True)
 class Installed(ABC):
     build: str  # a version or a digest: rows of another build do not count as done
+    kind: str  # the `runtime` column, such as venv or podman
     # What makes another node, or a resumed run, use the same image. Only a registry's images have one.
     pin: str | None = field(default=None, kw_only=True)
-
-    @property
-    @abstractmethod
-    def kind(self) -> str: ...
 
     @abstractmethod
     def command(self, launch: Launch, environ: Mapping[str, str]) -> Command: ...
@@ -111,12 +109,8 @@ def ask(
 
 def silently(steps: Generator[str, None, _Result]) -> _Result:
     """Runs the steps to their end, without their lines of progress."""
-    while True:
-        try:
-            next(steps)
-        except StopIteration as end:
-            result: _Result = end.value
-            return result
+    *_, result = with_result(steps)
+    return cast(_Result, result)
 
 
 def own_architecture() -> str:

@@ -30,18 +30,15 @@ def check_container(
     for mount in runtime.mounts:
         if not Path(folder := mount.partition(":")[0]).exists():
             yield Problem(f"There is no {folder} to mount.", "Create it, or correct server.mounts.")
-    try:
-        if _find_tool(runtime, environ):
-            yield from store_of(runtime, environ, architecture).check(pin)
-            return
-        if architecture == own_architecture():
-            yield _no_tool(runtime).problem
-        else:  # A login node need not have what the compute nodes have.
-            yield Unchecked(f"{_no_tool(runtime).problem.what} So the image was not checked.")
-        if _is_file(runtime):
-            yield from EnrootStore("enroot", str(runtime.image), environ, architecture).check(pin)
-    except Unready as error:
-        yield error.problem
+    if _find_tool(runtime, environ):
+        yield from store_of(runtime, environ, architecture).check(pin)
+        return
+    if architecture == own_architecture():
+        yield _no_tool(runtime).problem
+    else:  # A login node need not have what the compute nodes have.
+        yield Unchecked(f"{_no_tool(runtime).problem.what} So the image was not checked.")
+    if _is_file(runtime):
+        yield from EnrootStore("enroot", str(runtime.image), environ, architecture).check(pin)
 
 
 def _is_file(runtime: Runtime) -> bool:

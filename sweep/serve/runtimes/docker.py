@@ -13,18 +13,15 @@ from sweep.serve.runtimes.base import Installed, Launch, ask
 
 @dataclass(frozen=True)
 class Container(Installed):
-    tool: str
+    """Its `kind` is also the name of the program that runs it: docker or podman."""
+
     image: str  # an id, so that a tag that moves during a sweep changes nothing
     user: str = ""  # the one that the image asks for
-
-    @property
-    def kind(self) -> str:
-        return self.tool
 
     def command(self, launch: Launch, environ: Mapping[str, str]) -> Command:
         def run(image: str, own: list[str], env: Mapping[str, str]) -> list[str]:
             return [
-                *(self.tool, "run", "--rm", "--network=host", "--ipc=host", *own),
+                *(self.kind, "run", "--rm", "--network=host", "--ipc=host", *own),
                 *self._permissions(),
                 *self._gpu_options(launch),
                 *(f"--device={device}" for device in inside.fabric_devices(launch)),
@@ -35,23 +32,23 @@ class Container(Installed):
             ]
 
         own = [f"--name={launch.name}"]
-        if launch.cpus and self.tool == "docker":  # its daemon's children do not inherit our CPUs
+        if launch.cpus and self.kind == "docker":  # its daemon's children do not inherit our CPUs
             own.append(f"--cpuset-cpus={','.join(map(str, launch.cpus))}")
         argv = run(self.image, own, {**launch.private_env, **launch.env})
         shown = run(str(launch.runtime.image), [], launch.env)
-        cleanup = [self.tool, "rm", "--force", launch.name]
+        cleanup = [self.kind, "rm", "--force", launch.name]
         return Command(argv, {**environ, **inside.secrets(launch)}, hide_argv(shown), cleanup)
 
     def outside_pid(self, name: str, environ: Mapping[str, str]) -> int | None:
-        pid = ask([self.tool, "inspect", "--format={{.State.Pid}}", name], environ).stdout.strip()
+        pid = ask([self.kind, "inspect", "--format={{.State.Pid}}", name], environ).stdout.strip()
         return int(pid) if pid else None
 
     def _permissions(self) -> list[str]:
         # RDMA locks memory, and binding memory to a NUMA node is refused without SYS_NICE.
         options = ["--cap-add=IPC_LOCK", "--cap-add=SYS_NICE"]
-        if self.tool == "docker" or _may_lock_all_memory():
+        if self.kind == "docker" or _may_lock_all_memory():
             options.append("--ulimit=memlock=-1")
-        if self.tool == "podman":
+        if self.kind == "podman":
             # Eight workers outgrow its limit of 2,048 threads, and SELinux would refuse the mounts.
             options += ["--pids-limit=-1", "--security-opt=label=disable"]
         if self.user.partition(":")[0] not in ("", "0", "root"):
@@ -69,7 +66,7 @@ class Container(Installed):
                 "--group-add=video",
                 f"--env=ROCR_VISIBLE_DEVICES={ids}",
             ]
-        if self.tool == "docker":
+        if self.kind == "docker":
             return [f'--gpus="device={ids}"']  # Docker reads this as CSV, so the quotes are its own
         return [f"--device=nvidia.com/gpu={gpu_id}" for gpu_id in ids.split(",")]
 

@@ -17,12 +17,9 @@ _ISOLATED = {"ENROOT_LOGIN_SHELL": "n", "ENROOT_MOUNT_HOME": "n"}
 
 @dataclass(frozen=True)
 class Enroot(Installed):
+    kind: str = field(default="enroot", kw_only=True)
     root: str  # the name of the unpacked image
     folders: Mapping[str, str] = field(default_factory=dict)  # the variables by which enroot finds it
-
-    @property
-    def kind(self) -> str:
-        return "enroot"
 
     def command(self, launch: Launch, environ: Mapping[str, str]) -> Command:
         restricted = _can_restrict_devices()

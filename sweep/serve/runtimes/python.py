@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Generator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import sweep
@@ -27,16 +27,12 @@ print(next((found.version for found in metadata.distributions() if found.name in
 @dataclass(frozen=True)
 class Environment(Installed):
     programs: str  # the folder that goes first on PATH
-    is_venv: bool = False
-
-    @property
-    def kind(self) -> str:
-        return "venv" if self.is_venv else "host"
+    kind: str = field(default="host", kw_only=True)
 
     def command(self, launch: Launch, environ: Mapping[str, str]) -> Command:
         env = dict(launch.env)
         inherited = {
-            name: value for name, value in environ.items() if name != "PYTHONPATH" or not self.is_venv
+            name: value for name, value in environ.items() if name != "PYTHONPATH" or self.kind != "venv"
         }
         if launch.runtime.source:
             paths = [launch.runtime.source, (inherited | env).get("PYTHONPATH")]
@@ -50,12 +46,7 @@ class Environment(Installed):
         return Command(argv, {**launch.private_env, **inherited, **env, **placed}, hide_argv([*shown, *argv]))
 
 
-@dataclass(frozen=True)
 class StandIn(Installed):
-    @property
-    def kind(self) -> str:
-        return "stand-in"
-
     def command(self, launch: Launch, environ: Mapping[str, str]) -> Command:
         argv = [sys.executable, "-m", "sweep.stand_in", *launch.argv]
         here = {"PYTHONPATH": str(Path(sweep.__file__).parent.parent)}
@@ -105,7 +96,7 @@ def stage_venv(runtime: Runtime, environ: Mapping[str, str]) -> Generator[str, N
             yield from _build(runtime, folder, environ)
     installed = folder / _INSTALLED
     pins = " ".join(word for word in hide_argv(runtime.requirements) if not word.startswith("-"))
-    return Environment(f"{pins} ({digest(installed.read_text())[:8]})", str(folder / "bin"), is_venv=True)
+    return Environment(f"{pins} ({digest(installed.read_text())[:8]})", str(folder / "bin"), kind="venv")
 
 
 def _build(runtime: Runtime, folder: Path, environ: Mapping[str, str]) -> Generator[str, None, None]:
