@@ -47,6 +47,15 @@ def test_two_versions_get_an_environment_each_built_once(tmp_path, offline):
         assert subprocess.check_output(command.argv, env=command.env, text=True).strip() == version
 
 
+def test_the_first_boot_saves_bytecode_for_the_next(tmp_path, offline):
+    server = server_of(f"server.requirements={wheel(tmp_path, '1.0')}")
+    installed = finish(stage_runtime(server, offline))
+    launch = Launch("x", server.runtime, ["python3", "-c", "import vllm"])
+    command = installed.command(launch, offline | {"PYTHONDONTWRITEBYTECODE": "1"})
+    subprocess.run(command.argv, env=command.env, check=True)
+    assert list(tmp_path.glob("cache/**/__pycache__/vllm.*.pyc"))
+
+
 def test_a_failed_install_names_its_cause_and_is_not_taken_for_whole(offline):
     server = server_of("server.requirements=./no-such-1.0-py3-none-any.whl")
     for _ in range(2):

@@ -17,6 +17,9 @@ from sweep.serve.process import Command
 from sweep.serve.runtimes.base import Installed, Launch, Unready, alone_with, own_architecture, run_to_end
 
 _INSTALLED = "installed.txt"  # written last, so it also marks the environment as whole
+# Compiling a whole environment takes minutes, so its first boot saves the bytecode of what it imports.
+# Without bytecode, every boot would take five times as long.
+_NOT_FOR_A_VENV = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
 _ASK_VERSION = """
 import importlib.metadata as metadata, sys
 names = (sys.argv[1], sys.argv[1] + "-cpu")
@@ -31,9 +34,8 @@ class Environment(Installed):
 
     def command(self, launch: Launch, environ: Mapping[str, str]) -> Command:
         env = dict(launch.env)
-        inherited = {
-            name: value for name, value in environ.items() if name != "PYTHONPATH" or self.kind != "venv"
-        }
+        withheld = _NOT_FOR_A_VENV if self.kind == "venv" else ()
+        inherited = {name: value for name, value in environ.items() if name not in withheld}
         if launch.runtime.source:
             paths = [launch.runtime.source, (inherited | env).get("PYTHONPATH")]
             env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
@@ -111,8 +113,7 @@ def _build(runtime: Runtime, folder: Path, environ: Mapping[str, str]) -> Genera
     )
     skipped = folder / "skipped.txt"
     skipped.write_text("\n".join(runtime.skip_packages))
-    # Without bytecode, and where none may be written, every boot takes five times as long.
-    install = [uv, "pip", "install", *python, "--compile-bytecode"]
+    install = [uv, "pip", "install", *python]
     steps = [
         [*install, *(["--excludes", str(skipped)] if runtime.skip_packages else []), *runtime.requirements]
     ]
