@@ -34,7 +34,7 @@ class Fleet:
         self.nodes: dict[str, Node] = {}  # those that are alive and staged, by id
         self.actors: dict[str, Actor] = {}  # by the id of a real node
         self._names: Counter[str] = Counter()
-        self._joining: dict[str, asyncio.Task[None]] = {}
+        self.joining: dict[str, asyncio.Task[None]] = {}  # new nodes that are still being staged
 
     async def start(self) -> None:
         """Finds the nodes and stages them. Raises UsageError if they could never run the plan."""
@@ -63,14 +63,10 @@ class Fleet:
         for node in [node for node in self.nodes.values() if node.facts.id not in alive]:
             self._say(f"Node {node.name} is gone.")
             del self.nodes[node.id]
-        for node_id in [node_id for node_id, task in self._joining.items() if task.done()]:
-            self._joining.pop(node_id).result()
-        for node_id in alive.keys() - self.actors.keys() - self._joining.keys():
-            self._joining[node_id] = asyncio.create_task(self._join(alive[node_id]))
-
-    @property
-    def is_growing(self) -> bool:
-        return bool(self._joining)
+        for node_id in [node_id for node_id, task in self.joining.items() if task.done()]:
+            self.joining.pop(node_id).result()
+        for node_id in alive.keys() - self.actors.keys() - self.joining.keys():
+            self.joining[node_id] = asyncio.create_task(self._join(alive[node_id]))
 
     async def lost(self, nodes: Sequence[Node]) -> list[Node]:
         """Asks the nodes themselves, because Ray goes on listing a dead one for some seconds."""

@@ -1,18 +1,18 @@
 """The images and revisions that earlier runs used in a results directory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from sweep.plan.plan import Plan
 from sweep.serve.hub import AS_CACHED
 from sweep.serve.needs import Pins, repositories
-from sweep.store.files import Row
 from sweep.store.journal import read_journal
 
 
 def stored_pins(plan: Plan) -> Pins:
     """A resumed run goes on with what its newest rows ran on, so that one curve never mixes two."""
     architectures = {work.server.hardware: work.server.cpu_architecture for work in plan.works}
-    rows = list(_that_ran(row for _, row in read_journal(plan.results_dir / "journal.jsonl")))
+    real = (row for _, row in read_journal(plan.results_dir / "journal.jsonl") if not row["simulated"])
+    rows = [row for row in real if row.get("started_at") and row.get("engine_build")]
     # The first release recorded no revisions. It always used the copy in the cache.
     booted = {row["server_id"] for row in rows}
     used = (each for work in plan.works if work.server.id in booted for each in repositories(work.server))
@@ -32,7 +32,3 @@ def describe_kept(stored: Pins, used: Pins) -> Iterator[str]:
                 f"This resumed run keeps {image[0]} at {digest}, the image of its saved rows. "
                 "Add refresh_images=true to look the tag up again."
             )
-
-
-def _that_ran(rows: Iterable[Row]) -> Iterator[Row]:
-    return (row for row in rows if row.get("started_at") and row.get("engine_build") and not row["simulated"])

@@ -120,7 +120,7 @@ class Scheduler:
             return
         # Work is waiting and nothing runs, so its nodes are gone. Others may yet join.
         self._idle_since, wait_s = self._idle_since or time.monotonic(), self._settings.wait_s
-        if time.monotonic() - self._idle_since > wait_s and not self._fleet.is_growing:
+        if time.monotonic() - self._idle_since > wait_s and not self._fleet.joining:
             for job, works in self._queue.items():
                 message = f"No node with {job.gpus} x {job.gpu_type} was left after {wait_s:g} s."
                 self._fail((work, Failure(Status.NODE_LOST, message)) for work in works)

@@ -45,9 +45,8 @@ class Stager:
         except Failure as failure:
             failures = dict.fromkeys(servers, failure)
         for key, server in servers.items():
-            outcome = self._outcomes[facts.id, key] = failures[key] or await self._stage(
-                actor, server, prefix
-            )
+            outcome = failures[key] or await self._stage(actor, server, prefix)
+            self._outcomes[facts.id, key] = outcome
             if prefix and isinstance(outcome, Failure):
                 self._say(prefix + outcome.message)
 

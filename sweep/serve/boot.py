@@ -66,12 +66,9 @@ class Boot(Deployment):
         await self._claim()
         target, nodes = await self._workers[0].call(Worker.target), len(self._ranks)
         meeting = Rendezvous(0, nodes, first.slot.address, target.address[1] + 1)
-        (launch, columns), *_ = await asyncio.gather(
-            *(
-                worker.call(Worker.start, replace(meeting, rank=rank) if nodes > 1 else None)
-                for rank, worker in enumerate(self._workers)
-            )
-        )
+        meetings = [replace(meeting, rank=rank) for rank in range(nodes)] if nodes > 1 else [None]
+        starts = (each.call(Worker.start, at) for each, at in zip(self._workers, meetings, strict=True))
+        (launch, columns), *_ = await asyncio.gather(*starts)
         self._observer.describe(columns)
         self._exits = [asyncio.create_task(self._follow(rank)) for rank in range(nodes)]
         client_launch = replace(launch, cpus=first.slot.load_cpus)
@@ -146,14 +143,11 @@ class Boot(Deployment):
         except TimeoutError:
             message = f"Ray had no free GPUs on {self._ranks[0].slot.node} for {wait_s:g} s."
             raise Failure(Status.GPU_BUSY, message) from None
-        self._workers = await asyncio.gather(
-            *(
-                rank.actor.create(
-                    Worker, self._server, rank.slot, rank.staged, self._timeouts, rank.actor.environ
-                )
-                for rank in self._ranks
-            )
-        )
+        self._workers = await asyncio.gather(*map(self._create_worker, self._ranks))
+
+    async def _create_worker(self, rank: Rank) -> Remote[Worker]:
+        actor = rank.actor
+        return await actor.create(Worker, self._server, rank.slot, rank.staged, self._timeouts, actor.environ)
 
     async def _follow(self, rank: int) -> int | None:
         """Passes a worker's log on until it exits or is to stop. Returns its exit status."""

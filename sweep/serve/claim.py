@@ -37,7 +37,7 @@ class Claim(ExitStack):
                 _pause(
                     deadline, f"After {wait_s:g} s, another sweep's server still holds {name} on {slot.node}."
                 )
-        while not slot.virtual and (occupant := find_occupant(slot.gpu_ids)):
+        while occupant := find_occupant(slot.real_gpu_ids):
             _pause(deadline, f"After {wait_s:g} s, on {slot.node}, {occupant}. It was left running.")
 
     def _free_ports(self) -> int:
@@ -64,7 +64,7 @@ def wait_until_released(slot: Slot, wait_s: float) -> bool:
 
 def _lock_names(slot: Slot) -> list[str]:
     """Real GPUs are locked against every sweep on the node, and others only within one cluster."""
-    if slot.gpu_ids and not slot.virtual:
+    if slot.real_gpu_ids:
         return [f"GPU {uuid_of(gpu_id)}" for gpu_id in slot.gpu_ids]
     return [f"{slot.node_id[-40:]} {gpu_id}" for gpu_id in slot.gpu_ids or ["CPU"]]
 

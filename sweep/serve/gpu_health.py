@@ -1,6 +1,6 @@
 """The limits that the GPUs run under, and the errors that they report during a point."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import pynvml
@@ -19,15 +19,12 @@ _MAX_XIDS = 100  # a failing GPU can report them without end
 def gpu_limits(gpu_ids: Sequence[str]) -> dict[str, list[Any] | None]:
     """Each column lists one limit for each GPU. It is None where NVML knows that limit for none."""
     handles = [handle_of(gpu_id) for gpu_id in gpu_ids]
-    columns = {
-        "gpu_power_limit_w": [handle and _power_limit_w(handle) for handle in handles],
-        "gpu_sm_clock_limit_mhz": [
-            handle and _clock_limit(handle, pynvml.NVML_CLOCK_SM) for handle in handles
-        ],
-        "gpu_memory_clock_limit_mhz": [
-            handle and _clock_limit(handle, pynvml.NVML_CLOCK_MEM) for handle in handles
-        ],
+    readers: dict[str, Callable[[Any], float | None]] = {
+        "gpu_power_limit_w": _power_limit_w,
+        "gpu_sm_clock_limit_mhz": lambda handle: _clock_limit(handle, pynvml.NVML_CLOCK_SM),
+        "gpu_memory_clock_limit_mhz": lambda handle: _clock_limit(handle, pynvml.NVML_CLOCK_MEM),
     }
+    columns = {name: [handle and read(handle) for handle in handles] for name, read in readers.items()}
     return {name: limits if any(limits) else None for name, limits in columns.items()}
 
 

@@ -57,15 +57,11 @@ class Snapshot:
     repository: Repository
     folder: Path
     missing: Mapping[str, int] = field(default_factory=dict)  # file name -> bytes
-    offline: bool = False  # the hub did not answer, so this is the cache's copy
+    offline_note: str | None = None  # for the user, if the hub did not answer and the cache's copy is used
 
     @property
     def commit(self) -> str:
         return self.folder.name
-
-    @property
-    def offline_note(self) -> str:
-        return f"The hub was not reached, so {self.repository} is the cached revision {self.commit[:12]}."
 
 
 def hub_cache(environ: Mapping[str, str]) -> Path:
@@ -90,7 +86,8 @@ def look_up(repository: Repository, cache: Path, commit: str | None = None) -> S
             hub.auth_check(repository.name)
     except Exception as error:  # the hub's errors share no base class
         if folder_here := _cached(repository, cache, commit):
-            return Snapshot(repository, folder_here, offline=True)
+            note = f"The hub was not reached, so {repository} is the cached revision {folder_here.name[:12]}."
+            return Snapshot(repository, folder_here, offline_note=note)
         raise _explain(error, repository, cache) from None
     return Snapshot(repository, folder, missing)
 
@@ -98,7 +95,7 @@ def look_up(repository: Repository, cache: Path, commit: str | None = None) -> S
 def download(snapshot: Snapshot) -> Generator[str, None, None]:
     """Fetches what is missing, and yields lines of progress meanwhile."""
     repository, cache = snapshot.repository, snapshot.folder.parents[2]
-    if snapshot.offline:
+    if snapshot.offline_note:
         yield snapshot.offline_note
     if snapshot.missing:
         total, began = sum(snapshot.missing.values()), time.monotonic()

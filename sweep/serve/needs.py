@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from sweep.plan.values import Server, digest
-from sweep.serve.hub import Repository
+from sweep.serve.hub import Repository, Snapshot, hub_cache, look_up
 
 ImageKey = tuple[str, str | None]  # an image's name, and the CPU architecture that it is for
 
@@ -21,6 +21,10 @@ class Pins:
 
     def image_of(self, server: Server) -> str | None:
         return self.images.get(image_key(server))
+
+    def snapshot_of(self, repository: Repository, environ: Mapping[str, str]) -> Snapshot:
+        """Asks the hub about the pinned commit or, if there is none yet, about the recipe's revision."""
+        return look_up(repository, hub_cache(environ), self.revisions.get(str(repository)))
 
 
 def image_key(server: Server) -> ImageKey:

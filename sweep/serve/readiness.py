@@ -91,7 +91,7 @@ def _checks(server: Server, environ: Mapping[str, str], pins: Pins) -> Iterator[
         yield check_writable(cache_dir(environ), "cache_dir")
     yield from map(partial(_check_folder, server), own_paths(server))
     for repository in repositories(server):
-        yield _check_repository(server, repository, hub.hub_cache(environ), pins)
+        yield _check_repository(server, repository, environ, pins)
 
 
 def _check_folder(server: Server, name: str) -> Iterator[Finding]:
@@ -110,10 +110,10 @@ def _check_folder(server: Server, name: str) -> Iterator[Finding]:
 
 
 def _check_repository(
-    server: Server, repository: hub.Repository, cache: Path, pins: Pins
+    server: Server, repository: hub.Repository, environ: Mapping[str, str], pins: Pins
 ) -> Iterator[Finding]:
-    snapshot = hub.look_up(repository, cache, pins.revisions.get(str(repository)))
-    if snapshot.offline:
+    snapshot, cache = pins.snapshot_of(repository, environ), hub.hub_cache(environ)
+    if snapshot.offline_note:
         yield Unchecked(snapshot.offline_note)
     if snapshot.missing:
         yield Download(str(repository), str(cache), sum(snapshot.missing.values()))

@@ -52,7 +52,7 @@ def download_all(server: Server, environ: Mapping[str, str], pins: Pins) -> Iter
     """A server's downloads, for other nodes. Each starts when its lines of progress are read."""
 
     def weights(repository: hub.Repository) -> Iterator[str]:
-        snapshot = _look_up(repository, environ, pins)
+        snapshot = pins.snapshot_of(repository, environ)
         yield from hub.download(snapshot)
         yield f"{repository} is at revision {snapshot.commit} in {hub.hub_cache(environ)}."
 
@@ -60,13 +60,9 @@ def download_all(server: Server, environ: Mapping[str, str], pins: Pins) -> Iter
     yield from map(weights, repositories(server))
 
 
-def _look_up(repository: hub.Repository, environ: Mapping[str, str], pins: Pins) -> hub.Snapshot:
-    return hub.look_up(repository, hub.hub_cache(environ), pins.revisions.get(str(repository)))
-
-
 def _stage(server: Server, environ: Mapping[str, str], pins: Pins) -> Generator[str | Pins, None, Staged]:
     installed = yield from stage_runtime(server, environ, pins.image_of(server))
-    snapshots = [_look_up(repository, environ, pins) for repository in repositories(server)]
+    snapshots = [pins.snapshot_of(repository, environ) for repository in repositories(server)]
     revisions = {str(snapshot.repository): snapshot.commit for snapshot in snapshots}
     yield Pins({image_key(server): installed.pin} if installed.pin else {}, revisions)
     if server.simulated:
@@ -74,9 +70,8 @@ def _stage(server: Server, environ: Mapping[str, str], pins: Pins) -> Generator[
     for snapshot in snapshots:
         yield from hub.download(snapshot)
     own = {name: own_folder(name) for name in own_paths(server)}
-    tokenizer = (own | {snapshot.repository.name: snapshot.folder for snapshot in snapshots})[
-        server.tokenizer
-    ]
+    downloaded = {snapshot.repository.name: snapshot.folder for snapshot in snapshots}
+    tokenizer = (own | downloaded)[server.tokenizer]
     Tokenizer.from_folder(tokenizer)  # better to learn now that it does not load
     compile_cache = _compile_cache(installed, environ)
     folders, env = [*own.values(), compile_cache], {}
