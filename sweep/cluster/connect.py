@@ -58,7 +58,10 @@ def _start(stack: ExitStack) -> None:
 
 
 def _find(address: str) -> str:
-    """Ray's own search would take any Ray on the machine, and try a dead one for minutes."""
+    """Returns the address of a cluster that answers, or raises UsageError.
+
+    Ray's own search is not used. It would join any Ray on the machine, and retry a dead one for minutes.
+    """
     if address == "auto":
         folder = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
         note = Path(folder, "ray/ray_current_cluster")  # `ray start` writes it

@@ -24,7 +24,7 @@ from sweep.serve.staging import Staged
 from sweep.status import Status
 
 _ANSWER_S = 5  # giving up early is safe, because the next boot waits for the slot's lock
-_SECOND_THOUGHTS_S = 1
+_SHUTDOWN_S = 1  # a node that is shutting down may still answer for this long after its server has died
 
 
 class Fleet:
@@ -69,7 +69,7 @@ class Fleet:
             self.joining[node_id] = asyncio.create_task(self._join(alive[node_id]))
 
     async def lost(self, nodes: Sequence[Node]) -> list[Node]:
-        """Asks the nodes themselves, because Ray goes on listing a dead one for some seconds."""
+        """Those of the nodes that are dead. Each is asked, as Ray lists a dead one for some seconds more."""
         calls = (self.actors[node.facts.id].answer() for node in nodes)
         errors = await asyncio.gather(*calls, return_exceptions=True)
         await self.refresh()
@@ -96,12 +96,16 @@ class Fleet:
         return Boot(server, ranks, self._plan.timeouts, partial(self._rule_out_a_shutdown, nodes))
 
     async def _rule_out_a_shutdown(self, nodes: Sequence[Node]) -> None:
-        await asyncio.sleep(_SECOND_THOUGHTS_S)
+        await asyncio.sleep(_SHUTDOWN_S)
         if lost := ", ".join(node.name for node in await self.lost(nodes)):
             raise Failure(Status.NODE_LOST, f"{lost} went down, and the server with it.")
 
     async def _wait_until_released(self, node: Node, slot: Slot) -> None:
-        """Asks for a second at a time. With its head gone, Ray never reports that a node has died."""
+        """Waits until a stopped server's processes are gone.
+
+        It makes short calls with a time limit, because a call to a dead node never ends once Ray's head
+        is gone too.
+        """
         actor, deadline = self.actors[node.facts.id], time.monotonic() + self._plan.timeouts.stop_s + 20
         with suppress(Failure, TimeoutError):
             while node.id in self.nodes and time.monotonic() < deadline:

@@ -7,11 +7,11 @@ from sweep.cluster.placement import Job
 from sweep.plan.values import Point, Server, Work
 from sweep.strategy.search import MAX_STEPS
 
-# Guesses. Only their proportions matter: they order the queue and scale the time left.
+# These are guesses. They order the queue and scale the time left, so only their proportions matter.
 _BOOT_S = 300
 _EVAL_S = 300
 _DECODE_STEP_S = 0.008
-_TOKEN_GPU_S = (1 / 6000, 1 / 1500)  # one GPU's time for a token in, and for one out
+_TOKEN_GPU_S = (1 / 6000, 1 / 1500)  # one GPU's time for an input token and for an output token
 
 
 def point_seconds(point: Point) -> float:
@@ -42,7 +42,12 @@ def job_for(works: Sequence[Work], exclusive: bool) -> Job:
 
 
 def take_turns(works: Sequence[Work], arms: Sequence[str]) -> list[list[Work]]:
-    """Servers whose arms are compared share one slot, and their repeats alternate: ABBA."""
+    """Groups servers into jobs. The servers of one job run one after another on the same GPUs.
+
+    Servers whose arms are compared form one job, so that a difference between GPUs cannot look like one
+    between arms. Their repeats alternate in the order ABBA, which cancels a slow drift. Every other server
+    is a job of its own.
+    """
     # For each recipe, the recipes that it is compared with, directly or by way of another.
     compared = {work.server.recipe_id: frozenset([work.server.recipe_id]) for work in works}
     first_in_cell: dict[str, Server] = {}

@@ -1,8 +1,9 @@
-"""Runs one Ray node for the scripts in launch/, until it is told to stop, and leaves nothing behind.
+"""Runs one Ray node for the scripts in launch/, until it is told to stop, and then cleans up.
 
     python -m sweep.cluster.node [--join HOST:PORT] [options of `ray start`]
 
-Without --join it is the head. Once it is up, it prints the cluster's address. It needs RAY_AUTH_TOKEN.
+Without --join, the node is the cluster's head. It prints the cluster's address once it is up.
+RAY_AUTH_TOKEN must be set, to the same value on every node.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from sweep.cluster import ray_settings
 from sweep.cluster.ray_settings import knock
 from sweep.serve.process import Command, Process
 
-_STOP_S = 30  # its servers' own watchdogs need part of this
+_STOP_S = 30  # long enough for the watchdogs of the node's servers to stop them first
 
 
 def main() -> None:
@@ -41,7 +42,7 @@ def main() -> None:
 
 
 def _leave(*_: object) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second one would cut the clean-up short
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second signal would interrupt the clean-up
     sys.exit()
 
 
@@ -50,14 +51,15 @@ def _run(head: str | None, options: list[str]) -> None:
     argv = [
         *(sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--temp-dir={folder}"),
         *(f"--num-cpus={ray_settings.CPUS}", f"--object-store-memory={ray_settings.OBJECT_STORE_BYTES}"),
-        # Any free ports, so that two jobs can share a machine.
+        # Port 0 means any free port, which lets two clusters share a machine.
         *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
         *options,
     ]
-    # Ray refuses to join a cluster with the address lookup off, and makes none when it joins one.
+    # Only the head needs Ray's address lookup turned off. A node that joins makes no lookup, and Ray
+    # refuses to join with that setting.
     lookup = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"} if head else ray_settings.NO_ADDRESS_LOOKUP
     env = {**os.environ, **ray_settings.node_settings(folder), **lookup}
-    env["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] = "0"  # it would wait for a head that is stopping too
+    env["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] = "0"  # or Ray waits for a head that is stopping too
     env.pop("RAY_ADDRESS", None)
     note, address = Path(folder, "ray_current_cluster"), ""
     with Process(Command(argv, env), _STOP_S, scratch=folder) as ray:
@@ -71,6 +73,7 @@ def _run(head: str | None, options: list[str]) -> None:
 
 
 def _role(head: str | None) -> list[str]:
+    """The options of `ray start` that make this node the head, or make it join `head`."""
     interface = os.environ.get("SWEEP_INTERFACE")
     if head and not interface:
         return [f"--address={head}"]  # Ray takes the address from which the head is reached
@@ -88,7 +91,7 @@ def _free_port() -> int:
 
 
 def _own_address(interface: str | None) -> str:
-    """The one that the machine's name stands for, or else the first that is not loopback."""
+    """This node's IPv4 address. It avoids loopback, and prefers the one that the host name resolves to."""
     addresses = [
         entry.address
         for name, entries in psutil.net_if_addrs().items()
@@ -105,7 +108,7 @@ def _own_address(interface: str | None) -> str:
 
 
 def _has_closed(head: str) -> bool:
-    """Only a refusal counts: Ray itself rides out a short loss of the network."""
+    """Whether the head has stopped. A timeout does not count, as Ray survives a short network outage."""
     try:
         knock(head)
     except OSError as error:

@@ -15,7 +15,7 @@ _SPARE_FILES = 128
 
 
 def nodes_of(facts: NodeFacts, plan: Plan) -> list[Node]:
-    """One node or, in a rehearsal without GPUs, the virtual nodes that it plays."""
+    """Usually returns one node. In a rehearsal, a node without GPUs stands in for several virtual ones."""
     config, gpus = plan.config, facts.gpus
     if config.simulated and not facts.declared_gpus:
         return _virtual_nodes(facts, plan)

@@ -29,7 +29,7 @@ NO_ADDRESS_LOOKUP = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 def private_folder() -> str:
-    """For one node's sockets and logs. Not under TMPDIR, which may be too long for a socket's path."""
+    """Makes a folder for a node's sockets and logs. TMPDIR is not used, as a socket's path must be short."""
     parent = absolute(os.environ.get("RAY_TMPDIR") or "/tmp")
     if len(bytes(parent / _LONGEST_SOCKET)) > _MAX_SOCKET_PATH:
         print("warning: RAY_TMPDIR is too long for the paths of Ray's sockets. Using /tmp.", file=sys.stderr)
@@ -44,7 +44,11 @@ def private_folder() -> str:
 
 
 def node_settings(folder: str) -> dict[str, str]:
-    """Ray's head asks cloud metadata servers where it is, unless its home holds a bootstrap config."""
+    """The environment variables for a Ray node that keeps its files in `folder`.
+
+    The folder also becomes Ray's home. Unless it finds a bootstrap config there, Ray's head asks cloud
+    metadata servers where it is running.
+    """
     Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     return QUIET | {
         "HOME": folder,

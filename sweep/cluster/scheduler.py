@@ -33,8 +33,10 @@ class Scheduler:
         self._running: dict[asyncio.Task[None], tuple[Placement, list[Work]]] = {}
         self._queue_is_stale = True
         self._known: set[str] = set()  # the servers whose saved rows have been taken up
-        self._avoid: dict[str, frozenset[str]] = defaultdict(frozenset)  # server -> nodes that let it down
-        self._faults: Counter[str] = Counter()  # in a row, for each server
+        self._avoid: dict[str, frozenset[str]] = defaultdict(
+            frozenset
+        )  # for each server, the nodes that failed it
+        self._faults: Counter[str] = Counter()  # each server's infrastructure faults since its last row
         self._starts: Counter[str] = Counter()  # jobs started on each node
         self._idle_since: float | None = None
         self._suspects = Suspects()
@@ -60,7 +62,10 @@ class Scheduler:
             await asyncio.gather(*self._running, return_exceptions=True)
 
     def _take_up_saved_rows(self) -> list[tuple[Work, Failure]]:
-        """Returns the servers that too few nodes could stage. Saved rows may make the strategy want more."""
+        """Resumes each server that the strategy newly wants, and returns those that could not be staged.
+
+        It repeats, because the saved rows of one server may make the strategy want another.
+        """
         unstaged = []
         while new := [work for work in self._ledger.works() if work.server.id not in self._known]:
             for work in new:
@@ -92,7 +97,7 @@ class Scheduler:
         return bool(self._queue or self._running)
 
     def _enqueue(self, works: list[Work]) -> None:
-        """Nodes that let a server down are avoided only while others are left."""
+        """Queues a job. It avoids the nodes that failed its servers, unless no other node could run it."""
         if left := [rest for work in works if (rest := self._ledger.left(work))]:
             job = replace(job_for(left, self._plan.config.exclusive), avoid=self._fleet.unstaged(left))
             choosy = replace(job, avoid=job.avoid.union(*(self._avoid[work.server.id] for work in left)))
@@ -128,7 +133,7 @@ class Scheduler:
         await asyncio.sleep(_TICK_S)
 
     async def _run_job(self, placement: Placement, works: list[Work], nodes: list[Node]) -> None:
-        """Whatever is left when it returns goes back in the queue."""
+        """Boots the job's servers in turn. If it returns early, what is left goes back in the queue."""
         for work in works:
             while self._ledger.left(work):
                 if set(nodes) - set(self._usable) or self._fleet.unstaged([work]) & placement.taken.keys():
@@ -145,7 +150,10 @@ class Scheduler:
         return recorder
 
     async def _should_move(self, work: Work, recorder: Recorder, job: Job, nodes: Sequence[Node]) -> bool:
-        """Decides after a boot whether its job is placed afresh. If not, rows take the boot's failure."""
+        """Returns whether the job goes back in the queue after this boot, to be tried again.
+
+        If the boot failed and is not tried again, its failure is saved in the rows that it was to measure.
+        """
         failure, server = recorder.failure, work.server
         if recorder.saved:
             self._faults[server.id] = 0
@@ -191,7 +199,7 @@ class Scheduler:
             self._queue_is_stale = True
 
     def _sharing(self, node_id: str) -> Callable[[], bool]:
-        """Tells whether another job was on the node at any time since it was last asked."""
+        """Returns a function that says whether another job has used the node since its previous call."""
 
         def look() -> tuple[int, int]:
             return sum(node_id in other.taken for other, _ in self._running.values()), self._starts[node_id]

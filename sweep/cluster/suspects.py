@@ -1,4 +1,4 @@
-"""Tells a bad node from a bad recipe."""
+"""Decides whether failed boots are the fault of their node or of their recipe."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,10 +9,14 @@ _FAILURES_TO_SUSPECT = 2
 
 
 class Suspects:
-    """A node is in doubt when its last boots failed, and those recipes have failed on no working node."""
+    """Keeps track of the nodes that are in doubt.
+
+    A node is in doubt once two boots have failed on it since its last good one. A failure does not count
+    if its recipe has also failed on a working node, which is another node that has booted some server.
+    """
 
     def __init__(self) -> None:
-        self._failed: dict[Node, list[str]] = defaultdict(list)  # since the node's last good boot
+        self._failed: dict[Node, list[str]] = defaultdict(list)  # recipe ids, since the node's last good boot
         self._failed_on: dict[str, set[Node]] = defaultdict(set)
         self._working: set[Node] = set()
 

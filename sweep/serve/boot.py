@@ -20,7 +20,7 @@ from sweep.status import Status
 
 _ACTOR_START_S = 60
 _POLL_S = 0.5
-_LAST_WORDS_S = 2  # for a dying server to log why
+_EXIT_WAIT_S = 2  # the time that a failing server gets to log the cause and exit
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Boot(Deployment):
     async def diagnose(self) -> Failure | None:
         if not self._exits[0].done() and await self._workers[0].call(Worker.is_healthy):
             return None
-        await asyncio.wait(self._exits[:1], timeout=_LAST_WORDS_S)
+        await asyncio.wait(self._exits[:1], timeout=_EXIT_WAIT_S)
         return Failure(Status.SERVER_DIED, f"The server died: {await self._cause(0)}")
 
     async def exited(self) -> None:

@@ -1,4 +1,4 @@
-"""Takes a slot's GPUs and a range of ports for one boot."""
+"""Reserves a slot's GPUs and a range of ports for one boot, so that no other server takes them."""
 
 import socket
 import time
@@ -10,14 +10,16 @@ from sweep.serve.gpu_occupants import find_occupant
 from sweep.serve.node import Slot
 from sweep.status import Status
 
-# Above Ray's workers and below the engines' default meeting points. SGLang derives ports up to port + 247.
+# These lie above the ports of Ray's workers, and below those at which the engines' ranks meet by default.
+# Each server gets 256, because SGLang uses ports up to 247 above the one that it is given.
 _PORTS = range(20_000, 29_400, 256)
 
 
 class Claim(ExitStack):
     """Holds the locks on a slot's GPUs and ports, or raises Failure if they stay busy for `wait_s`.
 
-    Each lock is an abstract socket, which leaves no file and lasts as long as any process holds it.
+    Each lock is a Unix socket in Linux's abstract namespace. It leaves no file behind, and it lasts as
+    long as any process holds it. The server's watchdog inherits the locks, so they outlast a lost actor.
     """
 
     def __init__(self, slot: Slot, wait_s: float) -> None:
@@ -53,7 +55,7 @@ class Claim(ExitStack):
 
 
 def wait_until_released(slot: Slot, wait_s: float) -> bool:
-    """Whether the watchdog of the slot's last server finished in time."""
+    """Waits up to `wait_s` for the slot's last server to be gone, and returns whether it is."""
     deadline = time.monotonic() + wait_s
     while (lock := _bind(_lock_names(slot)[0])) is None and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -63,7 +65,10 @@ def wait_until_released(slot: Slot, wait_s: float) -> bool:
 
 
 def _lock_names(slot: Slot) -> list[str]:
-    """Real GPUs are locked against every sweep on the node, and others only within one cluster."""
+    """A real GPU is locked by its UUID, which keeps out every other sweep on the node.
+
+    A virtual GPU, or a node without GPUs, is locked by the node's id in Ray, so only within one cluster.
+    """
     if slot.real_gpu_ids:
         return [f"GPU {uuid_of(gpu_id)}" for gpu_id in slot.gpu_ids]
     return [f"{slot.node_id[-40:]} {gpu_id}" for gpu_id in slot.gpu_ids or ["CPU"]]
@@ -89,7 +94,7 @@ def _is_free(port: int) -> bool:
     return True
 
 
-def _pause(deadline: float, complaint: str) -> None:
+def _pause(deadline: float, message: str) -> None:
     if time.monotonic() > deadline:
-        raise Failure(Status.GPU_BUSY, complaint)
+        raise Failure(Status.GPU_BUSY, message)
     time.sleep(0.1)

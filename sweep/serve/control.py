@@ -1,4 +1,4 @@
-"""Asks a running server about itself, and resets its cache."""
+"""Asks a running server about itself, and resets its prefix cache."""
 
 import time
 from typing import Any
@@ -26,20 +26,24 @@ class Control:
         return self._get("/health") is not None
 
     def fetch(self, path: str) -> Any:
+        """Returns the JSON at this path, or None if the server gives none."""
         try:
             return reply.json() if (reply := self._get(path)) else None
         except ValueError:
             return None
 
     def models(self) -> list[dict[str, Any]]:
-        """Raises Failure where nothing answers. A server may well have no /v1/models."""
+        """The models that the server lists, which is none if it has no /v1/models.
+
+        Raises Failure if the server cannot be reached or refuses the API key.
+        """
         try:
             reply = self._http.get("/v1/models", timeout=5)
         except httpx.HTTPError as error:
             raise Failure(
                 Status.UNREACHABLE, f"Cannot reach {self.target.url}: {str(error) or 'no answer'}"
             ) from None
-        if reply.status_code in (502, 503, 504):  # a gateway, with nothing behind it
+        if reply.status_code in (502, 503, 504):  # a gateway answered, but the server behind it did not
             raise Failure(Status.UNREACHABLE, f"{self.target.url} answered HTTP {reply.status_code}.")
         if reply.status_code in (401, 403):
             raise Failure(
@@ -51,6 +55,7 @@ class Control:
             return []
 
     def counters(self) -> dict[str, float]:
+        """The engine's Prometheus counters under our names, or none if they cannot be read."""
         reply = self._get("/metrics") if self.engine else None
         try:
             return read_counters(reply.text, self.engine.counters) if reply and self.engine else {}
@@ -58,7 +63,10 @@ class Control:
             return {}
 
     def reset_cache(self, wait_s: float) -> str:
-        """Engines refuse while the last requests are still being cleared away."""
+        """Resets the prefix cache, and returns the value for the `cache_reset` column.
+
+        An engine refuses while it is still finishing requests, so this keeps trying for `wait_s`.
+        """
         assert self.engine
         deadline, tries = time.monotonic() + wait_s, 0
         while True:

@@ -12,7 +12,7 @@ from sweep.gpus import Gpu, visible_gpus
 
 @dataclass(frozen=True)
 class NodeFacts:
-    """Ray's list of nodes gives the first five, and `inspect_node` adds the rest."""
+    """The first five fields come from Ray's list of nodes. `inspect_node` fills in the rest on the node."""
 
     id: str
     name: str

@@ -20,8 +20,8 @@ _WATCHDOG = Path(__file__).with_name("watchdog.py")
 _KILL_S = 75  # after the grace period: for SIGKILL to act and a container to be removed
 _TAIL_BYTES = 2**20
 _ERROR_LINE = re.compile(r"\w*(Error|Exception)\b ?:|\berror:|out of memory|\bKilled\b|Segmentation fault")
-# An engine's last error only points back at the first.
-_ECHO = re.compile(
+# Lines that look like errors but are not the cause, such as one that only refers to an earlier error.
+_NOT_THE_CAUSE = re.compile(
     r"See (root cause|stack trace) \(?above|EngineDeadError|Ignore import|Failed to import|WARNING"
 )
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -32,7 +32,7 @@ class Command:
     argv: Sequence[str]
     env: Mapping[str, str] = field(repr=False)
     shown: Sequence[str] = ()  # what a person would type for the same effect
-    cleanup: Sequence[str] = ()  # removes what is no child of ours: a container
+    cleanup: Sequence[str] = ()  # a command that removes the container, which is not our child process
 
 
 class Process(AbstractContextManager["Process"]):
@@ -44,11 +44,15 @@ class Process(AbstractContextManager["Process"]):
         locks: Sequence[int] = (),
         scratch: str | None = None,
     ) -> None:
-        """The watchdog holds `locks` until the last process is gone, and then removes `scratch`."""
+        """Starts the command on `cpus`. When it is stopped, it has `stop_s` to exit before it is killed.
+
+        `locks` are file descriptors, which the watchdog keeps open until the command's last process is
+        gone. It then removes the folder `scratch`.
+        """
         self._stop_s = stop_s
         self._secrets = secrets_in(command.argv, command.env)
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - no name, so no secret stays on the node
-        self._shipped = 0
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - it has no name, so no secret stays on the node
+        self._bytes_read = 0
         self._status: int | None = None
         starter = subprocess.Popen(
             [sys.executable, "-P", _WATCHDOG],
@@ -59,50 +63,50 @@ class Process(AbstractContextManager["Process"]):
             bufsize=0,
         )
         assert starter.stdin and starter.stdout
-        self._leash, self._news = starter.stdin, starter.stdout
+        self._stdin, self._stdout = starter.stdin, starter.stdout
         what = {"argv": command.argv, "env": dict(command.env), "cleanup": command.cleanup}
         how = {"stop_s": stop_s, "cpus": list(cpus), "scratch": scratch}
-        self._leash.write(json.dumps({**what, **how}).encode() + b"\n")
+        self._stdin.write(json.dumps({**what, **how}).encode() + b"\n")
         starter.wait()
-        self._family: list[psutil.Process] = []
+        self._roots: list[psutil.Process] = []  # the watchdog, and then the command
         with suppress(psutil.Error, ValueError):
-            self._family = [psutil.Process(int(pid)) for pid in self._news.readline().split()]
+            self._roots = [psutil.Process(int(pid)) for pid in self._stdout.readline().split()]
 
     def __exit__(self, *error: object) -> None:
         self.stop()
         self._log.close()
 
     def exit_status(self, wait_s: float = 0) -> int | None:
-        """None while it runs."""
-        if self._status is None and select.select([self._news], [], [], wait_s)[0]:
-            self._status = int(self._news.readline() or -9)  # no word means that the watchdog was killed
+        """Waits up to `wait_s` for the command to exit. Returns None if it is still running."""
+        if self._status is None and select.select([self._stdout], [], [], wait_s)[0]:
+            self._status = int(self._stdout.readline() or -9)  # empty if the watchdog was killed
         return self._status
 
     def descendants(self) -> set[psutil.Process]:
-        found = set(self._family[1:])
-        for process in self._family:
+        found = set(self._roots[1:])
+        for process in self._roots:
             with suppress(psutil.Error):
                 found.update(process.children(recursive=True))
         return found
 
     def stop(self) -> None:
-        if self._leash.closed:
+        if self._stdin.closed:
             return
-        self._leash.close()
-        while select.select([self._news], [], [], self._stop_s + _KILL_S)[0] and self._news.readline():
+        self._stdin.close()
+        while select.select([self._stdout], [], [], self._stop_s + _KILL_S)[0] and self._stdout.readline():
             pass
         self._status = self._status or 0
-        self._news.close()
-        for process in self.descendants():  # only if the watchdog itself was killed
+        self._stdout.close()
+        for process in self.descendants():  # some are left only if the watchdog itself was killed
             with suppress(psutil.Error):
                 process.kill()
 
     def new_log(self) -> str:
-        """What was written since the last call: whole lines, so that no secret is cut in two."""
-        unread = os.pread(self._log.fileno(), self._log_size() - self._shipped, self._shipped)
-        if not self._leash.closed:
+        """Returns the lines logged since the last call. Half a line waits, as it may hold half a secret."""
+        unread = os.pread(self._log.fileno(), self._log_size() - self._bytes_read, self._bytes_read)
+        if not self._stdin.closed:
             unread = unread[: max(unread.rfind(b"\n"), unread.rfind(b"\r")) + 1]
-        self._shipped += len(unread)
+        self._bytes_read += len(unread)
         return scrub(unread.decode(errors="replace"), self._secrets)
 
     def log(self, start: int = 0) -> str:
@@ -112,7 +116,9 @@ class Process(AbstractContextManager["Process"]):
         """The line of the log that best says what went wrong."""
         tail = self.log(max(0, self._log_size() - _TAIL_BYTES))
         lines = [line.strip() for line in _COLOUR.sub("", tail).splitlines() if line.strip()]
-        errors = [line for line in lines[-500:] if _ERROR_LINE.search(line) and not _ECHO.search(line)]
+        errors = [
+            line for line in lines[-500:] if _ERROR_LINE.search(line) and not _NOT_THE_CAUSE.search(line)
+        ]
         memory = [line for line in errors if "out of memory" in line.lower()]
         return (memory[:1] or errors[-1:] or lines[-1:] or ["(the log is empty)"])[0][:600]
 
