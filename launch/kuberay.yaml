@@ -38,6 +38,8 @@ spec:
                 - {name: RAY_USAGE_STATS_REPORT_URL, value: ""}
                 # It would count an engine's memory, and kill the runner's actor for it.
                 - {name: RAY_memory_monitor_refresh_ms, value: "0"}
+                # Engines and the load generator would inherit the nice value of Ray's workers, 15.
+                - {name: RAY_worker_niceness, value: "0"}
               resources:
                 limits: {cpu: "4", memory: 16Gi}
               volumeMounts:
