@@ -8,8 +8,9 @@ from sweep.metrics import metric_of, title_of
 from sweep.plan.labels import lengths_label, load_label, server_label
 from sweep.report.contents import progress
 from sweep.report.document import Numeric, Record, Table
+from sweep.report.formatting import any_thin
 from sweep.report.limits import Capacity, capacities, undecided_cause
-from sweep.report.rows import grouped, status_label
+from sweep.report.rows import SEE_WARNINGS, grouped, measure_of, method_of, status_label, warned
 from sweep.store.failures import failures_among
 from sweep.store.results import Results
 from sweep.words import counted
@@ -70,9 +71,10 @@ def _points(rows: Sequence[PointRow], with_arm: bool) -> list[Record]:
             "server": server,
             "row": row["grid_row"] if lookalikes else "",
             "in/out": lengths,
-            "load": load,
+            "load": load + " steady" * (measure_of(row) == "steady"),
             "status": status_label(row).removeprefix("⚠ "),  # a terminal may not have that character
             **{title_of(name): _number(metric_of(row, name), ",.1f") for name in _METRICS},
+            "note": SEE_WARNINGS * warned(row),
         }
         for row, (server, lengths, load) in zip(rows, places, strict=True)
     ]
@@ -93,6 +95,7 @@ def _highest_loads(results: Results, with_arm: bool) -> list[Record]:
         {
             "server": server_label(found.tried[0], with_arm),
             "in/out": lengths_label(found.tried[0]),
+            "method": method_of(found.tried[0]),
             "highest load within the limits": load_label(found.best[0]) if found.best else "none",
             "note": _capacity_note(found),
         }
@@ -100,9 +103,11 @@ def _highest_loads(results: Results, with_arm: bool) -> list[Record]:
     ]
 
 
-def _capacity_note(capacity: Capacity) -> str | None:
-    row = capacity.undecided
-    return f"the server may carry more: at {load_label(row)}, {undecided_cause(row)}" if row else None
+def _capacity_note(capacity: Capacity) -> str:
+    notes = [f"too few requests for {name}" for name in capacity.limits if any_thin(capacity.best, name)]
+    if row := capacity.undecided:
+        notes.append(f"the server may carry more: at {load_label(row)}, {undecided_cause(row)}")
+    return "; ".join(notes + [SEE_WARNINGS] * warned(*capacity.deciding))
 
 
 def _number(number: float | None, style: str) -> Numeric | None:

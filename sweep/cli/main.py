@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -194,14 +195,34 @@ def _compare(argv: Sequence[str]) -> int:
     parser = _parser("compare", "Compares two finished runs, and prints Markdown.")
     parser.add_argument("dir_a", type=Path, help="the baseline")
     parser.add_argument("dir_b", type=Path)
-    parser.add_argument("--fail-on-regression", action="store_true", help="exit 1 if B is worse")
+    parser.add_argument("--fail-on-regression", action="store_true", help="exit 1 unless B is as good as A")
+    parser.add_argument(
+        "--metrics", action="append", default=[], metavar="NAME[,NAME]", help="the metrics to judge"
+    )
+    parser.add_argument(
+        "--margin", type=_fraction, help="the largest change to tolerate, such as 0.03 or 3%%"
+    )
     arguments = parser.parse_args(argv)
+    from sweep.metrics import METRIC_NAMES
     from sweep.report.compare import compare
     from sweep.store.results import Results
 
-    comparison = compare(Results.open(arguments.dir_a), Results.open(arguments.dir_b))
+    metrics = [name.strip() for names in arguments.metrics for name in names.strip("[]").split(",")]
+    for name in metrics:
+        if name not in METRIC_NAMES:
+            raise UsageError(f"There is no metric '{name}'. {suggest(name, METRIC_NAMES)}")
+    comparison = compare(
+        Results.open(arguments.dir_a), Results.open(arguments.dir_b), metrics, arguments.margin
+    )
     print(comparison.markdown)
     return int(comparison.regressed and arguments.fail_on_regression)
+
+
+def _fraction(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (number := float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)) < 1:
+            return number
+    raise argparse.ArgumentTypeError(f"'{text}' is not a fraction below 1, such as 0.03, or a percentage")
 
 
 def _export(argv: Sequence[str]) -> int:

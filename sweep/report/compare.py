@@ -2,22 +2,23 @@
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sweep.columns import EvalRow, PointRow
 from sweep.errors import UsageError
 from sweep.report.contents import progress
 from sweep.report.document import Document, ReportSection, Table
+from sweep.report.gate import Gate, Objection
 from sweep.report.markdown import render_markdown
 from sweep.report.matching import Compared, Match, match, of_arm
 from sweep.report.names import Names
-from sweep.report.rows import distinct, in_grid_order, succeeded
+from sweep.report.rows import distinct, in_grid_order, measure_of
 from sweep.report.sections.accuracy import accuracy_section
 from sweep.report.sections.changes import changes_section, tally
 from sweep.report.sections.differences import differences_section
 from sweep.report.sections.problems import problems_section
 from sweep.report.sections.speed import speed_section
-from sweep.report.statistics import Verdict
+from sweep.report.statistics import SINGLE_RUN_THRESHOLD
 from sweep.report.verdicts import judge
 from sweep.store.results import Results
 from sweep.words import counted
@@ -26,11 +27,21 @@ from sweep.words import counted
 @dataclass(frozen=True)
 class Comparison:
     markdown: str
-    regressed: bool  # some verdict is "worse", or something that passed in A fails in B
+    regressed: bool  # B is worse than A, or does not show that it is no worse
 
 
-def compare(a: Results, b: Results) -> Comparison:
-    if a.points and b.points and a.simulated != b.simulated:
+def compare(a: Results, b: Results, metrics: Sequence[str] = (), margin: float | None = None) -> Comparison:
+    """`metrics` and `margin` replace run B's own. A margin that is given is also the threshold."""
+    threshold = max(SINGLE_RUN_THRESHOLD, b.run.margin) if margin is None else margin
+    b = replace(
+        b,
+        run=replace(
+            b.run,
+            deciding_metrics=list(metrics or b.run.deciding_metrics),
+            margin=b.run.margin if margin is None else margin,
+        ),
+    )
+    if (a.points or a.evals) and (b.points or b.evals) and a.simulated != b.simulated:
         simulated, real = (a.directory, b.directory) if a.simulated else (b.directory, a.directory)
         raise UsageError(f"{simulated} is simulated and {real} is not, so they cannot be compared.")
     arms = _arms(a, b)
@@ -43,19 +54,20 @@ def compare(a: Results, b: Results) -> Comparison:
 
     names = Names([*a.points, *b.points], [*a.evals, *b.evals])
     titles = {arm: "B against A" if len(arms) == 1 else f"B against A, arm {arm}" for arm in arms}
-    verdicts = judge(points, evals, a, b, paired=False)
-    broken = [one for one in points + evals if succeeded(one.baseline) and not succeeded(one.candidate)]
-    regressed = bool(broken) or Verdict.WORSE in verdicts.all()
+    verdicts = judge(points, evals, a, b, paired=False, threshold=threshold)
+    objections = Gate(a, b, names, verdicts).objections(all_points, all_evals)
+    unrun = sum(not one.candidate for one in all_evals)
     differences = differences_section(points, titles)
     summary = [
-        "⚠ B regressed." if regressed else "No regression was shown.",
+        _headline(objections),
         *(f"{side} is {run.directory}: {' '.join(progress(run))}" for side, run in (("A", a), ("B", b))),
         names.in_common,
         *tally(verdicts, titles),
-        *([f"Passed in A and failed in B: {counted(len(broken), 'result')}."] if broken else []),
+        *([f"⚠ B did not run {counted(unrun, 'eval')} that A ran."] if unrun else []),
         *([] if differences else ["Their commands and versions are the same."]),
     ]
     sections = [
+        _objections_section(objections, with_arm=len(arms) > 1),
         changes_section(verdicts, names, titles, paired=False),
         differences,
         accuracy_section(_sides(evals), names),
@@ -70,12 +82,30 @@ def compare(a: Results, b: Results) -> Comparison:
         summary=summary,
         sections=sections,
         boots=[],
-        reruns={"To repeat A:": a.run.command, "To repeat B:": b.run.command},
+        reruns={
+            f"To repeat {side}:": one.run.command for side, one in (("A", a), ("B", b)) if one.run.command
+        },
     )
-    return Comparison(render_markdown(document), regressed)
+    return Comparison(render_markdown(document), bool(objections))
+
+
+def _headline(objections: Sequence[Objection]) -> str:
+    if any(objection.is_regression for objection in objections):
+        return "⚠ B regressed."
+    return "⚠ B does not show that it is as good as A." if objections else "No regression was shown."
+
+
+def _objections_section(objections: Sequence[Objection], with_arm: bool) -> ReportSection:
+    records = [
+        {"Where": one.subject, "Arm": one.arm if with_arm else None, "Reason": one.reason}
+        for one in sorted(objections, key=lambda one: not one.is_regression)
+    ]
+    return ReportSection("Why B does not pass", tables=[Table.of("", records)])
 
 
 def _why_none_match(a: Results, b: Results) -> str:
+    if a.points and b.points and set(map(measure_of, a.points)).isdisjoint(map(measure_of, b.points)):
+        return "One measured the steady state and the other a fixed count, and those are never compared."
     for column in ("engine", "model", "hardware", "workload", "tp", "isl", "osl", "concurrency"):
         in_a, in_b = (distinct(str(row.get(column)) for row in run.points) for run in (a, b))
         if in_a and in_b and set(in_a).isdisjoint(in_b):

@@ -7,7 +7,7 @@ from sweep.report.commands import boots_to_show
 from sweep.report.document import Document
 from sweep.report.matching import between_arms, of_arm
 from sweep.report.names import Names
-from sweep.report.rows import failed_an_eval, succeeded
+from sweep.report.rows import failed_an_eval, succeeded, warned
 from sweep.report.sections.accuracy import accuracy_section
 from sweep.report.sections.changes import changes_section, tally
 from sweep.report.sections.differences import differences_section
@@ -55,8 +55,8 @@ def progress(results: Results) -> list[str]:
         )
     if marked := sum(map(failed_an_eval, results.points)):
         lines.append(f"⚠ A server failed an eval, so the frontier leaves out {counted(marked, 'point')}.")
-    if warned := sum(bool(row["warnings"]) for row in results.points):
-        lines.append(f"⚠ There are warnings on {counted(warned, 'point')}.")
+    if doubtful := sum(map(warned, results.points)):
+        lines.append(f"⚠ There are warnings on {counted(doubtful, 'point')}.")
     return lines
 
 

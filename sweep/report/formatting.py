@@ -1,11 +1,14 @@
 """Which metrics a report shows, and how it writes numbers."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from sweep.columns import PointRow
 from sweep.report.rows import distinct, metric_values
 
 NOT_MEASURED = "\N{EN DASH}"
+THIN_NOTE = "A value marked * rests on too few requests for that percentile."
+_PERCENTILE = re.compile(r"p([\d.]+)_(?!itl)")  # a request has many inter-token latencies
 
 HEADLINE = (
     "output_throughput",
@@ -37,6 +40,23 @@ def rounded(number: float | None) -> str:
     size = abs(number)
     decimals = 0 if size >= 1000 or size == 0 else 1 if size >= 100 else 2 if size >= 1 else 4
     return f"{number:,.{decimals}f}"
+
+
+def any_thin(rows: Iterable[PointRow], *metrics: str) -> bool:
+    return any(_is_thin(row, metric) for row in rows for metric in metrics)
+
+
+def _is_thin(row: PointRow, metric: str) -> bool:
+    """A row that does not list its thin percentiles, as in the first release, is judged by its requests."""
+    if row["thin_percentiles"] is not None:
+        return metric in row["thin_percentiles"]
+    percentile, requests = _PERCENTILE.match(metric), row["completed"]
+    return bool(percentile and requests and round(requests * (100 - float(percentile[1])), 6) < 100)
+
+
+def shown(number: float | None, rows: Iterable[PointRow], metric: str) -> str:
+    """The rows' average of a metric, with a mark if it is a percentile that they cannot support."""
+    return rounded(number) + ("*" if number is not None and any_thin(rows, metric) else "")
 
 
 def percent(change: float | None) -> str:

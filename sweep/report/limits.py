@@ -7,6 +7,7 @@ from sweep.columns import PointRow
 from sweep.metrics import fault_of, is_undecided, within_limits
 from sweep.report.rows import (
     average,
+    curve_of,
     failed_an_eval,
     grouped,
     load_level,
@@ -33,6 +34,11 @@ class Capacity:
         return min(heavier, key=load_level, default=None)
 
     @property
+    def deciding(self) -> list[PointRow]:
+        """The points on either side of the limits, on which the answer rests."""
+        return [*self.best, *filter(None, [self.next_load])]
+
+    @property
     def undecided(self) -> PointRow | None:
         """The next load, if it missed the limits by no fault of the server. `best` is then a lower bound."""
         above = self.next_load
@@ -46,7 +52,7 @@ class Capacity:
 
 
 def capacities(points: Sequence[PointRow], limits: Mapping[str, float]) -> list[Capacity]:
-    series = grouped(points, lambda row: (row["series_id"], row["arm"])).values()
+    series = grouped(points, lambda row: (curve_of(row), row["arm"])).values()
     return [Capacity(rows, _heaviest_within(rows, limits), limits) for rows in series]
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from sweep.columns import EvalRow, PointRow
-from sweep.report.rows import grouped
+from sweep.report.rows import grouped, method_of
 
 Compared = TypeVar("Compared", bound=PointRow | EvalRow, covariant=True)
 
@@ -43,7 +43,9 @@ def of_arm(rows: Sequence[Compared], arm: str) -> list[Compared]:
 
 def place_of(row: PointRow | EvalRow) -> tuple[object, ...]:
     """What two rows must share to be compared. Scores need the same eval and the same protocol."""
-    return row["cell_id"], row.get("eval"), row.get("protocol")
+    if "eval" in row:
+        return row["cell_id"], row["eval"], row["protocol"]
+    return row["cell_id"], method_of(row)
 
 
 def match(arm: str, baseline: Sequence[Compared], candidate: Sequence[Compared]) -> list[Match[Compared]]:

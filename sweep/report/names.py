@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from sweep.columns import EvalRow, PointRow, ServerRow
-from sweep.report.rows import distinct, grouped, load_level
+from sweep.report.rows import curve_of, distinct, grouped, load_level, method_of
 from sweep.store.results import RunInfo
 
 
@@ -20,7 +20,8 @@ def layout_name(row: ServerRow) -> str | None:
 
 def workload_name(row: PointRow) -> str:
     lengths = f"{row['isl']}/{row['osl']}" if row["isl"] and row["osl"] else None
-    return " ".join(distinct([row["workload"], lengths]))
+    method = method_of(row)
+    return " ".join(distinct([row["workload"], lengths, method and f"({method})"]))
 
 
 def load_name(row: PointRow) -> str:
@@ -45,6 +46,15 @@ def eval_name(row: EvalRow) -> str:
 
 def workload_and_gpu_type(row: PointRow) -> str:
     return joined(workload_name(row), row["hardware"])
+
+
+def axis_values(row: ServerRow) -> dict[str, str]:
+    """Each axis goes by its flag or variable alone: `max-num-seqs` for `args.max-num-seqs`."""
+    return {axis.split(".", 1)[-1]: text for axis, text in (row["axes"] or {}).items()}
+
+
+def _axis(name: str) -> Callable[[ServerRow], str | None]:
+    return lambda row: None if (text := axis_values(row).get(name)) is None else f"{name}={text}"
 
 
 def _speculation(row: ServerRow) -> str | None:
@@ -72,8 +82,14 @@ class Names:
 
     def __init__(self, points: Sequence[PointRow], evals: Sequence[ServerRow] = ()) -> None:
         rows = [*points, *evals]
-        self._varying = {name for name, facet in _FACETS.items() if len(set(map(facet, rows))) > 1}
-        common = joined(*(_values(f, rows) for name, f in _FACETS.items() if name not in self._varying))
+        self.axes = distinct(name for row in rows for name in axis_values(row))
+        self._facets = facets = _FACETS | {f"axis {name}": _axis(name) for name in self.axes}
+        self._varying = {name for name, facet in facets.items() if len(set(map(facet, rows))) > 1}
+        methods = set(map(method_of, points))
+        common = joined(
+            *(_values(facet, rows) for name, facet in facets.items() if name not in self._varying),
+            methods.pop() if len(methods) == 1 else None,
+        )
         self.in_common = common and f"Throughout: {common}."
         # A checkpoint's name is long, and often says no more than its precision.
         if len({(row["model"], row["precision"]) for row in rows}) == len({row["precision"] for row in rows}):
@@ -86,7 +102,7 @@ class Names:
         shown = (self._varying | {"layout"}) - (set() if gpu_type else {"gpu_type"})
         if not all(map(_speculation, rows)):  # or the name would claim it for an arm without it
             shown.discard("speculation")
-        name = joined(*(_values(facet, rows) for name, facet in _FACETS.items() if name in shown))
+        name = joined(*(_values(facet, rows) for name, facet in self._facets.items() if name in shown))
         return joined(name or rows[0]["model"], self._variants.get(rows[0].get("series_id")))
 
     def series(self, rows: Sequence[PointRow]) -> str:
@@ -100,11 +116,11 @@ class Names:
 
     def _tell_lookalikes_apart(self, points: Sequence[PointRow]) -> None:
         """Adds a label to series that would share a name because only their flags or loads differ."""
-        series = grouped(points, lambda row: row["series_id"])
-        for alike in grouped(series, lambda series_id: self.series(series[series_id])).values():
-            loads = [load for series_id in alike for load in set(map(load_level, series[series_id]))]
+        curves = grouped(points, curve_of)
+        for alike in grouped(curves, lambda curve: self.series(curves[curve])).values():
+            loads = [load for curve in alike for load in set(map(load_level, curves[curve]))]
             if len(set(loads)) < len(loads):
-                labels = distinct(series[series_id][0]["grid_row"] for series_id in alike)
+                labels = distinct(curves[curve][0]["grid_row"] for curve in alike)
                 if len(labels) < len(alike):
                     labels = [f"variant {n}" for n in range(1, len(alike) + 1)]
-                self._variants |= dict(zip(alike, labels, strict=True))
+                self._variants |= {series: label for (series, _), label in zip(alike, labels, strict=True)}

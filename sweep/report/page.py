@@ -14,8 +14,8 @@ from sweep.report.charts.intervals import interval_charts
 from sweep.report.charts.timeline import timeline_charts
 from sweep.report.commands import script, server_command, shell_line
 from sweep.report.document import Code, Document, Numeric
-from sweep.report.formatting import HEADLINE, measured
-from sweep.report.names import Names, arm_name, load_name, workload_name
+from sweep.report.formatting import HEADLINE, THIN_NOTE, any_thin, measured
+from sweep.report.names import Names, arm_name, axis_values, load_name, workload_name
 from sweep.report.rows import in_grid_order, status_label, succeeded
 from sweep.report.statistics import Verdict
 from sweep.report.verdicts import Verdicts
@@ -50,6 +50,7 @@ def render_page(document: Document, results: Results, verdicts: Verdicts, names:
     templates.filters |= {"script": script, "shell_line": shell_line, "style": _style}
     return templates.get_template("report.html.j2").render(
         document=document,
+        thin_note=THIN_NOTE if any(point["thin"] for point in table["points"]) else "",
         charts={title: group for title, group in charts.items() if group},
         data={"charts": list(map(vars, drawn)), "simulated": document.simulated, **table},
         stylesheet=(_TEMPLATES / "report.css").read_text(encoding="utf-8"),
@@ -60,18 +61,21 @@ def render_page(document: Document, results: Results, verdicts: Verdicts, names:
 def _point_table(points: list[PointRow], results: Results, names: Names) -> Json:
     metrics = measured([*HEADLINE, *results.run.deciding_metrics, *results.run.limits], succeeded(points))
     servers: dict[tuple[str, ...], int] = {}  # many points share one long command
+    axes = {name: f"Axis {name}" for name in names.axes}
     table = [
         {
             "labels": {
                 "Workload": workload_name(row),
                 "GPU type": row["hardware"] or "",
                 "Server": names.server([row], gpu_type=False),
+                **{title: axis_values(row).get(name, "") for name, title in axes.items()},
                 "Arm": arm_name(row),
                 "Load": load_name(row),
                 "Repeat": str(row["repeat"]),
                 "Status": status_label(row),
             },
             "values": [metric_of(row, name) if row["status"] == Status.OK else None for name in metrics],
+            "thin": [place for place, name in enumerate(metrics) if any_thin([row], name)],
             "server": servers.setdefault(tuple(server_command(row)), len(servers)),
             "load": shell_line(row["load_command"] or []),
             "problems": hide_text("\n".join(filter(None, [row["error"], *(row["warnings"] or ())]))),
@@ -80,7 +84,12 @@ def _point_table(points: list[PointRow], results: Results, names: Names) -> Json
         for row in points
     ]
     titles = list(map(title_of, metrics))
-    return {"points": table, "metrics": titles, "servers": list(map(shell_line, servers))}
+    return {
+        "points": table,
+        "metrics": titles,
+        "axes": list(axes.values()),
+        "servers": list(map(shell_line, servers)),
+    }
 
 
 def _style(cell: str) -> str:

@@ -1,5 +1,6 @@
 """Small questions about rows that several parts of a report ask."""
 
+import json
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from statistics import fmean, geometric_mean
 from typing import TypeVar
@@ -13,6 +14,7 @@ Key = TypeVar("Key", bound=Hashable)
 AnyRow = TypeVar("AnyRow", bound=ServerRow)
 
 FAILED_EVAL = "⚠ failed an eval"
+SEE_WARNINGS = "see warnings"
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -45,6 +47,10 @@ def troubles(points: Sequence[PointRow]) -> list[str]:
     return distinct([*(row["status"] for row in failed(points)), FAILED_EVAL * failed_an_eval(*points)])
 
 
+def warned(*points: PointRow) -> bool:
+    return any(row["warnings"] for row in points)
+
+
 def status_label(point: PointRow) -> str:
     """A point's status, but a warning in place of `ok` if its server failed an eval."""
     return FAILED_EVAL if point["status"] == Status.OK and failed_an_eval(point) else point["status"]
@@ -66,8 +72,22 @@ def average(rows: Iterable[PointRow], metric: str) -> float | None:
 
 
 def measure_of(row: PointRow) -> str:
-    """`steady` or `count`. The two are never part of one curve, ranking or comparison."""
-    return row["measure"] or "count"
+    """`steady` or `count`. Rows of the first release have no such column."""
+    return row.get("measure") or "count"
+
+
+def method_of(row: PointRow) -> str:
+    """How a point departs from a closed loop of a fixed count, such as `open loop, steady`.
+
+    Points that differ in this are never part of one curve, ranking or comparison.
+    """
+    open_loop = row["request_rate"] or "trace_speed" in json.loads(row.get("load") or "{}")
+    return ", ".join(["open loop"] * bool(open_loop) + ["steady"] * (measure_of(row) == "steady"))
+
+
+def curve_of(row: PointRow) -> tuple[str, str]:
+    """A `series_id` alone would join closed and open loops, and steady and fixed-count points."""
+    return row["series_id"], method_of(row)
 
 
 def load_level(row: PointRow) -> tuple[float, float]:
@@ -76,5 +96,5 @@ def load_level(row: PointRow) -> tuple[float, float]:
 
 
 def in_grid_order(points: Iterable[PointRow]) -> list[PointRow]:
-    series = grouped(points, lambda row: row["series_id"]).values()
+    series = grouped(points, curve_of).values()
     return [row for rows in series for row in sorted(rows, key=lambda row: (load_level(row), row["repeat"]))]

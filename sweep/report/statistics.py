@@ -10,6 +10,9 @@ from sweep.mcnemar import mcnemar
 
 ERROR_RATE = 0.05  # the chance of any false "better" or "worse" in a whole report
 MAX_FURTHER_REPEATS = 100
+# If runs differ by 1% at random, this is over 4 standard deviations from no change, and 3 from a 10% loss.
+SINGLE_RUN_THRESHOLD = 0.06
+_LARGE_SCORE_CHANGE = 0.1  # only too few questions can leave a change of this size in doubt
 _MAX_LOG_RATIO = 50  # two wild repeats can give an interval that would overflow a float
 
 
@@ -19,6 +22,10 @@ class Verdict(StrEnum):
     EQUIVALENT = "equivalent"
     INCONCLUSIVE = "inconclusive"
     NO_DIFFERENCE = "no significant difference"
+    TOO_FEW = "too few questions to tell"
+    WITHIN_THRESHOLD = "within the threshold"
+    NOT_COMPARABLE = "not comparable"
+    CLIENT_LIMITED = "no verdict (client too slow)"
     ONE_REPEAT = "no verdict (one repeat)"
     SAME_SERVER = "same server"
     NOT_MEASURED = "not measured"
@@ -82,6 +89,7 @@ class Standard:
 
     margin: float
     comparisons: int
+    threshold: float | None = None  # judges a change that has no interval; without it there is no verdict
 
     def verdict(self, estimate: Estimate, *, higher_is_better: bool = True) -> Verdict:
         low, high = estimate.interval(self.comparisons)
@@ -90,6 +98,13 @@ class Standard:
         if low <= 0 <= high or abs(math.expm1(estimate.mean)) <= self.margin:
             return Verdict.INCONCLUSIVE
         return Verdict.BETTER if (low > 0) == higher_is_better else Verdict.WORSE
+
+    def threshold_verdict(self, relative: float, *, higher_is_better: bool) -> Verdict:
+        if self.threshold is None:
+            return Verdict.ONE_REPEAT
+        if abs(relative) <= self.threshold:
+            return Verdict.WITHIN_THRESHOLD
+        return Verdict.BETTER if (relative > 0) == higher_is_better else Verdict.WORSE
 
     def further_repeats(self, estimate: Estimate) -> int | None:
         """How many more repeats would give a clear verdict, or None if over `MAX_FURTHER_REPEATS`."""
@@ -100,7 +115,11 @@ class Standard:
         )
         return further if further <= MAX_FURTHER_REPEATS else None
 
-    def accuracy_verdict(self, lost: int, gained: int) -> Verdict:
-        if mcnemar(lost, gained) > ERROR_RATE / self.comparisons:
-            return Verdict.NO_DIFFERENCE
-        return Verdict.BETTER if gained > lost else Verdict.WORSE
+    def accuracy_verdict(self, lost: int, gained: int, questions: int) -> Verdict:
+        level = ERROR_RATE / self.comparisons
+        if mcnemar(lost, gained) <= level:
+            return Verdict.BETTER if gained > lost else Verdict.WORSE
+        could_not_show_any = mcnemar(questions, 0) > level
+        if could_not_show_any or abs(lost - gained) >= _LARGE_SCORE_CHANGE * questions:
+            return Verdict.TOO_FEW
+        return Verdict.NO_DIFFERENCE

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sweep.columns import EvalRow, PointRow
-from sweep.metrics import higher_is_better, metric_of
+from sweep.metrics import fault_of, higher_is_better, metric_of
 from sweep.report import statistics
+from sweep.report.fairness import drops_more, load_differences
 from sweep.report.formatting import or_whole_server
 from sweep.report.matching import Match, between_arms
 from sweep.report.rows import (
@@ -16,7 +17,7 @@ from sweep.report.rows import (
     succeeded,
 )
 from sweep.report.statistics import Estimate, Standard, Verdict
-from sweep.status import Status
+from sweep.status import Fault, Status
 from sweep.store.results import Results
 
 
@@ -28,6 +29,7 @@ class SpeedChange:
     candidate: float | None
     repeats: int
     estimate: Estimate | None
+    other_load: Sequence[str] = ()  # the settings in which the sides were given different work
 
     @property
     def relative(self) -> float | None:
@@ -38,22 +40,41 @@ class SpeedChange:
     def verdict(self, standard: Standard) -> Verdict:
         if self.match.same_server:
             return Verdict.SAME_SERVER
+        if not self.repeats:
+            return Verdict.NOT_MEASURED
+        before, after = succeeded(self.match.baseline), succeeded(self.match.candidate)
+        # A server that drops requests looks faster for it.
+        if drops_more(after, before):
+            return Verdict.WORSE
+        if self.other_load or drops_more(before, after):
+            return Verdict.NOT_COMPARABLE
         if self.estimate is None:
-            return Verdict.ONE_REPEAT if self.repeats else Verdict.NOT_MEASURED
-        return standard.verdict(self.estimate, higher_is_better=higher_is_better(self.metric))
+            verdict = self.by_threshold(standard)
+        else:
+            verdict = standard.verdict(self.estimate, higher_is_better=higher_is_better(self.metric))
+        # A client that cannot keep up only makes its side look worse, so a side that won anyway has won.
+        losers = {Verdict.BETTER: before, Verdict.WORSE: after}.get(verdict, before + after)
+        if verdict != Verdict.ONE_REPEAT and Fault.CLIENT in map(fault_of, losers):
+            return Verdict.CLIENT_LIMITED
+        return verdict
+
+    def by_threshold(self, standard: Standard) -> Verdict:
+        return standard.threshold_verdict(self.relative or 0, higher_is_better=higher_is_better(self.metric))
 
 
 @dataclass(frozen=True)
 class AccuracyChange:
     match: Match[EvalRow]
-    questions: int = 0  # that both sides were asked
+    questions: int = 0  # that both sides answered
     lost: int = 0  # right only on the baseline
     gained: int = 0  # right only on the candidate
 
     def verdict(self, standard: Standard) -> Verdict:
         if self.match.same_server:
             return Verdict.SAME_SERVER
-        return standard.accuracy_verdict(self.lost, self.gained) if self.questions else Verdict.NOT_MEASURED
+        if not self.questions:
+            return Verdict.NOT_MEASURED
+        return standard.accuracy_verdict(self.lost, self.gained, self.questions)
 
 
 @dataclass(frozen=True)
@@ -72,7 +93,12 @@ def judge_arms(results: Results) -> Verdicts:
 
 
 def judge(
-    points: Sequence[Match[PointRow]], evals: Sequence[Match[EvalRow]], a: Results, b: Results, paired: bool
+    points: Sequence[Match[PointRow]],
+    evals: Sequence[Match[EvalRow]],
+    a: Results,
+    b: Results,
+    paired: bool,
+    threshold: float | None = None,
 ) -> Verdicts:
     """The baselines come from run `a`. The candidates, the metrics and the margin come from `b`."""
     metrics = distinct(or_whole_server(column, b.points) for column in b.run.deciding_metrics)
@@ -81,7 +107,7 @@ def judge(
     # Only a comparison that could end in a false verdict counts against the others.
     comparisons = sum(change.estimate is not None for change in speed)
     comparisons += sum(change.lost + change.gained > 0 for change in accuracy)
-    return Verdicts(speed, accuracy, Standard(b.run.margin, max(comparisons, 1)))
+    return Verdicts(speed, accuracy, Standard(b.run.margin, max(comparisons, 1), threshold))
 
 
 def _speed_change(match: Match[PointRow], metric: str, paired: bool) -> SpeedChange:
@@ -96,7 +122,8 @@ def _speed_change(match: Match[PointRow], metric: str, paired: bool) -> SpeedCha
     if repeats > 1 and not match.same_server:
         method = statistics.paired if paired else statistics.unpaired
         estimate = method(metric_values(before, metric), metric_values(after, metric))
-    return SpeedChange(match, metric, average(before, metric), average(after, metric), repeats, estimate)
+    averages = average(before, metric), average(after, metric)
+    return SpeedChange(match, metric, *averages, repeats, estimate, load_differences(before, after))
 
 
 def _with_value(rows: Sequence[PointRow], metric: str) -> list[PointRow]:
@@ -113,6 +140,10 @@ def _accuracy_change(match: Match[EvalRow], a: Results, b: Results) -> AccuracyC
 
 
 def _correctness(results: Results, row: EvalRow) -> dict[tuple[int, str], bool]:
-    """Whether each question was answered correctly. An eval that broke off counts for nothing."""
-    answers = results.answers(row) if row["status"] in (Status.OK, Status.CHECK_FAILED) else []
-    return {(one["question"], one["expected"]): one["correct"] for one in answers if one["phase"] == "batch"}
+    """Whether each question was answered correctly. A request or an eval that broke off is left out."""
+    graded = row["status"] in (Status.OK, Status.CHECK_FAILED) and row["score"] is not None
+    return {
+        (one["question"], one["expected"]): one["correct"]
+        for one in (results.answers(row) if graded else [])
+        if one["phase"] == "batch" and one["error"] is None
+    }

@@ -92,7 +92,7 @@ def point(
 
 
 def gsm8k(correctness=(True,) * 10, *, arm="baseline", **columns):
-    """A GSM8K row. `save` writes its `correctness` as answers."""
+    """A GSM8K row. `save` writes its `correctness` as answers, with None for a request that failed."""
     return {
         **server(arm),
         "row_id": f"check-{arm}",
@@ -100,8 +100,8 @@ def gsm8k(correctness=(True,) * 10, *, arm="baseline", **columns):
         "eval": "gsm8k",
         "kind": "gsm8k",
         "protocol": "sglang",
-        "score": sum(correctness) / len(correctness),
-        "correct": sum(correctness),
+        "score": correctness.count(True) / len(correctness),
+        "correct": correctness.count(True),
         "questions": len(correctness),
         "correctness": correctness,
         "eval_command": ["python", "-m", "sweep", "+exp=endpoint", "url=http://127.0.0.1:8000", "eval=gsm8k"],
@@ -142,7 +142,13 @@ def save(directory, points, evals=(), boots=(), **run):
     write_table(directory / "boots.parquet", pa.Table.from_pylist(list(boots), BOOTS))
     for row in evals:
         answers = [
-            {"question": n, "phase": "batch", "correct": right} for n, right in enumerate(row["correctness"])
+            {
+                "question": n,
+                "phase": "batch",
+                "correct": bool(right),
+                "error": "HTTP 503" if right is None else None,
+            }
+            for n, right in enumerate(row["correctness"])
         ]
         answers += [answer | {"phase": "serial", "correct": False} for answer in answers]
         write_table(

@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from tests.report.runs import gsm8k, line_with, point, repeats, report
 
 BASELINE = repeats([100, 110, 90])
@@ -68,3 +70,31 @@ def test_an_eval_that_broke_off_is_not_compared(tmp_path):
     assert "Accuracy (other against baseline): 1 not measured" in report(
         tmp_path, [point(), point(arm="other")], evals
     )
+
+
+def test_requests_that_failed_are_not_lost_questions(tmp_path):
+    evals = [gsm8k([True] * 200), gsm8k([None] * 9 + [True] * 191, arm="other")]
+    text = report(tmp_path, [point(), point(arm="other")], evals)
+    assert "| 191 | 0 | 0 | 1 | no significant difference |" in text
+
+
+def test_a_few_questions_are_too_few_to_tell(tmp_path):
+    text = report(
+        tmp_path, [point(), point(arm="other")], [gsm8k([True] * 4), gsm8k([False] * 4, arm="other")]
+    )
+    assert "1 too few questions to tell" in text and "no significant difference" not in text
+
+
+@pytest.mark.parametrize(
+    ("speed", "columns", "verdict"),
+    [
+        (2, {"completed": 96, "failed": 4}, "**worse** | ⚠ the candidate dropped 4.0% of its requests"),
+        (0.5, {"client_saturated": True}, "no verdict (client too slow)"),
+        (2, {"client_saturated": True}, "**better**"),
+    ],
+)
+def test_an_arm_is_not_judged_by_what_its_client_or_its_dropped_requests_did(
+    tmp_path, speed, columns, verdict
+):
+    other = repeats([100 * speed, 110 * speed, 90 * speed], arm="other", **columns)
+    assert verdict in line_with(report(tmp_path, BASELINE + other), POINT)

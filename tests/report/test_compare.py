@@ -15,13 +15,13 @@ def last_night(tmp_path):
     [
         (repeats([90, 90.2, 89.8]), "**worse**", True),
         (repeats([110, 110.2, 109.8], arm="renamed"), "**better**", False),
-        (repeats([50]), "no verdict", False),
+        (repeats([50]), "**worse**", True),
         (repeats([None], status="boot_failed"), "not measured", True),
     ],
 )
 def test_a_slower_or_failed_point_is_a_regression(last_night, tmp_path, tonight, verdict, regressed):
     comparison = compare(last_night, save(tmp_path / "b", tonight))
-    assert verdict in line_with(comparison.markdown, "| TP4 · c=8")
+    assert verdict in line_with(comparison.markdown.partition("## Verdicts")[2], "| TP4 · c=8")
     assert comparison.regressed == regressed
     assert "not paired" in comparison.markdown
 

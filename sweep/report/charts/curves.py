@@ -10,7 +10,16 @@ from sweep.metrics import title_of
 from sweep.report.charts.chart import BAD, INK, Chart, Json, axis, layout, plain
 from sweep.report.formatting import or_whole_server, rounded
 from sweep.report.names import Names, arm_label, joined, load_name, workload_and_gpu_type
-from sweep.report.rows import FAILED_EVAL, average, failed_an_eval, grouped, in_grid_order, succeeded
+from sweep.report.rows import (
+    FAILED_EVAL,
+    SEE_WARNINGS,
+    average,
+    failed_an_eval,
+    grouped,
+    in_grid_order,
+    succeeded,
+    warned,
+)
 from sweep.store.results import Results
 
 _COLOURS = ["#2563eb", "#ea7317", "#12805c", "#9333ea", "#0e9fbf", "#d6336c", "#8a6d1d", "#64748b"]
@@ -106,7 +115,8 @@ class Curves:
         shown = [(name, at) for name, at in ((x, dot.x), (y, dot.y)) if name not in _LOAD_AXES]
         values = [f"{title_of(name)}: {rounded(at)}" for name, at in shown]
         repeats = f"mean of {len(dot.rows)} repeats" if len(dot.rows) > 1 else None
-        return plain(joined(self._line_name(dot.rows[0]), load_name(dot.rows[0]), repeats), *values)
+        wary = [f"⚠ {SEE_WARNINGS}"] * warned(*dot.rows)
+        return plain(joined(self._line_name(dot.rows[0]), load_name(dot.rows[0]), repeats), *values, *wary)
 
 
 def _dots(rows: Sequence[PointRow], x: str, y: str) -> list[Dot]:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from sweep.metrics import higher_is_better, title_of
 from sweep.report.charts.chart import BAD, GOOD, MUTED, Chart, Json, axis, layout, plain
-from sweep.report.formatting import percent
+from sweep.report.formatting import any_thin, percent
 from sweep.report.names import Names
-from sweep.report.rows import failed_an_eval, grouped
+from sweep.report.rows import failed_an_eval, grouped, warned
 from sweep.report.statistics import Standard, Verdict
 from sweep.report.verdicts import SpeedChange, Verdicts
 
@@ -51,7 +51,9 @@ def interval_charts(verdicts: Verdicts, names: Names) -> list[Chart]:
 
 
 def _label(change: SpeedChange, names: Names) -> str:
-    return plain(("⚠ " if failed_an_eval(*change.match.rows) else "") + names.point(change.match.rows))
+    rows = change.match.rows
+    thin = " (too few requests)" * any_thin(rows, change.metric)
+    return plain("⚠ " * (failed_an_eval(*rows) or warned(*rows)) + names.point(rows) + thin)
 
 
 def _trace(verdict: Verdict, changes: Sequence[SpeedChange], standard: Standard, names: Names) -> Json:

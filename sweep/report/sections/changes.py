@@ -7,13 +7,16 @@ from sweep.columns import EvalRow, PointRow
 from sweep.mcnemar import mcnemar
 from sweep.metrics import title_of
 from sweep.report.document import Numeric, Record, ReportSection, Table
-from sweep.report.formatting import percent, rounded
+from sweep.report.fairness import dropped_share
+from sweep.report.formatting import THIN_NOTE, any_thin, percent, shown
 from sweep.report.names import Names, eval_name
 from sweep.report.rows import (
+    SEE_WARNINGS,
     distinct,
     grouped,
     succeeded,
     troubles,
+    warned,
 )
 from sweep.report.statistics import MAX_FURTHER_REPEATS, Standard, Verdict
 from sweep.report.verdicts import AccuracyChange, SpeedChange, Verdicts
@@ -56,6 +59,8 @@ def changes_section(
             f"The intervals are 95%, corrected for {counted(standard.comparisons, 'comparison')}.",
             f"A change is equivalent if its whole interval is within ±{standard.margin * 100:g}%.",
         ]
+    if any(any_thin(change.match.rows, change.metric) for change in speed):
+        notes.append(THIN_NOTE)
     return ReportSection("Verdicts", notes, tables)
 
 
@@ -68,6 +73,11 @@ def tally(verdicts: Verdicts, titles: dict[str, str]) -> list[str]:
         counts = Counter(verdict for _, _, verdict in group)
         parts = [f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict]]
         lines.append(f"{subject} ({titles[arm]}): {', '.join(parts)}.")
+    if (threshold := verdicts.standard.threshold) is not None and any(c.repeats == 1 for c in verdicts.speed):
+        lines.append(
+            f"Points with one repeat have no interval, so they were judged against a threshold of "
+            f"±{threshold * 100:g}%. For an interval, set repeats to 2 or more."
+        )
     return [*lines, _ONE_REPEAT] if Verdict.ONE_REPEAT in verdicts.all() else lines
 
 
@@ -85,6 +95,13 @@ def _speed_record(change: SpeedChange, standard: Standard, names: Names, paired:
     verdict, estimate, match = change.verdict(standard), change.estimate, change.match
     interval = estimate.interval(standard.comparisons) if estimate else ()
     notes = troubles(match.rows)
+    for side, rows in (("baseline", match.baseline), ("candidate", match.candidate)):
+        if share := dropped_share(succeeded(rows)):
+            notes.append(f"⚠ the {side} dropped {share:.1%} of its requests")
+    if change.other_load:
+        notes.append(f"⚠ {', '.join(change.other_load)} differed")
+    if warned(*match.rows):
+        notes.append(SEE_WARNINGS)
     if estimate and verdict == Verdict.INCONCLUSIVE:
         further = standard.further_repeats(estimate)
         amount = counted(further or MAX_FURTHER_REPEATS, "more repeat")
@@ -93,8 +110,8 @@ def _speed_record(change: SpeedChange, standard: Standard, names: Names, paired:
         notes.append("⚠ not on the same node and GPUs")
     return {
         "Point": names.point(match.rows),
-        "Baseline": Numeric(rounded(change.baseline)),
-        "Candidate": Numeric(rounded(change.candidate)),
+        "Baseline": Numeric(shown(change.baseline, match.baseline, change.metric)),
+        "Candidate": Numeric(shown(change.candidate, match.candidate, change.metric)),
         "Change": Numeric(percent(change.relative)),
         "95% interval": Numeric(" to ".join(map(percent, interval))),
         "Repeats": Numeric(change.repeats),

@@ -1,19 +1,23 @@
 """Servers ranked by their throughput within the user's limits."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from sweep.columns import PointRow
 from sweep.metrics import failures_reach, title_of
 from sweep.report.document import Numeric, ReportSection, Table
-from sweep.report.formatting import or_whole_server, rounded
+from sweep.report.formatting import THIN_NOTE, any_thin, or_whole_server, rounded, shown
 from sweep.report.limits import Capacity, capacities, undecided_cause
 from sweep.report.names import Names, arm_label, load_name, workload_name
 from sweep.report.rows import (
     FAILED_EVAL,
+    SEE_WARNINGS,
     average,
     failed_an_eval,
     grouped,
     succeeded,
+    warned,
 )
+from sweep.status import Status
 from sweep.store.results import Results, RunInfo
 
 _COSTS = {
@@ -31,6 +35,8 @@ def ranking_section(results: Results, names: Names) -> ReportSection:
         notes.append("No load meets the limits on any server.")
     if prices := ", ".join(f"{gpu_type} {price:g}" for gpu_type, price in run.gpu_hour_price.items()):
         notes.append(f"Costs assume fully used GPUs, at these prices for a GPU-hour: {prices}.")
+    if any(any_thin(capacity.best, *run.limits) for capacity in found):
+        notes.append(THIN_NOTE)
     by_workload = grouped(found, lambda capacity: workload_name(capacity.tried[0]))
     return ReportSection(
         "Within the limits", notes, [_ranked(*item, run, names) for item in by_workload.items()]
@@ -47,12 +53,15 @@ def _ranked(workload: str, found: Sequence[Capacity], run: RunInfo, names: Names
             "Server": names.server(capacity.tried),
             "Arm": arm_label(capacity.tried[0], run),
             "Highest load": _highest_load(capacity),
-            **{title_of(name): Numeric(rounded(average(capacity.best, name))) for name in metrics},
+            **{
+                title_of(name): Numeric(shown(average(capacity.best, name), capacity.best, name))
+                for name in metrics
+            },
             **{
                 title: Numeric(rounded(capacity.cost_of_a_million(column, run.gpu_hour_price)))
                 for title, column in _COSTS.items()
             },
-            "Note": _note(capacity),
+            "Note": "; ".join([_note(capacity)] + [SEE_WARNINGS] * warned(*capacity.deciding)),
         }
         for rank, capacity in enumerate(ranked, 1)
     ]
@@ -74,5 +83,14 @@ def _note(capacity: Capacity) -> str:
         return "every point failed"
     if (missed := capacity.next_load) is None:
         return "no heavier load was tried"
-    by_failures = any(failures_reach(missed, name) for name in capacity.limits)
-    return f"missed at {load_name(missed)}" + (f", where {missed['failed']:,} failed" if by_failures else "")
+    return f"missed at {load_name(missed)}{_why_missed(missed, capacity.limits)}"
+
+
+def _why_missed(row: PointRow, limits: Iterable[str]) -> str:
+    """Empty in the ordinary case, in which a metric was over its limit."""
+    for name in limits:
+        if failures_reach(row, name):
+            return f", where {row['failed']:,} failed"
+        if row["status"] == Status.OK and row.get(name) is None:
+            return f", where {name} has no value"
+    return ""

@@ -4,7 +4,6 @@
 const ROWS_A_PAGE = 200;
 const CHARTS_DRAWN_AT_ONCE = 12; // the others wait until they are scrolled to
 const MAX_POINTS_DRAWN_AT_ONCE = 1000; // with more, every chart waits
-const FILTERS = ["Workload", "GPU type", "Server", "Arm", "Status"];
 const PLOTLY_CONFIG = {
   responsive: true,
   displaylogo: false,
@@ -12,7 +11,7 @@ const PLOTLY_CONFIG = {
 };
 
 const byId = (id) => document.getElementById(id);
-const { points, metrics, servers, charts, simulated } = JSON.parse(byId("data").textContent);
+const { points, metrics, axes, servers, charts, simulated } = JSON.parse(byId("data").textContent);
 const frames = [...document.querySelectorAll(".chart")];
 const undrawn = new Map(); // frame -> the figure that it is to show
 const view = { chosen: new Map(), shown: [], sort: null, rows: ROWS_A_PAGE };
@@ -100,7 +99,7 @@ const columns = [
     name,
     style: "numeric",
     of: (point) => point.values[place],
-    text: (number) => (number === null ? "–" : numbers.format(number)),
+    text: (number, point) => (number === null ? "–" : numbers.format(number) + (point.thin.includes(place) ? "*" : "")),
     compare: (a, b) => a - b,
   })),
 ];
@@ -122,8 +121,8 @@ function addHeading(column, place) {
 }
 
 function tableRow(point) {
-  const row = element("tr", "", point.labels.Status === "ok" ? "" : "troubled");
-  row.append(...columns.map((column) => element("td", column.text(column.of(point)), column.style)));
+  const row = element("tr", "", point.labels.Status === "ok" && !point.problems ? "" : "troubled");
+  row.append(...columns.map((column) => element("td", column.text(column.of(point), point), column.style)));
   row.onclick = () => showDetail(point);
   return row;
 }
@@ -141,6 +140,7 @@ function drawTable() {
 function showDetail(point) {
   if (!point) return;
   const { Repeat, ...labels } = point.labels;
+  for (const axis of axes) delete labels[axis]; // the server's name has their values
   const title = [...Object.values(labels), `repeat ${Repeat}`, simulated && "simulated"].filter(Boolean).join(" · ");
   const parts = { Problems: point.problems, Server: servers[point.server], Load: point.load, Log: point.log };
   const blocks = Object.entries(parts).flatMap(([name, text]) => (text ? [element("p", name, "note"), element("pre", text)] : []));
@@ -149,7 +149,7 @@ function showDetail(point) {
 }
 
 if (points.length) {
-  FILTERS.forEach(addFilter);
+  ["Workload", "GPU type", "Server", ...axes, "Arm", "Status"].forEach(addFilter);
   columns.forEach(addHeading);
   byId("search").oninput = applyFilters;
   byId("close").onclick = () => (byId("detail").hidden = true);
