@@ -52,6 +52,8 @@ class Progress(ExitStack):
     def resumed(self) -> None:
         if done := len(self._ledger.done):
             self._print(f"Resuming: {counted(done, 'row')} already saved in {self._plan.results_dir}.")
+        for line in self._ledger.replacements.lines():
+            self._print(line)
         self._tracker.resumed()
         self._show()
 

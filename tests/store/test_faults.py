@@ -1,5 +1,6 @@
 """A fault is charged to whoever caused it, and a run says what it replaces."""
 
+import json
 import shutil
 from datetime import UTC, datetime
 from functools import cache
@@ -7,6 +8,8 @@ from functools import cache
 import pytest
 
 from sweep.cli.closing import closing_lines
+from sweep.cli.progress import Progress
+from sweep.cli.status import status
 from sweep.plan.plan import make_plan
 from sweep.report.compare import compare
 from sweep.report.write import write_reports
@@ -57,15 +60,15 @@ def test_one_hiccup_of_the_client_does_not_mislead_a_search(run, hiccup):
     assert not ledger.failures() and "may carry more" not in ledger.terminal
 
 
-@pytest.mark.parametrize("status", ["client_died", "setup_failed", "unreachable"])
-def test_a_search_stops_and_fails_at_a_fault_that_is_not_the_servers_and_later_goes_on(run, status):
-    ledger = run(*SEARCH, outcome=lambda users: {"status": status} if users > 100 else {})
+@pytest.mark.parametrize("fault", ["client_died", "setup_failed", "unreachable"])
+def test_a_search_stops_and_fails_at_a_fault_that_is_not_the_servers_and_later_goes_on(run, fault):
+    ledger = run(*SEARCH, outcome=lambda users: {"status": fault} if users > 100 else {})
     assert set(ledger.measured) == {32, 181}
-    assert [row["status"] for row in ledger.failures()] == [status]
+    assert [row["status"] for row in ledger.failures()] == [fault]
     assert "the server may carry more: at c181" in ledger.terminal
     resumed = run(*SEARCH, outcome=holds_200)
     assert resumed.measured[0] == 181 and not resumed.failures()
-    assert f"{status} was a fault of the" in next(resumed.replacements.lines())
+    assert f"{fault} was a fault of the" in next(resumed.replacements.lines())
 
 
 def test_a_saturated_client_gives_a_lower_bound_that_retry_failed_reopens(run):
@@ -84,6 +87,13 @@ def test_the_terminal_and_the_report_count_failures_alike(run, tmp_path, overrid
     report = write_reports(Results.open(tmp_path / "r"))[0].read_text()
     assert len(ledger.failures()) == failures == report.count("### Failures")
     assert sentence in ledger.terminal and sentence in report
+
+
+@pytest.mark.parametrize(("outcome", "failures"), [("requests_failed", 0), ("client_died", 1)])
+def test_status_counts_failures_as_the_run_did(run, tmp_path, capsys, outcome, failures):
+    ledger = run(*SEARCH, outcome=lambda users: {"status": outcome} if users > 200 else {})
+    status([str(tmp_path / "r"), "--json"])
+    assert len(json.loads(capsys.readouterr().out)["failures"]) == len(ledger.failures()) == failures
 
 
 def test_the_terminal_shows_every_warning(run):
@@ -105,6 +115,16 @@ def test_a_rerun_says_what_it_replaces_and_why(run, overrides, build, reason):
     second = run("concurrency=[1,2]", *overrides, build=build)
     assert list(second.replacements.lines()) == [f"Measuring 2 points again, because {reason}."]
     assert "This run replaced 2 earlier rows" in second.terminal
+
+
+def test_the_reason_for_a_rerun_is_printed_before_it_measures(run, tmp_path, capfd):
+    run("concurrency=1")
+    with ResultsDirectory(tmp_path / "r") as directory:
+        ledger = Ledger(planned("concurrency=1", "num_requests=77"), directory)
+        with Progress(ledger) as progress:
+            ledger.resume(ledger.works()[0], ["v1"])
+            progress.resumed()
+    assert "Measuring 1 point again, because load.num_requests changed." in capfd.readouterr().out
 
 
 def test_the_newest_superseded_rows_can_be_compared_with_the_current_ones(run, tmp_path):
