@@ -55,7 +55,7 @@ def log_name(work: Work, boot_id: str) -> str:
 
 def record_failure(work: Work, failure: Failure, ledger: Ledger, watcher: Watcher) -> None:
     """Gives a failed row to all that is left of a server that never got as far as a boot."""
-    outcome = {"status": failure.status, "error": scrub(failure.message, secrets_of(work.server))}
+    outcome = {"status": failure.status, "error": scrub(failure.message, _secrets_of_work(work))}
     if isinstance(failure, RunnerBug):
         outcome["log"] = RUNNER_LOG
         ledger.directory.append_log(RUNNER_LOG, failure.traceback)
@@ -78,7 +78,7 @@ class Recorder(AbstractContextManager["Recorder"]):
         self._work, self._ledger, self._watcher = work, ledger, watcher
         self._was_shared, self._on_ready = was_shared, on_ready
         server, arms = work.server, work.first.arms
-        self._secrets = secrets_of(server)
+        self._secrets = _secrets_of_work(work)
         self._origin = origin | {"boot_id": f"{server.id}-{secrets.token_hex(4)}"}
         if not server.url:
             self._origin["log"] = f"logs/{log_name(work, self._origin['boot_id'])}.log"
@@ -148,6 +148,10 @@ class Recorder(AbstractContextManager["Recorder"]):
     def _outcome(self) -> Row:
         failure = self.failure
         return {"status": failure.status, "error": scrub(failure.message, self._secrets)} if failure else {}
+
+
+def _secrets_of_work(work: Work) -> set[str]:
+    return secrets_of(work.server).union(*(point.load.secrets for point in work.points))
 
 
 def secrets_of(server: Server) -> set[str]:

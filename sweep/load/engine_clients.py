@@ -83,9 +83,9 @@ class EngineClient:
     def argv(self, target: Target) -> list[str]:
         load = self._point.load
         assert load.input_tokens and load.output_tokens
-        template = (
-            len(self._tokenizer.encode(self._tokenizer.chat([("user", "")]))) if load.chat_template else 0
-        )
+        tokenizer = self._tokenizer
+        templated = load.chat_template and tokenizer.has_template
+        template = len(tokenizer.encode(tokenizer.chat([("user", "")]))) if templated else 0
         inputs = (max(1, load.input_tokens[0] - template), max(1, load.input_tokens[1] - template))
         flags = {
             "base-url": target.url,

@@ -129,4 +129,4 @@ def _load_settings(config: Config, workload: LoadSettings, row: GridRow, swept: 
     short = {name: getattr(swept, name) for name in ("num_requests", "warmup_requests")}
     short["prompt_format"] = config.prompt_format
     given = {name: value for name, value in short.items() if value is not None}
-    return workload.model_copy(update=row.load.given() | config.load.given() | given)
+    return workload.overridden_by(row.load, config.load).model_copy(update=given)

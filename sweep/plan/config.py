@@ -1,12 +1,12 @@
 """The config of a whole run, and its validation."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, PrivateAttr, ValidationError, field_validator, model_validator
 
 from sweep.engines import engine_names
 from sweep.errors import UsageError, suggest
@@ -109,6 +109,12 @@ class Config(Swept):
     exclusive: bool
     retry_failed: bool
     timeouts: TimeoutSettings
+    _url_api: str | None = PrivateAttr(None)
+
+    @property
+    def url_api(self) -> str | None:
+        """Is "chat" or "completions" if `url` was given with that route."""
+        return self._url_api
 
     @property
     def simulated(self) -> bool:
@@ -117,6 +123,14 @@ class Config(Swept):
     @property
     def rows(self) -> dict[str, GridRow]:
         return {name: row for name, row in self.grid.items() if row is not None}
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _note_the_route(cls, data: Any, validated: Callable[[Any], "Config"]) -> "Config":
+        config = validated(data)
+        if config.url and (route := re.search(r"(/chat)?/completions/*\s*$", data["url"])):
+            config._url_api = "chat" if route[1] else "completions"
+        return config
 
     @field_validator("url")
     @classmethod

@@ -1,5 +1,6 @@
 """Expands cells into points, and gathers the points and evals under their servers."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -10,11 +11,13 @@ from sweep.errors import UsageError, suggest
 from sweep.plan.cells import Cell, cells_of
 from sweep.plan.config import Config
 from sweep.plan.evals import PendingPoint, attach_evals, evals_to_run
+from sweep.plan.load_notes import unused_load_settings
 from sweep.plan.load_refusals import load_problems
 from sweep.plan.loads import Loads
 from sweep.plan.only import filtered
 from sweep.plan.recipe import Recipe
 from sweep.plan.recipe_refusals import recipe_problems
+from sweep.plan.request_notes import request_notes
 from sweep.plan.servers import endpoint_server, server_for
 from sweep.plan.values.eval import PlannedEval
 from sweep.plan.values.ids import digest
@@ -48,6 +51,8 @@ class Grid:
         if refusal := next((each.refusal for each in kept if each.refusal), None):
             raise UsageError(refusal)
         points = [each.point for each in kept]
+        self.notes += unused_load_settings((each.cell for each in grid), self.config)
+        self.notes += request_notes(points, self.config)
         measured = [] if self.config.checks_only else points
         works = _by_server(measured, evals_to_run(grid, points, evals))
         if not works:
@@ -75,6 +80,8 @@ class Grid:
         """Where several rows or arms give the same point, it is planned once and lists all its arms."""
         distinct: dict[str, PendingPoint] = {}
         for pending in grid:
+            while (held := distinct.get(pending.point.id)) and _needs_its_own_row(pending.point, held.point):
+                pending.point = pending.point.with_next_seed()
             first, cell = distinct.setdefault(pending.point.id, pending), pending.cell
             first.refusal = first.refusal or pending.refusal
             if cell.arm_name not in first.point.arms:
@@ -163,6 +170,14 @@ class Grid:
             known = [other for other in self.catalog.model.values() if other.checkpoint == arm.checkpoint]
             model = known[0] if known else model.model_copy(update={"checkpoint": arm.checkpoint})
         return replace(cell, model=model, engine=engines[arm.engine] if arm.engine else cell.engine)
+
+
+def _needs_its_own_row(point: Point, same_id: Point) -> bool:
+    """An id holds neither the workload's name, which labels a curve, nor the secrets that a request has."""
+    ours, theirs = (
+        (each.workload, each.load.headers, json.loads(each.load.body)) for each in (point, same_id)
+    )
+    return ours != theirs
 
 
 def _by_server(points: list[Point], evals: list[PlannedEval]) -> tuple[Work, ...]:

@@ -25,6 +25,12 @@ def load_problems(cell: Cell, server: Server, load: Load) -> Iterator[str]:
         yield "A trace's own pace has no steady state. With load.measure=steady, add load.pace=closed."
     if load.measure != "steady" and load.tolerance != Load.tolerance:
         yield "load.tolerance needs load.measure=steady."
+    if load.prompt_format == "ids" and load.file and load.file.needs_chat_api:
+        yield f"{load.file.path} has tools, images or template settings, which prompt_format=ids cannot send."
+    if load.images and load.file and load.file.kind == "prompts":
+        yield "load.images adds images to random prompts. A prompt file's lines hold their own."
+    elif load.images and load.api != "chat":
+        yield "load.images needs load.api=chat, because the completions API takes no images."
     if load.loadgen != "builtin":
         yield from _engine_client_problems(cell, server, load)
 
@@ -36,7 +42,9 @@ def _engine_client_problems(cell: Cell, server: Server, load: Load) -> Iterator[
     is_vllm, ids = load.loadgen == "vllm", load.prompt_format == "ids"
     spreads = {low / high for low, high in (cell.load.input_bounds, cell.load.output_bounds)}
     cannot = {
-        "send anything but plain random prompts": load.file or load.shared_prefix_tokens,
+        "send anything but plain random prompts": load.file or load.shared_prefix_tokens or load.images,
+        "add load.body or load.headers": load.body != "{}" or load.headers,
+        "use a route outside /v1": server.url and server.url.endswith("/completions"),
         "send these prompts as token ids": ids and (is_vllm or load.chat_template),
         "measure for a time or until a point is steady": load.open_ended,
         "let a reply end early": is_vllm and not load.ignore_eos,

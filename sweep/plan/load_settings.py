@@ -2,15 +2,18 @@
 
 # ruff: noqa: RUF012 - pydantic copies mutable defaults
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from sweep.plan.fields import Amount, ConfigBlock, Count, Fraction, Positive, Several
+from sweep.plan.request_settings import Body, Headers, ImageSize
+from sweep.plan.values.load import IMAGE_SIZE, TRACE_BLOCK_TOKENS
 
 MAX_CONCURRENCY = 65_536
 MAX_REQUESTS = 10_000_000
 MAX_TOKENS = 16_000_000
+EXACT_COUNTS = {"requests_per_user": "num_requests", "warmups_per_user": "warmup_requests"}
 
 
 def _doubling(value: Any) -> Any:
@@ -64,6 +67,26 @@ class LoadSettings(ConfigBlock):
     max_failed_fraction: Fraction = 0.05
     max_prompt_error: Amount = 0.1
     client_processes: Annotated[Positive, Field(le=256)] | None = None
+    body: Body = {}
+    headers: Headers = {}
+    images: Annotated[Count, Field(le=256)] = 0
+    image_size: ImageSize = IMAGE_SIZE
+    trace_block_tokens: Annotated[Positive, Field(le=2**20)] = TRACE_BLOCK_TOKENS
+
+    @property
+    def sent_headers(self) -> tuple[tuple[str, str], ...]:
+        """The last spelling of a name wins, and null removes a header that an earlier layer set."""
+        headers = {name.title(): value for name, value in self.headers.items()}
+        return tuple(sorted((name, value) for name, value in headers.items() if value is not None))
+
+    def overridden_by(self, row: "LoadSettings", everywhere: "LoadSettings") -> Self:
+        """Each layer replaces the keys that it sets. `body` and `headers` are merged key by key."""
+        given = row.given() | everywhere.given()
+        for name in given.keys() & {"body", "headers"}:
+            given[name] = getattr(self, name) | getattr(row, name) | getattr(everywhere, name)
+        # The workload's exact count would otherwise win over a count per user that was asked for.
+        replaced = {exact: None for per_user, exact in EXACT_COUNTS.items() if per_user in given}
+        return self.model_copy(update=replaced | given)
 
 
 class WorkloadSettings(LoadSettings):

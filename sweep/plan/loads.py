@@ -1,5 +1,6 @@
 """Works out a cell's loads. There is one for each concurrency and request rate."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -12,8 +13,10 @@ from sweep.plan.cells import Cell
 from sweep.plan.config import Config
 from sweep.plan.load_settings import MAX_REQUESTS, LoadSettings
 from sweep.plan.prompt_files import read_prompt_file
-from sweep.plan.values.load import OPEN_LOOP_S, Counts, Load, PromptFile
+from sweep.plan.values.load import OPEN_LOOP_S, Counts, Load
 from sweep.plan.values.point import Search
+from sweep.plan.values.prompts import PromptFile
+from sweep.redact import hide_values
 
 _REHEARSAL_S = 5.0
 _REHEARSAL_TOKENS = (32, 8)
@@ -24,9 +27,14 @@ _PROTOCOL_KEYS = set(LoadSettings.model_fields) - _COUNT_KEYS
 
 class Loads:
     def __init__(self, cell: Cell, config: Config) -> None:
-        self.cell, self.config, self.settings = cell, config, cell.load
-        self.file = _file(cell.load, cell.workload)
+        self.cell, self.config, self.file = cell, config, _file(cell.load, cell.workload)
+        self.settings = cell.load.model_copy(update=self._implied_chat())
         self.on_trace_clock = self.settings.prompts == "trace" and self.settings.pace == "trace"
+        if self.file and self.on_trace_clock and not self.file.has_timestamps:
+            raise UsageError(
+                f"{self.file.path} has lines with no timestamp. To send its requests in order, add "
+                "load.pace=closed and a concurrency."
+            )
         self.warmups = _counts(self.settings.warmup_requests, self.settings.warmups_per_user)
         self.requests = _counts(self.settings.num_requests, self.settings.requests_per_user)
         if config.simulated:
@@ -67,9 +75,25 @@ class Loads:
         settings = self.settings.model_dump(include=_PROTOCOL_KEYS, exclude_defaults=True)
         settings |= {"file": self.file.path} if self.file else {}
         settings |= {f"goodput.{name}": limit for name, limit in settings.pop("goodput", {}).items()}
+        body, headers = hide_values(settings.pop("body", {})), settings.pop("headers", None)
+        settings |= {f"body.{name}": json.dumps(value) for name, value in body.items()}
+        shown = hide_values(dict(self.settings.sent_headers)) if headers else {}
+        settings |= {f"headers.{name}": value for name, value in shown.items()}
         lengths = (f"isl={self.cell.isl}", f"osl={self.cell.osl}")
         limits = (f"limits.{name}={limit}" for name, limit in self.limits)
         return (*lengths, *limits, *(f"load.{name}={as_word(value)}" for name, value in settings.items()))
+
+    def _implied_chat(self) -> dict[str, str]:
+        """Images, or a `url` that names the chat route, choose the chat API unless the user has chosen."""
+        cell, config, settings, file = self.cell, self.config, self.cell.load, self.file
+        formats = (config.prompt_format, config.load.prompt_format, cell.row.load.prompt_format)
+        if not (config.url_api == "chat" or settings.images) or "api" in settings.given() or "ids" in formats:
+            return {}
+        if file and file.kind == "prompts":
+            chats_already = settings.chat_template or file.chats == len(file.prompts)
+        else:
+            chats_already = settings.chat_template and config.loadgen != "builtin"
+        return {} if chats_already else {"api": "chat", "prompt_format": "text"}
 
     def _num_requests(self, concurrency: int | None, rate: float | None) -> int:
         count = self.requests.at(concurrency, self.file)
@@ -112,6 +136,11 @@ class Loads:
             max_prompt_error=settings.max_prompt_error,
             loadgen="builtin" if self.config.simulated else self.config.loadgen,
             client_processes=settings.client_processes,
+            body=json.dumps(settings.body),
+            headers=settings.sent_headers,
+            images=settings.images,
+            image_size=settings.image_size if settings.images else Load.image_size,
+            trace_block_tokens=(settings if settings.prompts == "trace" else Load).trace_block_tokens,
             duration_s=duration_s,
             measure=settings.measure,
             tolerance=settings.tolerance,
@@ -143,7 +172,9 @@ def _file(settings: LoadSettings, workload: str) -> PromptFile | None:
         return None
     if not settings.file:
         raise UsageError(f"workload={workload} needs load.file=PATH.")
-    return read_prompt_file(settings.file, "trace" if settings.prompts == "trace" else "prompts")
+    if settings.prompts == "trace":
+        return read_prompt_file(settings.file, "trace", settings.trace_block_tokens)
+    return read_prompt_file(settings.file, "prompts")
 
 
 def _counts(exactly: int | None, per_user: int) -> Counts:

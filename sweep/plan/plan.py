@@ -79,11 +79,6 @@ class Plan:
         for model in self.config.model.values():
             if model.weights_gb is None and model.name != ENDPOINT:
                 yield f"{model.checkpoint} has no weights_gb, so planning cannot tell if it fits the GPUs."
-        for file in {point.load.file for point in self.points if point.load.file}:
-            if file.skipped:
-                yield f"{file.path}: {file.skipped} conversations have no user turn and are left out."
-            if file.kind == "trace" and not any(line.hash_ids for line in file.prompts):
-                yield f"{file.path} has no hash_ids, so its prompts share no prefix."
 
     def _names_that_match_nothing(self) -> Iterator[str]:
         servers = [work.server for work in self.works]

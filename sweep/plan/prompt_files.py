@@ -1,149 +1,133 @@
-"""Reads users' prompts (JSON Lines or ShareGPT JSON) and Mooncake traces."""
+"""Reads a user's prompt file or Mooncake trace, and notes whatever in it is not used."""
 
-import json
-import re
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from msgspec import Meta, Struct
 
 from sweep.errors import UsageError
 from sweep.paths import absolute
-from sweep.plan.load_settings import MAX_TOKENS
+from sweep.plan.json_records import MAX_BYTES, read_records, too_large
+from sweep.plan.prompt_digests import as_first_released, digest_of, text_turns, without_model
+from sweep.plan.prompt_lines import Tokens, read_line
 from sweep.plan.records import convert
-from sweep.plan.values.ids import digest, set_fields
-from sweep.plan.values.load import TRACE_BLOCK_TOKENS, Prompt, PromptFile
+from sweep.plan.request_fields import CHANGE_THE_PROMPT
+from sweep.plan.values.load import TRACE_BLOCK_TOKENS
+from sweep.plan.values.prompts import PackedPrompts, Prompt, PromptFile
 
-MAX_BYTES = 2**30
-_USERS = ("human", "user")
-_FIRST_FIELDS = ("text", "messages", "output_tokens", "input_tokens", "hash_ids", "at_ms")
-
-_Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
-
-
-class _TextPart(Struct):
-    type: str
-    text: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.type != "text" or self.text is None:
-            raise ValueError(f"is a part of type '{self.type}', but only text can be sent")
-
-
-class _ChatMessage(Struct):
-    role: str
-    content: str | list[_TextPart]
-
-
-class _Turn(Struct, rename={"speaker": "from"}):
-    speaker: str
-    value: str
-
-
-class _PromptLine(Struct):
-    prompt: str | None = None
-    messages: list[_ChatMessage] | None = None
-    conversations: list[_Turn] | None = None
-    max_tokens: _Tokens | None = None
+_MAX_NAMED_KEYS = 12
+_ReadLine = Callable[[Any], tuple[Prompt | None, list[str]]]
 
 
 class _TraceLine(Struct):
-    timestamp: Annotated[float, Meta(ge=0, le=1e15)]
-    input_length: _Tokens
-    output_length: _Tokens
-    hash_ids: list[Annotated[int, Meta(ge=0)]] = []
+    input_length: Tokens
+    output_length: Tokens
+    timestamp: Annotated[float, Meta(ge=0, le=1e15)] | None = None
+    hash_ids: list[Annotated[int, Meta(ge=0)]] | None = None
 
 
-def read_prompt_file(name: str, kind: Literal["prompts", "trace"]) -> PromptFile:
+def read_prompt_file(
+    name: str, kind: Literal["prompts", "trace"], block_tokens: int = TRACE_BLOCK_TOKENS
+) -> PromptFile:
     path = absolute(name)
     try:
-        status = path.stat()
-        if status.st_size > MAX_BYTES:
-            raise UsageError(f"{path} is larger than 1 GiB, which is the limit. Use a part of it.")
-        return _read(path, kind, status.st_mtime_ns)
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
+        modified = path.stat().st_mtime_ns
+        return _read_trace(path, block_tokens, modified) if kind == "trace" else _read_prompts(path, modified)
     except OSError as error:
-        raise UsageError(f"Cannot read load.file {path}: {error.strerror}.") from None
+        raise UsageError(f"Cannot read load.file {error.filename or path}: {error.strerror}.") from None
 
 
 @lru_cache(maxsize=8)  # every cell asks for the same file
-def _read(path: Path, kind: Literal["prompts", "trace"], modified: int) -> PromptFile:
-    prompts = []
-    for place, record in _records(path):
-        try:
-            prompts.append(_trace_line(record) if kind == "trace" else _prompt_line(record))
-        except ValueError as error:
-            raise UsageError(f"{path}, {place}: {error}.") from None
-    found = tuple(prompt for prompt in prompts if prompt is not None)
-    if not found:
-        raise UsageError(f"{path} holds no requests.")
-    if kind == "trace":
-        found = tuple(sorted(found, key=lambda prompt: prompt.at_ms or 0))
-    skipped = len(prompts) - len(found)
-    return PromptFile(kind, str(path), digest_of(found), found, skipped)
-
-
-def digest_of(prompts: Iterable[Prompt]) -> str:
-    """The released ids hash six fields by position. Any later field counts only where it is set."""
-    rows = []
+def _read_prompts(path: Path, modified: int) -> PromptFile:
+    prompts, notes, skipped = _read_all(path, partial(read_line, folder=path.parent))
+    chats, needs_chat_api, models, keys = 0, False, set(), set[str]()
     for prompt in prompts:
-        later = [item for item in set_fields(prompt).items() if item[0] not in _FIRST_FIELDS]
-        rows.append([*(getattr(prompt, name) for name in _FIRST_FIELDS), *sorted(later)])
-    return digest(rows)
-
-
-def _records(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each record of a JSON array or of JSON Lines, after its place in the file.
-
-    Lines are not split with `splitlines()`, because JSON may hold characters such as U+2028 unescaped.
-    """
-    text = path.read_text(encoding="utf-8-sig")
-    number = 1
-    try:
-        if text.lstrip().startswith("["):
-            yield from ((f"entry {index}", item) for index, item in enumerate(json.loads(text), 1))
-            return
-        for number, line in enumerate(text.split("\n"), 1):
-            if line.strip():
-                yield f"line {number}", json.loads(line)
-    except json.JSONDecodeError as error:
-        raise UsageError(f"{path}, line {number + error.lineno - 1}: this is not valid JSON.") from None
-
-
-def _trace_line(record: Any) -> Prompt:
-    line = convert(record, _TraceLine)
-    if (len(line.hash_ids) - 1) * TRACE_BLOCK_TOKENS >= line.input_length:
-        ids = f"{len(line.hash_ids)} hash_ids of {TRACE_BLOCK_TOKENS} tokens each"
-        raise ValueError(f"{ids} are too many for an input_length of {line.input_length}")
-    return Prompt(
-        input_tokens=line.input_length,
-        output_tokens=line.output_length,
-        hash_ids=tuple(line.hash_ids),
-        at_ms=line.timestamp,
+        chats += prompt.is_chat
+        if fields := prompt.fields:
+            keys.update(key for key in fields if key != "n" or fields[key] != 1)
+            models.update([fields["model"]] if "model" in fields else [])
+            needs_chat_api = needs_chat_api or text_turns(fields.get("messages", [])) is None
+    if "n" in keys:
+        notes.append(f"{path} asks for several replies to a request (n), whose tokens count as one reply's.")
+    digest = digest_of(prompts)
+    former = digest_of(map(as_first_released, prompts)) if keys else digest
+    return PromptFile(
+        "prompts",
+        str(path),
+        digest,
+        prompts,
+        skipped=skipped,
+        former_digest=None if former == digest else former,
+        models=tuple(sorted(models)),
+        digest_without_models=digest_of(map(without_model, prompts)) if len(models) == 1 else None,
+        chats=chats,
+        needs_chat_api=needs_chat_api or bool(keys & CHANGE_THE_PROMPT),
+        notes=tuple(notes),
     )
 
 
-def _prompt_line(record: Any) -> Prompt | None:
-    """Gives None for a ShareGPT conversation with no user turn. The published files have many of those."""
-    line = convert(record, _PromptLine)
-    if line.prompt:
-        return Prompt(text=_text(line.prompt), output_tokens=line.max_tokens)
-    messages = tuple((message.role, _text(message.content)) for message in line.messages or ())
-    if not messages:
-        if line.conversations is None:
-            raise ValueError("it needs a 'prompt', 'messages' or 'conversations' that is not empty")
-        asked = [turn.value for turn in line.conversations if turn.speaker in _USERS and turn.value]
-        messages = (("user", _text(asked[0])),) if asked else ()
-    return Prompt(messages=messages, output_tokens=line.max_tokens) if messages else None
+@lru_cache(maxsize=8)
+def _read_trace(path: Path, block_tokens: int, modified: int) -> PromptFile:
+    lines, notes, _ = _read_all(path, partial(_trace_line, block_tokens=block_tokens))
+    times = np.array([line.at_ms for line in lines], dtype=float)
+    if (has_timestamps := not np.isnan(times).any()) and (np.diff(times) < 0).any():
+        lines = PackedPrompts(map(lines.__getitem__, np.argsort(times, kind="stable").tolist()))
+    hashed = [
+        (line.input_tokens or 0) // block_tokens > len(line.hash_ids) for line in lines if line.hash_ids
+    ]
+    if not hashed:
+        notes.append(f"{path} has no hash_ids, so its prompts share no prefix.")
+    elif all(hashed):
+        notes.append(
+            f"{path}: in blocks of {block_tokens} tokens, the hash_ids cover only the start of each prompt. "
+            "If its blocks are larger, set load.trace_block_tokens."
+        )
+    return PromptFile(
+        "trace", str(path), digest_of(lines), lines, has_timestamps=has_timestamps, notes=tuple(notes)
+    )
 
 
-def _text(content: str | list[_TextPart]) -> str:
-    """JSON can escape half of a surrogate pair, which no tokenizer accepts."""
-    text = content if isinstance(content, str) else "".join(part.text or "" for part in content)
-    if not text.isascii() and re.search("[\ud800-\udfff]", text):
-        raise ValueError("its text has half of a Unicode character (a lone surrogate)")
-    return text
+def _read_all(path: Path, read: _ReadLine) -> tuple[PackedPrompts, list[str], int]:
+    """Returns the file's requests, notes on what was left out, and how many records gave no request."""
+    unused, skipped, place = Counter[str](), 0, ""
+
+    def requests() -> Iterator[Prompt]:
+        nonlocal skipped, place
+        for place, record in read_records(path):  # noqa: B007 - an error names the place
+            prompt, keys = read(record)
+            unused.update(keys)
+            skipped += prompt is None
+            yield from [prompt] if prompt else []
+
+    try:
+        prompts = PackedPrompts(requests(), 2 * MAX_BYTES)
+    except ValueError as error:
+        raise UsageError(f"{path}, {place}: {error}.") from None
+    except RecursionError:
+        raise UsageError(f"{path}, {place}: this is nested too deeply.") from None
+    except OverflowError:  # by the images that it names
+        raise too_large(path) from None
+    if not prompts:
+        raise UsageError(f"{path} holds no requests.")
+    notes = [f"{path}: {skipped} conversations have no user turn and are left out."] if skipped else []
+    if unused:
+        names = [key[:40].encode("unicode_escape").decode() for key, _ in unused.most_common(_MAX_NAMED_KEYS)]
+        more = f" and {len(unused) - len(names)} more" if len(unused) > len(names) else ""
+        notes.append(f"{path}: these parts of its lines are not used: {', '.join(names)}{more}.")
+    return prompts, notes, skipped
+
+
+def _trace_line(record: Any, block_tokens: int) -> tuple[Prompt, list[str]]:
+    line = convert(record, _TraceLine)
+    hash_ids = tuple(line.hash_ids or ())
+    if (len(hash_ids) - 1) * block_tokens >= line.input_length:
+        raise ValueError(
+            f"{len(hash_ids)} hash_ids of {block_tokens} tokens each are too many for an input_length of "
+            f"{line.input_length}. If its blocks are smaller, set load.trace_block_tokens"
+        )
+    prompt = Prompt(None, (), line.output_length, line.input_length, hash_ids, line.timestamp)
+    return prompt, [key for key in record if key not in _TraceLine.__struct_fields__]

@@ -85,6 +85,7 @@ def endpoint_server(cell: Cell, recipe: Recipe, config: Config) -> Server:
         runtime=runtime_for(recipe.settings, config),
         url=config.url,
         api_key=config.api_key,
+        headers=cell.load.sent_headers,
     )
 
 

@@ -46,9 +46,8 @@ class Control:
         if reply.status_code in (502, 503, 504):  # a gateway answered, but the server behind it did not
             raise Failure(Status.UNREACHABLE, f"{self.target.url} answered HTTP {reply.status_code}.")
         if reply.status_code in (401, 403):
-            raise Failure(
-                Status.PROBE_FAILED, f"{self.target.url} answered HTTP {reply.status_code}: check api_key."
-            )
+            message = f"{self.target.url} answered HTTP {reply.status_code}: check api_key and load.headers."
+            raise Failure(Status.PROBE_FAILED, message)
         try:
             return [dict(model, id=str(model["id"])) for model in reply.json()["data"]]
         except (ValueError, LookupError, TypeError):

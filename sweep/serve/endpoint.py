@@ -25,7 +25,7 @@ class Endpoint(Deployment):
 
     def __init__(self, server: Server) -> None:
         self._server, self.actor = server, InProcess()
-        target = Target(str(server.url), server.served_name or "", server.api_key)
+        target = Target(str(server.url), server.served_name or "", server.api_key, server.headers)
         self._control = Control(target, engine=None)
         models = self._control.models()
         served = next((model for model in models if model["id"] == target.model), models[0] if models else {})

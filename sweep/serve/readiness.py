@@ -118,7 +118,7 @@ def _check_repository(
     if snapshot.missing:
         yield Download(str(repository), str(cache), sum(snapshot.missing.values()))
         yield from check_writable(cache, "cache_dir")
-    if repository.name == server.tokenizer and snapshot.missing.keys().isdisjoint(TOKENIZER_FILES[:1]):
+    if repository.name == server.tokenizer and snapshot.missing.keys().isdisjoint(TOKENIZER_FILES):
         yield from _load_tokenizer(snapshot.folder)
 
 

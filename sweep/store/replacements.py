@@ -32,13 +32,20 @@ class Replacements:
             held = (self._holders[place] for place in places_of(item) if place in self._holders)
             if (earlier := next(held, None)) is None:
                 return
-            reason = _what_changed(earlier, item.columns())
+            reason = _what_was_dropped(earlier, item) or _what_changed(earlier, item.columns())
         if reason:
             self._reasons[item.id] = ("point" if isinstance(item, Point) else "eval", reason)
 
     def lines(self) -> Iterator[str]:
         for (noun, reason), count in Counter(self._reasons.values()).items():
             yield f"Measuring {counted(count, noun)} again, because {reason}."
+
+
+def _what_was_dropped(earlier: Row, item: Point | PlannedEval) -> str | None:
+    former = item.load.file.former_digest if isinstance(item, Point) and item.load.file else None
+    if former and former == _settings(earlier).get("load.file"):
+        return "the earlier release left out parts of the file's requests, such as tools or sampling settings"
+    return None
 
 
 def _what_changed(earlier: Row, planned: Row) -> str:

@@ -121,7 +121,7 @@ class Server:
     async def route(self, head, length, reader, writer, reused):
         call = Call(self, head, await reader.readexactly(length), writer, reused)
         if not call.path.endswith("/completions"):
-            return await call.reply(*(self.models if call.path.endswith("/v1/models") else (404, {})))
+            return await call.reply(*(self.models if call.path.endswith("/models") else (404, {})))
         self.calls.append(call)
         self.in_flight += 1
         self.peak = max(self.peak, self.in_flight)

@@ -17,7 +17,7 @@ KEY = "sk-do-not-keep-me"
 
 
 @pytest.mark.parametrize(
-    ("given", "prefix"), [("/", ""), ("/v1", ""), ("/v1/chat/completions", ""), ("/team/a/v1/", "/team/a")]
+    ("given", "prefix"), [("/", ""), ("/v1", ""), ("/v1/completions", ""), ("/team/a/v1/", "/team/a")]
 )
 def test_a_url_may_be_given_in_any_usual_form(given, prefix, serve, sweep):
     server = serve()

@@ -115,10 +115,6 @@ def test_a_bad_line_of_a_trace_is_named(cli, tmp_path, line, phrase):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (
-            '{"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}',
-            "messages[0].content[0] is a part of type 'image_url', but only text can be sent",
-        ),
         ('{"messages": [{"content": "a"}]}', "messages[0] lacks the key role"),
         ('{"messages": [{"role": "user", "content": 1}]}', "should be text or a list, not a whole number"),
         ('{"prompt": "a", "max_tokens": "many"}', "max_tokens should be a whole number, not text"),

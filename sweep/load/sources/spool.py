@@ -2,13 +2,29 @@
 
 import os
 from collections.abc import Iterable
-from typing import IO
+from typing import IO, Any
 
 import msgspec
 
 from sweep.load.sources.base import Request
 from sweep.load.workloads import RequestSpec
 from sweep.plan.values import Load
+
+
+def encode_request(spec: RequestSpec, load: Load, model: str) -> bytes:
+    usage = {"include_usage": True} | ({"continuous_usage_stats": True} if load.running_usage else {})
+    usual = {"temperature": 0, "stream_options": usage, "ignore_eos": load.ignore_eos or None}
+    body: dict[str, Any] = (
+        usual | spec.content | {"model": spec.content.get("model") or model, "stream": True}
+    )
+    if isinstance(body["stream_options"], dict):
+        body["stream_options"] = usage | body["stream_options"]
+    # The completions API knows only the older name.
+    newer_name = body.pop("max_completion_tokens", None) and "messages" in body
+    body["max_completion_tokens" if newer_name else "max_tokens"] = spec.max_tokens
+    if isinstance(body.get("min_tokens"), int):  # engines refuse more, and a warm-up may be short
+        body["min_tokens"] = min(body["min_tokens"], spec.max_tokens)
+    return msgspec.json.encode({key: value for key, value in body.items() if value is not None})
 
 
 class Spool:
@@ -25,14 +41,12 @@ class Spool:
         model: str,
         due_times_s: list[float] | None = None,
     ) -> None:
-        usage = {"include_usage": True} | ({"continuous_usage_stats": True} if load.running_usage else {})
-        common = {"model": model, "temperature": 0, "stream": True, "stream_options": usage}
-        common |= {"ignore_eos": True} if load.ignore_eos else {}
         self.path, self.offsets = f"/proc/{os.getpid()}/fd/{file.fileno()}", [file.tell()]
         self.requests: list[Request] = []
         for index, spec in enumerate(specs):
-            file.write(msgspec.json.encode({**common, "max_tokens": spec.max_tokens, **spec.content}))
+            file.write(encode_request(spec, load, model))
             self.offsets.append(file.tell())
             chat, due_s = "messages" in spec.content, due_times_s[index] if due_times_s else None
-            self.requests.append(Request(index, chat, spec.input_tokens, spec.max_tokens, due_s))
+            replies = spec.content.get("n") or 1
+            self.requests.append(Request(index, chat, spec.input_tokens, spec.max_tokens, due_s, replies))
         file.flush()

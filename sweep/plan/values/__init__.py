@@ -2,8 +2,9 @@
 
 from sweep.plan.values.eval import Eval, PlannedEval
 from sweep.plan.values.ids import digest
-from sweep.plan.values.load import TRACE_BLOCK_TOKENS, Load, Prompt
+from sweep.plan.values.load import TRACE_BLOCK_TOKENS, Load
 from sweep.plan.values.point import Point, Search, Timeouts, Work
+from sweep.plan.values.prompts import Prompt
 from sweep.plan.values.server import Runtime, Server
 
 __all__ = [

@@ -1,43 +1,19 @@
 """The requests of one point, as they are planned."""
 
+import json
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import ceil
 from typing import Any, Literal
 
 from sweep.plan.values.ids import set_fields
+from sweep.plan.values.prompts import PromptFile
+from sweep.redact import hide_values, secrets_in
 
 TRACE_BLOCK_TOKENS = 512
+IMAGE_SIZE = (512, 512)
 OPEN_LOOP_S = 60  # how long an open loop lasts if nothing else says
 _USUAL_ROUNDS = 5
-
-
-@dataclass(frozen=True)
-class Prompt:
-    """One request from a user's file.
-
-    A prompt file gives `text`, or `messages` as (role, content) pairs. A trace gives no text, only the
-    lengths, the ids of the prompt's blocks and the time of arrival.
-    """
-
-    text: str | None = None
-    messages: tuple[tuple[str, str], ...] = ()
-    output_tokens: int | None = None
-    input_tokens: int | None = None
-    hash_ids: tuple[int, ...] = ()
-    at_ms: float | None = None
-
-
-@dataclass(frozen=True)
-class PromptFile:
-    """A user's file, read while planning. It travels inside the plan, so nodes need no shared disk."""
-
-    kind: Literal["prompts", "trace"]
-    path: str
-    digest: str
-    prompts: tuple[Prompt, ...] = field(repr=False, compare=False)
-    skipped: int = 0
-    former_digest: str | None = None  # what the first release gave, if it left something out of the requests
 
 
 @dataclass(frozen=True)
@@ -66,7 +42,11 @@ class Load:
     max_prompt_error: float = 0.1
     loadgen: str = "builtin"
     client_processes: int | None = None
+    body: str = field(default="{}", repr=False)  # a JSON mapping; like `headers`, it can hold secrets
     headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    images: int = 0  # in each request
+    image_size: tuple[int, int] = IMAGE_SIZE
+    trace_block_tokens: int = TRACE_BLOCK_TOKENS
     duration_s: float | None = None
     measure: Literal["count", "steady"] = "count"
     tolerance: float = 0.02
@@ -88,7 +68,16 @@ class Load:
     @cached_property
     def content(self) -> dict[str, Any]:
         """The settings that count towards an id. A file counts by its content, so it can be moved."""
-        return set_fields(self) | ({"file": self.file.digest} if self.file else {})
+        shown = hide_values({"body": json.loads(self.body), "headers": dict(self.headers)})
+        shown["file"] = self.file and self.file.digest
+        return set_fields(self) | {name: value for name, value in shown.items() if value}
+
+    @property
+    def secrets(self) -> set[str]:
+        """The secret values in `body` and `headers`. A server may echo a token without its "Bearer"."""
+        found = secrets_in([self.body], dict(self.headers))
+        tokens = [f"token={word}" for secret in found for word in secret.split()[1:]]
+        return found | secrets_in(tokens, {})
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,12 @@ class Point:
 
     @cached_property
     def id(self) -> str:
-        return digest(self.server.id, self.load.content, self.isl, self.osl)
+        return digest(self.server.id, self._load_content, self.isl, self.osl)
+
+    @property
+    def _load_content(self) -> dict[str, Any]:
+        file = self.load.file
+        return self.load.content | ({"file": file.digest_on(self.server.served_name)} if file else {})
 
     @cached_property
     def cell_id(self) -> str:
@@ -64,6 +69,12 @@ class Point:
         requests, warmups = self.requests.at(concurrency, self.load.file), self.warmups.at(concurrency)
         load = replace(self.load, concurrency=concurrency, num_requests=requests, warmup_requests=warmups)
         return replace(self, load=load, evals=())
+
+    def with_next_seed(self) -> "Point":
+        """The same load with other random prompts, and so with an id of its own."""
+        load = replace(self.load, seed=self.load.seed + 1)
+        others = (word for word in self.load_overrides if not word.startswith("load.seed="))
+        return replace(self, load=load, load_overrides=(*others, f"load.seed={load.seed}"))
 
     def columns(self) -> dict[str, Any]:
         return {
@@ -85,7 +96,7 @@ class Point:
             "measure": self.load.measure,
             "chat_template": self.load.chat_template,
             "loadgen": self.load.loadgen,
-            "load": json.dumps(self.load.content),
+            "load": json.dumps(self._load_content),
             "search": self.search is not None,
             "evals": [evaluation.name for evaluation in self.evals],
         }

@@ -73,6 +73,7 @@ class Server:
     fixed_acceptance_length: float | None = None
     url: str | None = None
     api_key: str | None = field(default=None, repr=False)
+    headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # which a gateway may need
     axes: tuple[tuple[str, str], ...] = ()  # (axis, value) labels; no part of any id
 
     def command(self, extra_flags: Flags) -> tuple[str, ...]:
