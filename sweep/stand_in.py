@@ -67,7 +67,7 @@ class StandInServer:
         return writer.write(b"HTTP/1.1 %d -\r\ncontent-length: %d\r\n\r\n%b" % (status, len(body), body))
 
     async def _stream(self, request: dict[str, Any], writer: asyncio.StreamWriter) -> None:
-        behaviour, total = self._behaviour, request["max_tokens"]
+        behaviour, total = self._behaviour, request.get("max_completion_tokens") or request["max_tokens"]
         self._streams += 1
         try:
             if self._streams >= behaviour.die_at:
@@ -98,7 +98,7 @@ def _send_event(writer: asyncio.StreamWriter, data: str) -> None:
 def _prompt_tokens(request: dict[str, Any]) -> int:
     """As the toy tokenizer and its template count."""
     if "messages" in request:
-        return 1 + sum(1 + len(message["content"].split()) for message in request["messages"])
+        return 1 + sum(1 + len(str(message.get("content")).split()) for message in request["messages"])
     prompt = request["prompt"]
     return len(prompt.split() if isinstance(prompt, str) else prompt)
 

@@ -2,7 +2,7 @@
 
 from sweep.engines.base import as_word
 from sweep.plan.values import PlannedEval, Point, Server
-from sweep.redact import HIDDEN
+from sweep.redact import HIDDEN, hide_values
 from sweep.target import Target
 
 
@@ -29,6 +29,7 @@ def eval_command(planned: PlannedEval, target: Target) -> list[str]:
     if evaluation.kind == "canary":
         settings |= {"protocol": evaluation.protocol, "questions": evaluation.questions or "null"}
     given = [f"eval.{bundled}.{name}={as_word(value)}" for name, value in settings.items()]
+    given += [f"load.headers.{name}={text}" for name, text in hide_values(dict(target.own_headers)).items()]
     return [*_endpoint(planned.server, target), "checks_only=true", f"eval={bundled}", *given]
 
 

@@ -15,7 +15,8 @@ _NAMES = """
     documents truncate_prompt_tokens truncation_side thinking thinking_token_budget include_reasoning
     separate_reasoning stream_reasoning mm_processor_kwargs media_io_kwargs images_config video_config
     min_dynamic_patch max_dynamic_patch use_audio_in_video lora_path priority cache_salt extra_key
-    data_parallel_rank vllm_xargs custom_logit_processor custom_params nvext
+    data_parallel_rank vllm_xargs custom_logit_processor custom_params nvext watermark watermarking
+    return_token_offsets return_prompt_text return_prompt_token_ids return_meta_info
 """
 REQUEST_FIELDS = frozenset(_NAMES.split())
 """Beside the prompt and `max_tokens`. Any other key of a line is the user's own label, and is not sent."""
