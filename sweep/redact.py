@@ -1,40 +1,46 @@
 """Keeps tokens and keys out of everything that is shown or stored."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
+
+from sweep.secret_names import is_secret as is_secret
 
 HIDDEN = "<hidden>"
 
-_LAST_WORD = r"(?<![a-z0-9])(?:token|(?:api)?key|secret|password|passwd|credentials?|authorization)(?:\[\])?"
-_SECRET_NAME = re.compile(_LAST_WORD + "$", re.IGNORECASE)
-# Finds a secret inside a longer value, as in `env HF_TOKEN=x vllm serve --api-key y`.
-_EMBEDDED = re.compile(
-    rf"""({_LAST_WORD}=(?:bearer |basic )?|--[\w.-]*{_LAST_WORD} +(?!-)|authorization: \w+ )([^\s"']+)""",
-    re.IGNORECASE,
+# Finds the start of each value within a longer one, as in `env HF_TOKEN=x vllm serve --api-key y`.
+_SETTING = re.compile(
+    r"""(?<![\w.-])(?:(?P<variable>[\w.-]+(?:\[\])?)=(?:bearer\ |basic\ )?
+                     |(?P<flag>--[\w.-]+(?:\[\])?)\ +(?!-)
+                     |[\w.-]*(?P<header>authorization):\ \w+\ )""",
+    re.IGNORECASE | re.VERBOSE,
 )
+_VALUE = re.compile(r"""[^\s"']+""")
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 _JSON_PAIR = re.compile(r'("([\w.-]+)"\s*:\s*")((?:[^"\\]|\\.)*)')
 # Replacing a shorter value wherever it occurs would garble logs.
 _SHORTEST_SCRUBBED = 6
 
 
-@cache
-def is_secret(name: str) -> bool:
-    """The last word decides. `HF_TOKEN` and `api-key` are secret, but `max-num-tokens` is not."""
-    return bool(_SECRET_NAME.search(name))
-
-
 def hide_text(text: str) -> str:
     """Hides the logins of URLs, the secret keys of JSON, and secrets that are set within the text."""
     if "=" in text or " " in text:
-        text = _EMBEDDED.sub(lambda setting: setting[1] + HIDDEN, text)
+        for value in reversed(list(_embedded_secrets(text))):
+            text = text[: value.start()] + HIDDEN + text[value.end() :]
     if "@" in text:
         text = _URL_LOGIN.sub(HIDDEN, text)
     if '"' in text:
-        text = _JSON_PAIR.sub(lambda pair: pair[1] + HIDDEN if is_secret(pair[2]) else pair[0], text)
+        text = _JSON_PAIR.sub(lambda pair: pair[1] + HIDDEN if is_secret(pair[2], pair[3]) else pair[0], text)
     return text
+
+
+def _embedded_secrets(text: str) -> Iterator[re.Match[str]]:
+    position = 0
+    while setting := _SETTING.search(text, position):
+        name, position = setting[str(setting.lastgroup)], setting.end()
+        if is_secret(name) and (value := _VALUE.match(text, position)) and is_secret(name, value[0]):
+            yield value
+            position = value.end()
 
 
 def hide_values(value: Any, name: str = "") -> Any:
@@ -45,7 +51,7 @@ def hide_values(value: Any, name: str = "") -> Any:
         return [hide_values(item, name) for item in value]
     if value is None or isinstance(value, bool):
         return value
-    if is_secret(name):
+    if is_secret(name, value):
         return HIDDEN
     return hide_text(value) if isinstance(value, str) else value
 
@@ -54,10 +60,10 @@ def hide_argv(argv: Sequence[str]) -> list[str]:
     """A copy of a command with the secrets of `--flag value` and `name=value` hidden."""
     shown, flag = [], ""
     for word in argv:
-        name, equals, _ = word.partition("=")
-        if flag and not word.startswith("--") and is_secret(flag):
+        name, equals, value = word.partition("=")
+        if flag and not word.startswith("--") and is_secret(flag, word):
             shown.append(HIDDEN)
-        elif equals and is_secret(name):
+        elif equals and is_secret(name, value):
             shown.append(f"{name}={HIDDEN}")
         else:
             shown.append(hide_text(word))
@@ -72,7 +78,7 @@ def secrets_in(argv: Sequence[str], env: Mapping[str, str]) -> set[str]:
     found = {word for word, shown in zip(argv, hide_argv(argv), strict=True) if shown == HIDDEN}
     found |= {value for name, value in env.items() if is_secret(name)}
     found |= {login for word in words for login in _URL_LOGIN.findall(word)}
-    found |= {setting[2] for word in words for setting in _EMBEDDED.finditer(word)}
+    found |= {value[0] for word in words for value in _embedded_secrets(word)}
     found |= {pair[3] for word in words for pair in _JSON_PAIR.finditer(word) if is_secret(pair[2])}
     return {value for value in found if len(value) >= _SHORTEST_SCRUBBED}
 

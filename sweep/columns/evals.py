@@ -10,6 +10,9 @@ class _EvalIds(RowId):
     check_id: Annotated[str, Column("Identifies what was measured: the server and the eval.")]
     cell_id: Annotated[str, Column("Identifies the eval's place in the grid. All arms share it.")]
     vouches_for: Annotated[str, Column("The `recipe_id` of the points that this eval passes or fails.")]
+    also_vouches_for: Annotated[
+        list[str] | None, Column("Further such ids, of servers that differ only in their acceptance length.")
+    ]
 
 
 class _EvalSettings(TypedDict):

@@ -39,6 +39,9 @@ class ServerColumns(TypedDict):
     ]
     argv: Annotated[list[str], Column("The engine's own command, without host, port or container.")]
     env: Annotated[dict[str, str], Column("The environment variables that the recipe sets.")]
+    files: Annotated[
+        dict[str, str] | None, Column("A digest of each file that a flag such as `config` names, by flag.")
+    ]
     image: Annotated[str | None, Column("The container image that the engine came from.")]
     requirements: Annotated[list[str] | None, Column("The packages that the engine came from.")]
     source: Annotated[str | None, Column("The source checkout that the engine came from.")]

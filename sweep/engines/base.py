@@ -63,6 +63,8 @@ class Engine(ABC):
     aliases: ClassVar[Mapping[str, str]] = {}
     runner_flags: ClassVar[frozenset[str]]  # chosen when the server starts
     layout_flag_names: ClassVar[frozenset[str]]
+    list_flags: ClassVar[re.Pattern[str]] = re.compile(".*")  # the flags that take several words
+    file_flags: ClassVar[tuple[str, ...]] = ()  # those that name a file which changes what the server does
     context_flag: ClassVar[str]
     tokenizer_flag: ClassVar[str]
     cache_reset_path: ClassVar[str]

@@ -1,5 +1,6 @@
 """SGLang."""
 
+import re
 from collections.abc import Mapping
 from typing import ClassVar
 
@@ -62,6 +63,11 @@ class Sglang(Engine):
     layout_flag_names = frozenset(
         {"tp", "ep-size", "dp-size", "pp-size", "attn-dp-size", "enable-dp-attention"}
     )
+    list_flags = re.compile(
+        r"cuda-graph-bs.*|bucket-.*|numa-node|log-requests-target|gc-threshold|custom-weight-loader"
+        r"|.*-(graph-tokens|paths|modules|dump-layers|buckets|labels|domains|urls|ops|ids|prefixes)"
+    )
+    file_flags = ("config", "chat-template", "completion-template")
     context_flag = "context-length"
     tokenizer_flag = "tokenizer-path"
     cache_reset_path = "/flush_cache"

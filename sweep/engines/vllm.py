@@ -41,6 +41,11 @@ class Vllm(Engine):
     }
     runner_flags = frozenset({"model", "host", "port", "nnodes", "node-rank", "master-addr", "master-port"})
     layout_flag_names = frozenset(aliases.values())
+    list_flags = re.compile(
+        r"served-model-name|api-key|allowed-.*|collect-detailed-traces|numa-bind-.*|kv-cache-dtype-skip-layers"
+        r"|.*-(sizes|modules|patterns|processors|params|names|buckets|ids)"
+    )
+    file_flags = ("config", "chat-template", "tool-parser-plugin", "reasoning-parser-plugin")
     context_flag = "max-model-len"
     tokenizer_flag = "tokenizer"
     cache_reset_path = "/reset_prefix_cache"

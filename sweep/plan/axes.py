@@ -9,7 +9,7 @@ from typing import Any
 from sweep.engines.base import as_word
 from sweep.plan.formula import as_written
 from sweep.plan.schema import Axes, Settings
-from sweep.redact import hide_values
+from sweep.redact import HIDDEN, hide_values
 
 
 @dataclass(frozen=True)
@@ -17,12 +17,7 @@ class Combination:
     """One value for each axis. An axis is named `args.FLAG`, `env.NAME` or `image`."""
 
     values: dict[str, Any]
-
-    @cached_property
-    def shown(self) -> tuple[tuple[str, str], ...]:
-        """Each axis and its value as text, with secrets hidden."""
-        hidden = hide_values(as_written(self.values))
-        return tuple((name, as_word(value)) for name, value in hidden.items())
+    shown: tuple[tuple[str, str], ...]  # each axis and its value as text, with secrets hidden
 
     @cached_property
     def layer(self) -> Settings:
@@ -38,5 +33,14 @@ class Combination:
 
 def combinations(axes: Axes) -> Iterator[Combination]:
     """With no axes there is one combination, which changes nothing."""
-    choices = axes.choices
-    return (Combination(dict(zip(choices, values, strict=True))) for values in product(*choices.values()))
+    for chosen in product(*(_labelled(axis, values) for axis, values in axes.choices.items())):
+        yield Combination(
+            {axis: value for axis, value, _ in chosen}, tuple((a, text) for a, _, text in chosen)
+        )
+
+
+def _labelled(axis: str, values: tuple[Any, ...]) -> Iterator[tuple[str, Any, str]]:
+    """Values that look the same once their secrets are hidden are numbered."""
+    for number, value in enumerate(values, 1):
+        text = as_word(hide_values(as_written(value), axis))
+        yield axis, value, f"{text} #{number}" if HIDDEN in text else text

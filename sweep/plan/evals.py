@@ -61,8 +61,16 @@ def evals_to_run(
                 planned = PlannedEval(
                     each.eval_server, evaluation, point.server.recipe_id, cell_id, point.arms
                 )
-                distinct.setdefault(planned.id, planned)
+                distinct[planned.id] = _shared(distinct.get(planned.id, planned), planned)
     return list(distinct.values())
+
+
+def _shared(first: PlannedEval, other: PlannedEval) -> PlannedEval:
+    """One eval that stands for both."""
+    if other.vouches_for in (first.vouches_for, *first.also_vouches_for):
+        return first
+    arms = dict.fromkeys((*first.arms, *other.arms)) if other.cell_id == first.cell_id else first.arms
+    return replace(first, arms=tuple(arms), also_vouches_for=(*first.also_vouches_for, other.vouches_for))
 
 
 def _busiest_of_each_server(grid: list[PendingPoint]) -> Iterable[PendingPoint]:

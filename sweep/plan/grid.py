@@ -1,16 +1,18 @@
 """Expands cells into points, and gathers the points and evals under their servers."""
 
 import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from sweep.errors import UsageError, suggest
+from sweep.errors import UsageError
+from sweep.plan.arms import as_its_arm_runs_it
 from sweep.plan.cells import Cell, cells_of
 from sweep.plan.config import Config
 from sweep.plan.evals import PendingPoint, attach_evals, evals_to_run
+from sweep.plan.ignored_settings import IgnoredSettings
 from sweep.plan.load_notes import unused_load_settings
 from sweep.plan.load_refusals import load_problems
 from sweep.plan.loads import Loads
@@ -18,11 +20,13 @@ from sweep.plan.only import filtered
 from sweep.plan.recipe import Recipe
 from sweep.plan.recipe_refusals import recipe_problems
 from sweep.plan.request_notes import request_notes
+from sweep.plan.series import separate_series
 from sweep.plan.servers import endpoint_server, server_for
 from sweep.plan.values.eval import PlannedEval
 from sweep.plan.values.ids import digest
 from sweep.plan.values.point import Point, Work
 from sweep.plan.values.server import Server
+from sweep.plan.written import Written
 from sweep.words import counted
 
 Origins = dict[str, list[str]]
@@ -36,22 +40,26 @@ _FAMILY_CONCURRENCY = 1024
 class Grid:
     """Turns a config into work. `catalog` holds the models and engines that an arm may switch to."""
 
-    def __init__(self, config: Config, catalog: Config) -> None:
+    def __init__(self, config: Config, catalog: Config, written: Written | None = None) -> None:
         self.config, self.catalog = config, catalog
         self.origins: dict[str, Origins] = {}  # by recipe_id
         self.notes: list[str] = []
+        self._written = written or Written()
+        self._ignored = IgnoredSettings(config, self._written)
         self._servers: dict[object, Server] = {}
+        self._twins: dict[str, list[Server]] = defaultdict(list)  # by the first one's recipe_id
 
     def works(self) -> tuple[Work, ...]:
         """Evals are attached before the filter, so that narrowing a run does not move them."""
         grid, evals = self._distinct(self._workable_points()), self.config.eval.values()
-        _separate_rows_that_collide(grid)
+        self.notes += self._ignored.notes()
+        separate_series(grid)
         attach_evals(grid, evals)
         kept = filtered(grid, self.config.only)
         if refusal := next((each.refusal for each in kept if each.refusal), None):
             raise UsageError(refusal)
         points = [each.point for each in kept]
-        self.notes += unused_load_settings((each.cell for each in grid), self.config)
+        self.notes += unused_load_settings((each.cell for each in grid), self.config, self._written)
         self.notes += request_notes(points, self.config)
         measured = [] if self.config.checks_only else points
         works = _by_server(measured, evals_to_run(grid, points, evals))
@@ -86,6 +94,11 @@ class Grid:
             first.refusal = first.refusal or pending.refusal
             if cell.arm_name not in first.point.arms:
                 first.point = replace(first.point, arms=(*first.point.arms, cell.arm_name))
+            if cell.model.name != first.cell.model.name and cell.arm_name == first.cell.arm_name:
+                self.notes.append(
+                    f"model={cell.model.name} gives the same server as model={first.cell.model.name}. "
+                    "The points that they share are measured once, and labelled with the latter."
+                )
             if pending.point.axes != first.point.axes:
                 self.notes.append(
                     f"{cell.combination} gives the same server as {first.cell.combination}. "
@@ -94,7 +107,7 @@ class Grid:
         return list(distinct.values())
 
     def _points_of(self, listed: Cell) -> Iterator[PendingPoint]:
-        cell = self._as_its_arm_runs_it(listed)
+        cell = as_its_arm_runs_it(listed, self.catalog, self.notes)
         loads = Loads(cell, self.config)
         isl, osl = (None, None) if loads.file else (cell.isl, cell.osl)
         place = [listed.facts[name] for name in ("model", "hardware", "engine", "workload", "tp", "ep")]
@@ -102,7 +115,7 @@ class Grid:
         series_id = digest(place, cell.layout.dp_attention, isl, osl, file_name)
         if axes := cell.combination.shown:
             series_id = digest(series_id, dict(axes))
-        servers_at, refusal = self._endpoint(cell) if self.config.url else self._servers_of(cell)
+        servers_at, refusal = self._endpoint(cell) if self.config.url else self._servers_of(cell, listed)
         for load in loads:
             measured, eval_server = servers_at(load.concurrency)
             load_refusal = refusal or next(load_problems(cell, measured, load), None)
@@ -127,29 +140,51 @@ class Grid:
     def _endpoint(self, cell: Cell) -> tuple[ServersAt, None]:
         """With `loadgen=vllm` or `loadgen=sglang`, the client is installed from that engine's recipe."""
         client = replace(cell, engine=self.catalog.engine.get(self.config.loadgen, cell.engine))
-        endpoint = endpoint_server(client, Recipe(client, self.config), self.config)
+        recipe = Recipe(client, self.config)
+        endpoint = endpoint_server(client, recipe, self.config)
+        self._ignored.see(client, recipe, speculative=False)
         return lambda concurrency: (endpoint, endpoint), None
 
-    def _servers_of(self, cell: Cell) -> tuple[ServersAt, str | None]:
+    def _servers_of(self, cell: Cell, listed: Cell) -> tuple[ServersAt, str | None]:
         """The cell's servers, and the reason why they cannot work if there is one."""
         recipe = Recipe(cell, self.config)
         length = recipe.settings.get("acceptance_length")
 
         def build(recipe: Recipe, concurrency: int | None) -> Server:
-            server = server_for(cell, recipe, concurrency, self.config)
+            server = self._apart_from_its_twins(server_for(cell, recipe, concurrency, self.config))
             self.origins.setdefault(server.recipe_id, recipe.origins)
             return server
 
         @cache
         def servers_at(concurrency: int | None) -> tuple[Server, Server]:
             server = build(recipe, concurrency)
+            self._ignored.see(cell, recipe, server.speculative)
             if not (length and server.speculative):
                 return server, server
             fixed = build(recipe.with_fixed_acceptance(length), concurrency)
             return replace(fixed, fixed_acceptance_length=length), server
 
         refusal = next(recipe_problems(cell, recipe, self.config), None)
+        if (
+            refusal
+            and cell.arm.checkpoint
+            and not cell.arm.precision
+            and cell.model.name == listed.model.name
+        ):
+            # A precision that was only guessed from the checkpoint's name is no ground for a refusal.
+            unguessed = replace(cell, model=listed.model)
+            if not any(recipe_problems(unguessed, recipe, self.config)):
+                self.notes.append(refusal)
+                refusal = None
         return (servers_at if recipe.depends_on("concurrency") else lambda _: servers_at(None)), refusal
+
+    def _apart_from_its_twins(self, server: Server) -> Server:
+        """An id leaves secrets out, yet two servers that get different secrets must not become one."""
+        twins = self._twins[server.recipe_id]
+        number = next((n for n, twin in enumerate(twins) if twin.has_the_values_of(server)), len(twins))
+        if number == len(twins):
+            twins.append(server)
+        return replace(server, twin=number) if number else server
 
     def _shared(self, server: Server, repeat: int) -> Server:
         """Points on the same server get the same object, so that its id is worked out once."""
@@ -157,19 +192,6 @@ class Grid:
         if key not in self._servers:
             self._servers[key] = replace(server, repeat=repeat) if repeat else server
         return self._servers[key]
-
-    def _as_its_arm_runs_it(self, cell: Cell) -> Cell:
-        """The cell with the engine and the checkpoint that its arm names, if it names any."""
-        arm, engines, model = cell.arm, self.catalog.engine, cell.model
-        if not (arm.engine or arm.checkpoint) or not arm.when.holds(cell.facts):
-            return cell
-        if arm.engine and arm.engine not in engines:
-            hint = suggest(arm.engine, engines)
-            raise UsageError(f"arms.{cell.arm_name}.engine: there is no engine '{arm.engine}'. {hint}")
-        if arm.checkpoint:
-            known = [other for other in self.catalog.model.values() if other.checkpoint == arm.checkpoint]
-            model = known[0] if known else model.model_copy(update={"checkpoint": arm.checkpoint})
-        return replace(cell, model=model, engine=engines[arm.engine] if arm.engine else cell.engine)
 
 
 def _needs_its_own_row(point: Point, same_id: Point) -> bool:
@@ -190,18 +212,3 @@ def _by_server(points: list[Point], evals: list[PlannedEval]) -> tuple[Work, ...
     for server in [point.server for point in points] + [planned.server for planned in evals]:
         servers.setdefault(server.id, server)
     return tuple(Work(server, tuple(points_on[key]), tuple(evals_on[key])) for key, server in servers.items())
-
-
-def _separate_rows_that_collide(grid: list[PendingPoint]) -> None:
-    """Rows with the same layout and workload normally form one series.
-
-    If two of them give different points at the same concurrency, each row becomes a series of its own.
-    """
-    points = [each.point for each in grid]
-    places = Counter((point.cell_id, point.server.repeat, arm) for point in points for arm in point.arms)
-    crowded = {cell_id for (cell_id, _, _), count in places.items() if count > 1}
-    colliding = {point.series_id for point in points if point.cell_id in crowded}
-    for each in grid:
-        if each.point.series_id in colliding:
-            series_id = digest(each.point.series_id, each.point.grid_row, each.cell.isl, each.cell.osl)
-            each.point = replace(each.point, series_id=series_id)

@@ -13,6 +13,7 @@ from sweep.errors import UsageError, suggest
 from sweep.plan.compose import Library
 from sweep.plan.config import every_option
 from sweep.plan.inferencex_entries import SCENARIO, MasterEntry, Space, read_entry
+from sweep.plan.schema import Model
 from sweep.plan.source import read_yaml
 from sweep.words import counted
 
@@ -81,8 +82,9 @@ class _Experiment:
             self.rows[name] = {**layout, "isl": isl, "osl": osl, "concurrency": concurrency}
             if entry.image:  # enroot writes a # after the registry
                 self._rows_of_image[entry.image.replace("#", "/")].append(name)
-            if recipe := known and known.inferencex_recipes.get(space.spec_decoding):
+            if known and (recipe := known.inferencex_recipes.get(space.spec_decoding)):
                 self._rows_of_recipe[recipe].append(name)
+                yield from _other_image(entry, known, recipe)
                 continue
             speculation = "" if space.spec_decoding == "none" else ", and with no speculative decoding"
             yield f"there is no recipe for {entry.model}, so it runs with layout flags only{speculation}."
@@ -151,6 +153,18 @@ class _Experiment:
             line = _dump(({"when": when} if when else {}) | row, on_one_line=True)
             text.append(f"  {name}: {line.strip()}")
         return "\n".join(text).replace("${", "\\${") + "\n"
+
+
+def _other_image(entry: MasterEntry, model: Model, recipe: str) -> Iterator[str]:
+    """An entry holds no flags, so a newer image may have come with flags that we do not know."""
+    ours = [
+        block.image for block in model.recipe.values() if block.image and entry.framework in block.when.engine
+    ]
+    if entry.image and entry.image.replace("#", "/") not in ours:
+        yield (
+            f"its image is {entry.image}, but its flags come from our recipe {recipe}, which was written for "
+            f"{' or '.join(ours) or 'another image'}. Compare them with InferenceX's launch script."
+        )
 
 
 def _dump(content: dict[str, Any], on_one_line: bool = False) -> str:

@@ -50,7 +50,7 @@ class MasterEntry(Struct, rename="kebab"):
 
     @property
     def gpu_type(self) -> str:
-        return self.runner.partition("-")[0]
+        return self.runner.removeprefix("cluster:").partition("-")[0]
 
     def spaces(self) -> list[tuple[int, int, Space]]:
         """Each line of the search space, after its input and output lengths."""

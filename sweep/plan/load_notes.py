@@ -5,18 +5,21 @@ from collections.abc import Iterable, Iterator
 from sweep.plan.cells import Cell
 from sweep.plan.config import Config
 from sweep.plan.load_settings import EXACT_COUNTS
+from sweep.plan.written import Written
 
 _SHORT_KEYS = ("isl", "osl", "num_requests", "warmup_requests")  # these can be given without `load.`
 Reasons = dict[str, str]
 
 
-def unused_load_settings(cells: Iterable[Cell], config: Config) -> Iterator[str]:
+def unused_load_settings(cells: Iterable[Cell], config: Config, written: Written) -> Iterator[str]:
     """A setting that suits only some of the rows or workloads is no mistake, unless another overrides it."""
     notes: dict[str, None] = {}
     unsuited: dict[str, str] = {}
     used = set()
     for cell in {(cell.workload, cell.row_name): cell for cell in cells}.values():
-        given = {key: f"load.{key}" for key in (*cell.row.load.given(), *config.load.given())}
+        in_workload = {key: f"workload.{cell.workload}.{key}" for key in cell.load.given()}
+        given = {key: name for key, name in in_workload.items() if name in written}
+        given |= {key: f"load.{key}" for key in (*cell.row.load.given(), *config.load.given())}
         overridden = {key: why for key, why in _overridden(cell, config).items() if key in given}
         notes |= dict.fromkeys(f"{given[key]} does nothing {why}" for key, why in overridden.items())
         given |= {key: key for key in ("isl", "osl") if getattr(config, key)}

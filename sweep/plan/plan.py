@@ -18,9 +18,12 @@ from sweep.plan.cells import arms_of
 from sweep.plan.compose import Library
 from sweep.plan.config import ENDPOINT, Config, every_option, validate
 from sweep.plan.grid import Grid, Origins
+from sweep.plan.ignored_keys import ignored_keys
 from sweep.plan.schema import Hardware, Model
+from sweep.plan.server_notes import server_notes
 from sweep.plan.values.eval import PlannedEval
 from sweep.plan.values.point import Point, Timeouts, Work
+from sweep.plan.written import Written
 from sweep.redact import hide_argv, hide_values
 
 
@@ -95,7 +98,11 @@ def make_plan(overrides: Sequence[str], config_dir: Path | None = None) -> Plan:
     `config_dir` is the user's own folder of config files. A wrong config raises `UsageError`.
     """
     library = Library(config_dir)
-    data = library.compose(overrides)
+    return plan_of(library.compose(overrides), overrides, library)
+
+
+def plan_of(data: dict[str, Any], overrides: Sequence[str], library: Library) -> Plan:
+    """The plan for the config that these overrides have composed."""
     config = validate(data, library)
     if not (config.experiment or config.model or config.url):
         raise UsageError(f"Name an experiment with +exp=NAME. {suggest('', library.options('exp'))}")
@@ -103,13 +110,15 @@ def make_plan(overrides: Sequence[str], config_dir: Path | None = None) -> Plan:
     config = _with_local_gpu_type(config)
     if config.url:
         config = _with_endpoint_labels(config)
-    grid = Grid(config, _catalog(config, library))
+    written = Written.find(overrides, library, config.experiment)
+    grid = Grid(config, _catalog(config, library), written)
     works = grid.works()
     if config.server.acceptance_length and not any(work.server.speculative for work in works):
         raise UsageError("server.acceptance_length needs speculative decoding, and no server has it.")
-    options = ["--config-dir", str(config_dir)] if config_dir else []
+    notes = (*grid.notes, *ignored_keys(config, works, written), *server_notes(work.server for work in works))
+    options = ["--config-dir", str(library.user_dir)] if library.user_dir else []
     command = ["python", "-m", "sweep", *options, *hide_argv(overrides)]
-    return Plan(config, works, grid.origins, as_yaml(data), command, tuple(grid.notes))
+    return Plan(config, works, grid.origins, as_yaml(data), command, notes)
 
 
 def as_yaml(data: dict[str, Any]) -> str:

@@ -15,6 +15,7 @@ from sweep.plan.formula import Formula, uses_variable
 from sweep.plan.schema import Settings
 
 _OTHER_SETTINGS = set(Settings.model_fields) - {"when", "args", "env"}
+_CACHE_RESET = "the cache reset between points"
 
 
 class Recipe:
@@ -27,20 +28,28 @@ class Recipe:
         self.env: dict[str, Any] = {}
         self.settings: dict[str, Any] = {}
         self.origins: dict[str, list[str]] = defaultdict(list)
+        self.layers: set[str] = set()  # those whose conditions hold
+        self.setters: dict[
+            str, str
+        ] = {}  # for each `--flag`, `$VARIABLE` or setting, the key that decides it
+        self.replaced: dict[str, str] = {}  # for each key that lost, the key that replaced it
+        self.idle_removals: list[str] = []  # keys whose null found nothing to remove
         try:
             layout_flags = self.engine.layout_flags(cell.layout)
         except ValueError as error:
             raise UsageError(f"grid.{cell.row_name}: {error}.") from None
         self.apply("the layout", layout_flags, {})
-        for origin, layer in _layers(cell, config):
+        for origin, layer in layers_of(cell, config):
             if layer.when.holds(cell.facts):
+                self.layers.add(origin)
                 self._refuse_reserved(origin, layer)
                 self.apply(origin, layer.args, layer.env)
                 for name in _OTHER_SETTINGS & layer.model_fields_set:
                     self.settings[name] = getattr(layer, name)
                     self.origins[name].append(origin)
+                    self._credit(name, f"{origin}.{name}")
         if self.engine.has_prefix_cache(self.flags):
-            self.apply("the cache reset between points", {}, self.engine.cache_reset_env)
+            self.apply(_CACHE_RESET, {}, self.engine.cache_reset_env)
 
     def depends_on(self, variable: str) -> bool:
         return uses_variable([self.flags, self.env], variable)
@@ -51,20 +60,48 @@ class Recipe:
         return fixed
 
     def apply(self, origin: str, args: Mapping[str, Any], env: Mapping[str, Any]) -> None:
-        for spelling, setting in args.items():
-            name, value = self.engine.canonical(spelling, setting)
+        for spelling in self._wholes_before_their_keys(args):
+            name, value = self.engine.canonical(spelling, args[spelling])
+            key, slot, before = f"{origin}.args.{spelling}", f"--{name}", dict(self.flags)
+            self._drop_keys_of(name, origin)
             try:
                 as_mapping(value)
                 name, value = self._within_json_flag(name, value)
             except ValueError:
-                raise UsageError(f"{origin}.args.{spelling} starts with {{, but is not valid JSON.") from None
+                raise UsageError(f"{key} starts with {{, but is not valid JSON.") from None
             _set(self.flags, name, value)
+            self._credit(slot, key, idle=args[spelling] is None and self.flags == before)
             if "." in name:  # vLLM's own documents write these with underscores
                 self.spellings[name] = spelling.lstrip("-")
             self.origins[f"--{name}"].append(_describe(origin, value))
         for name, value in env.items():
+            key = origin if origin == _CACHE_RESET else f"{origin}.env.{name}"
+            self._credit(f"${name}", key, idle=value is None and name not in self.env)
             _set(self.env, name, value)
             self.origins[name].append(_describe(origin, value))
+
+    def _wholes_before_their_keys(self, args: Mapping[str, Any]) -> list[str]:
+        """Within one layer, `a.b` edits `a`, whichever of them is written first."""
+        if not any("." in spelling for spelling in args):
+            return list(args)
+        names = {spelling: self.engine.canonical(spelling, None)[0] for spelling in args}
+        return sorted(args, key=lambda s: sum(names[s].startswith(f"{other}.") for other in names.values()))
+
+    def _drop_keys_of(self, flag: str, origin: str) -> None:
+        """To set or remove `attention-config` also removes an earlier `attention-config.backend`."""
+        if not self.spellings:
+            return
+        for name in [name for name in self.flags if name.startswith(f"{flag}.")]:
+            del self.flags[name]
+            self.origins[f"--{name}"].append(_describe(origin, None))
+
+    def _credit(self, slot: str, key: str, idle: bool = False) -> None:
+        if idle:
+            self.idle_removals.append(key)
+            return
+        for earlier in [each for each in self.setters if each == slot or each.startswith(f"{slot}.")]:
+            self.replaced[self.setters.pop(earlier)] = key
+        self.setters[slot] = key
 
     def _within_json_flag(self, name: str, value: Any) -> tuple[str, Any]:
         """If an earlier layer set `speculative-config`, then `speculative-config.method` edits that JSON."""
@@ -91,7 +128,7 @@ class Recipe:
                 )
 
 
-def _layers(cell: Cell, config: Config) -> Iterator[tuple[str, Settings]]:
+def layers_of(cell: Cell, config: Config) -> Iterator[tuple[str, Settings]]:
     """Each layer of settings, after its name. A later layer overrides an earlier one."""
     for group, option in (("engine", cell.engine), ("hardware", cell.hardware), ("model", cell.model)):
         for name, layer in option.recipe.items():

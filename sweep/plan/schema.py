@@ -78,6 +78,7 @@ class Settings(ConfigBlock):
 class Arm(Settings):
     engine: str | None = None
     checkpoint: str | None = None
+    precision: Keyword | None = None
 
 
 class Axes(ConfigBlock):

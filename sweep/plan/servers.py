@@ -8,6 +8,7 @@ from sweep.errors import UsageError
 from sweep.paths import absolute
 from sweep.plan.cells import Cell
 from sweep.plan.config import ENDPOINT, URL_NOT_GIVEN, Config
+from sweep.plan.engine_files import engine_files
 from sweep.plan.formula import work_out
 from sweep.plan.recipe import Recipe
 from sweep.plan.values.server import Runtime, Server
@@ -39,6 +40,7 @@ def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Conf
 
     checkpoint = folders.get(cell.model.checkpoint) or _name_or_folder(cell.model.checkpoint)
     tokenizer = _name_or_folder(config.tokenizer or _first(flags.get(engine.tokenizer_flag)) or checkpoint)
+    runtime = runtime_for(recipe.settings, config)
     return Server(
         model=cell.model.checkpoint,
         tokenizer=tokenizer,
@@ -55,7 +57,8 @@ def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Conf
         flags=flags,
         spellings=recipe.spellings,
         env=env,
-        runtime=runtime_for(recipe.settings, config),
+        runtime=runtime,
+        files=tuple(engine_files(engine, flags, runtime)),
         simulated=config.simulated,
         axes=cell.combination.shown,
         draft_checkpoint=speculation.draft_model if speculation else None,

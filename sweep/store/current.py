@@ -26,10 +26,16 @@ def current_rows(
     return [*newest_in_each_place(others, places, (done.get(i.id) or i.columns() for i in planned)), *own]
 
 
+def vouched_for(row: Row) -> set[str]:
+    """The `recipe_id` of each server that an eval passes or fails."""
+    return {row["vouches_for"], *(row.get("also_vouches_for") or ())}
+
+
 def with_checks_passed(points: Iterable[Row], evals: Iterable[Row]) -> list[Row]:
     statuses = defaultdict(set)
     for row in evals:
-        statuses[row["vouches_for"]].add(row["status"])
+        for recipe in vouched_for(row):
+            statuses[recipe].add(row["status"])
     # An eval that could not be run neither passes nor fails its server, so the result is None.
     passed = {
         recipe: False if Status.CHECK_FAILED in seen else seen == {Status.OK} or None

@@ -61,6 +61,15 @@ class ResultsDirectory(ExitStack):
             return False
         return True
 
+    def relabel_details(self, table: str, row: Row, column: str) -> None:
+        """Gives a row's requests or answers its new value of a column."""
+        paths = [self._details_path(table, row), self._details_path(table, row, _SUPERSEDED)]
+        with self._saving():
+            for path in filter(Path.exists, paths):
+                details = read_table(path)
+                index, values = details.schema.get_field_index(column), pa.repeat(row[column], len(details))
+                write_table(path, details.set_column(index, details.field(column), values))
+
     def append_log(self, name: str, text: str) -> None:
         with self._saving():
             (self.path / name).parent.mkdir(exist_ok=True)

@@ -13,10 +13,11 @@ from sweep.metrics import fault_of, is_undecided
 from sweep.plan.plan import Plan
 from sweep.plan.values import PlannedEval, Point, Work
 from sweep.status import Fault, Status
-from sweep.store.current import current_rows, with_checks_passed
+from sweep.store.current import current_rows, vouched_for, with_checks_passed
 from sweep.store.directory import ResultsDirectory
 from sweep.store.failures import failures_among
 from sweep.store.files import Row
+from sweep.store.former_ids import FormerIds
 from sweep.store.newest import newest_in_each_place
 from sweep.store.replacements import Replacements
 from sweep.store.results import RunInfo
@@ -39,7 +40,10 @@ _LABELS = {
     "evals",
     "eval",
     "vouches_for",
+    "also_vouches_for",
+    "precision",
 }
+_IDENTITY = {*_KEYS.values(), "server_id", "recipe_id", "argv", "env", "requirements", "files"}
 _PUBLISHING_SHARE = 0.05  # of the driver's time, however large the tables grow
 
 
@@ -55,6 +59,7 @@ class Ledger:
             self._newest |= {r["row_id"]: r for r in newest_in_each_place(directory.rows[table].values())}
             for row in directory.rows[table].values():
                 self._stored[row[key]].append(row)
+        self._former = FormerIds(self._stored)
         self.replacements = Replacements(self._newest.values())
         self.superseded = 0  # how many of the rows that the run found are no longer current
         self._tried_again: set[str] = set()
@@ -135,7 +140,7 @@ class Ledger:
         evals = current_rows(
             [each for work in works for each in work.evals], self.done, stored["evals"].values(), simulated
         )
-        evals = [row for row in evals if row["check_id"] in self.done or row["vouches_for"] in recipes]
+        evals = [row for row in evals if row["check_id"] in self.done or vouched_for(row) & recipes]
         self.directory.publish(self._run_info(points), with_checks_passed(points, evals), evals)
         self.superseded = len(self._newest.keys() - {row["row_id"] for row in (*points, *evals)})
         self._published_at, self._changed = time.monotonic(), False
@@ -143,7 +148,7 @@ class Ledger:
     def _take_up(self, table: str, item: Point | PlannedEval, builds: Collection[str]) -> bool:
         """Makes the newest saved row that still holds the item's own, or else notes why there is none."""
         reason = None
-        for row in reversed(self._stored[item.id]):
+        for row in reversed(self._stored[item.id] or self._former.rows_of(item)):
             if passed_over := why_not_the_servers(row, item, builds):
                 reason = reason or passed_over
                 continue
@@ -152,7 +157,11 @@ class Ledger:
             if not self.directory.is_whole(table, row):
                 reason = "a file of requests or answers is missing or damaged"
                 break
-            current = row | {name: value for name, value in item.columns().items() if name in _LABELS}
+            is_former = row[_KEYS[table]] != item.id
+            updated = _LABELS | _IDENTITY if is_former else _LABELS
+            current = row | {name: value for name, value in item.columns().items() if name in updated}
+            if is_former:
+                self.directory.relabel_details(table, current, _KEYS[table])
             if current != row or row["row_id"] not in self._newest:
                 self.directory.save(table, [current])  # the journal ends with what is current
             self.done[item.id] = current

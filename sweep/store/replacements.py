@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from sweep.command_line import flags_in
 from sweep.plan.values import PlannedEval, Point
+from sweep.redact import HIDDEN, hide_argv, hide_values
 from sweep.store.current import places_of
 from sweep.store.files import Row
 from sweep.words import counted
@@ -58,6 +59,11 @@ def _what_changed(earlier: Row, planned: Row) -> str:
         ]
         if not names:
             return ""
+    unrecorded = [
+        n for n in names if n in after and HIDDEN in str(before.get(n)) and HIDDEN not in str(after[n])
+    ]
+    if unrecorded:
+        return f"the earlier release took {unrecorded[0]} for a secret, and did not record its value"
     others = f" and {counted(len(names) - _MAX_NAMED, 'other setting')}" if len(names) > _MAX_NAMED else ""
     return f"{', '.join(names[:_MAX_NAMED]) or 'a setting or a file'}{others} changed"
 
@@ -66,7 +72,8 @@ def _settings(row: Row) -> dict[str, object]:
     """Only their names are ever shown, as a value may be long or secret."""
     return {
         **{name: row.get(name) for name in _SETTINGS},
-        **flags_in(row["argv"] or []),
-        **(row["env"] or {}),
+        **flags_in(hide_argv(row["argv"] or [])),
+        **hide_values(row["env"] or {}),
+        **{f"the file of --{flag}": digest for flag, digest in (row.get("files") or {}).items()},
         **{f"load.{name}": item for name, item in json.loads(row.get("load") or "{}").items()},
     }

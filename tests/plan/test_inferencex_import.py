@@ -104,3 +104,14 @@ def test_a_misspelt_key_and_an_existing_file_are_refused(imported):
     assert "Did you mean 'good-entry'" in imported(master, "good-entyr")[2]
     assert imported(master)[0] == 0
     assert "--force" in imported(master)[2]
+
+
+def test_a_cluster_runner_is_imported_and_a_new_image_is_warned_of(imported, tmp_path):
+    minimax = {"model": "MiniMaxAI/MiniMax-M3-MXFP8", "framework": "vllm", "runner": "cluster:b200-lab"}
+    images = {"same": "vllm/vllm-openai:minimax-m3", "newer": "vllm/vllm-openai:v9"}
+    spaces = [{"tp": 8, "conc-list": [8]}]
+    assert imported({key: entry(spaces, **minimax, image=image) for key, image in images.items()})[0] == 0
+    plan = make_plan(["+exp=imported"], tmp_path)
+    [note] = plan.config.notes
+    assert note.startswith("newer: its image is vllm/vllm-openai:v9") and images["same"] in note
+    assert {point.server.hardware for point in plan.points} == {"b200"}

@@ -6,7 +6,7 @@ import pytest
 
 from sweep.errors import UsageError
 from sweep.report.export import export
-from sweep.report.inferencex import model_prefix
+from sweep.report.inferencex import inferencex_result, model_prefix
 from sweep.store.files import read_table
 from tests.report.runs import KINDS_OF_RUN, LAYOUTS, START, point, save
 
@@ -42,6 +42,7 @@ def test_an_inferencex_result_has_their_names_and_units(tmp_path):
     line = export(save(tmp_path, [row, point(status="stalled")]), "inferencex", tmp_path / "out.json")
 
     [result] = json.loads((tmp_path / "out.json").read_text())
+    assert len(result.pop("recipe_fingerprint")) == 64
     assert result == {
         "hw": "gpu-a",
         "conc": 64,
@@ -56,6 +57,9 @@ def test_an_inferencex_result_has_their_names_and_units(tmp_path):
         "osl": 1024,
         "is_multinode": False,
         "tp": 8,
+        "pp": 1,
+        "dcp_size": 1,
+        "pcp_size": 1,
         "ep": 8,
         "dp_attention": "true",
         "tput_per_gpu": 2250,
@@ -67,6 +71,14 @@ def test_an_inferencex_result_has_their_names_and_units(tmp_path):
     assert "1 result; 1 failed and left out" in line
 
 
+def test_inferencex_gets_context_parallel_sizes_and_one_fingerprint_for_each_recipe():
+    argv = ["vllm", "serve", "m", "--decode-context-parallel-size", "4"]
+    rows = [point(1), point(8), point(8, argv=argv, recipe_id="other", recipe_family_id="other")]
+    light, heavy, other = map(inferencex_result, rows)
+    assert light["recipe_fingerprint"] == heavy["recipe_fingerprint"] != other["recipe_fingerprint"]
+    assert (heavy["dcp_size"], other["dcp_size"], other["pcp_size"]) == (1, 4, 1)
+
+
 def test_inferencex_has_no_throughput_for_each_gpu_without_gpus(tmp_path):
     export(save(tmp_path, KINDS_OF_RUN["cpu"][0]), "inferencex", tmp_path / "out.json")
     assert json.loads((tmp_path / "out.json").read_text())[0]["output_tput_per_gpu"] is None
@@ -74,7 +86,15 @@ def test_inferencex_has_no_throughput_for_each_gpu_without_gpus(tmp_path):
 
 @pytest.mark.parametrize(
     ("checkpoint", "prefix"),
-    [("MiniMaxAI/MiniMax-M3-MXFP8", "minimaxm3"), ("nvidia/DeepSeek-R1-0528-FP4-V2", "dsr1")],
+    [
+        ("MiniMaxAI/MiniMax-M3-MXFP8", "minimaxm3"),
+        ("nvidia/DeepSeek-R1-0528-FP4-V2", "dsr1"),
+        ("deepseek-ai/DeepSeek-V4-Pro", "dsv4"),
+        ("Qwen/Qwen3.5-397B-A17B-FP8", "qwen3.5"),
+        ("zai-org/GLM-5.2-FP8", "glm5.2"),
+        ("moonshotai/Kimi-K3", "kimik3"),
+        ("openai/gpt-oss-120b", "gptoss"),
+    ],
 )
 def test_the_model_prefix_is_derived_from_the_checkpoint(checkpoint, prefix):
     assert model_prefix(checkpoint) == prefix

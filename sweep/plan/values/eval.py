@@ -35,6 +35,7 @@ class PlannedEval:
 
     `vouches_for` is the `recipe_id` of the points that the score applies to. That is normally the server's
     own. A server with a fixed acceptance length writes wrong text, so its evals run on one without it.
+    Servers that differ only in that length share the eval, and the later ones are in `also_vouches_for`.
     """
 
     server: Server
@@ -42,6 +43,7 @@ class PlannedEval:
     vouches_for: str
     cell_id: str
     arms: tuple[str, ...]
+    also_vouches_for: tuple[str, ...] = ()
 
     @cached_property
     def id(self) -> str:
@@ -52,6 +54,7 @@ class PlannedEval:
             "check_id": self.id,
             "cell_id": self.cell_id,
             "vouches_for": self.vouches_for,
+            "also_vouches_for": list(self.also_vouches_for),
             "arm": self.arms[0],
             "arms": list(self.arms),
             **self.server.columns(),

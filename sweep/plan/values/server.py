@@ -38,6 +38,16 @@ class Runtime:
 
 
 @dataclass(frozen=True)
+class EngineFile:
+    """A file that a flag names, as it was when the run was planned."""
+
+    flag: str
+    path: str
+    digest: str
+    changed_at: float
+
+
+@dataclass(frozen=True)
 class Server:
     """One server to boot or, if `url` is set, one that is already running.
 
@@ -45,6 +55,7 @@ class Server:
     without dashes. `spellings` says how to write those that have to keep the user's own spelling.
 
     `flags`, `argv`, `env` and `api_key` can hold secrets. Print and store only the `shown_` properties.
+    Ids leave secrets out, so servers of one plan that differ only in a secret are numbered by `twin`.
     """
 
     model: str
@@ -75,6 +86,10 @@ class Server:
     api_key: str | None = field(default=None, repr=False)
     headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # which a gateway may need
     axes: tuple[tuple[str, str], ...] = ()  # (axis, value) labels; no part of any id
+    files: tuple[EngineFile, ...] = ()
+    twin: int = 0
+    # The command and environment of an old row. They replace the shown ones, to work out that row's id.
+    stored_as: tuple[list[str], dict[str, str]] | None = field(default=None, repr=False)
 
     def command(self, extra_flags: Flags) -> tuple[str, ...]:
         """The command with more flags, such as the port. One that is already there is replaced."""
@@ -95,7 +110,7 @@ class Server:
 
     @cached_property
     def shown_argv(self) -> list[str]:
-        return hide_argv(self.argv)
+        return self.stored_as[0] if self.stored_as else hide_argv(self.argv)
 
     @property
     def shown_flags(self) -> dict[str, list[str]]:
@@ -104,7 +119,11 @@ class Server:
 
     @cached_property
     def shown_env(self) -> dict[str, str]:
-        return dict(hide_values(self.env))
+        return self.stored_as[1] if self.stored_as else dict(hide_values(self.env))
+
+    @property
+    def file_digests(self) -> dict[str, str]:
+        return {file.flag: file.digest for file in self.files}
 
     @cached_property
     def recipe_id(self) -> str:
@@ -115,7 +134,13 @@ class Server:
         """
         flags = sorted("\0".join(words).removeprefix("--") for words in split_at_flags(self.shown_argv))
         endpoint = self.url and (hide_text(self.url), self.served_name, self.tokenizer, self.gpus)
-        return digest(flags, self.shown_env, self.runtime.content, self.hardware, self.simulated, endpoint)
+        usual = (flags, self.shown_env, self.runtime.content, self.hardware, self.simulated, endpoint)
+        return digest(*usual, *filter(None, (self.file_digests, self.twin)))
+
+    def has_the_values_of(self, other: "Server") -> bool:
+        """Unlike `recipe_id`, this compares their secrets too."""
+        commands = [sorted(split_at_flags(server.argv)) for server in (self, other)]
+        return (self.env, self.runtime) == (other.env, other.runtime) and commands[0] == commands[1]
 
     @cached_property
     def id(self) -> str:
@@ -138,6 +163,7 @@ class Server:
             "fixed_acceptance_length": self.fixed_acceptance_length,
             "argv": self.shown_argv,
             "env": self.shown_env,
+            "files": self.file_digests,
             "image": self.runtime.image,
             "requirements": hide_argv(self.runtime.requirements),
             "source": self.runtime.source,

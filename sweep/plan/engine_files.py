@@ -1,0 +1,49 @@
+"""The files that an engine's flags name, such as its `--config`. Their content is part of the server."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path, PurePath
+from typing import Any
+
+from sweep.engines.base import Engine, Flags
+from sweep.errors import UsageError
+from sweep.plan.source import read_yaml
+from sweep.plan.values.ids import digest
+from sweep.plan.values.server import EngineFile, Runtime
+from sweep.redact import hide_values
+
+
+def engine_files(engine: Engine, flags: Flags, runtime: Runtime) -> Iterator[EngineFile]:
+    """Those that this machine can read. A flag may also hold a built-in's name, or a template itself."""
+    for flag in engine.file_flags:
+        if isinstance(value := flags.get(flag), str):
+            path = _outside_the_container(value, runtime)
+            with suppress(OSError, ValueError):
+                if path.is_file():
+                    changed_at = path.stat().st_ctime
+                    yield EngineFile(flag, str(path), _digest(path, flag == "config", changed_at), changed_at)
+
+
+def settings_in(config_file: Path) -> dict[str, Any] | None:
+    """None if it is not YAML that we can read. The engine is the judge of that."""
+    with suppress(UsageError):
+        return read_yaml(config_file)
+    return None
+
+
+def _outside_the_container(path: str, runtime: Runtime) -> Path:
+    mounts = {PurePath(mount.split(":")[1]): mount.split(":")[0] for mount in runtime.mounts}
+    for inside in sorted(mounts, reverse=True):  # the deepest first
+        if PurePath(path).is_relative_to(inside):
+            return Path(mounts[inside], PurePath(path).relative_to(inside))
+    return Path(path).absolute()
+
+
+@lru_cache(maxsize=64)  # most servers of a plan name the same file
+def _digest(path: Path, is_config: bool, changed_at: float) -> str:
+    """A config counts by its settings, so that a new comment or a new secret reruns nothing."""
+    settings = settings_in(path) if is_config else None
+    if settings is None:
+        return digest(path.read_bytes().hex())
+    return digest(str(sorted(hide_values(settings).items())))

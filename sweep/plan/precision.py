@@ -1,0 +1,21 @@
+"""Reads a checkpoint's precision from its name."""
+
+import re
+
+_PRECISION = re.compile(r"(?:mx|nv)?fp(?:4|8|16|32)|bf16|int[48]")
+_SCHEMES = {"awq": "int4", "gptq": "int4", "w4a16": "int4", "w8a8": "int8"}
+
+
+def precision_in_name(checkpoint: str) -> str | None:
+    """`Qwen/Qwen3-8B-FP8` is `fp8`, and `Qwen/Qwen3-8B-AWQ` is `int4`. Most names do not say."""
+    words = re.findall(r"[a-z0-9]+", checkpoint.rstrip("/").rpartition("/")[2].lower())
+    named = [word for word in words if _PRECISION.fullmatch(word)]
+    return next(iter([*named, *(_SCHEMES[word] for word in words if word in _SCHEMES)]), None)
+
+
+def contradicts(checkpoint: str, precision: str) -> bool:
+    """Whether the name gives another precision. `fp4` agrees with `nvfp4`, and `awq` with a name in AWQ."""
+    named = precision_in_name(checkpoint)
+    if named is None or precision in checkpoint.lower():
+        return False
+    return not (named.endswith(precision) or precision.endswith(named))

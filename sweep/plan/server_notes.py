@@ -1,0 +1,54 @@
+"""Warns of servers that will boot as they are written, but probably not as they were meant."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from sweep.engines import get_engine
+from sweep.plan.engine_files import settings_in
+from sweep.plan.precision import contradicts, precision_in_name
+from sweep.plan.values import Server
+
+_TYPED_LIST = re.compile(r"\[[^\[\]{}\"]+,[^\[\]{}\"]+\]")
+
+
+def server_notes(servers: Iterable[Server]) -> Iterator[str]:
+    configs: dict[str, dict[str, Any]] = {}
+    for server in servers:
+        if server.engine and not server.url:
+            yield from _lists(server)
+            yield from _config_file(server, configs)
+            if server.precision and contradicts(server.model, server.precision):
+                named = precision_in_name(server.model)
+                yield f"{server.model} is labelled precision={server.precision}, but its name says {named}."
+
+
+def _lists(server: Server) -> Iterator[str]:
+    takes_a_list = get_engine(str(server.engine)).list_flags.fullmatch
+    values = {f"args.{name}": value for name, value in server.flags.items() if not takes_a_list(name)}
+    for key, value in (values | {f"env.{name}": value for name, value in server.env.items()}).items():
+        is_list = len(value) > 1 if isinstance(value, list) else _TYPED_LIST.fullmatch(str(value))
+        if is_list and key.count(".") == 1:  # a key inside a JSON flag may hold any JSON
+            yield (
+                f"{key} is a list, and one server gets all of it. "
+                f"For one server with each value, write +axes.{key}=[A,B] instead."
+            )
+
+
+def _config_file(server: Server, configs: dict[str, dict[str, Any]]) -> Iterator[str]:
+    if not server.flags.get("config"):
+        return
+    file = next((file for file in server.files if file.flag == "config"), None)
+    if file is None:
+        yield f"--config {server.flags['config']} cannot be read here, so an edit to it will rerun nothing."
+        return
+    if file.path not in configs:
+        configs[file.path] = settings_in(Path(file.path)) or {}
+    engine = get_engine(str(server.engine))
+    for key, value in configs[file.path].items():
+        flag, _ = engine.canonical(key, value)
+        if flag in server.flags or flag in engine.runner_flags:
+            yield f"{key} in {file.path} does nothing, because the command sets --{flag} too."
+        elif flag in engine.layout_flag_names:
+            yield f"{key} in {file.path} changes the layout, but the rows show the grid's tp and ep."
