@@ -1,34 +1,38 @@
 """The steps of one point with the built-in load generator: prepare, test, warm up and measure."""
 
 import tempfile
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from sweep.errors import Failure
+from sweep.load.client_health import client_columns
 from sweep.load.clients import Clients, processes_for
 from sweep.load.records import ClientReport, request_table
 from sweep.load.sources.request_list import RequestList
 from sweep.load.sources.spool import Spool
+from sweep.load.steady import counted_metrics, steady_metrics
 from sweep.load.summary import summarize
+from sweep.load.supervisor import Supervisor
+from sweep.load.supply import Supply, writing_prompts
 from sweep.load.workloads import RequestMaker
 from sweep.plan.values import Point
 from sweep.status import Status
 from sweep.target import Target
 from sweep.tokenizer import Tokenizer
 
-_SATURATED_CPU = 0.9
-_SATURATED_LAG_MS = 20
 _PROMPT_SLACK_TOKENS = 4
+_RAN_OUT = "The requests ran out before the point was over. Give more prompts, or a higher num_requests."
 
 
 @dataclass(frozen=True)
 class Measurement:
-    metrics: dict[str, Any]
+    metrics: dict[str, Any]  # it may also hold `warnings`, and a `status` with its `error`
     requests: pa.Table
+    cached_tokens: int = 0  # the prefix cache hits that the replies themselves reported
+    span: tuple[float, float] | None = None  # the monotonic times of a steady point's window
 
 
 class PreparedLoad:
@@ -38,16 +42,17 @@ class PreparedLoad:
         self._point, self._tokenizer, self._clients = point, tokenizer, clients
         load = self._load = point.load
         self._processes = processes_for(load)
-        clients.start(self._processes)
+        clients.start(self._processes, attended=load.open_ended)
         maker = RequestMaker(load, point.server.repeat, tokenizer)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it lives until close()
-        try:
+        self._timed: Spool | Supply
+        with writing_prompts():
             self._test = Spool(self._file, [maker.test_request()], load, model)
             self._warmups = Spool(self._file, maker.warmups(), load, model)
-            self._timed = Spool(self._file, maker.timed(), load, model, maker.due_times_s())
-        except OSError as error:
-            message = f"Cannot write the prompts to {tempfile.gettempdir()}: {error}"
-            raise Failure(Status.SETUP_FAILED, message) from None
+            if load.open_ended:
+                self._timed = Supply(self._file, load, point.server.repeat, model, tokenizer)
+            else:
+                self._timed = Spool(self._file, maker.timed(), load, model, maker.due_times_s())
 
     def close(self) -> None:
         self._file.close()
@@ -82,19 +87,42 @@ class PreparedLoad:
     ) -> Measurement:
         """Sends the timed requests. `window`, such as a power meter, is held only while they are sent."""
         context = context if self._load.file else None  # only a file's requests are left out for their length
+        if isinstance(self._timed, Supply):
+            return self._measure_open_ended(target, self._timed, context, window)
         with window:
             reports = self._send(target, self._timed, context)
+        cached_tokens = _cached_tokens(reports)
         requests = request_table(reports, self._tokenizer, self._timed.requests, context)
-        cpu = max(report.cpu for report in reports)
-        lag_ms = max(float(np.percentile(report.lags_s, 99)) * 1000 for report in reports)
-        metrics = summarize(requests, self._point.server.gpus, self._load.goodput) | {
-            "client_processes": self._processes,
-            "client_cpu": cpu,
-            "client_lag_p99_ms": lag_ms,
-            "client_saturated": cpu >= _SATURATED_CPU or lag_ms >= _SATURATED_LAG_MS,
-        }
-        return Measurement(metrics, requests)
+        whole = summarize(requests, self._point.server.gpus, self._load.goodput)
+        client = client_columns(reports, whole.get("duration", 0), waited=False)
+        return Measurement(counted_metrics(whole, requests, self._load) | client, requests, cached_tokens)
+
+    def _measure_open_ended(
+        self, target: Target, supply: Supply, context: int | None, window: AbstractContextManager[Any]
+    ) -> Measurement:
+        load, gpus, span = self._load, self._point.server.gpus, None
+        with closing(Supervisor(load, supply, self._processes, context)) as supervisor, window:
+            reports = self._clients.send(target, supervisor.source, self._processes, supervisor.attend)
+        sent, cached_tokens = sum(len(report.sent) for report in reports), _cached_tokens(reports)
+        requests = request_table(reports, self._tokenizer, supervisor.over_context(sent), context)
+        whole = summarize(requests, gpus, load.goodput) | {"num_requests": sent}
+        client = client_columns(reports, whole.get("duration", 0), supervisor.fell_behind)
+        if load.measure == "count":
+            metrics = counted_metrics(whole, requests, load)
+        else:
+            metrics = steady_metrics(whole, requests, load, gpus, supervisor.estimate)
+        if load.measure == "steady" and whole["completed"]:
+            start = reports[0].origin + metrics["window_start_s"]
+            span = (start, start + metrics["window_s"])
+        client["warnings"] += metrics.get("warnings", [])
+        if supervisor.ran_out(sent):
+            client["warnings"].append(_RAN_OUT)
+        return Measurement(metrics | client, requests, cached_tokens, span)
 
     def _send(self, target: Target, spool: Spool, context: int | None = None) -> list[ClientReport]:
         source = RequestList(spool, self._load.concurrency, context)
         return self._clients.send(target, source, self._processes)
+
+
+def _cached_tokens(reports: list[ClientReport]) -> int:
+    return sum(sent.reply.cached_tokens for report in reports for sent in report.sent)

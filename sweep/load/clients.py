@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import count
 from multiprocessing.connection import Connection, wait
@@ -22,6 +23,7 @@ from sweep.target import Target
 _STREAMS_PER_PROCESS = 1024
 _TOKEN_RATE_PER_PROCESS = 80_000
 _OTHER_FILES = 128
+_ATTEND_EVERY_S = 0.05
 _SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -50,9 +52,9 @@ class Clients(ExitStack):
         self._stall_s = stall_s
         self._pipes: list[Connection] = []
 
-    def start(self, processes: int) -> None:
-        """Starts the processes that are missing. A single client runs in this process and needs none."""
-        while processes > max(1, len(self._pipes)):
+    def start(self, processes: int, attended: bool = False) -> None:
+        """Starts the processes that are missing. A single client runs in this one, unless it is attended."""
+        while processes > max(not attended, len(self._pipes)):
             if not self._pipes:
                 self._next_ticket: Synchronized[int] = _SPAWN.Value("q")
             ours, theirs = _SPAWN.Pipe()
@@ -63,11 +65,20 @@ class Clients(ExitStack):
             self.callback(child.kill)
             self._pipes.append(ours)
 
-    def send(self, target: Target, source: RequestSource, processes: int = 1) -> list[ClientReport]:
-        """Sends everything that `source` has to give, and returns a report from each process."""
-        if processes == 1:
+    def send(
+        self,
+        target: Target,
+        source: RequestSource,
+        processes: int = 1,
+        attend: Callable[[], None] | None = None,
+    ) -> list[ClientReport]:
+        """Sends everything that `source` has to give, and returns a report from each process.
+
+        Meanwhile it calls `attend` again and again, in a process that times no stream.
+        """
+        if processes == 1 and not attend:
             return [LoadGenerator(target, source, self._stall_s).run(ClientProcess(0, 1, count()))]
-        self.start(processes)
+        self.start(processes, attended=True)
         self._next_ticket.value = 0
         pipes = self._pipes[:processes]
         try:
@@ -78,11 +89,19 @@ class Clients(ExitStack):
             origin = monotonic()
             for pipe in pipes:
                 pipe.send(origin)
-            return [pipe.recv() for pipe in pipes]
-        except (EOFError, OSError):
-            self.close()
+            reports: dict[object, ClientReport] = {}
+            while busy := [pipe for pipe in pipes if pipe not in reports]:
+                ready = wait(busy, _ATTEND_EVERY_S if attend else None)
+                reports |= {pipe: pipe.recv() for pipe in busy if pipe in ready}
+                if attend:
+                    attend()
+            return [reports[pipe] for pipe in pipes]
+        except BaseException as error:
+            self.close()  # or the others would go on sending
             self._pipes = []
-            raise Failure(Status.CLIENT_DIED, "One of the load generator's processes died.") from None
+            if isinstance(error, EOFError | OSError):
+                raise Failure(Status.CLIENT_DIED, "One of the load generator's processes died.") from None
+            raise
 
 
 def _run_client(pipe: Connection, next_ticket: "Synchronized[int]") -> None:

@@ -17,6 +17,7 @@ from sweep.engines.base import Dialect
 from sweep.errors import Failure
 from sweep.load.builtin import Measurement
 from sweep.load.summary import throughputs
+from sweep.load.tails import thin_percentiles
 from sweep.load.workloads import seed_of
 from sweep.metrics import METRIC_NAMES
 from sweep.plan.values import Load, Point
@@ -190,4 +191,11 @@ def _metrics(reported: dict[str, Any], requests: pa.Table, gpus: int | None) -> 
         metrics
         | throughputs(metrics, gpus)
         | {"token_source": "client", "mean_concurrency": reported.get("concurrency")}
+        | {"thin_percentiles": [name for name in _thin_percentiles(requests) if metrics.get(name)]}
     )
+
+
+def _thin_percentiles(requests: pa.Table) -> list[str]:
+    gaps = [each for each in requests["itl_ms"].to_pylist() if each is not None]
+    counts = dict.fromkeys(("ttft", "tpot", "e2el"), len(gaps)) | {"itl": sum(map(len, gaps))}
+    return thin_percentiles(counts)

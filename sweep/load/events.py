@@ -22,9 +22,14 @@ class Choice(Struct, gc=False):
     finish_reason: str | None = None
 
 
+class PromptDetails(Struct, gc=False):
+    cached_tokens: int | None = None
+
+
 class Usage(Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    prompt_tokens_details: PromptDetails | None = None
 
 
 class Chunk(Struct, gc=False):

@@ -3,14 +3,14 @@
 import gc
 from array import array
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from math import inf
 from time import monotonic, sleep, thread_time, time
 
 from sweep.load.connection import Connection
 from sweep.load.pool import Pool
-from sweep.load.records import ClientReport, SentRequest
+from sweep.load.records import PAUSE_S, ClientReport, SentRequest
 from sweep.load.reply import StreamedReply
 from sweep.load.sources.base import ClientProcess, Request, RequestEnd, RequestSource
 from sweep.target import Target
@@ -19,7 +19,7 @@ _SPARE_CONNECTIONS = 64  # kept open so that a request with a due time never wai
 _MAX_SENDS_PER_TURN = 64  # so that a burst of requests does not hold up reading
 _TICK_S = 0.02  # how often the loop measures its own lag and looks for a stall
 _MANY_STREAMS = 128
-_PAUSE_S = 0.001
+_GATHER_S = 0.001
 
 
 class LoadGenerator:
@@ -34,7 +34,7 @@ class LoadGenerator:
         self._ended: list[SentRequest] = []
         self._lags_s = array("d", [0])
         self._progress_s = 0.0  # when any stream was last known to get a token
-        self._may_pause = False
+        self._may_gather = False
 
     def run(self, process: ClientProcess, start_clock: Callable[[], float] = monotonic) -> ClientReport:
         """Opens connections, calls `start_clock` for the monotonic time that counts as zero, and sends."""
@@ -46,7 +46,8 @@ class LoadGenerator:
             try:
                 self._origin, cpu_s = start_clock(), thread_time()
                 self._send_and_receive()
-                return ClientReport(self._ended, self._lags_s, (thread_time() - cpu_s) / self._now())
+                cpu = (thread_time() - cpu_s) / self._now()
+                return ClientReport(self._ended, self._lags_s, cpu, self._origin)
             finally:
                 gc.enable()
 
@@ -61,18 +62,25 @@ class LoadGenerator:
         self._read_wall_clock()
         tick = self._now() + _TICK_S
         while (next_due := self._send_what_is_due()) < inf or self._in_flight:
-            if self._may_pause and next_due > self._now() + _PAUSE_S:
-                sleep(_PAUSE_S)
+            if self._may_gather and next_due > self._now() + _GATHER_S:
+                sleep(_GATHER_S)
             self._receive(wait_s=min(next_due, tick) - self._now())
             if self._pool.opening:
                 self._take_new_connections()
             if (now := self._now()) >= tick:
                 self._lags_s.append(now - tick)
+                if now - tick >= PAUSE_S:  # the server is not to blame for that silence
+                    self._progress_s += now - tick
                 self._read_wall_clock()
+                self._source.on_tick(now, self._tokens_so_far())
                 tick = now + _TICK_S
                 if self._has_stalled(now):
                     self._give_up()
                     break
+
+    def _tokens_so_far(self) -> Iterator[tuple[Request, int]]:
+        for sent in self._streaming.values():
+            yield sent.request, sent.reply.output_tokens or len(sent.reply.times)
 
     def _read_wall_clock(self) -> None:
         """Finds how far the wall clock, by which the kernel dates each read, is ahead of ours.
@@ -139,7 +147,7 @@ class LoadGenerator:
             elif data is not None:
                 self._lose(connection)
         # Waking for every chunk of many streams is costly, and a timestamped chunk can wait unharmed.
-        self._may_pause = len(streaming) >= _MANY_STREAMS > len(reads) > 0 and stamp > 0
+        self._may_gather = len(streaming) >= _MANY_STREAMS > len(reads) > 0 and stamp > 0
 
     def _lose(self, connection: Connection) -> None:
         if (sent := self._streaming.get(connection)) is None:

@@ -18,7 +18,14 @@ def judge(metrics: dict[str, Any], requests: pa.Table, load: Load) -> dict[str, 
     completed, failed = metrics["completed"], metrics["failed"]
     needed = ["status", "error", "intended_input_tokens", "input_tokens"]
     rows: list[RequestRow] = requests.select(needed).to_pylist()
-    outcome = {"status": Status.OK, "error": None, "warnings": _warnings(metrics, rows, load)}
+    warnings = [*_warnings(metrics, rows, load), *metrics.get("warnings", ())]
+    outcome = {
+        "status": metrics.get("status", Status.OK),
+        "error": metrics.get("error"),
+        "warnings": warnings,
+    }
+    if outcome["status"] != Status.OK:  # a paused client may also be why requests failed
+        return outcome
     if completed and failed <= load.max_failed_fraction * (completed + failed):
         return outcome
     kinds = [kind for kind in metrics["failures"] if kind != "not_sent"] or ["over_context"]
@@ -39,8 +46,6 @@ def _warnings(metrics: dict[str, Any], rows: list[RequestRow], load: Load) -> li
         warnings.append(f"{metrics['short_outputs']} replies had fewer tokens than were asked for.")
     if metrics.get("token_source") in ("tokenizer", "mixed"):
         warnings.append("The server reported no token counts, so they were counted with the tokenizer.")
-    if metrics.get("client_saturated"):
-        warnings.append("The load generator could not keep up, so latencies include its own delay.")
     reached = metrics.get("max_concurrent_requests")
     if reached and load.concurrency and not load.request_rate and reached < load.concurrency:
         warnings.append(f"At most {reached} requests ran at once, not the {load.concurrency} asked for.")

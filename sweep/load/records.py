@@ -13,6 +13,8 @@ from sweep.load.sources.base import Request
 from sweep.store.schema import REQUESTS
 from sweep.tokenizer import Tokenizer
 
+PAUSE_S = 0.25  # a loop that is this late was not running at all
+
 _ROWS_AT_ONCE = 2048
 _NOT_SENT = {"status": "not_sent", "error": "The point was stopped before this request could be sent."}
 _OVER_CONTEXT = {"status": "over_context", "error": "The request is longer than the server's context."}
@@ -34,6 +36,7 @@ class ClientReport(NamedTuple):
     sent: list[SentRequest]
     lags_s: Sequence[float]  # how late its loop was at each tick
     cpu: float  # the fraction of one core that it used
+    origin: float = 0  # the monotonic time that counts as zero
 
 
 def request_table(

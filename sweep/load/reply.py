@@ -20,8 +20,9 @@ class StreamedReply:
 
     __slots__ = (
         "_budget", "_error_body", "_is_event_stream", "_mid_event", "_now", "_parser", "_saw_done",
-        "_splitter", "begun", "done", "error", "finish_reason", "finished_at", "first_chunk_tokens",
-        "input_tokens", "keep_alive", "max_tokens", "output_tokens", "status", "text", "times",
+        "_splitter", "begun", "cached_tokens", "done", "error", "finish_reason", "finished_at",
+        "first_chunk_tokens", "input_tokens", "keep_alive", "max_tokens", "output_tokens", "status", "text",
+        "times",
     )  # fmt: skip
 
     def __init__(self, max_tokens: int) -> None:
@@ -29,7 +30,7 @@ class StreamedReply:
         self.times = array("d")  # when each chunk that carried tokens arrived
         self.text = bytearray()  # kept only until the server gives a count
         self.input_tokens: int | None = None
-        self.output_tokens = 0
+        self.output_tokens = self.cached_tokens = 0
         self.first_chunk_tokens: int | None = None
         self.finish_reason: str | None = None
         self.finished_at = 0.0
@@ -143,6 +144,8 @@ class StreamedReply:
             if (total := usage.completion_tokens) and total > self.output_tokens:
                 counted, self.output_tokens = total - self.output_tokens, total
         if not chunk.choices:
+            if usage and usage.prompt_tokens_details:
+                self.cached_tokens = usage.prompt_tokens_details.cached_tokens or 0
             return None
         choice = chunk.choices[0]
         text = choice.text

@@ -1,16 +1,14 @@
 """Computes a point's metrics from its request table alone. docs/results.md gives each formula."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
+from sweep.load.tails import Numbers, thin_percentiles
 from sweep.metrics import STATISTICS, THROUGHPUTS
-
-Numbers = NDArray[np.floating[Any]]
 
 
 def summarize(
@@ -29,17 +27,16 @@ def summarize(
         "failed": failures.total(),
         "failures": dict(failures.most_common()),
         "over_context": statuses.count("over_context"),
-        "reconnects": int(np.nansum(_numbers(requests, "reconnects"))),
+        "reconnects": int(np.nansum(numbers(requests, "reconnects"))),
     }
     if not ok.any():
         return metrics
 
     names = ("start_s", "send_delay_ms", "ttft_ms", "e2el_ms", "input_tokens", "output_tokens", "max_tokens")
-    start, delay, ttft, e2el, inputs, outputs, asked = (_numbers(requests, name)[ok] for name in names)
+    start, delay, ttft, e2el, inputs, outputs, asked = (numbers(requests, name)[ok] for name in names)
     end = start + e2el / 1000
-    duration = float(end.max() - np.nanmin(_numbers(requests, "start_s")))
-    decoding = e2el - ttft
-    tpot = decoding / np.maximum(outputs - 1, 1)
+    duration = float(end.max() - np.nanmin(numbers(requests, "start_s")))
+    tpot = (e2el - ttft) / np.maximum(outputs - 1, 1)
     gaps = np.concatenate([chunk.flatten().to_numpy() for chunk in requests["itl_ms"].chunks])
     sources = set(requests["token_source"].to_pylist()) - {None}
 
@@ -50,21 +47,40 @@ def summarize(
         "token_source": sources.pop() if len(sources) == 1 else "mixed",
         "short_outputs": int((outputs < asked).sum()),
         "tokens_per_chunk": float(outputs.sum() / (len(gaps) + len(outputs))),
-        "p90_e2e_throughput_per_user": float(1000 / np.percentile(e2el / outputs, 90)),
         "send_delay_p99_ms": float(np.percentile(delay, 99)),
     }
     metrics |= throughputs(metrics, gpus) | _concurrency(start + delay / 1000, end, duration)
-    for name, values in {"ttft": ttft, "tpot": tpot[outputs > 1], "e2el": e2el, "itl": gaps}.items():
+    first_chunk = numbers(requests, "first_chunk_tokens")[ok]
+    metrics |= request_metrics(ttft, e2el, outputs, first_chunk, metrics["request_throughput"], goodput)
+    return metrics | latency_metrics({"ttft": ttft, "tpot": tpot[outputs > 1], "e2el": e2el, "itl": gaps})
+
+
+def latency_metrics(samples: Mapping[str, Numbers]) -> dict[str, Any]:
+    counts = {name: len(values) for name, values in samples.items()}
+    metrics: dict[str, Any] = {"thin_percentiles": thin_percentiles(counts)}
+    for name, values in samples.items():
         metrics |= _spread(name, values)
     if metrics.get("median_tpot_ms"):
         metrics["output_throughput_per_user"] = 1000 / metrics["median_tpot_ms"]
+    return metrics
 
-    later_tokens = outputs - _numbers(requests, "first_chunk_tokens")[ok]
+
+def request_metrics(
+    ttft: Numbers,
+    e2el: Numbers,
+    outputs: Numbers,
+    first_chunk: Numbers,
+    request_throughput: float,
+    goodput: Iterable[tuple[str, float]],
+) -> dict[str, float]:
+    """The metrics that join several values of each request."""
+    metrics = {"p90_e2e_throughput_per_user": float(1000 / np.percentile(e2el / outputs, 90))}
+    decoding, later_tokens = e2el - ttft, outputs - first_chunk
     if (paced := later_tokens > 0).any():
         metrics["mean_token_pace_ms"] = float((decoding[paced] / later_tokens[paced]).mean())
-    latencies = {"ttft_ms": ttft, "tpot_ms": tpot, "e2el_ms": e2el}
+    latencies = {"ttft_ms": ttft, "tpot_ms": decoding / np.maximum(outputs - 1, 1), "e2el_ms": e2el}
     if within := [latencies[name] <= limit for name, limit in goodput]:
-        metrics["request_goodput"] = float(np.all(within, axis=0).sum() / duration)
+        metrics["request_goodput"] = float(np.all(within, axis=0).mean() * request_throughput)
     return metrics
 
 
@@ -76,7 +92,7 @@ def throughputs(metrics: dict[str, Any], gpus: int | None) -> dict[str, float]:
     return {"request_throughput": metrics["completed"] / metrics["duration"], **rates, **per_gpu}
 
 
-def _numbers(requests: pa.Table, name: str) -> Numbers:
+def numbers(requests: pa.Table, name: str) -> Numbers:
     """Returns a column as floats, with NaN in place of null."""
     return np.array(requests[name].to_pylist(), dtype=float)
 
@@ -86,8 +102,8 @@ def _spread(latency: str, values: Numbers) -> dict[str, float]:
         return {}
     mean, std = values.mean(dtype=float), values.std()
     median, *tail = np.percentile(values, [50, 90, 95, 99, 99.9])
-    numbers = zip(STATISTICS, (mean, median, std, *tail), strict=True)
-    return {f"{statistic}_{latency}_ms": float(number) for statistic, number in numbers}
+    named = zip(STATISTICS, (mean, median, std, *tail), strict=True)
+    return {f"{statistic}_{latency}_ms": float(number) for statistic, number in named}
 
 
 def _concurrency(sent: Numbers, end: Numbers, duration: float) -> dict[str, Any]:

@@ -95,11 +95,14 @@ class RequestMaker:
     def _random(self, *purpose: int) -> np.random.Generator:
         return np.random.default_rng([self._seed, *purpose])
 
+    def _lengths(self, bounds: tuple[int, int], count: int, random: np.random.Generator) -> list[int]:
+        return list(map(int, random.integers(*bounds, size=count, endpoint=True)))
+
     def _random_requests(self, load: Load, count: int, random: np.random.Generator) -> Iterator[RequestSpec]:
         assert load.input_tokens and load.output_tokens
-        inputs = random.integers(*load.input_tokens, size=count, endpoint=True)
-        outputs = random.integers(*load.output_tokens, size=count, endpoint=True)
-        for index, (length, output) in enumerate(zip(inputs.tolist(), outputs.tolist(), strict=True)):
+        inputs = self._lengths(load.input_tokens, count, random)
+        outputs = self._lengths(load.output_tokens, count, random)
+        for index, (length, output) in enumerate(zip(inputs, outputs, strict=True)):
             draws = _draw(random, length)
             if shared := load.shared_prefix_tokens:
                 draws[:shared] = _draw(self._random(_BLOCKS, index % load.shared_prefixes), shared)

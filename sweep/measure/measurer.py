@@ -13,17 +13,19 @@ from sweep.engines import get_engine
 from sweep.errors import Failure
 from sweep.evals.grade import run_eval
 from sweep.evals.prepared import PreparedEval
+from sweep.load.buffering import without_buffered_metrics
 from sweep.load.builtin import PreparedLoad
 from sweep.load.clients import Clients, raise_file_limit
 from sweep.load.engine_clients import EngineClient
 from sweep.load.judge import judge
 from sweep.measure.client_runner import client_runner
 from sweep.measure.commands import eval_command, load_command
+from sweep.measure.counters import cache_warnings, checked_counters
 from sweep.plan.values import PlannedEval, Point, Timeouts
 from sweep.serve.control import Control
 from sweep.serve.deployment import Front
 from sweep.serve.gpu_health import GpuErrors
-from sweep.serve.telemetry import GpuWindow, counter_metrics
+from sweep.serve.telemetry import GpuWindow
 from sweep.store.schema import ANSWERS
 from sweep.tokenizer import Tokenizer
 
@@ -106,21 +108,27 @@ class Measurer(ExitStack):
         window = GpuWindow(self._front.gpu_ids if point.server.nodes == 1 else ())
         before, started = control.counters(), datetime.now(UTC)
         measurement = prepared.measure(target, context, window)
-        columns: dict[str, Any] = dict(
-            measurement.metrics, started_at=started, finished_at=datetime.now(UTC), cache_reset=reset
-        )
+        requests, load = measurement.requests, point.load
+        columns, warnings = without_buffered_metrics(measurement.metrics, requests, dict(load.goodput))
+        columns |= {"started_at": started, "finished_at": datetime.now(UTC), "cache_reset": reset}
         if isinstance(prepared, PreparedLoad):  # an engine's client also warms up inside this window
-            columns |= counter_metrics(before, control.counters())
-            columns |= window.metrics(columns.get("total_output_tokens"))
+            in_flight = columns.get("max_concurrent_requests", 0)
+            counted, doubts = checked_counters(before, control.counters(), requests, in_flight)
+            warnings += doubts
+            if not counted.get("preemptions"):  # a preempted request may find its own blocks again
+                hits = counted.get("prefix_cache_hit_tokens") or measurement.cached_tokens
+                warnings += cache_warnings(hits, requests, load, self._tokenizer)
+            columns |= counted | window.metrics(columns.get("total_output_tokens"), measurement.span)
             columns["load_command"] = load_command(point, target)
-        columns |= judge(columns, measurement.requests, point.load)
+        columns |= judge(columns, requests, load)
+        columns["warnings"] += warnings
         if reset and not reset.startswith("ok"):
             columns["warnings"].append(f"The prefix cache was not reset before this point ({reset}).")
         if point.server.url and point.load.file and point.load.file.kind == "prompts":
             columns["warnings"].append(
                 "An endpoint's prefix cache is not reset, so it may have held the file's prompts already."
             )
-        return columns, measurement.requests
+        return columns, requests
 
 
 @contextmanager

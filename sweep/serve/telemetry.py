@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from sweep.gpus import ask, handle_of
 
 _SAMPLE_S = 0.1  # NVML updates about this often
@@ -23,40 +25,50 @@ class GpuWindow:
         self._sampler = threading.Thread(target=self._sample, daemon=True)
         self._memory: list[int] = []
         self._throttled: list[bool] = []
-        self._energy_j: float | None = None
+        self._energy: list[tuple[float, float]] = []  # the monotonic time, and the counter in joules
 
     def __enter__(self) -> Self:
-        self._began, self._energy_before = time.monotonic(), self._each("nvmlDeviceGetTotalEnergyConsumption")
+        self._read_energy()
         if self._handles:
             self._sampler.start()
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._seconds = time.monotonic() - self._began
-        after = self._each("nvmlDeviceGetTotalEnergyConsumption")
-        if after and self._energy_before and self._seconds >= _SHORTEST_S:
-            self._energy_j = (sum(after) - sum(self._energy_before)) / 1000
         self._over.set()
         if self._handles:
             self._sampler.join()
+        self._read_energy()
 
-    def metrics(self, output_tokens: int | None) -> dict[str, float]:
+    def metrics(self, output_tokens: int | None, span: tuple[float, float] | None = None) -> dict[str, float]:
+        """`span` narrows energy and power to the part between two monotonic times."""
         metrics = {}
         if self._memory:
             metrics["peak_gpu_memory_gb"] = max(self._memory) / 1e9
         if self._throttled:
             metrics["throttled_fraction"] = sum(self._throttled) / len(self._throttled)
-        if self._energy_j:
-            metrics |= {"energy_j": self._energy_j, "mean_power_w": self._energy_j / self._seconds}
-            metrics |= {"energy_per_output_token_j": self._energy_j / output_tokens} if output_tokens else {}
+        if not self._energy:
+            return metrics
+        times, joules = zip(*self._energy, strict=True)
+        start, end = span or (times[0], times[-1])
+        if (
+            end - start >= _SHORTEST_S
+            and (used := float(np.diff(np.interp((start, end), times, joules))[0])) > 0
+        ):
+            metrics |= {"energy_j": used, "mean_power_w": used / (end - start)}
+            metrics |= {"energy_per_output_token_j": used / output_tokens} if output_tokens else {}
         return metrics
+
+    def _read_energy(self) -> None:
+        if readings := self._each("nvmlDeviceGetTotalEnergyConsumption"):
+            self._energy.append((time.monotonic(), sum(readings) / 1000))
 
     def _sample(self) -> None:
         while not self._over.is_set():
             self._memory += [memory.used for memory in self._each("nvmlDeviceGetMemoryInfo")]
             if reasons := self._each("nvmlDeviceGetCurrentClocksEventReasons"):
                 self._throttled.append(any(reason & _THROTTLED for reason in reasons))
-            self._over.wait(_SAMPLE_S)
+            if not self._over.wait(_SAMPLE_S):
+                self._read_energy()
 
     def _each(self, function: str) -> list[Any]:
         """A reading from every GPU, or from none, because part of a sum would be wrong."""

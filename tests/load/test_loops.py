@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import pytest
 
-from sweep.load import builtin, generator
+from sweep.load import client_health, generator
 from sweep.load.connection import Connection
 from tests.load.server import healthy
 
@@ -82,7 +82,7 @@ def test_a_client_with_little_to_do_reports_little_cpu(serve, measure):
 def test_a_client_that_uses_nine_tenths_of_a_core_says_so(cpu, saturated, serve, measure, monkeypatch):
     """A busy machine gives no process that much of a core, so the test sets the CPU clock's rate."""
     monkeypatch.setattr(generator, "thread_time", lambda: cpu * time.monotonic())
-    monkeypatch.setattr(builtin, "_SATURATED_LAG_MS", float("inf"))  # so that only the CPU can be the cause
+    monkeypatch.setattr(client_health, "_SATURATED_LAG_MS", float("inf"))  # so only the CPU can be the cause
     row, _ = measure(serve(partial(healthy, first_s=0.15)))
     assert row["client_cpu"] == pytest.approx(cpu, abs=0.02)
     assert row["client_saturated"] == saturated

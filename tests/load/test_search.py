@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 
 import pytest
 
@@ -68,6 +69,6 @@ def test_a_search_finds_the_servers_knee_and_resumes_where_the_server_was_lost(s
     second = sweep(revived.url, *SEARCH)
     outcomes = within_limit(second)
     assert (second.status, outcomes[23], outcomes[24]) == (0, True, False)
-    assert "within the limits\nendpoint  32/1    c23" in second.output
+    assert re.search(r"within the limits +note\nendpoint +32/1 +c23 +too few requests", second.output)
     assert len(outcomes) == len(second.points) <= 12
     assert len(revived.prompts) == sum(outcomes) - 32 - 6

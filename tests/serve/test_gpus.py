@@ -184,7 +184,7 @@ def test_a_server_is_pinned_unless_its_engine_binds_its_own_workers(nvml, overri
 
 
 def test_energy_is_summed_over_the_gpus_and_the_window(nvml):
-    millijoules = itertools.chain([1_000, 5_000], [201_000, 105_000])
+    millijoules = itertools.chain([1_000, 5_000], itertools.repeat(153_000))
     nvml(DeviceGetTotalEnergyConsumption=lambda handle: next(millijoules))
     with GpuWindow(["GPU-a", "GPU-b"]) as window:
         time.sleep(0.6)
@@ -192,6 +192,14 @@ def test_energy_is_summed_over_the_gpus_and_the_window(nvml):
     assert (metrics["energy_j"], metrics["energy_per_output_token_j"]) == (300, 3)
     assert (metrics["peak_gpu_memory_gb"], metrics["throttled_fraction"]) == (1, 0)
     assert 0 < metrics["mean_power_w"] <= 500
+
+
+def test_energy_can_be_narrowed_to_a_steady_window(nvml):
+    nvml(DeviceGetTotalEnergyConsumption=lambda handle: 400_000 * time.monotonic())
+    with GpuWindow(["GPU-a"]) as window:
+        start = time.monotonic()
+        time.sleep(0.8)
+    assert window.metrics(100, (start + 0.1, start + 0.7))["energy_j"] == pytest.approx(240, rel=0.15)
 
 
 def test_a_gpu_with_no_energy_counter_gives_no_energy(nvml):

@@ -4,7 +4,7 @@ Every time here is in seconds since sending began, on a clock that all client pr
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -78,3 +78,6 @@ class RequestSource(ABC):
 
     def on_end(self, request: Request, end: RequestEnd) -> None:  # noqa: B027 - listening is optional
         """Is called once for each request, whether it succeeded or failed."""
+
+    def on_tick(self, now_s: float, streams: Iterable[tuple[Request, int]]) -> None:  # noqa: B027
+        """Is called about 50 times a second, with each request in flight and its output tokens so far."""

@@ -8,7 +8,7 @@ from typing import IO
 from sweep.load.sources.base import ClientProcess, Request, RequestSource
 from sweep.load.sources.spool import Spool
 
-_OPEN_LOOP_IN_FLIGHT = 64
+OPEN_LOOP_IN_FLIGHT = 64
 
 
 class RequestList(RequestSource):
@@ -27,7 +27,7 @@ class RequestList(RequestSource):
             self.max_in_flight = process.part_of(self._concurrency)
         self.expected_in_flight = min(self.max_in_flight, len(self._requests))
         if self._spool.requests[0].due_s is not None:
-            self.expected_in_flight = min(self.expected_in_flight, _OPEN_LOOP_IN_FLIGHT)
+            self.expected_in_flight = min(self.expected_in_flight, OPEN_LOOP_IN_FLIGHT)
         self._tickets = process.tickets
         self._ticket: int | None = None  # kept until its request is due
         self._file = Path(self._spool.path).open("rb")  # noqa: SIM115 - the generator closes it

@@ -1,0 +1,154 @@
+"""Decides when a steady point has been measured for long enough. docs/steady.md explains the method."""
+
+from math import hypot, inf, sqrt
+from typing import NamedTuple
+
+import numpy as np
+
+from sweep.load.tails import Mask, Numbers, unclear_limits
+from sweep.load.window import Window
+from sweep.plan.values import Load
+
+MAX_SECONDS, MAX_ROUNDS = 120, 12  # a point ends when it has passed both, unless it has a duration_s
+
+_MIN_WINDOW_S = 1
+_MIN_ROUNDS = 2
+_FORGOTTEN = 0.2  # of the time so far, so that a slow start leaves the window in the end
+_SLICES, _STUDENT_T = 8, 2.45  # the 95% quantile for a line through 8 values
+
+_OPEN_RAMP_ROUNDS, _MIN_OPEN_ROUNDS, _MIN_OPEN_REQUESTS = 2, 4, 50
+_MAX_LATENCY_GROWTH = 1.2  # from the first half of an open loop's window to the second
+_OVERLOADED = 0.6  # the share of the offered requests that were finished
+
+
+class TokenCounts(NamedTuple):
+    """The running totals at each of `times_s`. A prompt is counted when its first token arrives."""
+
+    times_s: Numbers
+    output_tokens: Numbers
+    input_tokens: Numbers
+
+
+class EndedRequests(NamedTuple):
+    """Requests that have ended, with one value for each in every field."""
+
+    ok: Numbers
+    position: Numbers  # in the order of sending
+    start_s: Numbers
+    first_token_s: Numbers
+    end_s: Numbers
+    input_tokens: Numbers
+    output_tokens: Numbers
+
+    def where(self, kept: Mask) -> "EndedRequests":
+        return EndedRequests(*(values[kept] for values in self))
+
+
+class Progress(NamedTuple):
+    """What a point has done so far."""
+
+    tokens: TokenCounts
+    ended: EndedRequests
+    gaps: Numbers  # a sample of the gaps between chunks; each row is when one ended, and its length
+
+
+class Estimate(NamedTuple):
+    """What is known of the throughput at one moment."""
+
+    window: Window
+    error: float | None  # None while the window is too short to tell
+    settled: bool
+    over: bool  # whether the point should stop
+
+
+def estimate(load: Load, progress: Progress) -> Estimate:
+    now, rate = float(progress.tokens.times_s[-1]), load.request_rate
+    ramp_s, rounds = _open_ramp(progress.ended, now) if rate else _closed_ramp(load, progress.ended)
+    at_limit = now >= load.duration_s if load.duration_s else now >= MAX_SECONDS and rounds >= MAX_ROUNDS
+    window = Window(max(ramp_s, now * _FORGOTTEN), now)
+    if window.seconds < _MIN_WINDOW_S:
+        return Estimate(Window(0, now), None, False, at_limit)
+
+    succeeded = progress.ended.where(progress.ended.ok == 1)
+    inside = succeeded.where(window.holds(succeeded.end_s))
+    if rate:
+        error = _open_error(rate, window, progress.tokens, inside)
+        offered = rate * window.seconds
+        overloaded = offered >= _MIN_OPEN_REQUESTS and len(inside.ok) < _OVERLOADED * offered
+        at_limit |= overloaded and rounds >= MAX_ROUNDS  # its queue would take ever longer to drain
+    else:
+        error = _closed_error(load.concurrency or 1, window, progress.tokens, inside)
+    settled = error is not None and error <= load.tolerance and not (rate and _latency_grows(window, inside))
+    clear = settled and not unclear_limits(load.limits, _latencies(window, inside, progress.gaps))
+    return Estimate(window, error, settled, at_limit or clear)
+
+
+def _closed_ramp(load: Load, ended: EndedRequests) -> tuple[float, float]:
+    """Returns when every user's first request had ended, and how many rounds have passed."""
+    users = load.concurrency or 1
+    firsts = ended.end_s[ended.position < users]
+    return float(firsts.max()) if len(firsts) == users else inf, len(ended.ok) / users
+
+
+def _open_ramp(ended: EndedRequests, now: float) -> tuple[float, float]:
+    """A round is taken from the earliest requests, because those of an overloaded server wait ever longer."""
+    if not ended.ok.any():
+        return inf, len(ended.ok)
+    succeeded = ended.where(ended.ok == 1)
+    early = succeeded.where(succeeded.start_s <= succeeded.end_s.min())
+    round_s = float((early.end_s - early.start_s).mean())
+    return _OPEN_RAMP_ROUNDS * round_s, now / round_s
+
+
+def _closed_error(users: int, window: Window, tokens: TokenCounts, inside: EndedRequests) -> float | None:
+    """Half the width of the 95% interval of the window's output throughput, as a fraction of it.
+
+    Output slows whenever a prompt is being read, which explains most of how it varies from one slice of
+    the window to the next. A line through the slices separates that from the server's own noise.
+    """
+    if len(inside.ok) < _MIN_ROUNDS * users:
+        return None
+    edges = np.linspace(*window, _SLICES + 1)
+    outputs, inputs = (np.diff(np.interp(edges, tokens.times_s, totals)) for totals in tokens[1:])
+    if not (output := outputs.mean()):
+        return None
+    extra_inputs = inputs - inputs.mean()
+    cost = max(-(extra_inputs @ outputs) / (extra_inputs @ extra_inputs), 0) if extra_inputs.any() else 0
+    speeds = (outputs + cost * extra_inputs) / output
+    noise = speeds.std(ddof=2) / sqrt(_SLICES)
+    drift = abs(speeds[: _SLICES // 2].mean() - speeds[_SLICES // 2 :].mean())
+
+    # The window may hold more or fewer prompts than its output accounts for, and they are only a sample.
+    ratio = inside.input_tokens.sum() / inside.output_tokens.sum()
+    ratios = (inside.input_tokens - ratio * inside.output_tokens) / inside.output_tokens.mean()
+    weight = cost / (1 + cost * ratio)
+    imbalance = weight * (inputs.mean() / output - ratio)
+    sampling = weight * ratios.std(ddof=1) / sqrt(len(ratios))
+    return float(max(hypot(_STUDENT_T * noise, 2 * sampling, imbalance), drift))
+
+
+def _open_error(rate: float, window: Window, tokens: TokenCounts, inside: EndedRequests) -> float | None:
+    """A server that keeps up delivers what it is offered, so the error is the distance from that."""
+    count, latencies = len(inside.ok), inside.end_s - inside.start_s
+    if count < _MIN_OPEN_REQUESTS or window.seconds < _MIN_OPEN_ROUNDS * latencies.mean():
+        return None
+    output = np.diff(np.interp(window, tokens.times_s, tokens.output_tokens))[0]
+    return float(abs(output / (rate * window.seconds * inside.output_tokens.mean()) - 1))
+
+
+def _latency_grows(window: Window, inside: EndedRequests) -> bool:
+    latencies, late = inside.end_s - inside.start_s, inside.end_s > sum(window) / 2
+    if late.all() or not late.any():
+        return True
+    return bool(latencies[late].mean() > _MAX_LATENCY_GROWTH * latencies[~late].mean())
+
+
+def _latencies(window: Window, inside: EndedRequests, gaps: Numbers) -> dict[str, Numbers]:
+    """The samples so far, in milliseconds, chosen as `WindowedRequests` will choose them."""
+    begun, streamed = inside.where(window.holds(inside.start_s)), inside.where(inside.output_tokens > 1)
+    return {
+        "ttft": 1000 * (begun.first_token_s - begun.start_s),
+        "tpot": 1000 * (streamed.end_s - streamed.first_token_s) / (streamed.output_tokens - 1),
+        "e2el": 1000 * (inside.end_s - inside.start_s),
+        "itl": 1000 * gaps[window.holds(gaps[:, 0]), 1],
+    }

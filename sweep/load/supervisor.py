@@ -1,0 +1,87 @@
+"""Looks after a point that has no fixed count while it runs: it keeps the prompts coming, and ends it.
+
+This work is done beside the client processes, so that none of it delays the loop that times the streams.
+"""
+
+from collections.abc import Sequence
+from math import inf
+
+import numpy as np
+
+from sweep.load.settling import EndedRequests, Estimate, Progress, TokenCounts, estimate
+from sweep.load.sources.base import Request
+from sweep.load.sources.request_feed import Channels, RequestFeed
+from sweep.load.supply import Supply
+from sweep.load.tails import Numbers
+from sweep.plan.values import Load
+
+_BATCHES_AHEAD = 4
+_MIN_FAILURES = 20  # before a point is given up for them
+
+
+class Supervisor:
+    """Give `source` to the load generator, and call `attend` several times a second until it is done."""
+
+    def __init__(self, load: Load, supply: Supply, processes: int, context: int | None) -> None:
+        self._load, self._supply, self._processes, self._context = load, supply, processes, context
+        self._channels = Channels.create()
+        self._offered, self._stopped = 0, False
+        self.source = RequestFeed(self._channels, supply.path, load)
+        self._too_long: list[Request] = []
+        self.estimate: Estimate | None = None
+        self.fell_behind = False  # in making prompts, so that a client process had to wait for one
+        self._offer_more(sent=0)
+        if load.measure == "count":
+            self._channels.orders.add([(load.duration_s or inf, inf)])
+
+    def close(self) -> None:
+        self._channels.close()
+
+    def ran_out(self, sent: int) -> bool:
+        """Whether a point that sent so many requests ended for lack of more."""
+        return self._supply.exhausted and sent >= self._offered and not self._stopped
+
+    def over_context(self, sent: int) -> list[Request]:
+        """The requests that were passed over for their length, in a point that sent so many."""
+        return [one for skipped, one in enumerate(self._too_long) if one.index - skipped <= sent]
+
+    def attend(self) -> None:
+        progress = self._channels.progress.so_far()
+        reports = [progress[progress[:, 0] == rank, 1:] for rank in range(self._processes)]
+        if self._stopped or not all(map(len, reports)):
+            return
+        *_, sent, waits = np.sum([report[-1] for report in reports], axis=0)
+        self.fell_behind = bool(waits)
+        if self.ran_out(sent):  # the drain has begun, so the last estimate stands
+            return
+        ended = EndedRequests(*self._channels.ends.so_far().T)
+        if self._load.measure == "steady":
+            so_far = Progress(_token_counts(reports), ended, self._channels.gaps.so_far())
+            self.estimate = estimate(self._load, so_far)
+        if self._is_failing(ended, sent) or (self.estimate and self.estimate.over):
+            self._channels.orders.add([(0, inf)])
+            self._stopped = True
+        else:
+            self._offer_more(sent)
+
+    def _offer_more(self, sent: int) -> None:
+        supply = self._supply
+        while self._offered < sent + _BATCHES_AHEAD * supply.batch and not supply.exhausted:
+            made = supply.take()
+            fitting = [(request, place) for request, place in made if request.fits(self._context)]
+            self._too_long += [request for request, _ in made if not request.fits(self._context)]
+            self._channels.offer(fitting)
+            self._offered += len(fitting)
+            if supply.exhausted:
+                self._channels.orders.add([(inf, self._offered)])
+
+    def _is_failing(self, ended: EndedRequests, sent: int) -> bool:
+        """A server that refuses every request would otherwise be sent them as fast as it can refuse."""
+        return bool((ended.ok == 0).sum() > max(_MIN_FAILURES, 2 * self._load.max_failed_fraction * sent))
+
+
+def _token_counts(reports: Sequence[Numbers]) -> TokenCounts:
+    """Adds up the processes' running totals, until the time that they have all reached."""
+    times_s = min(reports, key=lambda report: report[-1, 0])[:, 0]
+    totals = ([np.interp(times_s, one[:, 0], one[:, column]) for one in reports] for column in (1, 2))
+    return TokenCounts(times_s, *(np.sum(total, axis=0) for total in totals))

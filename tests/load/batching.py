@@ -1,0 +1,193 @@
+"""A stand-in for an engine with continuous batching, whose steady throughput is known exactly.
+
+The same engine runs in virtual time (`simulate`) and behind a real socket (`BatchingServer`).
+"""
+
+import asyncio
+from array import array
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+from itertools import islice
+from math import inf
+from time import monotonic
+
+import numpy as np
+import pyarrow as pa
+
+from sweep.load.settling import EndedRequests, Progress, TokenCounts, estimate
+from sweep.load.steady import counted_metrics, steady_metrics
+from sweep.load.summary import summarize
+from sweep.load.supply import EndlessRequests
+from sweep.load.workloads import RequestMaker, RequestSpec
+from sweep.store.schema import REQUESTS
+from sweep.tokenizer import Tokenizer
+from tests.load.server import STREAM_HEAD, Server, event, framed, piece
+
+ATTEND_EVERY_S = 0.05
+
+
+@dataclass(frozen=True)
+class Speed:
+    """The defaults are close to vLLM's with an 8B model on an H100."""
+
+    step_s: float = 0.0064
+    per_stream_s: float = 0.00005
+    per_prompt_token_s: float = 0.000022
+    batch_tokens: int = 8192
+    max_streams: int = 1024
+    jitter: float = 0.05  # of each step
+    slowing: float = 0  # the share by which steps grow longer each second
+
+    def throughput(self, load):
+        """A user's cycle is a step for each token, and the step that was under way when it sent."""
+        inputs, outputs = np.mean(load.input_tokens), np.mean(load.output_tokens)
+        if load.request_rate:
+            return load.request_rate * outputs
+        work_s = self.per_stream_s * outputs + self.per_prompt_token_s * inputs
+        return load.concurrency * outputs / ((outputs + 1) * self.step_s + load.concurrency * work_s)
+
+
+@dataclass(eq=False)
+class Job:
+    inputs: int
+    outputs: int
+    position: int = 0
+    start_s: float = 0
+    first_step: int = 0
+    read: int = 0
+    done: asyncio.Event = field(default_factory=asyncio.Event)
+    call: object = None
+
+
+class Engine:
+    """Each step gives every running request a token, and reads prompts with the rest of its batch."""
+
+    def __init__(self, speed, seed=0):
+        self.speed, self.random = speed, np.random.default_rng(seed)
+        self.queue, self.running, self._ending, self.steps = deque(), set(), defaultdict(list), 0
+
+    def step(self, now_s):
+        """Returns the step's length, and the requests that get their first token and their last."""
+        speed, begun, read = self.speed, [], 0
+        while self.queue and read < speed.batch_tokens and len(self.running) < speed.max_streams:
+            job = self.queue[0]
+            part = min(job.inputs - job.read, speed.batch_tokens - read)
+            job.read, read = job.read + part, read + part
+            if job.read == job.inputs:
+                job.first_step = self.steps
+                begun.append(self.queue.popleft())
+                self.running.add(job)
+                self._ending[self.steps + job.outputs - 1].append(job)
+        seconds = speed.step_s + speed.per_stream_s * len(self.running) + speed.per_prompt_token_s * read
+        ended = self._ending.pop(self.steps, [])
+        self.running.difference_update(ended)
+        self.steps += 1
+        return seconds * self.random.normal(1, speed.jitter) * (1 + speed.slowing * now_s), begun, ended
+
+
+class Lengths:
+    """Makes requests that have lengths but no prompts, which would be slow to make."""
+
+    def _request(self, draws, max_tokens):
+        return RequestSpec({}, len(draws), max_tokens)
+
+
+class Endless(Lengths, EndlessRequests):
+    pass
+
+
+class Counted(Lengths, RequestMaker):
+    pass
+
+
+def simulate(load, speed, seed=0):
+    """Runs a point in virtual time through the product's own lengths, stopping rule and metrics.
+
+    Returns its metrics, and the seconds that it took with its warm-up and its drain.
+    """
+    if load.measure == "steady":
+        maker = Endless(load, seed, Tokenizer.toy())
+        table, known, seconds = _run(load, Engine(speed, seed), maker.specs(), maker.schedule_s())
+        return steady_metrics(summarize(table), table, load, None, known), seconds
+    maker = Counted(load, seed, Tokenizer.toy())
+    *_, warm_up_s = _run(load, Engine(speed, seed), maker.warmups())
+    table, _, seconds = _run(load, Engine(speed, seed), maker.timed())
+    return counted_metrics(summarize(table), table, load), warm_up_s + seconds
+
+
+def _run(load, engine, specs, schedule_s=None):
+    now, looked_s, known, ended, ends, jobs = 0.0, 0.0, None, [], array("d"), enumerate(specs)
+    totals, due_s = array("d", (0, 0, 0)), next(schedule_s) if schedule_s else inf
+
+    def send(count, at_s):
+        if not (known and known.over):
+            engine.queue += (Job(one.input_tokens, one.max_tokens, n, at_s) for n, one in islice(jobs, count))
+
+    send(0 if schedule_s else load.concurrency, now)
+    free_users, sent_s = 0, 0.0
+    while engine.queue or engine.running or free_users or (schedule_s and not (known and known.over)):
+        while due_s <= now:
+            send(1, due_s)
+            due_s = next(schedule_s)
+        seconds, begun, finished = engine.step(now)
+        send(free_users, sent_s)  # they sent while this step was under way
+        now = sent_s = now + seconds
+        free_users = 0 if schedule_s else len(finished)
+        _, outputs, inputs = totals[-3:]
+        outputs += len(engine.running) + len(finished)
+        totals.extend((now, outputs, inputs + sum(job.inputs for job in begun)))
+        for job in finished:
+            ended.append(job)
+            ends.extend(
+                (1, job.position, job.start_s, totals[3 * job.first_step + 3], now, job.inputs, job.outputs)
+            )
+        # Looking less often as time goes on keeps a long point quick to simulate.
+        watched = load.measure == "steady" and ends and not (known and known.over)
+        if watched and now - looked_s >= max(ATTEND_EVERY_S, now / 100):
+            tokens, requests = TokenCounts(*_rows(totals, 3).T), EndedRequests(*_rows(ends, 7).T)
+            known, looked_s = estimate(load, Progress(tokens, requests, np.empty((0, 2)))), now
+    return _table(ended, _rows(totals, 3)[1:, 0]), known, now
+
+
+def _rows(values, width):
+    return np.array(values).reshape(-1, width)
+
+
+def _table(jobs, step_ends_s):
+    rows = []
+    for job in jobs:
+        times_ms = (step_ends_s[job.first_step : job.first_step + job.outputs] - job.start_s) * 1000
+        tokens = {"input_tokens": job.inputs, "output_tokens": job.outputs, "max_tokens": job.outputs}
+        times = {"ttft_ms": times_ms[0], "e2el_ms": times_ms[-1], "itl_ms": np.diff(times_ms).astype("f4")}
+        rows.append({"status": "ok", "start_s": job.start_s, "send_delay_ms": 0} | tokens | times)
+    return pa.Table.from_pylist(rows, REQUESTS)
+
+
+class BatchingServer(Server):
+    """It takes its steps by the clock, so that a late one is made up for."""
+
+    def __init__(self, count, speed):
+        self.engine, self._stepping = Engine(speed), None
+        super().__init__(count, self._answer, self._answer)
+
+    async def _answer(self, call):
+        job = Job(self.count(call.request), call.request["max_tokens"], call=call)
+        call.writer.write(STREAM_HEAD)
+        self.engine.queue.append(job)
+        self._stepping = self._stepping or asyncio.create_task(self._step_for_ever())
+        await job.done.wait()
+
+    async def _step_for_ever(self):
+        began = until = monotonic()
+        token = framed(piece())
+        while True:
+            seconds, _, ended = self.engine.step(until - began)
+            until += seconds
+            await asyncio.sleep(until - monotonic())
+            for job in self.engine.running:
+                job.call.writer.write(token)
+            for job in ended:
+                usage = event({"choices": [], "usage": {"completion_tokens": job.outputs}})
+                last = (piece(finish="length"), usage, b"data: [DONE]\n\n", b"")
+                job.call.writer.write(b"".join(map(framed, last)))
+                job.done.set()

@@ -1,0 +1,131 @@
+"""Points that have no fixed count: steady ones, and those with a duration."""
+
+import json
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+from sweep.load.tails import Side, side_of
+from sweep.plan.values import Load
+from tests.load.batching import BatchingServer, Speed, simulate
+from tests.load.server import frozen, healthy
+
+COUNTED = Load((819, 1024), (102, 128), 640, 64, 128, prompt_format="ids")
+STEADY = replace(COUNTED, measure="steady", num_requests=10**7, warmup_requests=0)
+OPEN = replace(STEADY, concurrency=None, request_rate=10)
+ENDLESS = {"num_requests": 10**7}
+PACED = partial(healthy, first_s=0.01, gap_s=0.002)
+
+
+@pytest.mark.parametrize("users", [1, 8, 64])
+def test_a_steady_point_finds_the_known_throughput_in_a_fraction_of_the_time(users):
+    steady = replace(STEADY, concurrency=users)
+    counted = replace(COUNTED, concurrency=users, num_requests=10 * users, warmup_requests=2 * users)
+    (row, seconds), (long_row, long_seconds) = simulate(steady, Speed()), simulate(counted, Speed())
+    known = Speed().throughput(steady)
+    assert row["settled"] and row["throughput_error"] <= 0.02 and not row["warnings"]
+    assert row["output_throughput"] == pytest.approx(known, rel=0.02)
+    assert row["total_token_throughput"] == pytest.approx(known * (1 + 921.5 / 115), rel=0.03)
+    assert long_row["steady_output_throughput"] == pytest.approx(known, rel=0.02)
+    assert seconds < 0.45 * long_seconds
+
+
+def test_the_opening_burst_stays_in_a_counted_rows_own_columns_alone():
+    (steady, _), (counted, _) = simulate(STEADY, Speed()), simulate(COUNTED, Speed())
+    assert counted["p99_ttft_ms"] > 1200
+    assert max(counted["steady_p99_ttft_ms"], steady["p99_ttft_ms"]) < 400
+
+
+def test_an_open_loop_settles_at_the_rate_that_it_is_offered():
+    row, _ = simulate(OPEN, Speed())
+    assert row["settled"]
+    assert row["output_throughput"] == pytest.approx(Speed().throughput(OPEN), rel=0.025)
+
+
+@pytest.mark.parametrize(
+    ("load", "speed", "cause"),
+    [
+        (replace(OPEN, request_rate=20), Speed(max_streams=8), "of the 20 offered. It is overloaded"),
+        (replace(OPEN, duration_s=30), Speed(max_streams=9), "of the 10 offered. It is overloaded"),
+        (replace(STEADY, concurrency=4, duration_s=15), Speed(slowing=0.1), "drifts"),
+    ],
+)
+def test_a_point_that_never_settles_ends_at_a_limit_and_says_so(load, speed, cause):
+    row, seconds = simulate(load, speed)
+    [warning] = row["warnings"]
+    assert not row["settled"] and cause in warning and seconds < 60
+
+
+@pytest.mark.parametrize(("limit", "fewest", "most"), [(1000, 299, 400), (10, 16, 50)])
+def test_a_limit_on_a_tail_is_measured_until_its_side_is_clear(limit, fewest, most):
+    row, _ = simulate(replace(STEADY, concurrency=8, limits=(("p99_ttft_ms", limit),)), Speed())
+    assert fewest <= row["completed"] <= most and not row["warnings"]
+    assert ("p99_ttft_ms" in row["thin_percentiles"]) == (most < 100)
+
+
+def test_a_limit_that_stays_unclear_is_named():
+    load = replace(STEADY, concurrency=1, duration_s=5, limits=(("p99_ttft_ms", 1000),))
+    [warning] = simulate(load, Speed())[0]["warnings"]
+    assert "samples do not show whether p99_ttft_ms is within its limit" in warning
+
+
+@pytest.mark.parametrize("statistic", ["mean", "median", "std"])
+def test_other_statistics_have_sides_too(statistic):
+    latencies = np.random.default_rng(0).exponential(size=400)
+    sides = [side_of(statistic, latencies, limit) for limit in (0.3, getattr(np, statistic)(latencies), 3)]
+    assert sides == [Side.OVER, Side.UNCLEAR, Side.WITHIN]
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_steady_point_through_real_sockets(processes, serve, measure):
+    speed = Speed(step_s=0.02, jitter=0)
+    settings = {"measure": "steady", "concurrency": 4, "client_processes": processes, "tolerance": 0.2}
+    limits = (("median_itl_ms", 500), ("mean_token_pace_ms", 0.001))
+    server = serve(kind=BatchingServer, speed=speed)
+    row, requests = measure(server, osl=16, limits=limits, duration_s=20, **settings, **ENDLESS)
+    assert (row["status"], row["settled"], row["measure"]) == ("ok", True, "steady")
+    assert [request["max_tokens"] for request in requests[:5]] == [14, 10, 6, 2, 16]
+    assert row["num_requests"] == row["completed"] == len(requests) == len(set(map(tuple, server.prompts)))
+    start, end = row["window_start_s"], row["window_start_s"] + row["window_s"]
+    arrivals = np.concatenate(
+        [one["start_s"] + np.cumsum([one["ttft_ms"], *one["itl_ms"]]) / 1000 for one in requests]
+    )
+    assert arrivals.min() < start < end < arrivals.max()
+    assert row["total_output_tokens"] == pytest.approx(((arrivals > start) & (arrivals <= end)).sum(), abs=8)
+
+
+def test_a_duration_ends_a_point_that_outlasts_the_prompts_made_in_advance(serve, sweep, monkeypatch):
+    monkeypatch.setattr("sweep.load.supply._BATCH_REQUESTS", (1, 1))
+    server = serve(partial(healthy, first_s=0.02))
+    run = sweep(server.url, "load.duration_s=1.5", "concurrency=1", "osl=1")
+    [row] = run.points
+    assert (run.status, row["measure"], row["num_requests"]) == (0, "count", len(server.prompts))
+    assert len(set(server.prompts)) == row["completed"] > 5
+    assert max(request["start_s"] for request in run.requests) < 1.6 and row["duration"] > 1.3
+
+
+def test_an_open_loop_with_a_duration_sends_what_is_due_in_it(serve, measure):
+    load = {"concurrency": None, "request_rate": 20, "arrival": "even", "duration_s": 0.49}
+    row, requests = measure(serve(PACED), **load, **ENDLESS)
+    assert [one["start_s"] for one in requests] == pytest.approx(np.arange(10) / 20)
+    assert row["status"] == "ok"
+
+
+@pytest.mark.parametrize("setting", ["load.duration_s=60", "load.measure=steady"])
+def test_a_file_that_runs_out_is_not_repeated(setting, serve, sweep, tmp_path):
+    file = tmp_path / "prompts.jsonl"
+    file.write_text("".join(json.dumps({"prompt": f"the {number}"}) + "\n" for number in range(3)))
+    run = sweep(serve(PACED).url, "workload=prompts", f"load.file={file}", setting)
+    [row] = run.points
+    assert (row["status"], row["completed"]) == ("ok", 3) and row["output_throughput"]
+    assert "The requests ran out" in " ".join(row["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("script", "status"), [(lambda call: call.reply(500, {}), "requests_failed"), (frozen, "stalled")]
+)
+def test_a_server_that_fails_ends_a_steady_point(script, status, serve, measure):
+    row, _ = measure(serve(script), measure="steady", stall_s=0.5, **ENDLESS)
+    assert (row["status"], row["settled"]) == (status, False)
