@@ -18,8 +18,8 @@ _SECRET = re.compile(
 )
 _ORDINARY = re.compile(  # a language model's tokens, and keys that open nothing
     r"""(_(per|to_first|max|min|num|bos|eos|pad|unk|sep|mask|stop|start|end|think)_token
-        |_(graph|sort|partition|prompt_cache|routing)_key
-        |^_extra_key
+        |_(graph|sort|partition|prompt_cache)_key
+        |^_(extra|x_routing)_key
     )(_\d+)?$""",
     re.VERBOSE,
 )
