@@ -81,6 +81,16 @@ def test_a_filter_narrows_the_charts_and_the_table(open_report):
     assert first.locator(".legendtext").all_text_contents() == ["Pareto frontier", "TP8"]
 
 
+def test_an_axis_is_a_column_and_a_filter_and_a_thin_percentile_is_marked(open_report):
+    thin = {"p99_ttft_ms": 332, "thin_percentiles": ["p99_ttft_ms"]}
+    ids = ("series_id", "cell_id", "row_id")
+    page = open_report(point(axes={"env.X": n}, **dict.fromkeys(ids, n), **thin) for n in ("on", "off"))
+    page.select_option("[name='Axis X']", "off")
+    assert page.inner_text("#count") == "1 of 2 points"
+    assert {"off", "332*"} <= set(page.locator("#points tbody td").all_inner_texts())
+    assert drawn_charts(page)[0].locator(".legendtext").all_text_contents()[1:] == ["TP4 · X=off"]
+
+
 def test_a_click_on_a_point_shows_its_commands(open_report):
     page = open_report([point(1), point(64)])
     point_at(page, drawn_charts(page)[0].locator(".scatterlayer .trace").last.locator(".point").last)
