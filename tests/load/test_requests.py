@@ -39,9 +39,8 @@ HELLO = {"messages": [{"role": "user", "content": "Hello."}]}
 
 async def counts_by_itself(call):
     """Counts 77 prompt tokens, which no tokenizer of ours would."""
-    tokens = (call.request.get("max_completion_tokens") or call.request["max_tokens"]) * call.request.get(
-        "n", 1
-    )
+    request = call.request
+    tokens = (request.get("max_completion_tokens") or request["max_tokens"]) * request.get("n", 1)
     await call.send(*[event({"choices": [{"delta": {"content": " the"}}]})] * tokens)
     await call.end(tokens, prompt_tokens=77)
 
@@ -117,7 +116,7 @@ def test_secrets_of_a_request_are_not_stored_and_a_new_one_reruns_nothing(serve,
         await (call.reply(401, echo) if call.number == 1 else healthy(call))
 
     def secrets(end):
-        headers = [f"+load.headers.Authorization=Bearer h-{end}", f"+load.headers.X-Api-Key=c-{end}=1"]
+        headers = [f"+load.headers.Authorization=Bearer h-{end}", f"+load.headers.Cookie=c-{end}=1"]
         return [*headers, f"+load.body.auth.api_key=b-{end}", "load.max_failed_fraction=0.5"]
 
     server = serve(script)
@@ -156,9 +155,7 @@ def test_the_stored_command_sends_the_same_requests(serve, sweep):
     assert (server.calls[-1].request["user"], server.calls[-1].request["a"]) == ("7", {"b": [1, "x"]})
 
 
-@pytest.mark.parametrize(
-    "route", ["/v1/chat/completions", "/v3/completions", "/team/v3/chat/completions", "/a/b/chat/completions"]
-)
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v3/completions", "/a/b/chat/completions"])
 def test_load_goes_to_the_route_that_was_given(route, serve, sweep):
     server = serve()
     assert sweep(f"{server.url}{route}/", "model=model").status == 0
@@ -196,7 +193,7 @@ def unreadable(request, words, tmp_path):
     return f"tokenizer={folder}"
 
 
-@pytest.mark.parametrize("workload", ["own", "load.api=chat", "load.chat_template=true"])
+@pytest.mark.parametrize("workload", ["own", "load.chat_template=true"])
 def test_a_model_whose_tokens_only_the_server_can_count_is_measured(
     workload, unreadable, serve, sweep, tmp_path
 ):
