@@ -34,6 +34,10 @@ checks_only: false
 
 limits: {}
 search: false
+tune:
+  boots: null     # a number searches the axes and rows, in place of running them all
+  seed: 0
+  parallel: null  # null runs as many trials at once as fit
 gpu_hour_price: {}
 verdict:
   metrics: [output_throughput]

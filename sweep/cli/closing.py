@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from sweep.columns import EvalRow, PointRow
 from sweep.metrics import metric_of, title_of
 from sweep.plan.labels import lengths_label, load_label, server_label
+from sweep.report.commands import shell_line
 from sweep.report.contents import progress
 from sweep.report.document import Numeric, Record, Table
 from sweep.report.formatting import any_thin
 from sweep.report.limits import Capacity, capacities, undecided_cause
 from sweep.report.rows import SEE_WARNINGS, grouped, measure_of, method_of, status_label, warned
+from sweep.report.tuning import tuning_lines, winners_command
 from sweep.store.failures import failures_among
 from sweep.store.results import Results
 from sweep.words import counted
@@ -30,6 +32,9 @@ def closing_lines(results: Results, superseded: int = 0) -> Iterator[str]:
     directory, with_arm = results.directory, len(results.run.arms) > 1
     simulated = ": simulated by a stand-in server, not measured" if results.simulated else ""
     yield f"\n{results.run.experiment}{simulated}"
+    yield from (line.replace("⚠ ", "") for line in tuning_lines(results))
+    if command := winners_command(results):
+        yield f"Its command:\n  {shell_line(command)}\n"
     yield from _table(_points(results.points, with_arm))
     yield from _table([_eval(row, with_arm) for row in results.evals])
     yield from _table(_highest_loads(results, with_arm))

@@ -5,6 +5,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 
+from sweep.cli.earlier_runs import cost_lines
 from sweep.engines import get_engine
 from sweep.engines.base import Rendezvous
 from sweep.plan.labels import lengths_label, load_label, server_label
@@ -18,6 +19,9 @@ _NO_PORT = -1  # stands for the port while an engine writes its flags
 
 
 def summary(plan: Plan) -> str:
+    if boots := plan.config.tune.boots:
+        tuning = f"tuning among {counted(len(plan.works), 'server')} with at most {boots:,} boots"
+        return f"{plan.experiment}: {tuning}" + ", simulated" * plan.config.simulated
     nouns = ("search", "searches") if plan.config.search else ("point", "points")
     parts = [counted(len(plan.points), *nouns)] if plan.points else []
     parts += [counted(len(plan.evals), "eval")] if plan.evals else []
@@ -39,7 +43,7 @@ def describe(plan: Plan, explain: bool) -> Iterator[str]:
             yield from _explained(work, plan) if explain else ()
             yield from _commands(work, flags_only=explain)
         yield ""
-    yield f"# {summary(plan)}"
+    yield from (f"# {line}" for line in (*cost_lines(plan), summary(plan)))
 
 
 def _contents(work: Work) -> Iterator[str]:

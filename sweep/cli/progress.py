@@ -73,7 +73,8 @@ class Progress(ExitStack):
             outcome = f"passed, score {row['score']:.3f}"
         else:
             outcome = f"{row['output_throughput']:,.1f} tok/s, median TTFT {row['median_ttft_ms']:,.1f} ms"
-        total = "" if self._plan.config.search else f"/{len(self._plan.points) + len(self._plan.evals)}"
+        is_open_ended = self._plan.config.search or self._plan.config.tune.boots
+        total = "" if is_open_ended else f"/{len(self._plan.points) + len(self._plan.evals)}"
         simulated = " (simulated)" if row["simulated"] else ""
         name = f"{self._tracker.name(row)} {row_label(row)}"
         self._print(f"[{len(self._ledger.done)}{total}] {name}: {outcome}{simulated}")

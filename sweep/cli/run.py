@@ -8,12 +8,13 @@ from types import FrameType
 from sweep.cli.closing import closing_lines
 from sweep.cli.plan_text import summary
 from sweep.cli.progress import Progress
+from sweep.cli.tuning import best_command, best_yaml, tuning_failed
 from sweep.cluster.recorder import RUNNER_LOG
 from sweep.cluster.run import refuse_early, run
 from sweep.errors import RunnerBug, UsageError
 from sweep.plan.plan import Plan
 from sweep.report.write import write_reports
-from sweep.store.directory import CannotSave, ResultsDirectory
+from sweep.store.directory import BEST_FILE, CannotSave, ResultsDirectory
 from sweep.store.ledger import Ledger
 from sweep.store.results import Results
 
@@ -38,10 +39,14 @@ def run_plan(plan: Plan) -> int:
                 if ledger.begun:  # `status` says "finished" only once the reports are there
                     ledger.publish(now=True)
                     write_reports(results := Results.open(plan.results_dir))
+                    if results.run.tuning:
+                        directory.save_best(best_yaml(plan, results.run.tuning))
                     directory.require_in_place()
             if ledger.begun:
                 for line in closing_lines(results, ledger.superseded):
                     print("".join(c if c.isprintable() or c == "\n" else " " for c in line))
+                if results.run.tuning and results.run.tuning["winner"]:
+                    print(f"Best recipe: {plan.results_dir / BEST_FILE}. Run it with: {best_command(plan)}")
     except CannotSave as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -51,7 +56,8 @@ def run_plan(plan: Plan) -> int:
     if stop.by:
         print("Stopped. What had finished is saved, and the same command resumes.", file=sys.stderr)
         return 128 + stop.by
-    return int(bool(ledger.failures()))
+    outcome = ledger.strategy.outcome(ledger.done)
+    return int(tuning_failed(ledger, outcome) if outcome else bool(ledger.failures()))
 
 
 class Stop:

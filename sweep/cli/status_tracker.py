@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from sweep.cli.status_failures import failure_causes, row_label
 from sweep.cli.time_left import Task, TimeLeft, boot_task, eval_task, point_task, tasks_of
+from sweep.cli.tuning import with_tuning_progress
 from sweep.cluster.recorder import secrets_of
 from sweep.plan.labels import lengths_label, server_label
 from sweep.plan.values import Work
@@ -110,7 +111,7 @@ class RunTracker:
         seconds_left, overdue_in_s = self._estimate(left, now) if run.is_live else (None, None)
         points, evals = len(plan.points), len(plan.evals)
         failed = [*self._failed_boots, *self._ledger.failures()]
-        return replace(
+        run = replace(
             run,
             seconds_left=seconds_left,
             overdue_in_s=overdue_in_s,
@@ -120,6 +121,7 @@ class RunTracker:
             running=[self._running(b, left.get(b.work.server.id), now) for b in self._boots.values()],
             failures=failure_causes(failed, len(plan.arms) > 1, self._hide),
         )
+        return with_tuning_progress(run, self._ledger)
 
     def _learn(self, row: Row, seconds: float) -> None:
         """A row that failed may have ended early, so it teaches nothing."""

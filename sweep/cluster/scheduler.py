@@ -20,6 +20,7 @@ from sweep.serve.staging import Staged
 from sweep.status import Fault, Status
 from sweep.store.files import Row
 from sweep.store.ledger import Ledger
+from sweep.strategy.grid import ServerKey
 
 _TICK_S = 0.5
 
@@ -47,6 +48,7 @@ class Scheduler:
     async def run(self) -> None:
         await self._fleet.start()
         unstaged = self._take_up_saved_rows()
+        self._ledger.inform(saved=frozenset())
         self._watcher.resumed()
         self._fail(unstaged)
         try:
@@ -86,6 +88,8 @@ class Scheduler:
         """Brings the queue up to date, and returns whether any work is queued or running."""
         self._review_nodes()
         if self._queue_is_stale:
+            wanted = (node for node in self._usable if node.gpu_types & self._plan.config.hardware.keys())
+            self._ledger.inform(gpus=sum(node.units for node in wanted))
             while unstaged := self._take_up_saved_rows():
                 self._fail(unstaged)
             # The queue is made anew from what no running job holds, so no server is ever in two jobs.
@@ -110,6 +114,8 @@ class Scheduler:
                 busy[node_id].update(group)
         for placement in place(longest_first(self._queue), self._usable, busy):
             works = self._queue.pop(placement.job)
+            placed = {ServerKey(work.server.recipe_id, work.server.repeat) for work in works}
+            self._ledger.inform(placed=self._ledger.strategy.circumstances.placed | placed)
             nodes = [self._fleet.nodes[node_id] for node_id in placement.taken]
             self._starts.update(placement.taken.keys())
             self._running[asyncio.create_task(self._run_job(placement, works, nodes))] = placement, works
@@ -172,7 +178,13 @@ class Scheduler:
             if has_nodes and self._faults[server.id] < self._settings.attempts:
                 return True
         rows = recorder.fail_the_rest()
-        if failure.status in (Status.BOOT_FAILED, Status.BOOT_TIMEOUT) and len(nodes) == 1:
+        # Tuning looks for the edge of the memory, so going over it says nothing about the node.
+        is_expected = self._plan.config.tune.boots and "memory" in failure.message.lower()
+        if (
+            failure.status in (Status.BOOT_FAILED, Status.BOOT_TIMEOUT)
+            and len(nodes) == 1
+            and not is_expected
+        ):
             self._suspects.failed(nodes[0], server.recipe_id)
             self._failed_boots[nodes[0]].append((work, rows))
             self._review_nodes()

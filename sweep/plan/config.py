@@ -66,6 +66,12 @@ class VerdictSettings(ConfigBlock):
     margin: Annotated[float, Field(ge=0, lt=1)]
 
 
+class TuneSettings(ConfigBlock):
+    boots: Annotated[int, Field(ge=5, le=200)] | None = None  # two trials and three confirming boots at least
+    seed: Count = 0
+    parallel: Positive | None = None
+
+
 class Config(Swept):
     experiment: str | None = None
     notes: tuple[str, ...] = ()
@@ -93,6 +99,7 @@ class Config(Swept):
 
     limits: dict[str, Amount] = {}
     search: bool
+    tune: TuneSettings = TuneSettings()
     gpu_hour_price: dict[str, Amount] = {}
     verdict: VerdictSettings
 

@@ -21,6 +21,7 @@ from sweep.plan.grid import Grid, Origins
 from sweep.plan.ignored_keys import ignored_keys
 from sweep.plan.schema import Hardware, Model
 from sweep.plan.server_notes import server_notes
+from sweep.plan.tuning import tuning_candidates
 from sweep.plan.values.eval import PlannedEval
 from sweep.plan.values.point import Point, Timeouts, Work
 from sweep.plan.written import Written
@@ -116,6 +117,8 @@ def plan_of(data: dict[str, Any], overrides: Sequence[str], library: Library) ->
     if config.server.acceptance_length and not any(work.server.speculative for work in works):
         raise UsageError("server.acceptance_length needs speculative decoding, and no server has it.")
     notes = (*grid.notes, *ignored_keys(config, works, written), *server_notes(work.server for work in works))
+    if config.tune.boots:
+        works = tuning_candidates(grid, works)
     options = ["--config-dir", str(library.user_dir)] if library.user_dir else []
     command = ["python", "-m", "sweep", *options, *hide_argv(overrides)]
     return Plan(config, works, grid.origins, as_yaml(data), command, notes)

@@ -15,6 +15,7 @@ from sweep.report.sections.problems import problems_section
 from sweep.report.sections.ranking import ranking_section
 from sweep.report.sections.speed import speed_section
 from sweep.report.sections.versions import versions_section
+from sweep.report.tuning import tuning_lines, winners_command
 from sweep.report.verdicts import Verdicts
 from sweep.store.failures import failures_among
 from sweep.store.results import Results
@@ -36,10 +37,11 @@ def describe_run(results: Results, verdicts: Verdicts, names: Names) -> Document
     return Document(
         title=run.experiment,
         simulated=results.simulated,
-        summary=[names.in_common, *progress(results), *tally(verdicts, titles)],
+        summary=[*tuning_lines(results), names.in_common, *progress(results), *tally(verdicts, titles)],
         sections=sections,
         boots=boots_to_show(results, names),
         reruns={"To repeat this run:": run.command} if run.command else {},
+        winners_command=winners_command(results),
     )
 
 

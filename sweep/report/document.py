@@ -68,3 +68,4 @@ class Document:
     sections: list[ReportSection]
     boots: list[BootCommands]
     reruns: dict[str, list[str]]  # a caption, and the command under it
+    winners_command: list[str] = field(default_factory=list)  # if the run was tuning

@@ -19,6 +19,7 @@ from sweep.store.schema import BOOTS, EVALS, POINTS
 SCHEMAS = {"points": POINTS, "evals": EVALS, "boots": BOOTS}
 _DETAILS = {"points": "requests", "evals": "answers"}
 _SUPERSEDED = "superseded"
+BEST_FILE, BEST_CONFIG_DIR = "best.yaml", "conf"
 
 
 class CannotSave(Exception):
@@ -81,6 +82,18 @@ class ResultsDirectory(ExitStack):
             self._journal.touch()
             write_text(self.path / "config.yaml", config_yaml)
 
+    def save_best(self, experiment: str | None) -> None:
+        """Saves or removes best.yaml. `+exp=` looks only in an exp/ folder, so one holds a link to it."""
+        best, link = self.path / BEST_FILE, self.path / BEST_CONFIG_DIR / "exp" / BEST_FILE
+        with self._saving():
+            link.unlink(missing_ok=True)
+            if experiment is None:
+                best.unlink(missing_ok=True)
+                return
+            write_text(best, experiment)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(Path("../..", BEST_FILE))
+
     def publish(self, run: RunInfo, points: Sequence[Row], evals: Sequence[Row]) -> None:
         """Rewrites the tables. Rows that are not current go under superseded/."""
         began = time.monotonic()
@@ -97,7 +110,8 @@ class ResultsDirectory(ExitStack):
 
     def _lock(self) -> None:
         ours = self._journal.exists() or (self.path / "points.parquet").exists()
-        for name in () if ours else ("config.yaml", "report.md", "report.html", "requests", "answers"):
+        written = ("config.yaml", "report.md", "report.html", "requests", "answers", BEST_FILE)
+        for name in () if ours else written:
             if (self.path / name).exists():
                 raise UsageError(f"{self.path} holds someone else's {name}. Choose another results_dir.")
         try:

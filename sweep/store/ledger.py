@@ -4,6 +4,8 @@ import secrets
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import pyarrow as pa
 
@@ -23,7 +25,7 @@ from sweep.store.replacements import Replacements
 from sweep.store.results import RunInfo
 from sweep.store.reuse import why_measure_again, why_not_the_servers
 from sweep.strategy import strategy_for
-from sweep.strategy.grid import GridStrategy
+from sweep.strategy.grid import GridStrategy, ServerKey
 
 _KEYS = {"points": "point_id", "evals": "check_id"}
 # Where a row stands in the grid. These can change while what was measured stays the same.
@@ -66,6 +68,13 @@ class Ledger:
         self._published_at = 0.0
         self._changed = False
         self.begun = False  # until then, the directory is left as it was found
+        saved = {ServerKey(row["recipe_id"], row["repeat"]) for row in directory.rows["points"].values()}
+        self.inform(saved=frozenset(saved))
+
+    def inform(self, **news: Any) -> None:
+        """Tells the strategy of a change in its `Circumstances`."""
+        if (circumstances := replace(self.strategy.circumstances, **news)) != self.strategy.circumstances:
+            self.strategy = replace(self.strategy, circumstances=circumstances)
 
     def works(self) -> Sequence[Work]:
         """The servers that the strategy wants now. An endpoint is one server, whatever the repeats."""
@@ -89,7 +98,7 @@ class Ledger:
     def left(self, work: Work) -> Work | None:
         """What the strategy still wants of one of its servers."""
         points = tuple(point for point in self.strategy.points(work, self.done) if point.id not in self.done)
-        evals = tuple(each for each in work.evals if each.id not in self.done)
+        evals = tuple(each for each in self.strategy.evals(work, self.done) if each.id not in self.done)
         return Work(work.server, points, evals) if points or evals else None
 
     def record(self, table: str, row: Row, details: pa.Table | None = None) -> Row:
@@ -137,9 +146,8 @@ class Ledger:
         planned = [point for work in works for point in self.strategy.points(work, self.done)]
         points = current_rows(planned, self.done, stored["points"].values(), simulated)
         recipes = {row["recipe_id"] for row in points}
-        evals = current_rows(
-            [each for work in works for each in work.evals], self.done, stored["evals"].values(), simulated
-        )
+        wanted = [each for work in works for each in self.strategy.evals(work, self.done)]
+        evals = current_rows(wanted, self.done, stored["evals"].values(), simulated)
         evals = [row for row in evals if row["check_id"] in self.done or vouched_for(row) & recipes]
         self.directory.publish(self._run_info(points), with_checks_passed(points, evals), evals)
         self.superseded = len(self._newest.keys() - {row["row_id"] for row in (*points, *evals)})
@@ -190,4 +198,5 @@ class Ledger:
             margin=config.verdict.margin,
             limits=config.limits,
             gpu_hour_price=config.gpu_hour_price,
+            tuning=self.strategy.outcome(self.done),
         )

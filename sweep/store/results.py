@@ -12,6 +12,7 @@ from sweep.errors import UsageError
 from sweep.store.files import read_table, rows_of
 from sweep.store.newest import newest_in_each_place
 from sweep.store.schema import ANSWERS, BOOTS, EVALS, POINTS
+from sweep.tuning_outcome import TuningOutcome
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class RunInfo:
     margin: float = 0.01  # a relative change this small counts as equivalent
     limits: dict[str, float] = field(default_factory=dict)  # metric -> its highest allowed value
     gpu_hour_price: dict[str, float] = field(default_factory=dict)  # GPU type -> price
+    tuning: TuningOutcome | None = None
 
 
 @dataclass(frozen=True)

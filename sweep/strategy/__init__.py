@@ -6,4 +6,10 @@ from sweep.strategy.search import LatencySearch
 
 
 def strategy_for(plan: Plan) -> GridStrategy:
-    return LatencySearch(plan) if plan.config.search else GridStrategy(plan)
+    loads = LatencySearch(plan) if plan.config.search else GridStrategy(plan)
+    if not plan.config.tune.boots:
+        return loads
+    from sweep.strategy.tuning.candidates import Candidates  # Optuna and scipy are slow to import
+    from sweep.strategy.tuning.tuner import Tuner
+
+    return Tuner(plan, candidates=Candidates(plan), loads=loads)

@@ -1,13 +1,28 @@
 """The plainest strategy, on which the others build: it measures every point of the plan."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from sweep.plan.plan import Plan
-from sweep.plan.values import Point, Work
+from sweep.plan.values import PlannedEval, Point, Work
+from sweep.tuning_outcome import TuningOutcome
 
 Rows = Mapping[str, Mapping[str, Any]]  # the finished rows, by the id of their point or eval
+
+
+class ServerKey(NamedTuple):
+    recipe_id: str
+    repeat: int
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    """What the rows cannot tell a strategy that chooses its servers as it goes."""
+
+    gpus: int = 1  # how many there are to keep busy; a node without any counts as one
+    placed: frozenset[ServerKey] = frozenset()  # the servers that this run has given GPUs
+    saved: frozenset[ServerKey] = frozenset()  # those with rows from earlier runs, until they are taken up
 
 
 @dataclass(frozen=True)
@@ -19,6 +34,7 @@ class GridStrategy:
     """
 
     plan: Plan
+    circumstances: Circumstances = field(default_factory=Circumstances)
 
     def works(self, rows: Rows) -> Sequence[Work]:
         """The servers to boot."""
@@ -27,3 +43,11 @@ class GridStrategy:
     def points(self, work: Work, rows: Rows) -> Sequence[Point]:
         """The points to measure on one of those servers, in order, including those that are done."""
         return work.points
+
+    def evals(self, work: Work, rows: Rows) -> Sequence[PlannedEval]:
+        """The evals that follow those points, including those that are done."""
+        return work.evals
+
+    def outcome(self, rows: Rows) -> TuningOutcome | None:
+        """What the strategy has concluded, if it looks for a winner."""
+        return None

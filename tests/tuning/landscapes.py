@@ -1,7 +1,7 @@
 """Simulated landscapes: the true throughput of every combination of some flags. Nothing here is measured.
 
-The tuner was developed on `development()`. `held_out()` was kept aside until the method was fixed. Whoever
-changes the method after looking at its results there must judge the change on a new edition.
+The tuner was developed on `development()`, and judged once on `held_out(7)`. Editions up to 7 count as seen,
+so a change to the method has to be judged on a later one.
 """
 
 import random
@@ -42,7 +42,7 @@ def development(size=24):
     return _hard((_roofline if seed % 2 else _effects)(seed) for seed in count())(size)
 
 
-def held_out(edition=1, size=9):
+def held_out(edition, size=9):
     """A third of these are of a kind that `development` lacks."""
     kinds = (_roofline, _effects, _bottleneck)
     seeds = [count(1000 * edition + 300 * place) for place in range(3)]

@@ -1,0 +1,107 @@
+"""Writes a tuning run's winner as an experiment that needs no other file of the user's."""
+
+import re
+from typing import Any
+
+import yaml
+
+from sweep.plan.cells import Cell, cells_of
+from sweep.plan.compose import Library
+from sweep.plan.formula import as_written
+from sweep.plan.plan import Plan
+from sweep.plan.source import MULTIPLE
+from sweep.plan.values import Work
+from sweep.redact import HIDDEN
+
+_ONLY_FOR_TUNING = ("tune", "axes", "results_dir", "retry_failed", "refresh_images", "notes")
+
+
+def best_experiment(plan: Plan, recipe_id: str) -> str:
+    """The run's config, narrowed to one server, and without all that the bundled files already say."""
+    work = next(work for work in plan.works if work.server.recipe_id == recipe_id)
+    config, library = _narrowed(plan, work), Library()
+    choices: dict[str, Any] = {
+        group: [name for name in config.get(group, ()) if name in library.options(group)]
+        for group in MULTIPLE
+    }
+    choices |= {group: config[group]["kind"] for group in ("runtime", "cluster")}
+    bundled = library.compose([f"{group}={_as_override(choice)}" for group, choice in choices.items()])
+    experiment = {"defaults": [{f"override /{group}": choice} for group, choice in choices.items()]}
+    experiment |= _as_read_from_a_file(_beyond(config, bundled))
+    return yaml.dump(experiment, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True)
+
+
+def _narrowed(plan: Plan, work: Work) -> dict[str, Any]:
+    config = {k: v for k, v in yaml.safe_load(plan.config_yaml).items() if k not in _ONLY_FOR_TUNING}
+    cell = _cell_of(plan, work)
+    config["experiment"] = f"{plan.experiment}_best"
+    for group in ("model", "engine", "workload"):
+        config[group] = {key: own for key, own in config[group].items() if own["name"] == cell.facts[group]}
+    config["recipe"] = {
+        name: _unconditional(layer)
+        for name, layer in config["recipe"].items()
+        if plan.config.recipe[name].when.holds(cell.facts)
+    }
+    if row := config["grid"].get(cell.row_name):
+        config["grid"] = {cell.row_name: _unconditional(row)}
+    config["only"] = {name: values for name, values in config["only"].items() if not name.startswith("axes.")}
+    if sum(other.points[0].recipe_family_id == work.points[0].recipe_family_id for other in plan.works) > 1:
+        config["only"]["concurrency"] = [point.load.concurrency for point in work.points]
+    if work.server.axes:
+        _lay_over(config["server"], cell)
+    return config
+
+
+def _cell_of(plan: Plan, work: Work) -> Cell:
+    server, point = work.server, work.points[0]
+    return next(
+        cell
+        for cell in cells_of(plan.config)
+        if (cell.row_name, cell.workload, cell.engine.name) == (point.grid_row, point.workload, server.engine)
+        and cell.model.checkpoint == server.model
+        and point.isl in (cell.isl, None)
+        and point.osl in (cell.osl, None)
+        and server.axes in (cell.combination.shown, ())
+    )
+
+
+def _lay_over(server: dict[str, Any], cell: Cell) -> None:
+    """Puts the axes' values last under `server`, where they override everything as they did before."""
+    shown = dict(cell.combination.shown)
+    for axis, value in as_written(cell.combination.values).items():
+        section, _, name = axis.partition(".")
+        settings = server.setdefault(section, {}) if name else server
+        settings.pop(name or section, None)
+        settings[name or section] = HIDDEN if HIDDEN in shown[axis] else value
+
+
+def _unconditional(layer: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in layer.items() if key != "when"}
+
+
+def _as_override(choice: list[str] | str) -> str:
+    return choice if isinstance(choice, str) else f"[{','.join(choice)}]"
+
+
+def _beyond(config: dict[str, Any], bundled: dict[str, Any]) -> dict[str, Any]:
+    """What has to be laid over `bundled` to give `config`."""
+    changes = {}
+    for key, value in config.items():
+        if isinstance(value, dict) and isinstance(bundled.get(key), dict):
+            if inner := _beyond(value, bundled[key]):
+                changes[key] = inner
+        elif key not in bundled or value != bundled[key]:
+            changes[key] = value
+    return changes
+
+
+def _as_read_from_a_file(value: Any, key: str = "") -> Any:
+    """A secret is never stored, so it is read from the environment. Any other `${` has to stay text."""
+    if isinstance(value, dict):
+        return {name: _as_read_from_a_file(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_as_read_from_a_file(item, key) for item in value]
+    if not isinstance(value, str):
+        return value
+    variable = re.sub(r"\W", "_", key.lstrip("-")).upper()
+    return f"${{oc.env:{variable}}}" if HIDDEN in value else value.replace("${", r"\${")

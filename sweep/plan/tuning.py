@@ -1,0 +1,67 @@
+"""What tuning needs of a plan: servers that can be compared, a recipe to start from, and a budget."""
+
+from collections.abc import Sequence
+
+from sweep.errors import UsageError
+from sweep.plan.config import Config
+from sweep.plan.grid import Grid
+from sweep.plan.schema import Axes
+from sweep.plan.values import Work
+
+MAX_CANDIDATES = 10_000
+
+
+def confirming_boots(budget: int) -> tuple[int, int]:
+    """How many boots are kept for measuring the best recipe again, and how many for the starting one."""
+    total = min(max(budget // 6, 3), 7)
+    return total - total // 2, total // 2
+
+
+def tuning_candidates(grid: Grid, works: Sequence[Work]) -> tuple[Work, ...]:
+    """The servers to choose from. The first is the starting recipe, which is added if the axes miss it."""
+    _require_tunable(grid.config, works)
+    start = _heaviest_of_the_first(_without_axes(grid) or works)
+    start = next((work for work in works if work.server.id == start.server.id), start)
+    return (start, *(work for work in works if work is not start))
+
+
+def _require_tunable(config: Config, works: Sequence[Work]) -> None:
+    points = [point for work in works for point in work.points]
+    problems = {
+        "starts its own servers, so it cannot be used with url=.": config.url,
+        "measures speed, so it cannot be used with checks_only=true.": config.checks_only,
+        "compares axes, not arms. Turn the arms into axes, or drop each with arms.NAME=null.": config.arms,
+        "chooses its own repeats. Add repeats=1.": any(work.server.repeat for work in works),
+        "tunes for one GPU type. Choose it with hardware=NAME.": len(config.hardware) > 1,
+        "tunes for one workload. Choose it with workload=NAME, +only.isl=N and +only.osl=N.": (
+            len({(point.workload, point.isl, point.osl, point.load.file) for point in points}) > 1
+        ),
+        "runs evals on the server that it measures, and a fixed acceptance length garbles its answers. "
+        "Add eval=null, and run the evals on best.yaml afterwards.": any(not work.points for work in works),
+        "has only one server to choose from. Add an axis, such as +axes.args.max-num-seqs=[64,256].": (
+            len(works) < 2
+        ),
+        f"chooses among at most {MAX_CANDIDATES:,} servers, not {len(works):,}. Drop some values.": (
+            len(works) > MAX_CANDIDATES
+        ),
+    }
+    if problem := next((text for text, holds in problems.items() if holds), None):
+        raise UsageError(f"tune.boots {problem}")
+
+
+def _without_axes(grid: Grid) -> Sequence[Work]:
+    only = {name: values for name, values in grid.config.only.items() if not name.startswith("axes.")}
+    plain = Grid(grid.config.model_copy(update={"axes": Axes(), "only": only}), grid.catalog)
+    try:
+        works = plain.works()
+    except UsageError:  # the recipe is complete only with its axes
+        return ()
+    grid.origins = plain.origins | grid.origins
+    return works
+
+
+def _heaviest_of_the_first(works: Sequence[Work]) -> Work:
+    """A recipe has several servers if one of its flags is computed from the concurrency."""
+    family = works[0].points[0].recipe_family_id
+    servers = (work for work in works if work.points[0].recipe_family_id == family)
+    return max(servers, key=lambda work: max(point.load.concurrency or 0 for point in work.points))

@@ -1,0 +1,1 @@
+"""Tuning searches the plan's servers for the best one, and boots only a few of them."""

@@ -1,0 +1,135 @@
+"""One boot of one candidate: what to measure on it, when to give up, and what it scored."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import inf
+from typing import Any
+
+from sweep.metrics import fault_of, metric_of, within_limits
+from sweep.plan.values import PlannedEval, Point, Work
+from sweep.status import Fault, Status
+from sweep.strategy.grid import Rows
+
+# Each is a fraction of the best score so far.
+_WORTH_AN_EVAL = 0.97
+_WORTH_MEASURING = 0.9
+_HOPELESS = 0.5
+
+Row = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`loads` are the server's points, or the steps of its search so far. `to_beat` is the best score yet."""
+
+    work: Work
+    loads: Sequence[Point]
+    rows: Rows
+    limits: Mapping[str, float]
+    to_beat: float = 0
+
+    @cached_property
+    def points(self) -> list[Point]:
+        """The heaviest load goes first, because it shows soonest what the server can reach."""
+        ordered = sorted(self.loads, key=lambda point: _weight(vars(point.load)), reverse=True)
+        left = [point for point in ordered if point.id not in self.rows]
+        if left and (self._crashes or self._has_no_more_to_give(left[0])):
+            return [point for point in ordered if point.id in self.rows]
+        return ordered
+
+    @property
+    def evals(self) -> Sequence[PlannedEval]:
+        """Only a trial that could win is worth its evals."""
+        done = [each for each in self.work.evals if each.id in self.rows]
+        could_win = self.score and self.score >= _WORTH_AN_EVAL * self.to_beat
+        passing = all(self.rows[each.id]["status"] == Status.OK for each in done)
+        measuring = any(point.id not in self.rows for point in self.points)
+        return self.work.evals if passing and not self._crashes and (measuring or could_win) else done
+
+    @cached_property
+    def is_over(self) -> bool:
+        items: list[Point | PlannedEval] = [*self.points, *self.evals]
+        return all(item.id in self.rows for item in items)
+
+    @property
+    def ended_early(self) -> bool:
+        """Whether it was given up as hopeless, before it had shown its own best load."""
+        return len(self.points) < len(replace(self, to_beat=0).points)
+
+    @property
+    def took_a_boot(self) -> bool:
+        """A server that no node could stage, for example because its image does not exist, took none."""
+        unstaged = (not row.get("boot_id") and row["status"] != Status.NODE_LOST for row in self._measured)
+        return not any(unstaged)
+
+    @cached_property
+    def best_row(self) -> Row | None:
+        """The fastest point within the limits, among the loads below any that crashed the server."""
+        crashed_at = min(map(_weight, self._crashes), default=None)
+        safe = [row for row in self._served if crashed_at is None or _weight(row) < crashed_at]
+        return max((row for row in safe if within_limits(row, self.limits.items())), key=_speed, default=None)
+
+    @cached_property
+    def score(self) -> float | None:
+        return _speed(self.best_row) if self.best_row else None
+
+    @property
+    def can_win(self) -> bool:
+        passed = (self.rows.get(each.id, {}).get("status") == Status.OK for each in self.work.evals)
+        return self.score is not None and all(passed)
+
+    @property
+    def failed(self) -> bool:
+        """Whether the recipe itself does not work: it cannot boot, cannot serve, or fails an eval."""
+        evals = [self.rows[each.id] for each in self.work.evals if each.id in self.rows]
+        blamed = [fault_of(row) is Fault.RECIPE for row in self._measured]
+        broken = self.score is None and bool(self._crashes or (blamed and all(blamed)))
+        return broken or any(fault_of(row) is Fault.RECIPE for row in evals)
+
+    @property
+    def lesson(self) -> float | None:
+        """The score that the optimiser is told. Missing the limits narrowly costs less than by far."""
+        missed = [row for row in self._served if fault_of(row) is None]
+        if self.score or not missed:
+            return self.score
+        row = min(missed, key=_weight)
+        nearness = min((limit / (row.get(name) or inf) for name, limit in self.limits.items()), default=1)
+        return _WORTH_MEASURING * _speed(row) * min(max(nearness, 0.25), 1)
+
+    @cached_property
+    def _measured(self) -> list[Row]:
+        return [self.rows[point.id] for point in self.loads if point.id in self.rows]
+
+    @cached_property
+    def _served(self) -> list[Row]:
+        return [row for row in self._measured if row["status"] == Status.OK and _speed(row)]
+
+    @cached_property
+    def _crashes(self) -> list[Row]:
+        """The rows after which the server would need another boot."""
+        blamed = [row for row in self._measured if fault_of(row) is Fault.RECIPE]
+        return [row for row in blamed if row["status"] != Status.REQUESTS_FAILED]
+
+    def _has_no_more_to_give(self, upcoming: Point) -> bool:
+        """Where throughput rises with the load, no lighter load can beat the next heavier one.
+
+        Past its peak a server slows down, so a second point has to show that the curve is rising.
+        """
+        heavier = [row for row in self._served if _weight(row) > _weight(vars(upcoming.load))]
+        if not heavier:
+            return False
+        nearest = min(heavier, key=_weight)
+        ceiling, others = _speed(nearest), [row for row in self._served if row is not nearest]
+        rising = any((_weight(row) > _weight(nearest)) == (_speed(row) > ceiling) for row in others)
+        enough = max(self.score or 0, _WORTH_MEASURING * self.to_beat)
+        return ceiling <= (enough if rising else _HOPELESS * self.to_beat)
+
+
+def _weight(load: Row) -> tuple[float, float]:
+    return load["request_rate"] or inf, load["concurrency"] or inf
+
+
+def _speed(row: Row) -> float:
+    """Output tokens a second for each GPU. A server on a CPU counts as one."""
+    return (metric_of(row, "output_throughput") or 0) / (row["gpus"] or 1)

@@ -1,0 +1,81 @@
+"""Plays a tuning run against made-up rows, with no servers."""
+
+import random
+from dataclasses import replace
+from functools import cache
+from itertools import count
+
+from sweep.plan.plan import make_plan
+from sweep.strategy import strategy_for
+from sweep.strategy.grid import Circumstances, ServerKey
+
+
+class Simulation:
+    """`measure` takes a point or an eval, and returns the columns of its result."""
+
+    def __init__(self, plan, measure, gpus=1, rows=()):
+        self.measure, self.rows, self._ids = measure, dict(rows), count(len(rows))
+        self.strategy = replace(strategy_for(plan), circumstances=Circumstances(gpus))
+        self.running, self.booted, self.in_use = [], [], []
+
+    def run(self, boots=None):
+        """Boots end in the order in which they began. With `boots`, the run is killed after so many."""
+        while self._start_what_fits() and len(self.booted) != boots:
+            self.booted.append(work := self.running.pop(0))
+            while left := self._left(work):
+                result = {"row_id": next(self._ids), "boot_id": work.server.id, "started_at": 1}
+                self.rows[left[0].id] = left[0].columns() | result | {"status": "ok"} | self.measure(left[0])
+        return self.strategy.outcome(self.rows)
+
+    def _left(self, work):
+        wanted = [*self.strategy.points(work, self.rows), *self.strategy.evals(work, self.rows)]
+        return [each for each in wanted if each.id not in self.rows]
+
+    def _start_what_fits(self):
+        known = self.strategy.circumstances
+        for work in self.strategy.works(self.rows):
+            fits = sum(each.server.gpus or 1 for each in [*self.running, work]) <= known.gpus
+            if fits and work not in self.running and self._left(work):
+                self.running.append(work)
+        self.in_use.append(sum(work.server.gpus or 1 for work in self.running))
+        placed = {ServerKey(work.server.recipe_id, work.server.repeat) for work in self.running}
+        self.strategy = replace(self.strategy, circumstances=replace(known, placed=known.placed | placed))
+        return self.running
+
+
+def with_tune(plan, **settings):
+    tune = plan.config.tune.model_copy(update=settings)
+    return replace(plan, config=plan.config.model_copy(update={"tune": tune}))
+
+
+def tune_on(landscape, seed, at_once=1):
+    """Starts from a random recipe that boots and is not good enough. Returns the winner and the outcome."""
+    rng, plan = random.Random(f"{landscape.name} {seed}"), _plan_over(*_axes(landscape))
+    by_text = {tuple(map(str, combination)): combination for combination in landscape.truth}
+    known = {w.server.recipe_id: by_text[tuple(value for _, value in w.server.axes)] for w in plan.works[1:]}
+    start = starting_combination(landscape, rng)
+    works = sorted(plan.works[1:], key=lambda work: known[work.server.recipe_id] != start)
+
+    def measure(point):
+        speed = landscape.measure(known[point.server.recipe_id], rng)
+        return {"output_throughput": speed} if speed else {"status": "boot_failed"}
+
+    plan = with_tune(replace(plan, works=tuple(works)), boots=landscape.boots, seed=seed)
+    simulation = Simulation(plan, measure, gpus=at_once)
+    outcome = simulation.run()
+    assert len(simulation.booted) <= landscape.boots
+    return known[outcome["winner"]["recipe_id"]], start, outcome
+
+
+def starting_combination(landscape, rng):
+    good = landscape.good
+    return rng.choice([each for each, value in landscape.truth.items() if value and each not in good])
+
+
+def _axes(landscape):
+    return [f"+axes.args.x-{flag}=[{','.join(map(str, own))}]" for flag, own in landscape.axes.items()]
+
+
+@cache
+def _plan_over(*axes):
+    return make_plan(["+exp=quickstart", "hardware=cpu", "concurrency=1", "tune.boots=5", *axes])

@@ -1,0 +1,170 @@
+"""The tuning strategy, played against made-up rows."""
+
+import pytest
+
+from sweep.errors import UsageError
+from sweep.plan.plan import make_plan
+from sweep.plan.values import Point
+from tests.tuning import landscapes
+from tests.tuning.simulation import Simulation, tune_on, with_tune
+
+AXES = ("+axes.args.a=[1,2,3,4,5,6]", "+axes.args.b=[1,2,3,4]")
+
+
+def plan_of(*overrides):
+    return make_plan(["+exp=quickstart", "hardware=h100", "runtime=host", "tune.boots=12", *overrides])
+
+
+@pytest.fixture(scope="module")
+def plan():
+    return plan_of(*AXES, "+server.args.a=1", "+server.args.b=1", "concurrency=1..16", "eval=eos")
+
+
+def values(item):
+    return [int(value) for _, value in item.server.axes]
+
+
+def rising(item):
+    """More of `a` is much faster, and `b` changes nothing."""
+    if not isinstance(item, Point):
+        return {}
+    users = item.load.concurrency
+    return {"output_throughput": 100 * values(item)[0] * users**0.5, "p99_ttft_ms": users * values(item)[0]}
+
+
+def booted(simulation):
+    return [(*values(work), work.server.repeat) for work in simulation.booted]
+
+
+def test_it_finds_the_best_and_confirms_it_beside_the_start(plan):
+    outcome = (simulation := Simulation(plan, rising)).run()
+    a, b = map(int, outcome["winner"]["settings"].values())
+    assert (a, outcome["boots"], outcome["finished"]) == (6, 12, True)
+    assert booted(simulation)[0] == (1, 1, 0) and len(set(booted(simulation))) == 12
+    assert sorted(booted(simulation)[-3:]) == [(1, 1, 1), (6, b, 1), (6, b, 2)]
+    assert (outcome["start"]["scores"], outcome["winner"]["scores"]) == ([400, 400], [2400, 2400])
+    assert outcome["effects"]["args.a"] > 2 and outcome["effects"]["args.b"] < 0.1
+
+
+def test_the_seed_decides_the_trials(plan):
+    runs = [Simulation(with_tune(plan, seed=seed), rising) for seed in (1, 1, 2)]
+    for each in runs:
+        each.run()
+    assert booted(runs[0]) == booted(runs[1]) != booted(runs[2])
+
+
+def test_a_killed_run_goes_on_as_if_nothing_had_happened(plan):
+    (whole := Simulation(plan, rising)).run()
+    first = Simulation(plan, rising)
+    assert not first.run(boots=5)["finished"]
+    (rest := Simulation(plan, rising, rows=first.rows)).run()
+    assert booted(first) + booted(rest) == booted(whole)
+
+
+def test_a_raised_budget_goes_on_and_repeats_nothing(plan):
+    (first := Simulation(with_tune(plan, boots=6), rising)).run()
+    outcome = (more := Simulation(plan, rising, rows=first.rows)).run()
+    assert outcome["tried"] > 3 and outcome["boots"] <= 12 and len(outcome["winner"]["scores"]) == 2
+    assert not set(booted(first)) & set(booted(more))
+
+
+def test_a_hopeless_candidate_gets_one_point_and_no_eval(plan):
+    def falling(item):
+        return {"output_throughput": item.load.concurrency * 10 ** -values(item)[0]} if rising(item) else {}
+
+    outcome = (simulation := Simulation(plan, falling)).run()
+    rows = simulation.rows.values()
+    slow = [(row["concurrency"], row.get("eval")) for row in rows if row["axes"]["args.a"] != "1"]
+    assert set(slow) == {(16, None)} and outcome["ended_early"] == len(slow)
+
+
+def test_the_score_is_the_best_load_within_the_limits():
+    plan = plan_of(
+        *AXES, "+server.args.a=1", "+server.args.b=1", "concurrency=1..16", "+limits.p99_ttft_ms=20"
+    )
+    outcome = Simulation(plan, rising).run()
+    assert (outcome["winner"]["settings"]["args.a"], outcome["winner"]["scores"]) == ("5", [1000, 1000])
+
+
+def test_it_works_with_a_latency_search():
+    limits = ("search=true", "+limits.p99_ttft_ms=18")
+    plan = plan_of(*AXES, "+server.args.a=1", "+server.args.b=1", "concurrency=1..16", *limits)
+    outcome = (simulation := Simulation(plan, rising)).run()
+    best = next(row for row in simulation.rows.values() if row["row_id"] == outcome["winner"]["row_id"])
+    assert (best["axes"]["args.a"], best["concurrency"]) == ("6", 3)
+
+
+def test_a_recipe_that_fails_an_eval_does_not_win(plan):
+    def wrong_at_the_top(item):
+        return rising(item) or ({"status": "check_failed"} if values(item)[0] == 6 else {})
+
+    outcome = Simulation(with_tune(plan, boots=16), wrong_at_the_top).run()
+    assert outcome["failed"] and outcome["winner"]["settings"]["args.a"] == "5"
+
+
+def test_it_learns_what_runs_out_of_memory(plan):
+    def too_large(item):
+        return {"status": "boot_failed"} if values(item)[0] > 3 else rising(item)
+
+    outcome = (simulation := Simulation(plan, too_large)).run()
+    assert outcome["winner"]["settings"]["args.a"] == "3"
+    failed = [(a, b) for a, b, _ in booted(simulation) if a > 3]
+    for place, (a, b) in enumerate(failed):  # none is as large as two that had already failed
+        assert sum(a >= earlier[0] and b >= earlier[1] for earlier in failed[:place]) < 2
+
+
+def test_a_lucky_trial_loses_to_the_start(plan):
+    def lucky_once(item):
+        speed = 100 if values(item) == [1, 1] else 90 if item.server.repeat else 120
+        return {"output_throughput": speed}
+
+    outcome = Simulation(plan, lucky_once).run()
+    assert outcome["winner"] == outcome["start"] and outcome["leader"]["scores"] == [90, 90]
+
+
+def test_the_whole_budget_is_searched_while_nothing_works(plan):
+    outcome = Simulation(plan, lambda item: {"status": "boot_failed"}).run()
+    assert (outcome["winner"], outcome["failed"], outcome["finished"]) == (None, 12, True)
+
+
+def test_trials_fill_the_cluster_whatever_their_widths():
+    rows = [f"+grid.tp{tp}={{tp:{tp},isl:64,osl:32,concurrency:1}}" for tp in (2, 8)]
+    plan = plan_of(*AXES, "+server.args.a=1", "+server.args.b=1", *rows, "tune.boots=24")
+
+    def wide_is_best(item):
+        return {"output_throughput": item.server.gpus**1.2 * values(item)[0]}
+
+    outcome = (simulation := Simulation(plan, wide_is_best, gpus=16)).run()
+    assert outcome["winner"]["settings"]["gpus"] == "8"
+    assert simulation.in_use[0] == 16 and min(simulation.in_use[:10]) > 16 - 8
+    (capped := Simulation(with_tune(plan, parallel=1), wide_is_best, gpus=16)).run(boots=3)
+    assert max(capped.in_use) <= 8
+
+
+def test_the_start_is_the_recipe_as_it_stands_even_if_the_axes_miss_it():
+    plan = plan_of(*AXES, "concurrency=1")
+    assert len(plan.works) == 25 and "--a" not in plan.works[0].server.argv
+    outcome = Simulation(
+        plan, lambda item: rising(item) if item.server.axes else {"output_throughput": 50}
+    ).run()
+    assert (outcome["start"]["scores"], outcome["winner"]["scores"]) == ([50, 50], [600, 600])
+
+
+def test_it_finds_a_good_recipe_on_a_simulated_landscape():
+    [landscape] = landscapes.development(1)
+    assert tune_on(landscape, seed=0)[0] in landscape.good
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ((), "only one server"),
+        ((*AXES, "tune.boots=4"), "tune.boots"),
+        ((*AXES, "repeats=2"), "its own repeats"),
+        ((*AXES, "isl=[64,128]"), "one workload"),
+        ((*AXES, "+arms.x.args.c=1"), "not arms"),
+    ],
+)
+def test_what_cannot_be_tuned_is_refused(overrides, message):
+    with pytest.raises(UsageError, match=message):
+        plan_of(*overrides)
