@@ -67,7 +67,7 @@ class VerdictSettings(ConfigBlock):
 
 
 class TuneSettings(ConfigBlock):
-    boots: Annotated[int, Field(ge=5, le=200)] | None = None  # two trials and three confirming boots at least
+    boots: Annotated[int, Field(ge=2, le=200)] | None = None
     seed: Count = 0
     parallel: Positive | None = None
 

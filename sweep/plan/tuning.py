@@ -13,7 +13,7 @@ MAX_CANDIDATES = 10_000
 
 def confirming_boots(budget: int) -> tuple[int, int]:
     """How many boots are kept for measuring the best recipe again, and how many for the starting one."""
-    total = min(max(budget // 6, 3), 7)
+    total = min(max(budget // 6, 3), 7, budget - 2)  # a choice takes two trials
     return total - total // 2, total // 2
 
 

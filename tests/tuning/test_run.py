@@ -1,5 +1,7 @@
 """Tuning with the real scheduler and stand-in servers."""
 
+import subprocess
+import sys
 from contextlib import nullcontext
 from dataclasses import replace
 from datetime import timedelta
@@ -85,3 +87,8 @@ def test_the_estimate_scales_with_the_requests_and_the_servers(folder, monkeypat
     plan = make_plan([*RUN, *exact, "num_requests=20"])
     hours = float(next(describe_cost(plan, [folder])).split()[1])
     assert hours == pytest.approx(2 * (1 + 10 * 2), rel=0.15)
+
+
+def test_only_a_run_that_tunes_imports_optuna():
+    code = "import sys, sweep.cli.run, sweep.cli.plan_text; sys.exit('optuna' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

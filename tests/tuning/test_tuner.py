@@ -68,6 +68,20 @@ def test_a_raised_budget_goes_on_and_repeats_nothing(plan):
     assert not set(booted(first)) & set(booted(more))
 
 
+@pytest.mark.parametrize(("boots", "confirmations"), [(2, 0), (3, 1), (4, 1), (5, 2)])
+def test_a_small_budget_still_has_two_trials(plan, boots, confirmations):
+    outcome = Simulation(with_tune(plan, boots=boots), rising).run()
+    assert (outcome["boots"], outcome["tried"], len(outcome["winner"]["scores"])) == (boots, 2, confirmations)
+
+
+def test_a_candidate_that_no_node_could_stage_costs_no_boot(plan):
+    def unstaged(item):
+        return {"status": "setup_failed", "boot_id": None} if values(item)[0] == 6 else rising(item)
+
+    outcome = (simulation := Simulation(plan, unstaged)).run()
+    assert sum(a < 6 for a, _, _ in booted(simulation)) == outcome["boots"] == 12 < len(simulation.booted)
+
+
 def test_a_hopeless_candidate_gets_one_point_and_no_eval(plan):
     def falling(item):
         return {"output_throughput": item.load.concurrency * 10 ** -values(item)[0]} if rising(item) else {}
@@ -159,7 +173,7 @@ def test_it_finds_a_good_recipe_on_a_simulated_landscape():
     ("overrides", "message"),
     [
         ((), "only one server"),
-        ((*AXES, "tune.boots=4"), "tune.boots"),
+        ((*AXES, "tune.boots=1"), "tune.boots"),
         ((*AXES, "repeats=2"), "its own repeats"),
         ((*AXES, "isl=[64,128]"), "one workload"),
         ((*AXES, "+arms.x.args.c=1"), "not arms"),
