@@ -58,7 +58,7 @@ class Standings:
             boots=self.spent,
             finished=finished,
             candidates=len(self.candidates.places),
-            tried=len(self.trials),
+            tried=sum(trial.is_over for trial in self.trials.values()),
             failed=sum(trial.failed for trial in self.trials.values()),
             ended_early=sum(trial.ended_early for trial in self.trials.values()),
             start=self._finalist(self.candidates.start),
