@@ -13,28 +13,28 @@ from sweep.plan.source import MULTIPLE
 from sweep.plan.values import Work
 from sweep.redact import HIDDEN
 
-_ONLY_FOR_TUNING = ("tune", "axes", "results_dir", "retry_failed", "refresh_images", "notes")
+_ONLY_FOR_TUNING = ("experiment", "tune", "axes", "results_dir", "retry_failed", "refresh_images", "notes")
 
 
 def best_experiment(plan: Plan, recipe_id: str) -> str:
     """The run's config, narrowed to one server, and without all that the bundled files already say."""
     work = next(work for work in plan.works if work.server.recipe_id == recipe_id)
     config, library = _narrowed(plan, work), Library()
-    choices: dict[str, Any] = {
-        group: [name for name in config.get(group, ()) if name in library.options(group)]
-        for group in MULTIPLE
-    }
-    choices |= {group: config[group]["kind"] for group in ("runtime", "cluster")}
-    bundled = library.compose([f"{group}={_as_override(choice)}" for group, choice in choices.items()])
-    experiment = {"defaults": [{f"override /{group}": choice} for group, choice in choices.items()]}
-    experiment |= _as_read_from_a_file(_beyond(config, bundled))
+    choices = {group: [n for n in config.get(group, ()) if n in library.options(group)] for group in MULTIPLE}
+    choices |= {group: [config[group]["kind"]] for group in ("runtime", "cluster")}
+    chosen = {group: names[0] if len(names) == 1 else names for group, names in choices.items()}
+    bundled = library.compose([f"{group}={_as_override(choice)}" for group, choice in chosen.items()])
+    changes = _as_read_from_a_file(_beyond(config, bundled))
+    experiment = {"experiment": f"{plan.experiment}_best", **chosen, **changes}
+    # A group's key holds either the choice or the changes to it. With both, the choice goes under `defaults`.
+    if defaults := [{f"override /{group}": chosen[group]} for group in chosen if group in changes]:
+        experiment = {"defaults": defaults, **experiment}
     return yaml.dump(experiment, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True)
 
 
 def _narrowed(plan: Plan, work: Work) -> dict[str, Any]:
     config = {k: v for k, v in yaml.safe_load(plan.config_yaml).items() if k not in _ONLY_FOR_TUNING}
     cell = _cell_of(plan, work)
-    config["experiment"] = f"{plan.experiment}_best"
     for group in ("model", "engine", "workload"):
         config[group] = {key: own for key, own in config[group].items() if own["name"] == cell.facts[group]}
     config["recipe"] = {
@@ -43,7 +43,8 @@ def _narrowed(plan: Plan, work: Work) -> dict[str, Any]:
         if plan.config.recipe[name].when.holds(cell.facts)
     }
     if row := config["grid"].get(cell.row_name):
-        config["grid"] = {cell.row_name: _unconditional(row)}
+        # The other rows keep their names, which a condition elsewhere may use.
+        config["grid"] = dict.fromkeys(config["grid"]) | {cell.row_name: _unconditional(row)}
     config["only"] = {name: values for name, values in config["only"].items() if not name.startswith("axes.")}
     if sum(other.points[0].recipe_family_id == work.points[0].recipe_family_id for other in plan.works) > 1:
         config["only"]["concurrency"] = [point.load.concurrency for point in work.points]

@@ -11,7 +11,8 @@ OWN = {
 model: own
 hardware: h100
 engine: [vllm, sglang]
-eval: eos
+defaults: [{override /eval: eos}]
+eval: {eos: {when: {row: tp1}}}
 recipe:
   graphs: {when: {engine: sglang}, args: {cuda-graph-max-bs: $(concurrency)}}
   narrow: {when: {row: tp1}, env: {NARROW: 1.10}}
