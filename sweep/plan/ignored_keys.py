@@ -48,6 +48,8 @@ def _ignored_on_the_command_line(config: Config) -> Iterator[tuple[str, str]]:
     """A file may set these for other runs, such as the real run of what is now rehearsed."""
     if config.cluster.kind != "ray":
         yield from ((f"cluster.{name}", "it needs cluster=ray") for name in ("address", "nodes"))
+    if not config.tune.boots:
+        yield from ((key, "it needs tune.boots") for key in ("tune.seed", "tune.parallel"))
     if not config.simulated:
         yield "cluster.virtual_nodes", "it needs cluster=rehearsal or simulate=true"
     elif config.loadgen != "builtin":

@@ -41,6 +41,8 @@ class IgnoredSettings:
             else:
                 self._effective.add(key)
         for key, later in recipe.replaced.items():
+            if self._config.tune.boots and later.startswith("axes."):
+                self._effective.add(key)  # in the recipe that tuning starts from
             is_usual = later.startswith("axes.") or self._written.is_typed(later)
             self._reasons.setdefault(key, (f"{later} overrides it", is_usual))
         for key in recipe.idle_removals:

@@ -46,6 +46,13 @@ def test_it_finds_the_best_and_confirms_it_beside_the_start(plan):
     assert outcome["effects"]["args.a"] > 2 and outcome["effects"]["args.b"] < 0.1
 
 
+def test_only_a_setting_that_really_does_nothing_gets_a_note(plan):
+    assert plan.notes == []  # the axes override `server.args`, but not in the starting recipe
+    assert plan_of("tune.boots=null", "tune.seed=1").notes == [
+        "tune.seed does nothing, because it needs tune.boots."
+    ]
+
+
 def test_the_seed_decides_the_trials(plan):
     runs = [Simulation(with_tune(plan, seed=seed), rising) for seed in (1, 1, 2)]
     for each in runs:
