@@ -111,9 +111,9 @@ class PreparedLoad:
             metrics = counted_metrics(whole, requests, load)
         else:
             metrics = steady_metrics(whole, requests, load, gpus, supervisor.estimate)
-        if load.measure == "steady" and whole["completed"]:
-            start = reports[0].origin + metrics["window_start_s"]
-            span = (start, start + metrics["window_s"])
+            if "window_s" in metrics:
+                start = reports[0].origin + metrics["window_start_s"]
+                span = (start, start + metrics["window_s"])
         client["warnings"] += metrics.get("warnings", [])
         if supervisor.ran_out(sent):
             client["warnings"].append(_RAN_OUT)

@@ -13,6 +13,7 @@ from sweep.load.tails import Mask, Numbers
 
 _STEADY_NAMES = [name for name in columns_of(SteadyColumns) if name.startswith("steady_")]
 _RAMP_ROUNDS = 2
+_WAITING_SAMPLES = 400
 
 
 class Window(NamedTuple):
@@ -60,6 +61,12 @@ class WindowedRequests:
                 [gaps[self._window.holds(times[1:])] for times, gaps in chunks] or [tpot[:0]]
             ),
         }
+
+    def waiting(self) -> Numbers:
+        """How many requests were waiting for their first token, at even steps through the window."""
+        times = np.linspace(*self._window, _WAITING_SAMPLES)
+        sent, begun = (np.searchsorted(np.sort(each), times) for each in (self._start, self._first))
+        return (sent - begun).astype(float)
 
     def metrics(self, gpus: int | None, goodput: Iterable[tuple[str, float]]) -> dict[str, Any]:
         """The metrics that `summarize` gives for a whole point, for the window alone."""

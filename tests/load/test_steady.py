@@ -38,6 +38,19 @@ def test_the_opening_burst_stays_in_a_counted_rows_own_columns_alone():
     assert max(counted["steady_p99_ttft_ms"], steady["p99_ttft_ms"]) < 400
 
 
+def test_users_that_are_in_step_are_warned_of(monkeypatch):
+    monkeypatch.setattr("sweep.load.supply._out_of_step", lambda specs, users: specs)
+    row, _ = simulate(replace(STEADY, output_tokens=(128, 128), duration_s=15), Speed(batch_tokens=10**5))
+    assert any("The users fell into step" in warning for warning in row["warnings"])
+
+
+def test_a_point_that_ends_in_its_ramp_has_whole_metrics_and_says_so():
+    row, _ = simulate(replace(STEADY, duration_s=2), Speed())
+    [warning] = row["warnings"]
+    assert "before it had a steady window" in warning and "window_s" not in row
+    assert row["median_ttft_ms"] and not row["settled"]
+
+
 def test_an_open_loop_settles_at_the_rate_that_it_is_offered():
     row, _ = simulate(OPEN, Speed())
     assert row["settled"]
