@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,8 +23,9 @@ python -m sweep +exp=NAME [overrides]           run, or resume
        python -m sweep check +exp=NAME [overrides]     find what would fail
        python -m sweep serve +exp=NAME [overrides]     boot one server and keep it up
        python -m sweep status RESULTS_DIR              show progress, failures and the time left
-       python -m sweep report RESULTS_DIR              write the reports again
+       python -m sweep report RESULTS_DIR...           write the reports of one run, or of several
        python -m sweep compare DIR_A DIR_B             compare two finished runs
+       python -m sweep trend RESULTS_DIR...            find the first run at which something changed
        python -m sweep export RESULTS_DIR --format FORMAT --out PATH
        python -m sweep import-inferencex MASTER_YAML KEY... --out FILE"""
 _OVERRIDES = """\
@@ -153,6 +153,17 @@ def _on_a_plan(name: str, description: str) -> Callable[[Sequence[str]], int]:
     return command
 
 
+def _on_results(name: str) -> Callable[[Sequence[str]], int]:
+    """A command that reads finished runs. Its code is `NAME` in `sweep.cli.reports`."""
+
+    def command(argv: Sequence[str]) -> int:
+        run = getattr(import_module("sweep.cli.reports"), name)
+        status: int = run(_parser(name, run.__doc__), argv)
+        return status
+
+    return command
+
+
 def _status(argv: Sequence[str]) -> int:
     from sweep.cli.status import status
 
@@ -180,64 +191,6 @@ def _plan(argv: Sequence[str]) -> int:
     return 0
 
 
-def _report(argv: Sequence[str]) -> int:
-    parser = _parser("report", "Writes report.md and report.html again, from the tables alone.")
-    parser.add_argument("results_dir", type=Path)
-    arguments = parser.parse_args(argv)
-    from sweep.report.write import write_reports
-    from sweep.store.results import Results
-
-    print(*write_reports(Results.open(arguments.results_dir)), sep="\n")
-    return 0
-
-
-def _compare(argv: Sequence[str]) -> int:
-    parser = _parser("compare", "Compares two finished runs, and prints Markdown.")
-    parser.add_argument("dir_a", type=Path, help="the baseline")
-    parser.add_argument("dir_b", type=Path)
-    parser.add_argument("--fail-on-regression", action="store_true", help="exit 1 unless B is as good as A")
-    parser.add_argument(
-        "--metrics", action="append", default=[], metavar="NAME[,NAME]", help="the metrics to judge"
-    )
-    parser.add_argument(
-        "--margin", type=_fraction, help="the largest change to tolerate, such as 0.03 or 3%%"
-    )
-    arguments = parser.parse_args(argv)
-    from sweep.metrics import METRIC_NAMES
-    from sweep.report.compare import compare
-    from sweep.store.results import Results
-
-    metrics = [name.strip() for names in arguments.metrics for name in names.strip("[]").split(",")]
-    for name in metrics:
-        if name not in METRIC_NAMES:
-            raise UsageError(f"There is no metric '{name}'. {suggest(name, METRIC_NAMES)}")
-    comparison = compare(
-        Results.open(arguments.dir_a), Results.open(arguments.dir_b), metrics, arguments.margin
-    )
-    print(comparison.markdown)
-    return int(comparison.regressed and arguments.fail_on_regression)
-
-
-def _fraction(text: str) -> float:
-    with suppress(ValueError):
-        if 0 <= (number := float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)) < 1:
-            return number
-    raise argparse.ArgumentTypeError(f"'{text}' is not a fraction below 1, such as 0.03, or a percentage")
-
-
-def _export(argv: Sequence[str]) -> int:
-    parser = _parser("export", "Writes a run's points in another format.")
-    parser.add_argument("results_dir", type=Path)
-    parser.add_argument("--format", required=True, choices=["arrow", "csv", "inferencex"])
-    parser.add_argument("--out", required=True, type=Path)
-    arguments = parser.parse_args(argv)
-    from sweep.report.export import export
-    from sweep.store.results import Results
-
-    print(export(Results.open(arguments.results_dir), arguments.format, arguments.out))
-    return 0
-
-
 def _import_inferencex(argv: Sequence[str]) -> int:
     parser = _parser(
         "import-inferencex", "Writes an experiment file from entries of an InferenceX master config."
@@ -259,8 +212,6 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
     "stage": _on_a_plan("stage", "Downloads weights, images and eval data. Needs no GPU and no Ray."),
     "serve": _on_a_plan("serve", "Boots the one server that the overrides select, and keeps it up."),
     "status": _status,
-    "report": _report,
-    "compare": _compare,
-    "export": _export,
+    **{name: _on_results(name) for name in ("report", "compare", "trend", "export")},
     "import-inferencex": _import_inferencex,
 }

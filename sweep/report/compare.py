@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from sweep.columns import EvalRow, PointRow
 from sweep.errors import UsageError
+from sweep.report.across import ACROSS, aligned, value_of
 from sweep.report.contents import progress
 from sweep.report.document import Document, ReportSection, Table
 from sweep.report.gate import Gate, Objection
@@ -16,6 +17,12 @@ from sweep.report.rows import distinct, in_grid_order, measure_of
 from sweep.report.sections.accuracy import accuracy_section
 from sweep.report.sections.changes import changes_section, tally
 from sweep.report.sections.differences import differences_section
+from sweep.report.sections.frontiers import (
+    frontier_line,
+    frontier_objections,
+    frontiers_of,
+    frontiers_section,
+)
 from sweep.report.sections.problems import problems_section
 from sweep.report.sections.speed import speed_section
 from sweep.report.statistics import SINGLE_RUN_THRESHOLD
@@ -30,8 +37,17 @@ class Comparison:
     regressed: bool  # B is worse than A, or does not show that it is no worse
 
 
-def compare(a: Results, b: Results, metrics: Sequence[str] = (), margin: float | None = None) -> Comparison:
-    """`metrics` and `margin` replace run B's own. A margin that is given is also the threshold."""
+def compare(
+    a: Results,
+    b: Results,
+    metrics: Sequence[str] = (),
+    margin: float | None = None,
+    across: Sequence[str] = (),
+) -> Comparison:
+    """`metrics` and `margin` replace run B's own. A margin that is given is also the threshold.
+
+    `across` names the columns in which the runs are meant to differ. Their frontiers are then compared too.
+    """
     threshold = max(SINGLE_RUN_THRESHOLD, b.run.margin) if margin is None else margin
     b = replace(
         b,
@@ -44,29 +60,40 @@ def compare(a: Results, b: Results, metrics: Sequence[str] = (), margin: float |
     if (a.points or a.evals) and (b.points or b.evals) and a.simulated != b.simulated:
         simulated, real = (a.directory, b.directory) if a.simulated else (b.directory, a.directory)
         raise UsageError(f"{simulated} is simulated and {real} is not, so they cannot be compared.")
+    if across:
+        a, b = aligned(a, b, across)
     arms = _arms(a, b)
+    frontiers = frontiers_of(a, b, arms, across) if across else []
     all_points = _matches(in_grid_order(a.points), in_grid_order(b.points), arms)
     all_evals = _matches(a.evals, b.evals, arms)
     points = [one for one in all_points if one.two_sided]
     evals = [one for one in all_evals if one.two_sided]
-    if not points and not evals:
-        raise UsageError(f"{a.directory} and {b.directory} have no point in common. {_why_none_match(a, b)}")
+    if not points and not evals and not frontiers:
+        raise UsageError(
+            f"{a.directory} and {b.directory} have no point in common. {_why_none_match(a, b, across)}"
+        )
 
     names = Names([*a.points, *b.points], [*a.evals, *b.evals])
     titles = {arm: "B against A" if len(arms) == 1 else f"B against A, arm {arm}" for arm in arms}
     verdicts = judge(points, evals, a, b, paired=False, threshold=threshold)
-    objections = Gate(a, b, names, verdicts).objections(all_points, all_evals)
+    # Each GPU type or engine has layouts of its own, so B need not have A's.
+    required = [one for one in all_points if one.candidate] if across else all_points
+    objections = Gate(a, b, names, verdicts).objections(required, all_evals)
+    objections += [found for pair in frontiers for found in frontier_objections(pair, threshold)]
+    sides = [value_of([*run.points, *run.evals][0], across) for run in (a, b)]
     unrun = sum(not one.candidate for one in all_evals)
     differences = differences_section(points, titles)
     summary = [
+        *(frontier_line(pair, *sides) for pair in frontiers),
         _headline(objections),
         *(f"{side} is {run.directory}: {' '.join(progress(run))}" for side, run in (("A", a), ("B", b))),
         names.in_common,
         *tally(verdicts, titles),
         *([f"⚠ B did not run {counted(unrun, 'eval')} that A ran."] if unrun else []),
-        *([] if differences else ["Their commands and versions are the same."]),
+        *([] if differences or across else ["Their commands and versions are the same."]),
     ]
     sections = [
+        frontiers_section(frontiers, a, b),
         _objections_section(objections, with_arm=len(arms) > 1),
         changes_section(verdicts, names, titles, paired=False),
         differences,
@@ -103,13 +130,13 @@ def _objections_section(objections: Sequence[Objection], with_arm: bool) -> Repo
     return ReportSection("Why B does not pass", tables=[Table.of("", records)])
 
 
-def _why_none_match(a: Results, b: Results) -> str:
+def _why_none_match(a: Results, b: Results, across: Sequence[str]) -> str:
     if a.points and b.points and set(map(measure_of, a.points)).isdisjoint(map(measure_of, b.points)):
         return "One measured the steady state and the other a fixed count, and those are never compared."
     for column in ("engine", "model", "hardware", "workload", "tp", "isl", "osl", "concurrency"):
         in_a, in_b = (distinct(str(row.get(column)) for row in run.points) for run in (a, b))
-        if in_a and in_b and set(in_a).isdisjoint(in_b):
-            hint = " To compare those, make them arms of one run." if column in ("engine", "model") else ""
+        if column not in across and in_a and in_b and set(in_a).isdisjoint(in_b):
+            hint = f" To compare those, add --across {column}." if column in ACROSS else ""
             return f"They differ in {column}: {', '.join(in_a)} against {', '.join(in_b)}.{hint}"
     return "Points are matched by their place in the grid, and by arm where a run has several."
 

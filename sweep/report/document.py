@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from sweep.columns import ServerRow
 from sweep.report.formatting import NOT_MEASURED
 
 MAX_OPEN_ROWS = 30  # a longer table is folded
@@ -24,14 +25,22 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     folded: bool
+    about: Sequence[Sequence[ServerRow]] = ()  # the rows behind each line, by which the page filters it
 
     @classmethod
-    def of(cls, title: str, records: Sequence[Record], *, folded: bool = False) -> "Table":
+    def of(
+        cls,
+        title: str,
+        records: Sequence[Record],
+        *,
+        folded: bool = False,
+        about: Sequence[Sequence[ServerRow]] = (),
+    ) -> "Table":
         """Builds a table from records that have the same keys. Empty columns are left out."""
         names = records[0] if records else ()
         header = [name for name in names if any(row[name] not in (None, "", NOT_MEASURED) for row in records)]
         rows = [[record[name] or "" for name in header] for record in records]
-        return cls(title, header, rows, folded or len(rows) > MAX_OPEN_ROWS)
+        return cls(title, header, rows, folded or len(rows) > MAX_OPEN_ROWS, about)
 
     @property
     def numeric(self) -> list[bool]:

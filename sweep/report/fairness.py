@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import cache
 
 from sweep.columns import PointRow
 from sweep.report.rows import distinct
@@ -32,3 +33,13 @@ def load_differences(before: Sequence[PointRow], after: Sequence[PointRow]) -> l
     return distinct(
         f"load.{name}" for name in _WORK.split() for a in old for b in new if a.get(name) != b.get(name)
     )
+
+
+def work_of(row: PointRow) -> str:
+    """Equal for two rows at one place in the grid if they were given the same work."""
+    return _work_in(row.get("load") or "{}")
+
+
+@cache
+def _work_in(load: str) -> str:
+    return json.dumps(list(map(json.loads(load).get, _WORK.split())))

@@ -47,8 +47,18 @@ class Capacity:
         return missed[0] if missed and all(is_undecided(r, self.limits.items()) for r in missed) else None
 
     def cost_of_a_million(self, per_gpu: str, gpu_hour_price: Mapping[str, float]) -> float | None:
-        price, rate = gpu_hour_price.get(self.tried[0]["hardware"] or ""), average(self.best, per_gpu)
-        return price * 1e6 / (rate * _SECONDS_AN_HOUR) if price is not None and rate else None
+        return cost_of_a_million(
+            gpu_hour_price.get(self.tried[0]["hardware"] or ""), average(self.best, per_gpu)
+        )
+
+
+def cost_of_a_million(gpu_hour_price: float | None, per_gpu: float | None) -> float | None:
+    """The cost of a million tokens, at this many tokens a second for each GPU."""
+    return (
+        gpu_hour_price * 1e6 / (per_gpu * _SECONDS_AN_HOUR)
+        if gpu_hour_price is not None and per_gpu
+        else None
+    )
 
 
 def capacities(points: Sequence[PointRow], limits: Mapping[str, float]) -> list[Capacity]:

@@ -123,4 +123,4 @@ class Names:
                 labels = distinct(curves[curve][0]["grid_row"] for curve in alike)
                 if len(labels) < len(alike):
                     labels = [f"variant {n}" for n in range(1, len(alike) + 1)]
-                self._variants |= {series: label for (series, _), label in zip(alike, labels, strict=True)}
+                self._variants |= {curve[0]: label for curve, label in zip(alike, labels, strict=True)}

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cache
 from statistics import fmean, geometric_mean
 from typing import TypeVar
 
@@ -81,13 +82,28 @@ def method_of(row: PointRow) -> str:
 
     Points that differ in this are never part of one curve, ranking or comparison.
     """
-    open_loop = row["request_rate"] or "trace_speed" in json.loads(row.get("load") or "{}")
+    open_loop = row["request_rate"] or _follows_a_trace(row.get("load") or "{}")
     return ", ".join(["open loop"] * bool(open_loop) + ["steady"] * (measure_of(row) == "steady"))
 
 
-def curve_of(row: PointRow) -> tuple[str, str]:
-    """A `series_id` alone would join closed and open loops, and steady and fixed-count points."""
-    return row["series_id"], method_of(row)
+@cache
+def _follows_a_trace(load: str) -> bool:
+    return "trace_speed" in json.loads(load)
+
+
+def cap_of(row: PointRow) -> int | None:
+    """The most requests that an open loop may have in flight, if it has such a cap."""
+    return row["concurrency"] if row["request_rate"] and not row.get("search") else None
+
+
+def curve_of(row: PointRow) -> tuple[str, str, int | None]:
+    """A `series_id` alone would join closed and open loops, steady and fixed-count points, and all caps."""
+    return row["series_id"], method_of(row), cap_of(row)
+
+
+def run_of(row: ServerRow) -> str:
+    """The name of the row's run in a report of several runs. Otherwise it is empty."""
+    return str(row.get("run", ""))
 
 
 def load_level(row: PointRow) -> tuple[float, float]:

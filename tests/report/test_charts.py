@@ -2,8 +2,8 @@ from datetime import timedelta
 
 import pytest
 
-from sweep.report.charts.curves import Dot, frontier
 from sweep.report.charts.timeline import timeline_charts
+from sweep.report.frontier import Dot, frontier
 from sweep.report.names import Names
 from tests.report.runs import LAYOUTS, point, save, schedule
 

@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import cycle, product
 
 from sweep.columns import PointRow
 from sweep.metrics import title_of
 from sweep.report.charts.chart import BAD, INK, Chart, Json, axis, layout, plain
 from sweep.report.formatting import or_whole_server, rounded
+from sweep.report.frontier import Dot, dots_of, frontier
 from sweep.report.names import Names, arm_label, joined, load_name, workload_and_gpu_type
 from sweep.report.rows import (
     FAILED_EVAL,
     SEE_WARNINGS,
-    average,
-    failed_an_eval,
     grouped,
     in_grid_order,
     succeeded,
@@ -27,28 +25,6 @@ _SHAPES = [("circle", "solid"), ("diamond", "dot"), ("square", "dash"), ("triang
 _MAX_LINES = 24  # more cannot be told apart, so they become one cloud
 _MAX_TICKS = 12
 _LOAD_AXES = ("request_rate", "concurrency", "mean_concurrency")
-
-
-@dataclass(frozen=True)
-class Dot:
-    """One point on a chart, placed at the average of its repeats."""
-
-    rows: list[PointRow]
-    x: float
-    y: float
-
-    @property
-    def trusted(self) -> bool:
-        return not failed_an_eval(*self.rows)
-
-
-def frontier(dots: Sequence[Dot]) -> list[Dot]:
-    """The trusted dots that no other beats on both axes, from right to left."""
-    best: list[Dot] = []
-    for dot in sorted(dots, key=lambda dot: (dot.x, dot.y), reverse=True):
-        if dot.trusted and (not best or dot.y > best[-1].y):
-            best.append(dot)
-    return best
 
 
 class Curves:
@@ -64,7 +40,7 @@ class Curves:
         charts = []
         for title, rows in grouped(self._points, workload_and_gpu_type).items():
             x, y = "output_throughput_per_user", or_whole_server("output_throughput_per_gpu", rows)
-            if dots := _dots(rows, x, y):
+            if dots := dots_of(rows, x, y):
                 traces = [_frontier_trace(frontier(dots)), *self._traces(dots, x, y)]
                 axes = (axis(title_of(column), rangemode="tozero") for column in (x, y))
                 charts.append(Chart(traces, layout(title, *axes, showlegend=True)))
@@ -76,7 +52,7 @@ class Curves:
             Chart(self._traces(dots, x, y), layout(title, *_axes(x, y, dots), height=340))
             for (title, x), rows in panels.items()
             for y in columns
-            if (dots := _dots(rows, x, y))
+            if (dots := dots_of(rows, x, y))
         ]
 
     def _line_name(self, row: PointRow) -> str:
@@ -117,12 +93,6 @@ class Curves:
         repeats = f"mean of {len(dot.rows)} repeats" if len(dot.rows) > 1 else None
         wary = [f"⚠ {SEE_WARNINGS}"] * warned(*dot.rows)
         return plain(joined(self._line_name(dot.rows[0]), load_name(dot.rows[0]), repeats), *values, *wary)
-
-
-def _dots(rows: Sequence[PointRow], x: str, y: str) -> list[Dot]:
-    points = grouped(rows, lambda row: (row["cell_id"], row["arm"])).values()
-    found = [(repeats, average(repeats, x), average(repeats, y)) for repeats in points]
-    return [Dot(repeats, x, y) for repeats, x, y in found if x is not None and y is not None]
 
 
 def _frontier_trace(dots: Sequence[Dot]) -> Json:

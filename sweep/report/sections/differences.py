@@ -2,7 +2,6 @@
 
 import json
 import shlex
-from collections import Counter
 from collections.abc import Sequence
 
 from sweep.columns import PointRow
@@ -10,7 +9,7 @@ from sweep.command_line import flags_in
 from sweep.redact import hide_argv, hide_values
 from sweep.report.document import Code, Numeric, ReportSection, Table
 from sweep.report.matching import Match
-from sweep.report.rows import distinct, succeeded
+from sweep.report.rows import distinct, grouped, succeeded
 
 _COLUMNS = "model image source runtime engine_version engine_build gpu_name driver_version sweep_version"
 
@@ -18,22 +17,27 @@ _COLUMNS = "model image source runtime engine_version engine_build gpu_name driv
 def differences_section(points: Sequence[Match[PointRow]], titles: dict[str, str]) -> ReportSection:
     tables = []
     for arm, title in titles.items():
-        found = Counter(
-            difference
+        differing = [
+            (difference, match)
             for match in points
             if match.arm == arm and match.two_sided and not match.same_server
-            for difference in _differences(match)
-        )
-        records = [
-            {"Setting": Code(name), "Baseline": before, "Candidate": after, "Points": Numeric(count)}
-            for (name, before, after), count in found.items()
+            for difference in differences(match.baseline, match.candidate)
         ]
-        tables.append(Table.of(title, records))
+        found = grouped(differing, lambda item: item[0])
+        records = [
+            {"Setting": Code(name), "Baseline": before, "Candidate": after, "Points": Numeric(len(where))}
+            for (name, before, after), where in found.items()
+        ]
+        about = [[row for _, match in where for row in match.rows] for where in found.values()]
+        tables.append(Table.of(title, records, about=about))
     return ReportSection("What differed", tables=tables)
 
 
-def _differences(match: Match[PointRow]) -> list[tuple[str, str, str]]:
-    before, after = ([_settings(row) for row in succeeded(s) or s] for s in (match.baseline, match.candidate))
+def differences(
+    baseline: Sequence[PointRow], candidate: Sequence[PointRow], also: Sequence[str] = ()
+) -> list[tuple[str, str, str]]:
+    """Each setting that differed, with its two values. `also` names further columns to look at."""
+    before, after = ([_settings(row, also) for row in succeeded(s) or s] for s in (baseline, candidate))
     names = distinct(name for settings in before + after for name in settings)
     found = [(name, _shown(name, before), _shown(name, after)) for name in names]
     return [(name, old, new) for name, old, new in found if old != new]
@@ -45,12 +49,12 @@ def _shown(name: str, repeats: Sequence[dict[str, str]]) -> str:
     return Code(", ".join(values)) if values else "not set"
 
 
-def _settings(row: PointRow) -> dict[str, str]:
+def _settings(row: PointRow, also: Sequence[str]) -> dict[str, str]:
     flags = flags_in(hide_argv(row["argv"] or []))
     return {
         **{flag: shlex.join(words) or "set" for flag, words in flags.items()},
         **{f"env {name}": shlex.quote(text) for name, text in hide_values(row["env"] or {}).items()},
-        **{column: str(row.get(column)) for column in _COLUMNS.split() if row.get(column)},
+        **{column: str(row.get(column)) for column in (*_COLUMNS.split(), *also) if row.get(column)},
         **({"requirements": shlex.join(row["requirements"])} if row["requirements"] else {}),
         **{f"load {name}": json.dumps(item) for name, item in json.loads(row["load"] or "{}").items()},
     }

@@ -9,15 +9,15 @@ from sweep.report.names import Names, arm_label, joined, load_name, workload_nam
 from sweep.report.rows import distinct, failed, grouped, succeeded
 from sweep.store.failures import failures_among
 from sweep.store.results import Results
+from sweep.words import some
 
 _MAX_CAUSE_LENGTH = 600
-_MAX_NAMED = 6
 
 
 def problems_section(results: Results, names: Names, title: str = "Failures and warnings") -> ReportSection:
     def where(rows: Sequence[PointRow | EvalRow | BootRow]) -> Record:
         server = joined(names.server(rows), arm_label(rows[0], results.run))
-        return {"Server": server, "What": _some(distinct(map(_subject, rows)))}
+        return {"Server": server, "What": some(distinct(map(_subject, rows)))}
 
     def by_cause(title: str, rows: Sequence[PointRow | EvalRow | BootRow]) -> Table:
         causes = grouped(rows, lambda row: (row["recipe_id"], row["status"], row["error"]))
@@ -51,11 +51,6 @@ def _subject(row: PointRow | EvalRow | BootRow) -> str:
     if "point_id" in row:
         return f"{workload_name(row)} {load_name(row)}"
     return row["eval"] if "eval" in row else f"boot on {row['node']}"
-
-
-def _some(subjects: Sequence[str]) -> str:
-    others = len(subjects) - _MAX_NAMED
-    return ", ".join(subjects[:_MAX_NAMED]) + (f" and {others} more" if others > 0 else "")
 
 
 def _shortened(text: str) -> str:

@@ -1,0 +1,96 @@
+"""The commands that read finished runs. Each one's docstring is its help."""
+
+import json
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from sweep.errors import UsageError, suggest
+from sweep.metrics import METRIC_NAMES
+from sweep.report import compare as comparing
+from sweep.report import export as exporting
+from sweep.report.across import ACROSS
+from sweep.report.history.trend import find_trend
+from sweep.report.history.trend_text import describe_trend, names_over, trend_json
+from sweep.report.markdown import render_markdown
+from sweep.report.write import write_reports
+from sweep.store.results import Results
+from sweep.store.runs import find_runs, open_runs
+
+
+def report(parser: ArgumentParser, argv: Sequence[str]) -> int:
+    """Writes report.md and report.html again, from the tables alone."""
+    parser.add_argument("results_dir", type=Path)
+    print(*write_reports(Results.open(parser.parse_args(argv).results_dir)), sep="\n")
+    return 0
+
+
+def compare(parser: ArgumentParser, argv: Sequence[str]) -> int:
+    """Compares two finished runs, and prints Markdown."""
+    parser.add_argument("dir_a", type=Path, help="the baseline")
+    parser.add_argument("dir_b", type=Path)
+    parser.add_argument(
+        "--across", action="append", default=[], metavar="COLUMN", help=f"what differs: {', '.join(ACROSS)}"
+    )
+    _add_gate(parser, "exit 1 unless B is as good as A")
+    arguments = parser.parse_args(argv)
+    metrics = _chosen(arguments.metrics, METRIC_NAMES, "metric")
+    across = _chosen(arguments.across, ACROSS, "column to compare across named")
+    a, b = Results.open(arguments.dir_a), Results.open(arguments.dir_b)
+    comparison = comparing.compare(a, b, metrics, arguments.margin, across)
+    print(comparison.markdown)
+    return int(comparison.regressed and arguments.fail_on_regression)
+
+
+def trend(parser: ArgumentParser, argv: Sequence[str]) -> int:
+    """Orders runs by when they ran, and finds the first at which something changed. Prints Markdown."""
+    parser.add_argument("paths", nargs="+", metavar="DIR", help="a run, a folder of runs, or a glob")
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead")
+    _add_gate(parser, "exit 1 if a point is still worse than it was, or has begun to fail")
+    arguments = parser.parse_intermixed_args(argv)
+    metrics, found = _chosen(arguments.metrics, METRIC_NAMES, "metric"), find_runs(arguments.paths)
+    history = find_trend(open_runs(found), metrics, arguments.margin)
+    if metrics and (absent := set(metrics) - {track.metric for track in history.tracks}):
+        raise UsageError(f"No point of these runs has a value of {', '.join(sorted(absent))}.")
+    names = names_over(history.runs)
+    if arguments.json:
+        print(json.dumps(trend_json(history, names, found.notes)))
+    else:
+        print(render_markdown(describe_trend(history, names, found.notes)))
+    return int(history.regressed and arguments.fail_on_regression)
+
+
+def export(parser: ArgumentParser, argv: Sequence[str]) -> int:
+    """Writes a run's points in another format."""
+    parser.add_argument("results_dir", type=Path)
+    parser.add_argument("--format", required=True, choices=["arrow", "csv", "inferencex"])
+    parser.add_argument("--out", required=True, type=Path)
+    arguments = parser.parse_args(argv)
+    print(exporting.export(Results.open(arguments.results_dir), arguments.format, arguments.out))
+    return 0
+
+
+def _add_gate(parser: ArgumentParser, failing: str) -> None:
+    parser.add_argument("--fail-on-regression", action="store_true", help=failing)
+    parser.add_argument(
+        "--metrics", action="append", default=[], metavar="NAME[,NAME]", help="the metrics to judge"
+    )
+    parser.add_argument(
+        "--margin", type=_fraction, help="the largest change to tolerate, such as 0.03 or 3%%"
+    )
+
+
+def _chosen(lists: Sequence[str], known: Sequence[str], noun: str) -> list[str]:
+    chosen = [name.strip() for names in lists for name in names.strip("[]").split(",")]
+    for name in chosen:
+        if name not in known:
+            raise UsageError(f"There is no {noun} '{name}'. {suggest(name, known)}")
+    return chosen
+
+
+def _fraction(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (number := float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)) < 1:
+            return number
+    raise ArgumentTypeError(f"'{text}' is not a fraction below 1, such as 0.03, or a percentage")

@@ -1,0 +1,1 @@
+"""Several runs together: what changed between them, and one report over them all."""

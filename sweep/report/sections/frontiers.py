@@ -1,0 +1,121 @@
+"""Two runs' best throughput for each GPU, and their cost, at equal interactivity."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from sweep.columns import PointRow
+from sweep.metrics import title_of
+from sweep.report.across import ACROSS, value_of
+from sweep.report.document import Numeric, Record, ReportSection, Table
+from sweep.report.fairness import load_differences
+from sweep.report.formatting import or_whole_server, percent, rounded
+from sweep.report.frontier import INTERACTIVITY, Dot, dots_of, frontier, height_at
+from sweep.report.gate import Objection
+from sweep.report.limits import cost_of_a_million
+from sweep.report.matching import of_arm
+from sweep.report.names import joined, layout_name, load_name, workload_name
+from sweep.report.rows import SEE_WARNINGS, grouped, succeeded, warned
+from sweep.store.results import Results
+
+_METHOD = (
+    "Each side is its best over all layouts and loads. A value between two measured points is read from the "
+    "straight line that joins them. Nothing is given outside the range that both sides measured."
+)
+
+
+@dataclass(frozen=True)
+class Frontiers:
+    """The frontiers of A and B for one workload."""
+
+    title: str
+    metric: str
+    a: list[Dot]
+    b: list[Dot]
+
+    @property
+    def changes(self) -> dict[float, float]:
+        """B against A, at each measured interactivity that both sides span."""
+        low, high = max(self.a[-1].x, self.b[-1].x), min(self.a[0].x, self.b[0].x)
+        levels = sorted({dot.x for dot in self.a + self.b if low <= dot.x <= high})
+        return {x: height_at(self.b, x)[0] / height_at(self.a, x)[0] - 1 for x in levels}
+
+    @property
+    def other_load(self) -> list[str]:
+        return load_differences(*([dot.rows[0] for dot in side] for side in (self.a, self.b)))
+
+
+def frontiers_of(a: Results, b: Results, arms: Mapping[str, str], across: Sequence[str]) -> list[Frontiers]:
+    """`arms` gives, for each arm in B, the arm in A that it is compared with."""
+    kept = [column for column in ACROSS if column not in across]
+    several = len({value_of(row, kept) for row in a.points + b.points}) > 1
+
+    def title(row: PointRow) -> str:
+        return joined(workload_name(row), value_of(row, kept) * several)
+
+    found = []
+    for arm, old in arms.items():
+        before, after = (
+            grouped(succeeded(of_arm(r.points, name)), title) for r, name in ((a, old), (b, arm))
+        )
+        for name in filter(after.__contains__, before):
+            sides = before[name], after[name]
+            metric = min(or_whole_server("output_throughput_per_gpu", rows) for rows in sides)
+            lines = [frontier([dot for dot in dots_of(s, INTERACTIVITY, metric) if dot.y > 0]) for s in sides]
+            if all(lines):
+                found.append(Frontiers(joined(name, arm * (len(arms) > 1)), metric, *lines))
+    return found
+
+
+def frontier_line(pair: Frontiers, a: str, b: str) -> str:
+    """`a` and `b` name the sides, such as h100 and h200."""
+    if not (changes := pair.changes):
+        spans = [_span(side[-1].x, side[0].x) for side in (pair.a, pair.b)]
+        return f"{pair.title}: {a} ran at {spans[0]} tok/s/user and {b} at {spans[1]}, which do not overlap."
+    low, high = (f"{1 + change:.2f}x" for change in (min(changes.values()), max(changes.values())))
+    return (
+        f"{pair.title}: {b} gives {low if low == high else f'{low} to {high}'} the {title_of(pair.metric)} of "
+        f"{a} at equal interactivity ({_span(min(changes), max(changes))} tok/s/user)."
+        + f" ⚠ Their loads differ in {', '.join(pair.other_load)}."
+        * bool(pair.other_load)
+    )
+
+
+def frontier_objections(pair: Frontiers, threshold: float) -> list[Objection]:
+    if not (changes := pair.changes):
+        return [Objection("The frontiers have no interactivity in common.", pair.title)]
+    if pair.other_load:
+        return [Objection(f"The loads differ in {', '.join(pair.other_load)}.", pair.title)]
+    level = min(changes, key=changes.__getitem__)
+    reason = f"At {rounded(level)} tok/s/user, {title_of(pair.metric)} changed by {percent(changes[level])}."
+    return [Objection(reason, pair.title, is_regression=True)] if changes[level] < -threshold else []
+
+
+def frontiers_section(pairs: Sequence[Frontiers], a: Results, b: Results) -> ReportSection:
+    prices = b.run.gpu_hour_price | a.run.gpu_hour_price, a.run.gpu_hour_price | b.run.gpu_hour_price
+    tables = [Table.of(pair.title, [_record(pair, x, prices) for x in pair.changes]) for pair in pairs]
+    return ReportSection("At equal interactivity", [_METHOD], tables)
+
+
+def _record(pair: Frontiers, level: float, prices: Sequence[Mapping[str, float]]) -> Record:
+    sides = dict(zip("AB", (height_at(pair.a, level), height_at(pair.b, level)), strict=True))
+    costs = {
+        side: cost_of_a_million(price.get(dots[0].rows[0]["hardware"] or ""), height)
+        for (side, (height, dots)), price in zip(sides.items(), prices, strict=True)
+        if pair.metric.endswith("_per_gpu")
+    }
+    return {
+        title_of(INTERACTIVITY): Numeric(rounded(level)),
+        **{f"{title_of(pair.metric)}, {side}": Numeric(rounded(y)) for side, (y, _) in sides.items()},
+        "Change": Numeric(percent(sides["B"][0] / sides["A"][0] - 1)),
+        **{f"Cost, 1M output tokens, {side}": Numeric(rounded(cost)) for side, cost in costs.items()},
+        **{f"Read from, {side}": " to ".join(map(_name, dots)) for side, (_, dots) in sides.items()},
+        "Note": SEE_WARNINGS * any(warned(*dot.rows) for _, dots in sides.values() for dot in dots),
+    }
+
+
+def _name(dot: Dot) -> str:
+    return joined(layout_name(dot.rows[0]), load_name(dot.rows[0]))
+
+
+def _span(low: float, high: float) -> str:
+    return rounded(low) if low == high else f"{rounded(low)} to {rounded(high)}"
