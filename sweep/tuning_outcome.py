@@ -23,4 +23,6 @@ class TuningOutcome(TypedDict):
     start: Finalist
     leader: Finalist | None  # the search's choice
     winner: Finalist | None  # the leader, unless the confirming boots favour the starting recipe
-    effects: dict[str, float]  # by setting: how much more its best value gives than its worst
+    effects: dict[
+        str, float | None
+    ]  # by setting: how much more its best value gives than its worst, if known

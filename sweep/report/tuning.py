@@ -86,11 +86,14 @@ def _accuracy(winner: Finalist, results: Results) -> str:
 
 
 def _effects(outcome: TuningOutcome) -> str:
-    ranked = sorted(outcome["effects"].items(), key=lambda item: -item[1])
+    known = {name: effect for name, effect in outcome["effects"].items() if effect is not None}
+    ranked = sorted(known.items(), key=lambda item: -item[1])
     large = ", ".join(f"{_short(name)} {percent(effect)}" for name, effect in ranked if effect >= _NO_EFFECT)
     small = ", ".join(_short(name) for name, effect in ranked if effect < _NO_EFFECT)
     mattered = large and f"What mattered, as the estimated gain from its worst value to its best: {large}."
-    return " ".join(filter(None, [mattered, small and f"No clear effect: {small}."]))
+    unknown = ", ".join(_short(name) for name in outcome["effects"] if name not in known)
+    untold = unknown and f"Too few trials to tell the effect of: {unknown}."
+    return " ".join(filter(None, [mattered, small and f"No clear effect: {small}.", untold]))
 
 
 def _spending(outcome: TuningOutcome) -> str:

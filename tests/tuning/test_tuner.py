@@ -81,6 +81,11 @@ def test_a_small_budget_still_has_two_trials(plan, boots, confirmations):
     assert (outcome["boots"], outcome["tried"], len(outcome["winner"]["scores"])) == (boots, 2, confirmations)
 
 
+def test_no_effect_is_given_for_settings_that_only_changed_together(plan):
+    outcome = (simulation := Simulation(with_tune(plan, boots=2), rising)).run()
+    assert 1 not in booted(simulation)[1] and outcome["effects"] == {"args.a": None, "args.b": None}
+
+
 def test_a_candidate_that_no_node_could_stage_costs_no_boot(plan):
     def unstaged(item):
         return {"status": "setup_failed", "boot_id": None} if values(item)[0] == 6 else rising(item)

@@ -33,12 +33,25 @@ class Belief:
         gain = model.expected_improvement(pending) * self._chances
         return np.where(self._chances < _WORTH_A_BOOT, self._chances - 1, gain)
 
-    def effects(self) -> dict[str, float]:
-        """For each setting, how much more its best value gives than its worst, averaged over the rest."""
-        effects = {}
+    def effects(self) -> dict[str, float | None]:
+        """For each setting, how much more its best value gives than its worst, averaged over the rest.
+
+        It is None if the setting never changed, or only together with others. The model would be guessing.
+        """
+        scored = list(self._scores)
+
+        def rank(dimensions: Sequence[Dimension]) -> int:
+            columns = np.hstack(
+                [np.ones((len(scored), 1)), *(each.regressors[scored] for each in dimensions)]
+            )
+            return int(np.linalg.matrix_rank(columns))
+
+        effects: dict[str, float | None] = {}
         for each in self._dimensions:
             totals = np.bincount(each.levels, self._chances * self.throughput)
-            means = totals / np.bincount(each.levels, self._chances)
-            if len(measured := np.unique(each.levels[list(self._scores)])) > 1:  # others would be guesses
-                effects[each.name] = float(means[measured].max() / means[measured].min() - 1)
+            means = (totals / np.bincount(each.levels, self._chances))[each.levels[scored]]
+            stands_out = rank([other for other in self._dimensions if other is not each]) < rank(
+                self._dimensions
+            )
+            effects[each.name] = float(means.max() / means.min() - 1) if stands_out else None
         return effects

@@ -44,5 +44,5 @@ class Optimiser:
         expected = self.sampler.belief(self.scores, self.failed).throughput
         return max(among, key=lambda name: expected[self.sampler.places[name]])
 
-    def effects(self) -> dict[str, float]:
+    def effects(self) -> dict[str, float | None]:
         return self.sampler.belief(self.scores, self.failed).effects() if self.scores else {}
