@@ -5,6 +5,7 @@ defaults:
   - model: []
   - hardware: []
   - engine: vllm
+  - router: native
   - workload: fixed
   - eval: []
   - runtime: host

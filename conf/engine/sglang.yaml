@@ -4,3 +4,6 @@ recipe:
   metrics:
     args:
       enable-metrics: true  # cache hits, preemptions and acceptance length come from /metrics
+  mooncake:
+    when: {role: [prefill, decode], vendor: nvidia}
+    requirements: [sglang==0.5.23, mooncake-transfer-engine-cuda13==0.3.14, --prerelease=allow]

@@ -19,3 +19,17 @@ recipe:
       py-spy, quack-kernels, sgl-deep-ep, sgl-deep-gemm, sgl-flash-mla, sglang-kernel, smg-grpc-servicer,
       tilelang, timm, tml-renderers, torch-memory-saver, torchaudio, torchcodec,
     ]
+  vllm_transfer:
+    when: {engine: vllm, role: [prefill, decode]}
+    args:
+      kv-transfer-config.kv_buffer_device: cpu
+    packages: [nixl==1.5.2, nixl-cu13==1.5.2]
+  sglang_transfer:
+    when: {engine: sglang, role: [prefill, decode]}
+    args:
+      disaggregation-transfer-backend: mooncake_tcp
+      disable-overlap-schedule: true
+      disaggregation-decode-retraction-backup: cpu_tensor  # the default calls CUDA at boot
+    env:
+      SGLANG_DISAGGREGATION_ALL_CP_RANKS_TRANSFER: 1  # without it, the first transfer calls CUDA
+    packages: [mooncake-transfer-engine-non-cuda==0.3.13.post1]

@@ -4,13 +4,15 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from sweep.cli.earlier_runs import cost_lines
 from sweep.engines import get_engine
-from sweep.engines.base import Rendezvous
+from sweep.engines.base import Dialect, Rendezvous
 from sweep.plan.labels import lengths_label, load_label, server_label
+from sweep.plan.parts import example_wiring
 from sweep.plan.plan import Plan
-from sweep.plan.values import Work
+from sweep.plan.values import Server, Work
 from sweep.redact import hide_argv
 from sweep.words import counted
 
@@ -39,8 +41,10 @@ def describe(plan: Plan, explain: bool) -> Iterator[str]:
         row = work.first.columns()
         yield f"# {number}. {server_label(row, len(plan.arms) > 1)}  (server {work.server.id})"
         yield from (f"#    {line}" for line in _contents(work))
-        if work.server.argv:
-            yield from _explained(work, plan) if explain else ()
+        if work.server.router:
+            yield from _deployment(work.server, plan, explain)
+        elif work.server.argv:
+            yield from _explained(work.server, plan) if explain else ()
             yield from _commands(work, flags_only=explain)
         yield ""
     yield from (f"# {line}" for line in (*cost_lines(plan), summary(plan)))
@@ -65,8 +69,7 @@ def _contents(work: Work) -> Iterator[str]:
 def _commands(work: Work, flags_only: bool) -> Iterator[str]:
     """A server's command, or each rank's if it spans nodes. `flags_only` shows just what each rank adds."""
     server = work.server
-    assignments = [f"{name}={shlex.quote(value)}" for name, value in server.shown_env.items()]
-    command = " ".join([*assignments, shlex.join(server.shown_argv)])
+    command = _shell_line(server.shown_env, server.shown_argv)
     if server.nodes == 1 or server.layout is None:
         yield from () if flags_only else [command]
         return
@@ -79,11 +82,31 @@ def _commands(work: Work, flags_only: bool) -> Iterator[str]:
         yield from [f"  rank {rank} adds {own}"] if flags_only else [f"#    rank {rank}:", f"{command} {own}"]
 
 
-def _explained(work: Work, plan: Plan) -> Iterator[str]:
-    server = work.server
+def _deployment(server: Server, plan: Plan, explain: bool) -> Iterator[str]:
+    """Each process's whole command. `explain` shows where each role's settings came from instead."""
+    if explain:
+        for role, member in {member.role: member for member in server.members}.items():
+            yield f"#    {role}:"
+            yield from _explained(member, plan)
+        return
+    nodes = f" NODE0 to NODE{server.nodes - 1} stand for the nodes' addresses." * (server.nodes > 1)
+    yield f"#    The ports are examples, and the router starts last.{nodes}"
+    for wiring in example_wiring(server):
+        part, env = wiring.part, wiring.additions.env | wiring.part.server.shown_env
+        rank = f", rank {part.rank}" * (part.server.nodes > 1)
+        gpus = f", GPUs {','.join(map(str, part.spot.gpus))}" if part.spot.gpus else ""
+        yield f"#    {part.name}{rank} (node {part.spot.node}{gpus}):"
+        yield _shell_line(env, hide_argv(wiring.command(Dialect())))
+
+
+def _shell_line(env: dict[str, str], argv: list[str]) -> str:
+    return " ".join([*(f"{name}={shlex.quote(value)}" for name, value in env.items()), shlex.join(argv)])
+
+
+def _explained(server: Server, plan: Plan) -> Iterator[str]:
     origins = plan.origins[server.recipe_id]
     shown = {name: f"{name}={shlex.quote(value)}" for name, value in server.shown_env.items()}
-    shown["command"] = shlex.join(hide_argv((*server.program, str(server.checkpoint))))
+    shown["command"] = shlex.join(hide_argv(replace(server, flags={}).argv))
     shown |= {f"--{name}": shlex.join(words) for name, words in server.shown_flags.items() if words}
     shown |= {name: f"(no {name})" for name, layers in origins.items() if name not in shown and _is_off(name)}
     shown |= {"image": f"image {server.runtime.image}"} if server.runtime.image else {}

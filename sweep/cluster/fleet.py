@@ -13,7 +13,7 @@ from sweep.cluster.base import Cluster
 from sweep.cluster.nodes import nodes_of, require_room, slot_on
 from sweep.cluster.placement import Node, Placement
 from sweep.cluster.stager import Stager
-from sweep.errors import Failure
+from sweep.errors import Failure, UsageError
 from sweep.plan.plan import Plan
 from sweep.plan.values import Server, Work
 from sweep.serve.boot import Boot, Rank
@@ -38,6 +38,10 @@ class Fleet:
 
     async def start(self) -> None:
         """Finds the nodes and stages them. Raises UsageError if they could never run the plan."""
+        if any(
+            member.router or member.runtime.packages for w in self._plan.works for member in w.server.members
+        ):
+            raise UsageError("Routers and `packages` can be planned, but not yet run.")
         nodes = await self.discover()
         require_room(nodes, self._plan)
         await self._stage(nodes)

@@ -10,6 +10,22 @@ class RowId(TypedDict):
     row_id: Annotated[str, Column("Identifies this row, and names its file of requests or answers.")]
 
 
+class WorkerColumns(TypedDict):
+    """One item of the column `workers`. Each field means what the column of that name means."""
+
+    role: str
+    gpus: int
+    nodes: int
+    tp: int
+    ep: int
+    pp: int
+    dp: int
+    dp_attention: bool
+    argv: list[str]
+    env: dict[str, str]
+    image: str | None
+
+
 class ServerColumns(TypedDict):
     """The server, as it was planned."""
 
@@ -27,11 +43,30 @@ class ServerColumns(TypedDict):
     engine: Annotated[str | None, Column("The engine, such as `vllm`.")]
     tp: Annotated[int | None, Column("The tensor-parallel size.")]
     ep: Annotated[int | None, Column("The expert-parallel size.")]
+    pp: Annotated[int | None, Column("The pipeline-parallel size.")]
+    dp: Annotated[int | None, Column("The data-parallel size within one worker.")]
     dp_attention: Annotated[bool | None, Column("Whether attention is data-parallel.")]
+    replicas: Annotated[
+        int | None,
+        Column("How many equal workers there are. With prefill and decode, all six sizes are null."),
+    ]
+    prefill_gpus: Annotated[int | None, Column("The GPUs of all prefill workers. Null if there are none.")]
+    decode_gpus: Annotated[int | None, Column("The GPUs of all decode workers. Null if there are none.")]
+    workers: Annotated[
+        list[WorkerColumns] | None,
+        Column(
+            "Each worker's `role` (`aggregated`, `prefill` or `decode`), `gpus`, `nodes`, `tp`, `ep`, `pp`, "
+            "`dp`, `dp_attention`, `argv`, `env` and `image`. "
+            "The columns `argv` and `env` are the last one's."
+        ),
+    ]
+    router: Annotated[str | None, Column("`native` or `dynamo`. Null if there is no router.")]
+    router_argv: Annotated[list[str] | None, Column("The router's command, without addresses and ports.")]
+    router_env: Annotated[dict[str, str] | None, Column("The variables that the recipe sets for the router.")]
     axes: Annotated[
         dict[str, str] | None, Column("The value of each axis, such as `args.max-num-seqs`, as text.")
     ]
-    gpus: Annotated[int | None, Column("How many GPUs the server uses.")]
+    gpus: Annotated[int | None, Column("How many GPUs the server uses, over all its workers.")]
     nodes: Annotated[int | None, Column("How many nodes the server spans.")]
     speculative: Annotated[bool | None, Column("Whether speculative decoding is on.")]
     fixed_acceptance_length: Annotated[

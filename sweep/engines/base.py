@@ -5,13 +5,16 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 Flags = Mapping[str, Any]
 Fetch = Callable[[str], Any]  # a path on the server -> its JSON, or None
 # The names of the incompatible changes that an installed version of an engine has. Plans are
 # written for a version with none, and `Engine.translate` rewrites their flags at launch.
 Dialect = frozenset[str]
+# What a process does in a deployment. An aggregated worker does both prefill and decode.
+Role = Literal["aggregated", "prefill", "decode", "router", "discovery"]
+WORKER_ROLES = ("aggregated", "prefill", "decode")
 
 # Libraries that both engines compile kernels with: each one's variable, and its subfolder.
 _COMPILE_CACHES = {
@@ -35,6 +38,16 @@ class Layout:
     tp: int = 1
     ep: int = 1
     dp_attention: bool = False
+    pp: int = 1
+    dp: int = 1
+
+    @property
+    def gpus(self) -> int:
+        return self.tp * self.pp * self.dp
+
+    @property
+    def dp_ranks(self) -> int:
+        return self.tp if self.dp_attention else self.dp
 
     @property
     def parallelism(self) -> str:
@@ -57,6 +70,25 @@ class Rendezvous:
     port: int
 
 
+@dataclass(frozen=True)
+class Site:
+    """Where one process of a deployment runs."""
+
+    host: str  # where it listens for HTTP
+    address: str  # its node's address, or loopback if the whole deployment is on that node
+    port: int  # the first of the ports that are kept for it
+    scratch: str  # a folder that lasts as long as it does
+
+    @property
+    def url(self) -> str:
+        return f"http://{self.host}:{self.port}"
+
+    @property
+    def transfer_port(self) -> int:
+        """Where prefill and decode workers agree on KV transfers. vLLM adds its data-parallel rank."""
+        return self.port + 64
+
+
 class Engine(ABC):
     name: ClassVar[str]
     command: ClassVar[tuple[str, ...]]  # the checkpoint follows it
@@ -66,6 +98,7 @@ class Engine(ABC):
     list_flags: ClassVar[re.Pattern[str]] = re.compile(".*")  # the flags that take several words
     file_flags: ClassVar[tuple[str, ...]] = ()  # those that name a file which changes what the server does
     context_flag: ClassVar[str]
+    context_parallel_flag: ClassVar[str] = ""  # one whose value multiplies the server's GPUs
     tokenizer_flag: ClassVar[str]
     cache_reset_path: ClassVar[str]
     cache_reset_env: ClassVar[Mapping[str, str]] = {}
@@ -103,6 +136,14 @@ class Engine(ABC):
         units = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
         return int(float(size[1]) * units[size[2]]) if size else None
 
+    def role_flags(self, role: Role) -> Flags:
+        """The flags that make a server a prefill or a decode worker."""
+        raise ValueError(f"{self.name} cannot run prefill and decode apart")
+
+    def transfer_settings(self, role: Role, site: Site, first_rank: Site) -> tuple[Flags, dict[str, str]]:
+        """The flags and variables that say where a worker is reached for KV transfers."""
+        return {}, {}
+
     @abstractmethod
     def layout_flags(self, layout: Layout) -> Flags:
         """Raises ValueError for a layout that the engine does not have."""
@@ -129,7 +170,8 @@ class Engine(ABC):
         """The flags and environment that prescribe an acceptance length."""
 
     @abstractmethod
-    def rank_flags(self, layout: Layout, meeting: Rendezvous) -> Flags: ...
+    def rank_flags(self, layout: Layout, meeting: Rendezvous) -> Flags:
+        """Raises ValueError for a layout that cannot span nodes."""
 
     @abstractmethod
     def private_env(self, address: str, scratch: str | None) -> dict[str, str]:

@@ -11,6 +11,8 @@ from sweep.engines.base import (
     Flags,
     Layout,
     Rendezvous,
+    Role,
+    Site,
     Speculation,
     describe_difference,
 )
@@ -108,9 +110,18 @@ class Sglang(Engine):
         return by_gpu_index or flags.get("numa-node") is not None
 
     def layout_flags(self, layout: Layout) -> Flags:
+        if layout.tp % layout.ep:
+            raise ValueError(f"SGLang spreads experts within one dp rank, so ep must divide tp ({layout.tp})")
+        sizes = {name: size for name, size in (("pp-size", layout.pp), ("dp-size", layout.dp)) if size > 1}
         experts = {"ep-size": layout.ep} if layout.ep > 1 else {}
         attention = {"enable-dp-attention": True, "dp-size": layout.tp} if layout.dp_attention else {}
-        return {"tp": layout.tp} | experts | attention
+        return {"tp": layout.tp} | sizes | experts | attention
+
+    def role_flags(self, role: Role) -> Flags:
+        return {"disaggregation-mode": role}
+
+    def transfer_settings(self, role: Role, site: Site, first_rank: Site) -> tuple[Flags, dict[str, str]]:
+        return {"disaggregation-bootstrap-port": first_rank.transfer_port} if role == "prefill" else {}, {}
 
     def has_prefix_cache(self, flags: Flags) -> bool:
         return not flags.get("disable-radix-cache")
@@ -130,6 +141,8 @@ class Sglang(Engine):
         }
 
     def rank_flags(self, layout: Layout, meeting: Rendezvous) -> Flags:
+        if layout.dp > 1:
+            raise ValueError("SGLang's dp cannot span nodes. Use replicas or dp_attention")
         address = f"{meeting.address}:{meeting.port}"
         return {"nnodes": meeting.nodes, "node-rank": meeting.rank, "dist-init-addr": address}
 
@@ -148,10 +161,8 @@ class Sglang(Engine):
         running = {name: info[name] for name in ("tp_size", "ep_size", "pp_size") if name in info}
         if "dp_size" in info:  # 0.5.23 moves --dp-size into attn_dp_size
             running["dp_size"] = max(info["dp_size"], info.get("attn_dp_size") or 1)
-        replicas = planned.tp if planned.dp_attention else 1
-        return describe_difference(
-            {"tp_size": planned.tp, "ep_size": planned.ep, "pp_size": 1, "dp_size": replicas}, running
-        )
+        sizes = {"tp_size": planned.tp, "ep_size": planned.ep, "pp_size": planned.pp}
+        return describe_difference(sizes | {"dp_size": planned.dp_ranks}, running)
 
 
 ENGINE = Sglang()

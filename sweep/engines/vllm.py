@@ -11,6 +11,8 @@ from sweep.engines.base import (
     Flags,
     Layout,
     Rendezvous,
+    Role,
+    Site,
     Speculation,
     as_mapping,
     describe_difference,
@@ -47,6 +49,7 @@ class Vllm(Engine):
     )
     file_flags = ("config", "chat-template", "tool-parser-plugin", "reasoning-parser-plugin")
     context_flag = "max-model-len"
+    context_parallel_flag = "prefill-context-parallel-size"  # decode context parallelism reuses tp's GPUs
     tokenizer_flag = "tokenizer"
     cache_reset_path = "/reset_prefix_cache"
     cache_reset_env: ClassVar = {"VLLM_SERVER_DEV_MODE": "1"}
@@ -63,6 +66,8 @@ class Vllm(Engine):
 
     def canonical(self, name: str, value: Any) -> tuple[str, Any]:
         name, value = super().canonical(name, value)
+        if name == "pcp":
+            return self.context_parallel_flag, value
         if name.startswith("no-") and isinstance(value, bool | None):
             return name.removeprefix("no-"), None if value is None else not value
         return name, value
@@ -73,14 +78,22 @@ class Vllm(Engine):
         return [f"--no-{name}"] if value is False else super().words(name, value)
 
     def layout_flags(self, layout: Layout) -> Flags:
-        if layout.ep not in (1, layout.tp):
-            raise ValueError(
-                f"vLLM spreads experts over all of a server's GPUs, so ep must be 1 or {layout.tp}"
-            )
-        sizes = {"tensor-parallel-size": layout.tp}
-        if layout.dp_attention:
-            sizes = {"tensor-parallel-size": 1, "data-parallel-size": layout.tp}
-        return sizes | ({"enable-expert-parallel": True} if layout.ep > 1 else {})
+        if layout.ep not in (1, width := layout.tp * layout.dp):
+            raise ValueError(f"vLLM spreads experts over all of a server's GPUs, so ep must be 1 or {width}")
+        flags = {"tensor-parallel-size": 1 if layout.dp_attention else layout.tp}
+        if layout.dp_attention or layout.dp > 1:
+            flags["data-parallel-size"] = layout.dp_ranks
+        if layout.pp > 1:
+            flags["pipeline-parallel-size"] = layout.pp
+        return flags | ({"enable-expert-parallel": True} if layout.ep > 1 else {})
+
+    def role_flags(self, role: Role) -> Flags:
+        kv_role = "kv_producer" if role == "prefill" else "kv_consumer"
+        return {"kv-transfer-config": {"kv_connector": "NixlConnector", "kv_role": kv_role}}
+
+    def transfer_settings(self, role: Role, site: Site, first_rank: Site) -> tuple[Flags, dict[str, str]]:
+        channel = {"HOST": site.address, "PORT": str(site.transfer_port)} if role != "aggregated" else {}
+        return {}, {f"VLLM_NIXL_SIDE_CHANNEL_{name}": value for name, value in channel.items()}
 
     def client_command(self, dialect: Dialect) -> tuple[str, ...]:
         return ("vllm", "bench", "serve")
@@ -119,14 +132,16 @@ class Vllm(Engine):
 
     def rank_flags(self, layout: Layout, meeting: Rendezvous) -> Flags:
         headless = {"headless": True} if meeting.rank else {}
-        if not layout.dp_attention:
+        local, is_rank_split = divmod(layout.dp_ranks, meeting.nodes)
+        if is_rank_split:  # vLLM then works the data-parallel ranks out from the node's rank
             return {
                 "nnodes": meeting.nodes,
                 "node-rank": meeting.rank,
                 "master-addr": meeting.address,
                 "master-port": meeting.port,
-            } | headless
-        local = layout.tp // meeting.nodes
+                **({"data-parallel-rpc-port": meeting.port + 1} if layout.dp_ranks > 1 else {}),
+                **headless,
+            }
         # On the first node, a start rank would switch vLLM to its hybrid load balancing.
         start = {"data-parallel-start-rank": meeting.rank * local} if meeting.rank else {}
         return {
@@ -149,7 +164,10 @@ class Vllm(Engine):
         if not config:
             return None
         return describe_difference(
-            {"tensor_parallel_size": 1 if planned.dp_attention else planned.tp, "pipeline_parallel_size": 1},
+            {
+                "tensor_parallel_size": 1 if planned.dp_attention else planned.tp,
+                "pipeline_parallel_size": planned.pp,
+            },
             {"tensor_parallel_size": int(config[1]), "pipeline_parallel_size": int(config[2])},
         )
 

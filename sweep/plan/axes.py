@@ -1,4 +1,4 @@
-"""Axes: the flags, variables and images that multiply the grid, as in `+axes.args.max-num-seqs=[64,128]`."""
+"""Axes: the settings that multiply the grid, as in `+axes.args.max-num-seqs=[64,128]`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,24 +8,42 @@ from typing import Any
 
 from sweep.engines.base import as_word
 from sweep.plan.formula import as_written
-from sweep.plan.schema import Axes, Settings
+from sweep.plan.schema import Axes, Settings, Sizes
 from sweep.redact import HIDDEN, hide_values
 
 
 @dataclass(frozen=True)
 class Combination:
-    """One value for each axis. An axis is named `args.FLAG`, `env.NAME` or `image`."""
+    """One value for each axis.
+
+    An axis is named `args.FLAG`, `env.NAME`, `image` or `replicas`. One role's axes start with its name, as
+    `prefill.replicas` and `decode.args.FLAG` do.
+    """
 
     values: dict[str, Any]
     shown: tuple[tuple[str, str], ...]  # each axis and its value as text, with secrets hidden
 
     @cached_property
     def layer(self) -> Settings:
+        return self.layer_of("")
+
+    def layer_of(self, prefix: str) -> Settings:
+        """The settings of the axes whose names start with `prefix`."""
         settings: dict[str, Any] = {"args": {}, "env": {}}
-        for axis, value in self.values.items():
+        for axis, value in self._under(prefix).items():
             section, _, name = axis.partition(".")
-            settings[section] = settings[section] | {name: value} if name else value
+            if section in Settings.model_fields:
+                settings[section] = settings[section] | {name: value} if name else value
         return Settings.model_construct(**settings)
+
+    def resized(self, sizes: Sizes, prefix: str) -> Sizes:
+        changes = {axis: value for axis, value in self._under(prefix).items() if axis in Sizes.model_fields}
+        return sizes.model_copy(update=changes) if changes else sizes
+
+    def _under(self, prefix: str) -> dict[str, Any]:
+        return {
+            axis.removeprefix(prefix): value for axis, value in self.values.items() if axis.startswith(prefix)
+        }
 
     def __str__(self) -> str:
         return " ".join(f"axes.{name}={value}" for name, value in self.shown)

@@ -1,6 +1,7 @@
 """Writes a tuning run's winner as an experiment that needs no other file of the user's."""
 
 import re
+from functools import reduce
 from typing import Any
 
 import yaml
@@ -12,6 +13,7 @@ from sweep.plan.plan import Plan
 from sweep.plan.source import MULTIPLE
 from sweep.plan.values import Work
 from sweep.redact import HIDDEN
+from sweep.routers import NATIVE
 
 _ONLY_FOR_TUNING = ("experiment", "tune", "axes", "results_dir", "retry_failed", "refresh_images", "notes")
 
@@ -22,6 +24,8 @@ def best_experiment(plan: Plan, recipe_id: str) -> str:
     config, library = _narrowed(plan, work), Library()
     choices = {group: [n for n in config.get(group, ()) if n in library.options(group)] for group in MULTIPLE}
     choices |= {group: [config[group]["kind"]] for group in ("runtime", "cluster")}
+    if (router := plan.config.router.name) != NATIVE and router in library.options("router"):
+        choices["router"] = [router]
     chosen = {group: names[0] if len(names) == 1 else names for group, names in choices.items()}
     bundled = library.compose([f"{group}={_as_override(choice)}" for group, choice in chosen.items()])
     changes = _as_read_from_a_file(_beyond(config, bundled))
@@ -37,10 +41,11 @@ def _narrowed(plan: Plan, work: Work) -> dict[str, Any]:
     cell = _cell_of(plan, work)
     for group in ("model", "engine", "workload"):
         config[group] = {key: own for key, own in config[group].items() if own["name"] == cell.facts[group]}
+    # In a deployment, a condition may hold for some of the roles only, so it has to stay.
     config["recipe"] = {
-        name: _unconditional(layer)
+        name: layer if cell.router else _unconditional(layer)
         for name, layer in config["recipe"].items()
-        if plan.config.recipe[name].when.holds(cell.facts)
+        if any(plan.config.recipe[name].when.holds(own.facts) for own in cell.for_each_role())
     }
     if row := config["grid"].get(cell.row_name):
         # The other rows keep their names, which a condition elsewhere may use.
@@ -49,7 +54,7 @@ def _narrowed(plan: Plan, work: Work) -> dict[str, Any]:
     if sum(other.points[0].recipe_family_id == work.points[0].recipe_family_id for other in plan.works) > 1:
         config["only"]["concurrency"] = [point.load.concurrency for point in work.points]
     if work.server.axes:
-        _lay_over(config["server"], cell)
+        _lay_over(config, cell)
     return config
 
 
@@ -66,14 +71,20 @@ def _cell_of(plan: Plan, work: Work) -> Cell:
     )
 
 
-def _lay_over(server: dict[str, Any], cell: Cell) -> None:
-    """Puts the axes' values last under `server`, where they override everything as they did before."""
+def _lay_over(config: dict[str, Any], cell: Cell) -> None:
+    """Puts the axes' values last under `server`, where they override everything as they did before.
+
+    What `server` cannot say, such as one role's flag or number of replicas, stays an axis with one value.
+    """
     shown = dict(cell.combination.shown)
     for axis, value in as_written(cell.combination.values).items():
-        section, _, name = axis.partition(".")
-        settings = server.setdefault(section, {}) if name else server
-        settings.pop(name or section, None)
-        settings[name or section] = HIDDEN if HIDDEN in shown[axis] else value
+        role = axis.split(".")[:1] if axis.startswith(("prefill.", "decode.")) else []
+        stays = bool(role or axis == "replicas" or (cell.router and config["server"].get("when")))
+        *path, name = f"{'axes' if stays else 'server'}.{axis}".split(".", 2 + len(role))
+        settings = reduce(lambda block, key: block.setdefault(key, {}), path, config)
+        settings.pop(name, None)
+        stored = HIDDEN if HIDDEN in shown[axis] else value
+        settings[name] = [stored] if stays else stored
 
 
 def _unconditional(layer: dict[str, Any]) -> dict[str, Any]:

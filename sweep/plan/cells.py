@@ -1,18 +1,20 @@
 """Lists the grid's cells: one for each model, GPU type, engine, workload, row, lengths, axes and arm."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from math import prod
 from typing import Any
 
-from sweep.engines.base import Layout
+from sweep.engines.base import WORKER_ROLES, Layout, Role
 from sweep.errors import UsageError
 from sweep.plan.axes import Combination, combinations
 from sweep.plan.config import Config
 from sweep.plan.load_settings import LoadSettings, Swept
-from sweep.plan.schema import Arm, GridRow, Hardware, Model, Option
+from sweep.plan.schema import Arm, GridRow, Hardware, Model, Option, Sizes
+from sweep.routers import NATIVE, get_router
+from sweep.routers.base import Router
 
 MAX_POINTS = 100_000
 _TOO_LARGE = f"The grid has more than {MAX_POINTS:,} points, which is the limit. Split it into several runs."
@@ -35,10 +37,41 @@ class Cell:
     arm_name: str
     arm: Arm
     combination: Combination
+    router_name: str
+    role: Role  # whose view this is; as listed, it is the role that makes the output tokens
+
+    @property
+    def is_worker(self) -> bool:
+        return self.role in WORKER_ROLES
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        """The role's sizes, as the axes leave them. The router sees those of the decode workers."""
+        role = "prefill" if self.role == "prefill" else "decode"
+        block: Sizes | None = getattr(self.row, role)
+        return self.combination.resized(block or self.row, f"{role}." if block else "")
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.row.tp, self.row.ep, self.row.dp_attention)
+        return self.sizes.layout
+
+    @cached_property
+    def router(self) -> Router | None:
+        """An engine's own router is left out where it would have only one worker."""
+        if self.router_name == NATIVE and not self.row.prefill and self.sizes.replicas == 1:
+            return None
+        try:
+            return get_router(self.router_name, self.engine.name)
+        except ValueError as error:
+            raise UsageError(f"grid.{self.row_name}: {error}.") from None
+
+    def for_each_role(self) -> list["Cell"]:
+        if self.router is None:
+            return [self]
+        roles: list[Role] = ["prefill", "decode", "router"] if self.row.prefill else ["aggregated", "router"]
+        if self.router.discovery_command:
+            roles.append("discovery")
+        return [replace(self, role=role) for role in roles]
 
     @property
     def place(self) -> tuple[object, ...]:
@@ -59,6 +92,9 @@ class Cell:
             "workload": self.workload,
             "row": self.row_name,
             "arm": self.arm_name,
+            "role": self.role,
+            "router": self.router_name,
+            "replicas": self.sizes.replicas,
             "parallelism": self.layout.parallelism,
             **vars(self.layout),
             "isl": self.isl,
@@ -81,6 +117,7 @@ def cells_of(config: Config) -> list[Cell]:
     for name, options in groups.items():
         if not options:
             raise UsageError(f"No {name} is chosen. Add {name}=NAME, or set it in the experiment.")
+    _require_rows_for_the_axes(config)
     cells, points = [], 0
     for cell in _candidates(config, groups.values()):
         swept = cell.swept
@@ -99,6 +136,17 @@ def cells_of(config: Config) -> list[Cell]:
     return cells
 
 
+def _require_rows_for_the_axes(config: Config) -> None:
+    are_split = [row.prefill is not None for row in config.rows.values()] or [False]
+    for axis in config.axes.choices:
+        if axis.startswith(("prefill.", "decode.")) and not any(are_split):
+            raise UsageError(f"axes.{axis} cannot apply, because no row has prefill and decode.")
+        if axis == "replicas" and all(are_split):
+            raise UsageError(
+                "axes.replicas names no role. Use axes.prefill.replicas or axes.decode.replicas."
+            )
+
+
 def _candidates(config: Config, groups: Iterable[dict[str, Any]]) -> Iterator[Cell]:
     arms = arms_of(config)
     rows = config.rows or {"default": GridRow()}
@@ -109,9 +157,10 @@ def _candidates(config: Config, groups: Iterable[dict[str, Any]]) -> Iterator[Ce
         lengths = (swept.isl or [load.isl], swept.osl or [load.osl])
         if prod(map(len, [*lengths, *config.axes.choices.values()])) > MAX_POINTS:
             raise UsageError(_TOO_LARGE)
+        role: Role = "decode" if row.decode else "aggregated"
         place = (model, hardware, engine, workload.name, row_name, row, swept, load)
         for isl, osl, combination, arm in product(*lengths, combinations(config.axes), arms):
-            cell = Cell(*place, isl, osl, arm, arms[arm], combination)
+            cell = Cell(*place, isl, osl, arm, arms[arm], combination, config.router.name, role)
             if row.when.holds(cell.facts):
                 yield cell
 

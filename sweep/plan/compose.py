@@ -33,10 +33,10 @@ _AS_TYPED = re.compile(
 _AS_YAML = re.compile(r"concurrency|request_rate|isl|osl|only\.\w+|limits\..+")
 """Keys whose values are read as YAML, because Hydra takes seconds to parse a long list."""
 
-_AXIS = re.compile(r"(only\.)?axes\.(image|(args|env)\..+)")
+_AXIS = re.compile(r"(only\.)?axes\.(image|replicas|(args|env|prefill|decode)\..+)")
 
 _OPEN_ENDED = re.compile(
-    r"((?:server|axes|arms\.[^.]+)\.(?:args|env)|weights|limits|only|cluster\.aliases|load\.headers)\.(.+)"
+    r"((?:server|axes(?:\.prefill|\.decode)?|arms\.[^.]+)\.(?:args|env)|weights|limits|only|cluster\.aliases|load\.headers)\.(.+)"
 )
 """Keys that end in a name which the user chooses. That name may have dots in it."""
 

@@ -28,6 +28,7 @@ from sweep.plan.schema import (
     Words,
 )
 from sweep.plan.values.server import RuntimeKind
+from sweep.routers import router_names
 
 URL_NOT_GIVEN = "required"
 ENDPOINT = "endpoint"  # stands for the model and the GPU type of a server that is already running
@@ -78,6 +79,7 @@ class Config(Swept):
     model: dict[str, Model] = {}
     hardware: dict[str, Hardware] = {}
     engine: dict[str, Option] = {}
+    router: Option
     workload: dict[str, WorkloadSettings] = {}
     eval: dict[str, EvalSettings] = {}
     runtime: RuntimeSettings
@@ -173,6 +175,8 @@ def validate(data: Mapping[str, Any], library: Library) -> Config:
     for engine in config.engine.values():
         if engine.name not in engine_names():
             raise UsageError(f"engine/{engine.name}.yaml needs a module of that name in sweep/engines.")
+    if config.router.name not in router_names():
+        raise UsageError(f"router.name: sweep/routers has no module named {config.router.name}.")
     _check_conditions(config, library)
     return config
 
@@ -187,7 +191,7 @@ def _check_conditions(config: Config, library: Library) -> None:
     """Refuses a misspelt condition. It would never hold, so its flags would silently be left out."""
     groups = ("model", "hardware", "engine", "workload")
     known = {group: [*library.options(group), *getattr(config, group)] for group in groups}
-    known |= {"row": list(config.grid), "arm": list(config.arms)}
+    known |= {"row": list(config.grid), "arm": list(config.arms), "router": router_names()}
     in_use = {model.precision for model in config.model.values()}
     in_use |= {word for each in config.hardware.values() for word in (each.generation, each.vendor)}
     for key, when in _conditions(config):
@@ -207,6 +211,7 @@ def _conditions(config: Config) -> Iterator[tuple[str, When]]:
     }
     for group in ("model", "hardware", "engine"):
         sections |= {f"{group}.{key}.recipe": option.recipe for key, option in getattr(config, group).items()}
+    sections["router.recipe"] = config.router.recipe
     for prefix, named in sections.items():
         yield from ((f"{prefix}.{name}", item.when) for name, item in named.items() if item)
     yield "server", config.server.when

@@ -89,7 +89,16 @@ def _changes(before: Line, after: Line) -> Iterator[str]:
 
 
 def _settings(line: Line) -> dict[str, str]:
-    settings = {name: " ".join(words) for name, words in flags_in(line["argv"]).items()}
-    settings |= {f"env {name}": value for name, value in line["env"].items()}
+    settings = {} if line.get("prefill_gpus") is not None else _command(line["argv"], line["env"])
+    for worker in line.get("workers") or ():
+        if worker["role"] != "aggregated":
+            settings |= _command(worker["argv"], worker["env"], f"{worker['role']} ")
+            settings |= {f"{worker['role']} image": worker["image"]} if worker["image"] else {}
+    settings |= _command(line.get("router_argv") or [], line.get("router_env") or {}, "router ")
     settings |= {f"load {name}": str(value) for name, value in json.loads(line["load"]).items()}
     return settings | {name: str(line[name]) for name in _COLUMNS if line[name]} | dict(line["settings"])
+
+
+def _command(argv: list[str], env: dict[str, str], prefix: str = "") -> dict[str, str]:
+    flags = {f"{prefix}{name}": " ".join(words) for name, words in flags_in(argv).items()} if argv else {}
+    return flags | {f"{prefix}env {name}": value for name, value in env.items()}

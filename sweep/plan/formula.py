@@ -10,7 +10,7 @@ from simpleeval import InvalidExpression, SimpleEval
 
 from sweep.errors import UsageError, suggest
 
-VARIABLES = ("isl", "osl", "concurrency", "tp", "ep", "gpus", "draft_tokens")
+VARIABLES = ("isl", "osl", "concurrency", "tp", "ep", "pp", "dp", "gpus", "draft_tokens")
 _FUNCTIONS = {"min": min, "max": max, "int": int, "next_pow2": lambda n: 1 << (int(n) - 1).bit_length()}
 _WITHIN_TEXT = re.compile(rf"\$\([^)]*\b({'|'.join(VARIABLES)})\b[^)]*\)")
 _CALCULATOR = SimpleEval(functions=_FUNCTIONS)

@@ -11,6 +11,7 @@ from sweep.errors import UsageError
 from sweep.plan.arms import as_its_arm_runs_it
 from sweep.plan.cells import Cell, cells_of
 from sweep.plan.config import Config
+from sweep.plan.deployments import Recipes, shape_of
 from sweep.plan.evals import PendingPoint, attach_evals, evals_to_run
 from sweep.plan.ignored_settings import IgnoredSettings
 from sweep.plan.load_notes import unused_load_settings
@@ -18,10 +19,9 @@ from sweep.plan.load_refusals import load_problems
 from sweep.plan.loads import Loads
 from sweep.plan.only import filtered
 from sweep.plan.recipe import Recipe
-from sweep.plan.recipe_refusals import recipe_problems
 from sweep.plan.request_notes import request_notes
 from sweep.plan.series import separate_series
-from sweep.plan.servers import endpoint_server, server_for
+from sweep.plan.servers import endpoint_server
 from sweep.plan.values.eval import PlannedEval
 from sweep.plan.values.ids import digest
 from sweep.plan.values.point import Point, Work
@@ -113,6 +113,8 @@ class Grid:
         place = [listed.facts[name] for name in ("model", "hardware", "engine", "workload", "tp", "ep")]
         file_name = loads.file and Path(loads.file.path).name
         series_id = digest(place, cell.layout.dp_attention, isl, osl, file_name)
+        if shape := None if self.config.url else shape_of(cell):
+            series_id = digest(series_id, shape)
         if axes := cell.combination.shown:
             series_id = digest(series_id, dict(axes))
         servers_at, refusal = self._endpoint(cell) if self.config.url else self._servers_of(cell, listed)
@@ -147,36 +149,30 @@ class Grid:
 
     def _servers_of(self, cell: Cell, listed: Cell) -> tuple[ServersAt, str | None]:
         """The cell's servers, and the reason why they cannot work if there is one."""
-        recipe = Recipe(cell, self.config)
-        length = recipe.settings.get("acceptance_length")
+        recipes = Recipes(cell, self.config)
+        fixes_acceptance = any(recipe.settings.get("acceptance_length") for _, recipe in recipes.roles)
 
-        def build(recipe: Recipe, concurrency: int | None) -> Server:
-            server = self._apart_from_its_twins(server_for(cell, recipe, concurrency, self.config))
-            self.origins.setdefault(server.recipe_id, recipe.origins)
-            return server
+        def build(concurrency: int | None, fixed_acceptance: bool) -> Server:
+            built = recipes.servers(concurrency, fixed_acceptance)
+            deployment = self._apart_from_its_twins(recipes.deployment([server for _, server in built]))
+            for (role_cell, as_written), (recipe, server) in zip(recipes.roles, built, strict=True):
+                self._ignored.see(role_cell, as_written, server.speculative)
+                self.origins.setdefault((server if server.router else deployment).recipe_id, recipe.origins)
+            return deployment
 
         @cache
         def servers_at(concurrency: int | None) -> tuple[Server, Server]:
-            server = build(recipe, concurrency)
-            self._ignored.see(cell, recipe, server.speculative)
-            if not (length and server.speculative):
-                return server, server
-            fixed = build(recipe.with_fixed_acceptance(length), concurrency)
-            return replace(fixed, fixed_acceptance_length=length), server
+            server = build(concurrency, fixed_acceptance=False)
+            is_fixed = fixes_acceptance and server.speculative
+            return build(concurrency, fixed_acceptance=True) if is_fixed else server, server
 
-        refusal = next(recipe_problems(cell, recipe, self.config), None)
-        if (
-            refusal
-            and cell.arm.checkpoint
-            and not cell.arm.precision
-            and cell.model.name == listed.model.name
-        ):
-            # A precision that was only guessed from the checkpoint's name is no ground for a refusal.
-            unguessed = replace(cell, model=listed.model)
-            if not any(recipe_problems(unguessed, recipe, self.config)):
-                self.notes.append(refusal)
-                refusal = None
-        return (servers_at if recipe.depends_on("concurrency") else lambda _: servers_at(None)), refusal
+        refusal = next(recipes.problems(), None)
+        # A precision that was only guessed from the checkpoint's name is no ground for a refusal.
+        is_guessed = cell.arm.checkpoint and not cell.arm.precision and cell.model.name == listed.model.name
+        if refusal and is_guessed and not any(recipes.problems(listed.model)):
+            self.notes.append(refusal)
+            refusal = None
+        return (servers_at if recipes.depends_on("concurrency") else lambda _: servers_at(None)), refusal
 
     def _apart_from_its_twins(self, server: Server) -> Server:
         """An id leaves secrets out, yet two servers that get different secrets must not become one."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from sweep.plan.config import ENDPOINT, Config
+from sweep.plan.schema import Sizes
 from sweep.plan.values import Work
 from sweep.plan.written import Written
 
@@ -11,9 +12,10 @@ _BOOT_KEYS = (
     "exclusive",
     "cluster",
     "engine",
+    "router",
     *(f"timeouts.{t}_s" for t in ("boot", "flush", "drain", "stop")),
 )
-_LAYOUT_KEYS = ("tp", "ep", "dp_attention")
+_LAYOUT_KEYS = (*Sizes.model_fields, "prefill", "decode")
 
 
 def ignored_keys(config: Config, works: Sequence[Work], written: Written) -> Iterator[str]:

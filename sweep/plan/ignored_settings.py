@@ -36,7 +36,7 @@ class IgnoredSettings:
     def see(self, cell: Cell, recipe: Recipe, speculative: bool) -> None:
         self._effective |= recipe.layers
         for slot, key in recipe.setters.items():
-            if reason := self._why_unused(slot, speculative):
+            if reason := self._why_unused(slot, speculative, cell.is_worker):
                 self._reasons[key] = (reason, slot in _ONLY_IN)
             else:
                 self._effective.add(key)
@@ -96,11 +96,13 @@ class IgnoredSettings:
             if name in block.model_fields_set and later != f"{prefix}.{name}":
                 self._reasons[f"{prefix}.{name}"] = (f"{later} overrides it", self._written.is_typed(later))
 
-    def _why_unused(self, slot: str, speculative: bool) -> str | None:
+    def _why_unused(self, slot: str, speculative: bool, is_worker: bool) -> str | None:
         config = self._config
-        if config.url and (config.loadgen == "builtin" or slot not in (*_ONLY_IN, "source")):
+        if config.url and (config.loadgen == "builtin" or slot not in (*_ONLY_IN, "source", "packages")):
             return "url= starts no server"
         in_use = {"host": None, "venv": "runtime=venv"}.get(config.runtime.kind, "a container runtime")
+        if in_use and not is_worker and _ONLY_IN.get(slot) == "runtime=venv":
+            return None  # a router may have an environment of its own beside workers in containers
         if _ONLY_IN.get(slot, in_use) != in_use:
             return f"it needs {_ONLY_IN[slot]}, and this is runtime={config.runtime.kind}"
         if slot == "acceptance_length" and not speculative:

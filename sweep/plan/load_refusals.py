@@ -21,6 +21,8 @@ def load_problems(cell: Cell, server: Server, load: Load) -> Iterator[str]:
         )
     if load.prompt_format == "ids" and load.api == "chat":
         yield "prompt_format=ids needs load.api=completions, because the chat API takes only text."
+    if load.prompt_format == "ids" and (router := server.routed_by) and not router.takes_token_ids:
+        yield f"{cell}: {router.name} refuses prompts that are token ids. Add prompt_format=text."
     if load.measure == "steady" and load.trace_speed:
         yield "A trace's own pace has no steady state. With load.measure=steady, add load.pace=closed."
     if load.measure != "steady" and load.tolerance != Load.tolerance:

@@ -88,8 +88,9 @@ class Plan:
         servers = [work.server for work in self.works]
         for gpu_type in self.config.gpu_hour_price.keys() - {server.hardware for server in servers}:
             yield f"gpu_hour_price.{gpu_type} does nothing, because no server has hardware={gpu_type}."
+        workers = [worker for server in servers for worker in server.workers]
         for name, folder in self.config.weights.items():
-            if not any(str(absolute(folder)) in word for server in servers for word in server.argv):
+            if not any(str(absolute(folder)) in word for server in workers for word in server.argv):
                 yield f"weights.{name} does nothing, because no server loads a model of that name."
 
 
@@ -116,7 +117,8 @@ def plan_of(data: dict[str, Any], overrides: Sequence[str], library: Library) ->
     works = grid.works()
     if config.server.acceptance_length and not any(work.server.speculative for work in works):
         raise UsageError("server.acceptance_length needs speculative decoding, and no server has it.")
-    notes = (*grid.notes, *ignored_keys(config, works, written), *server_notes(work.server for work in works))
+    workers = (worker for work in works for worker in work.server.workers)
+    notes = (*grid.notes, *ignored_keys(config, works, written), *server_notes(workers))
     if config.tune.boots:
         works = tuning_candidates(grid, works)
     options = ["--config-dir", str(library.user_dir)] if library.user_dir else []

@@ -12,6 +12,7 @@ from sweep.errors import UsageError
 from sweep.plan.cells import Cell
 from sweep.plan.config import Config
 from sweep.plan.formula import Formula, uses_variable
+from sweep.plan.reserved import layout_flags, refuse_reserved
 from sweep.plan.schema import Settings
 
 _OTHER_SETTINGS = set(Settings.model_fields) - {"when", "args", "env"}
@@ -34,21 +35,23 @@ class Recipe:
         ] = {}  # for each `--flag`, `$VARIABLE` or setting, the key that decides it
         self.replaced: dict[str, str] = {}  # for each key that lost, the key that replaced it
         self.idle_removals: list[str] = []  # keys whose null found nothing to remove
+        self.impossible = cell.sizes.problem  # why the layout cannot be, which an axis may be to blame for
         try:
-            layout_flags = self.engine.layout_flags(cell.layout)
+            self.apply("the layout", layout_flags(cell), {})
         except ValueError as error:
-            raise UsageError(f"grid.{cell.row_name}: {error}.") from None
-        self.apply("the layout", layout_flags, {})
+            if not cell.combination.values:
+                raise UsageError(f"grid.{cell.row_name}: {error}.") from None
+            self.impossible = self.impossible or str(error)
         for origin, layer in layers_of(cell, config):
-            if layer.when.holds(cell.facts):
+            if layer.when.holds(cell.facts) and (cell.is_worker or layer.when.role):
                 self.layers.add(origin)
-                self._refuse_reserved(origin, layer)
+                refuse_reserved(cell, origin, layer)
                 self.apply(origin, layer.args, layer.env)
                 for name in _OTHER_SETTINGS & layer.model_fields_set:
                     self.settings[name] = getattr(layer, name)
                     self.origins[name].append(origin)
                     self._credit(name, f"{origin}.{name}")
-        if self.engine.has_prefix_cache(self.flags):
+        if cell.is_worker and self.engine.has_prefix_cache(self.flags):
             self.apply(_CACHE_RESET, {}, self.engine.cache_reset_env)
 
     def depends_on(self, variable: str) -> bool:
@@ -116,29 +119,24 @@ class Recipe:
         _set(inner, keys[-1], _as_json(value))
         return flag, whole
 
-    def _refuse_reserved(self, origin: str, layer: Settings) -> None:
-        for spelling, value in layer.args.items():
-            name, _ = self.engine.canonical(spelling, value)
-            if name in self.engine.runner_flags:
-                raise UsageError(f"{origin}.args.{spelling}: --{name} is set for you at launch. Remove it.")
-            if name in self.engine.layout_flag_names:
-                raise UsageError(
-                    f"{origin}.args.{spelling}: the layout sets --{name}, so that results are labelled "
-                    "with what really ran. Change tp, ep or dp_attention in the grid instead."
-                )
-
 
 def layers_of(cell: Cell, config: Config) -> Iterator[tuple[str, Settings]]:
     """Each layer of settings, after its name. A later layer overrides an earlier one."""
     for group, option in (("engine", cell.engine), ("hardware", cell.hardware), ("model", cell.model)):
         for name, layer in option.recipe.items():
             yield f"{group}.{option.name}.recipe.{name}", layer
+    for name, layer in config.router.recipe.items():
+        yield f"router.recipe.{name}", layer
     for name, layer in config.recipe.items():
         yield f"recipe.{name}", layer
     yield f"grid.{cell.row_name}", cell.row.model_copy(update={"when": Settings().when})
+    if block := {"prefill": cell.row.prefill, "decode": cell.row.decode}.get(cell.role):
+        yield f"grid.{cell.row_name}.{cell.role}", Settings.model_construct(args=block.args, env=block.env)
     yield f"arms.{cell.arm_name}", cell.arm
     yield "server", config.server
     yield "axes", cell.combination.layer  # last, so that the column `axes` is always what ran
+    if block:
+        yield f"axes.{cell.role}", cell.combination.layer_of(f"{cell.role}.")
 
 
 def _set(values: dict[str, Any], name: str, value: Any) -> None:

@@ -2,23 +2,19 @@
 
 from collections.abc import Iterator
 
-from sweep.engines.base import as_word
+from sweep.engines.base import Rendezvous, as_word
 from sweep.plan.cells import Cell
 from sweep.plan.config import Config
 from sweep.plan.formula import Formula
 from sweep.plan.recipe import Recipe
+from sweep.plan.servers import worker_gpus
 
 _NEEDS_RUNTIME = {"image": "runtime=container", "requirements": "runtime=venv"}
 
 
 def recipe_problems(cell: Cell, recipe: Recipe, config: Config) -> Iterator[str]:
     yield from _broken_rules(cell, recipe, config)
-    tp, weights_gb = cell.layout.tp, cell.model.weights_gb
-    memory_gb, gpus_per_node = cell.hardware.memory_gb, cell.hardware.gpus_per_node
-    if weights_gb and memory_gb and gpus_per_node and weights_gb > tp * memory_gb:
-        yield f"{cell}: the weights ({weights_gb:g} GB) do not fit in {tp} GPUs of {memory_gb:g} GB."
-    if tp > gpus_per_node > 0 and tp % gpus_per_node:
-        yield f"{cell}: tp={tp} spans nodes, so it must be a multiple of a node's {gpus_per_node} GPUs."
+    yield from _layout_problems(cell, recipe)
     kind = config.runtime.kind
     in_use = {"host": None, "venv": "requirements"}.get(kind, "image")
     layers = {"server": config.server, f"arms.{cell.arm_name}": cell.arm, "axes": cell.combination.layer}
@@ -26,6 +22,27 @@ def recipe_problems(cell: Cell, recipe: Recipe, config: Config) -> Iterator[str]
         for key, layer in layers.items():
             if name != in_use and name in layer.model_fields_set and not (in_use and getattr(layer, in_use)):
                 yield f"{key}.{name} has no effect with runtime={kind}. Remove it, or use {runtime}."
+
+
+def _layout_problems(cell: Cell, recipe: Recipe) -> Iterator[str]:
+    layout, gpus, weights_gb = cell.layout, worker_gpus(cell, recipe), cell.model.weights_gb
+    memory_gb, gpus_per_node = cell.hardware.memory_gb, cell.hardware.gpus_per_node
+    where = f"{cell}" if cell.role == "aggregated" else f"{cell}, {cell.role}"
+    if recipe.impossible:
+        yield f"{where}: {recipe.impossible}."
+    # vLLM divides the experts among the dp ranks, so only SGLang's ranks each hold a whole copy.
+    holding = gpus // layout.dp if cell.engine.name == "sglang" else gpus
+    if weights_gb and memory_gb and gpus and weights_gb > holding * memory_gb:
+        yield f"{where}: the weights ({weights_gb:g} GB) do not fit in {holding} GPUs of {memory_gb:g} GB."
+    if gpus <= gpus_per_node:
+        return
+    if gpus % gpus_per_node:
+        size = f"tp={gpus}" if gpus == layout.tp else f"a worker's count of GPUs ({gpus})"
+        yield f"{where}: {size} spans nodes, so it must be a multiple of a node's {gpus_per_node} GPUs."
+    try:
+        recipe.engine.rank_flags(layout, Rendezvous(0, -(-gpus // gpus_per_node), "", 0))
+    except ValueError as error:
+        yield f"{where}: {error}."
 
 
 def _broken_rules(cell: Cell, recipe: Recipe, config: Config) -> Iterator[str]:

@@ -3,14 +3,17 @@
 # ruff: noqa: RUF012 - pydantic copies mutable defaults
 import re
 import shlex
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from sweep.engines.base import Layout, Role
 from sweep.plan.fields import Amount, ConfigBlock, Count, Fraction, Positive, Several
 from sweep.plan.formula import parse_formulas
 from sweep.plan.load_settings import LoadSettings, Swept
 from sweep.plan.values.eval import EvalKind
+
+MAX_GPUS = 1024  # for the workers of one role
 
 
 def _words(value: Any) -> Any:
@@ -34,6 +37,8 @@ def _axes(axes: Any) -> Any:
 Keyword = Annotated[str, AfterValidator(str.lower)]
 Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
 Values = Annotated[dict[str, Any], BeforeValidator(parse_formulas)]
+Environment = Annotated[Values, AfterValidator(_environment)]
+Size = Annotated[Positive, Field(le=1024)]
 
 
 class When(ConfigBlock):
@@ -48,9 +53,14 @@ class When(ConfigBlock):
     workload: Several[str] = ()
     row: Several[str] = ()
     arm: Several[str] = ()
+    role: Several[Role] = ()
+    router: Several[str] = ()
     parallelism: Several[Literal["tp", "tp_ep", "dp_attention"]] = ()
     tp: Several[int] = ()
     ep: Several[int] = ()
+    pp: Several[int] = ()
+    dp: Several[int] = ()
+    replicas: Several[int] = ()
     dp_attention: Several[bool] = ()
     isl: Several[int] = ()
     osl: Several[int] = ()
@@ -64,12 +74,13 @@ class Settings(ConfigBlock):
 
     when: When = When()
     args: Values = {}
-    env: Annotated[Values, AfterValidator(_environment)] = {}
+    env: Environment = {}
     command: Words | None = None
     image: str | None = None
     requirements: Words | None = None
     bare_requirements: Words | None = None
     skip_packages: Words | None = None
+    packages: Words | None = None
     source: str | None = None
     mounts: Words | None = None
     acceptance_length: Annotated[Amount, Field(ge=1)] | None = None
@@ -80,24 +91,51 @@ class Arm(Settings):
     checkpoint: str | None = None
     precision: Keyword | None = None
 
+    @model_validator(mode="after")
+    def _roles_share_a_model(self) -> "Arm":
+        if self.when.role and (self.engine or self.checkpoint or self.precision):
+            raise ValueError(
+                "all roles share one engine, checkpoint and precision, so it cannot have when.role"
+            )
+        return self
 
-class Axes(ConfigBlock):
-    """The values to try for some settings. The grid runs once for each combination of them."""
 
+class _CommonAxes(ConfigBlock):
     args: Annotated[dict[str, Several[Any]], BeforeValidator(_axes)] = {}
     env: Annotated[dict[str, Several[Any]], BeforeValidator(_axes), AfterValidator(_environment)] = {}
-    image: Several[str] = ()
+    replicas: Several[Size] = ()
 
     @property
     def choices(self) -> dict[str, tuple[Any, ...]]:
         """The values of each axis, by the name that the column `axes` gives it."""
         named = {f"args.{flag.lstrip('-')}": values for flag, values in self.args.items()}
         named |= {f"env.{name}": values for name, values in self.env.items()}
-        return named | ({"image": self.image} if self.image else {})
+        for key, own in self:
+            if isinstance(own, _CommonAxes):
+                named |= {f"{key}.{name}": values for name, values in own.choices.items()}
+            elif isinstance(own, tuple) and own:
+                named[key] = own
+        return named
+
+
+class RoleAxes(_CommonAxes):
+    tp: Several[Size] = ()
+    ep: Several[Size] = ()
+    pp: Several[Size] = ()
+    dp: Several[Size] = ()
+    dp_attention: Several[bool] = ()
+
+
+class Axes(_CommonAxes):
+    """The values to try for some settings. The grid runs once for each combination of them."""
+
+    image: Several[str] = ()
+    prefill: RoleAxes = RoleAxes()
+    decode: RoleAxes = RoleAxes()
 
 
 class Option(ConfigBlock):
-    """A file in conf/engine, conf/model or conf/hardware."""
+    """A file in conf/engine, conf/router, conf/model or conf/hardware."""
 
     name: str
     recipe: dict[str, Settings] = {}
@@ -131,16 +169,56 @@ class Hardware(Option):
         return any(set(re.findall(r"[a-z0-9]+", n.lower())) <= words for n in self.reported_as or [self.name])
 
 
-class GridRow(Swept, Settings):
-    tp: Annotated[Positive, Field(le=1024)] = 1
+class Sizes(ConfigBlock):
+    """How many workers there are, and how each one divides the model among its GPUs."""
+
+    replicas: Size = 1
+    tp: Size = 1
     ep: Positive = 1
+    pp: Size = 1
+    dp: Size = 1
     dp_attention: bool = False
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.tp, self.ep, self.dp_attention, self.pp, self.dp)
+
+    @property
+    def problem(self) -> str | None:
+        if self.dp_attention and self.dp > 1:
+            return "dp_attention already makes each of the tp GPUs a data-parallel rank, so dp must be 1"
+        if self.tp * self.dp % self.ep:
+            return f"ep ({self.ep}) must divide tp ({self.tp})" + f" x dp ({self.dp})" * (self.dp > 1)
+        if (gpus := self.replicas * self.layout.gpus) > MAX_GPUS:
+            return f"tp x pp x dp x replicas is {gpus:,}, and the limit is {MAX_GPUS:,}"
+        return None
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
+        if problem := self.problem:
+            raise ValueError(problem)
+        return self
+
+
+class RoleBlock(Sizes):
+    """A row's prefill workers, or its decode workers."""
+
+    args: Values = {}
+    env: Environment = {}
+
+
+class GridRow(Swept, Settings, Sizes):
+    prefill: RoleBlock | None = None
+    decode: RoleBlock | None = None
     load: LoadSettings = LoadSettings()
 
     @model_validator(mode="after")
-    def _experts_divide_evenly(self) -> "GridRow":
-        if self.tp % self.ep:
-            raise ValueError(f"ep ({self.ep}) must divide tp ({self.tp})")
+    def _has_both_roles_or_neither(self) -> Self:
+        if (self.prefill is None) != (self.decode is None):
+            raise ValueError("should have both prefill and decode, or neither")
+        changed = [name for name, field in Sizes.model_fields.items() if getattr(self, name) != field.default]
+        if self.prefill and changed:
+            raise ValueError(f"has prefill and decode, so {changed[0]} belongs inside those")
         return self
 
 

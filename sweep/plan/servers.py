@@ -1,5 +1,6 @@
 """Builds the `Server` that a recipe gives at one concurrency."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,14 @@ from sweep.plan.config import ENDPOINT, URL_NOT_GIVEN, Config
 from sweep.plan.engine_files import engine_files
 from sweep.plan.formula import work_out
 from sweep.plan.recipe import Recipe
-from sweep.plan.values.server import Runtime, Server
+from sweep.plan.schema import MAX_GPUS
+from sweep.plan.values.server import Runtime, RuntimeKind, Server
 
 
 def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Config) -> Server:
     engine, layout, gpus_per_node = recipe.engine, cell.layout, cell.hardware.gpus_per_node
-    gpus = layout.tp if gpus_per_node else 0
-    variables = {"isl": cell.isl, "osl": cell.osl, "tp": layout.tp, "ep": layout.ep, "gpus": gpus}
-    if concurrency is not None:
-        variables["concurrency"] = concurrency
-    elif recipe.depends_on("concurrency"):
-        raise UsageError(f"{cell}: its recipe uses $(concurrency), but this load has no concurrency.")
+    variables = _variables(cell, recipe, concurrency)
+    gpus = variables["gpus"]
     folders = {name: _folder(f"weights.{name}", folder) for name, folder in config.weights.items()}
 
     def flags_at(draft_tokens: int) -> dict[str, Any]:
@@ -41,6 +39,7 @@ def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Conf
     checkpoint = folders.get(cell.model.checkpoint) or _name_or_folder(cell.model.checkpoint)
     tokenizer = _name_or_folder(config.tokenizer or _first(flags.get(engine.tokenizer_flag)) or checkpoint)
     runtime = runtime_for(recipe.settings, config)
+    command = cell.router.worker_command(engine) if cell.router else engine.command
     return Server(
         model=cell.model.checkpoint,
         tokenizer=tokenizer,
@@ -52,7 +51,10 @@ def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Conf
         layout=layout,
         gpus=gpus,
         nodes=-(-gpus // gpus_per_node) if gpus else 1,
-        program=recipe.settings.get("command", engine.command),
+        gpus_per_node=gpus_per_node,
+        role=cell.role,
+        router=cell.router_name if cell.router else None,
+        program=recipe.settings.get("command", command),
         checkpoint=checkpoint,
         flags=flags,
         spellings=recipe.spellings,
@@ -68,6 +70,53 @@ def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Conf
         speculative=speculation is not None,
         api_key=_first(flags.get("api-key")) or env.get(f"{engine.name.upper()}_API_KEY"),
     )
+
+
+def service_for(
+    cell: Cell, recipe: Recipe, concurrency: int | None, config: Config, worker: Server
+) -> Server:
+    """The router, or its discovery service. Neither takes a GPU."""
+    assert cell.router
+    is_router, settings = cell.role == "router", recipe.settings
+    variables = _variables(cell, recipe, concurrency) | {"draft_tokens": 0}
+    # Without a runtime of its own, a router runs beside the engine, and a discovery service is the node's.
+    runtime = worker.runtime if is_router else Runtime()
+    if settings.get("image") and worker.runtime.in_container:
+        runtime = runtime_for(settings, config)
+    elif settings.get("requirements") and config.runtime.kind != "host":
+        runtime = runtime_for(settings, config, "venv")
+    return replace(
+        worker,
+        role=cell.role,
+        layout=None,
+        gpus=0,
+        nodes=1,
+        program=settings.get("command", cell.router.command if is_router else cell.router.discovery_command),
+        flags=work_out(recipe.flags, variables),
+        spellings=recipe.spellings,
+        env={name: as_word(value) for name, value in work_out(recipe.env, variables).items()},
+        runtime=runtime,
+        files=(),
+    )
+
+
+def worker_gpus(cell: Cell, recipe: Recipe) -> int:
+    """The GPUs of one worker. Context parallelism is a flag of the recipe, and may multiply them."""
+    flag = recipe.engine.context_parallel_flag
+    factor = str(work_out(recipe.flags.get(flag, 1), vars(cell.layout)))
+    if not (factor.isdecimal() and 0 < int(factor) <= MAX_GPUS):
+        raise UsageError(f"{cell}: --{flag} should be a whole number from 1 to {MAX_GPUS}, not {factor}.")
+    return cell.layout.gpus * int(factor) if cell.hardware.gpus_per_node else 0
+
+
+def _variables(cell: Cell, recipe: Recipe, concurrency: int | None) -> dict[str, int]:
+    variables = {name: cell.facts[name] for name in ("isl", "osl", "tp", "ep", "pp", "dp")}
+    variables["gpus"] = worker_gpus(cell, recipe)
+    if concurrency is not None:
+        variables["concurrency"] = concurrency
+    elif recipe.depends_on("concurrency"):
+        raise UsageError(f"{cell}: its recipe uses $(concurrency), but this load has no concurrency.")
+    return variables
 
 
 def endpoint_server(cell: Cell, recipe: Recipe, config: Config) -> Server:
@@ -92,20 +141,23 @@ def endpoint_server(cell: Cell, recipe: Recipe, config: Config) -> Server:
     )
 
 
-def runtime_for(settings: dict[str, Any], config: Config) -> Runtime:
+def runtime_for(settings: dict[str, Any], config: Config, kind: RuntimeKind | None = None) -> Runtime:
     """Keeps only the settings that the chosen runtime uses, so that the others do not affect any id."""
-    kind = config.runtime.kind
+    kind, packages = kind or config.runtime.kind, settings.get("packages", ())
     source = _folder("source", settings["source"]) if "source" in settings else None
     if kind == "host":
-        return Runtime(source=source)
+        return Runtime(source=source, packages=packages)
     needed = "requirements" if kind == "venv" else "image"
     if not settings.get(needed):
         raise UsageError(f"runtime={kind} needs server.{needed}, and no recipe sets it for this server.")
     if kind == "venv":
         names = ("requirements", "bare_requirements", "skip_packages")
-        return Runtime(kind, source=source, **{name: settings.get(name, ()) for name in names})
+        return Runtime(
+            kind, source=source, packages=packages, **{name: settings.get(name, ()) for name in names}
+        )
     mounts = tuple(_mount(mount) for mount in settings.get("mounts", ()))
-    return Runtime(kind, settings["image"], source=source, mounts=mounts, options=config.runtime.options)
+    options = config.runtime.options
+    return Runtime(kind, settings["image"], source=source, packages=packages, mounts=mounts, options=options)
 
 
 def _mount(mount: str) -> str:

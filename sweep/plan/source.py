@@ -17,7 +17,7 @@ from sweep.plan.formula import VARIABLES
 MULTIPLE = ("model", "hardware", "engine", "workload", "eval")
 """The groups in which several options can be chosen at once. Each option is kept under its own name."""
 
-GROUPS = (*MULTIPLE, "runtime", "cluster")
+GROUPS = (*MULTIPLE, "router", "runtime", "cluster")
 
 _TAG = "tag:yaml.org,2002:"
 _MAPPINGS = ("grid", "recipe", "arms", "rules", "server", "load", "only", "limits", "verdict", "timeouts")
@@ -96,7 +96,9 @@ def read_axis(text: str) -> Any:
 
 
 def _axis_values(axes: yaml.Node) -> Iterator[yaml.Node]:
-    for section in _values_of(axes):
+    for key, section in axes.value if isinstance(axes, yaml.MappingNode) else ():
+        if key.value in ("prefill", "decode"):
+            yield from _axis_values(section)
         for axis in _values_of(section):
             yield from axis.value if isinstance(axis, yaml.SequenceNode) else ()
 

@@ -45,7 +45,7 @@ _LABELS = {
     "also_vouches_for",
     "precision",
 }
-_IDENTITY = {*_KEYS.values(), "server_id", "recipe_id", "argv", "env", "requirements", "files"}
+_IDENTITY = {*_KEYS.values(), "server_id", "recipe_id", "argv", "workers", "env", "requirements", "files"}
 _PUBLISHING_SHARE = 0.05  # of the driver's time, however large the tables grow
 
 

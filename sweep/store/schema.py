@@ -2,7 +2,7 @@
 
 from datetime import datetime
 from types import UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, get_args, get_origin, get_type_hints, is_typeddict
 
 import pyarrow as pa
 
@@ -19,6 +19,8 @@ _CONTAINERS = {list: pa.list_, dict: pa.map_}
 def _arrow_type(kind: Any) -> pa.DataType:
     if isinstance(kind, UnionType):  # `X | None`; every Arrow type can be null
         kind = get_args(kind)[0]
+    if is_typeddict(kind):
+        return pa.struct({name: _arrow_type(field) for name, field in get_type_hints(kind).items()})
     if container := get_origin(kind):
         return _CONTAINERS[container](*map(_arrow_type, get_args(kind)))
     return pa.timestamp("us", tz="UTC") if kind is datetime else _SCALARS[kind]

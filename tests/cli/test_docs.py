@@ -65,7 +65,7 @@ def documented_columns(*headings):
 
 def line_for(field):
     notes = [field.metadata.get(key, b"").decode() for key in (b"unit", b"better", b"description")]
-    kind = re.sub(r"item: |\[.*", "", str(field.type))
+    kind = re.sub(r"item: |\[.*", "", re.sub(r"struct<.*>>", "struct>", str(field.type)))
     return f"| `{field.name}` | `{kind}` | {' | '.join(notes)} |"
 
 

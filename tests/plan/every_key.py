@@ -14,6 +14,7 @@ WORDS = {
     "workload": ["sglang"],
     "arm": ["other"],
     "row": ["other"],
+    "router": ["dynamo"],
     "url": ["http://127.0.0.1:9"],
     "metrics": ["median_ttft_ms"],
 }

@@ -37,14 +37,18 @@ RUNS = {
     "container": f"{SERVERS} runtime=docker +recipe.base.image=base:1 load.chat_template=true"
     " +recipe.base.args.speculative-config.method=ngram",
     "endpoint": "+exp=endpoint url=http://127.0.0.1:8000",
+    "disaggregated": SERVERS,
 }
+IN_A_ROLE = re.compile(r"grid\.\w+\.(prefill|decode)\..*")  # neither block is valid without the other
 
 
 def base_of(run):
     """A config in which every layer sets a variable of its own, so that its conditions matter."""
     data = Library().compose(RUNS[run].split())
     for row in data["grid"].values():
-        row["tp"] = 2  # so that ep can be changed
+        # With tp=2, ep can be changed.
+        row |= {"prefill": {"tp": 2}, "decode": {"tp": 2}} if run == "disaggregated" else {"tp": 2}
+    data["router"]["recipe"] = {"block": {"env": {"router": "1"}}}
     if run == "endpoint":
         return data | {"recipe": {"block": {}}}
     for group in ("model", "hardware", "engine"):
@@ -97,7 +101,8 @@ def test_each_key_changes_the_plan_or_is_named(run, monkeypatch):
     silent = []
     for path, kind in keys_of(Config, base):
         is_excused = any(re.fullmatch(pattern, ".".join(path)) for pattern in CHANGES_NO_POINT)
-        if not is_excused and (run == "host" or "when" not in path):
+        is_for_this_run = bool(IN_A_ROLE.fullmatch(".".join(path))) == (run == "disaggregated")
+        if is_for_this_run and not is_excused and (run == "host" or "when" not in path):
             # One value may be what a lower level already gives, or a condition that holds everywhere.
             changes = changes_of(base, path, kind, random)
             if all(is_silent(base_plan, data, path, value) for data, value in changes):

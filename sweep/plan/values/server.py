@@ -7,11 +7,14 @@ from typing import Any, Literal
 
 from sweep.command_line import split_at_flags
 from sweep.engines import get_engine
-from sweep.engines.base import Flags, Layout
+from sweep.engines.base import WORKER_ROLES, Flags, Layout, Role
 from sweep.plan.values.ids import digest, set_fields
 from sweep.redact import hide_argv, hide_text, hide_values
+from sweep.routers import get_router
+from sweep.routers.base import Router
 
 RuntimeKind = Literal["host", "venv", "container", "docker", "podman", "enroot"]
+_LAYOUT_COLUMNS = ("tp", "ep", "pp", "dp", "dp_attention")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Runtime:
     source: str | None = None
     mounts: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
+    packages: tuple[str, ...] = ()  # laid over any kind of runtime, without their dependencies
 
     @property
     def in_container(self) -> bool:
@@ -54,6 +58,10 @@ class Server:
     Its command is `program`, then `checkpoint`, then `flags`. Flags are keyed by the engine's canonical name,
     without dashes. `spellings` says how to write those that have to keep the user's own spelling.
 
+    Behind a router it is a deployment of several `members`, each a server itself: the workers, then the
+    router, then any discovery service. Its `gpus` and `nodes` count them all, and its command is the last
+    worker's, which makes output tokens. A server without a router is its own only member.
+
     `flags`, `argv`, `env` and `api_key` can hold secrets. Print and store only the `shown_` properties.
     Ids leave secrets out, so servers of one plan that differ only in a secret are numbered by `twin`.
     """
@@ -68,6 +76,10 @@ class Server:
     layout: Layout | None = None
     gpus: int | None = None
     nodes: int = 1
+    gpus_per_node: int = 0  # of the GPU type; no part of any id
+    role: Role = "aggregated"
+    router: str | None = None
+    own_members: tuple["Server", ...] = field(default=(), repr=False)
     program: tuple[str, ...] = field(default=(), repr=False)
     checkpoint: str | None = None  # a hub name or a folder, as is `draft_checkpoint`
     flags: Flags = field(default_factory=dict, repr=False)
@@ -91,10 +103,26 @@ class Server:
     # The command and environment of an old row. They replace the shown ones, to work out that row's id.
     stored_as: tuple[list[str], dict[str, str]] | None = field(default=None, repr=False)
 
+    @property
+    def members(self) -> tuple["Server", ...]:
+        return self.own_members or (self,)
+
+    @property
+    def workers(self) -> list["Server"]:
+        return [member for member in self.members if member.is_worker]
+
+    @property
+    def is_worker(self) -> bool:
+        return self.role in WORKER_ROLES
+
+    @property
+    def routed_by(self) -> Router | None:
+        return get_router(self.router, str(self.engine)) if self.router else None
+
     def command(self, extra_flags: Flags) -> tuple[str, ...]:
         """The command with more flags, such as the port. One that is already there is replaced."""
         words = [self._words(name, value) for name, value in {**self.flags, **extra_flags}.items()]
-        return (*self.program, *self.checkpoints[:1], *chain(*words))
+        return (*self.program, *self.checkpoints[: self.is_worker], *chain(*words))
 
     def _words(self, flag: str, value: Any) -> list[str]:
         return get_engine(str(self.engine)).words(self.spellings.get(flag, flag), value)
@@ -135,12 +163,16 @@ class Server:
         flags = sorted("\0".join(words).removeprefix("--") for words in split_at_flags(self.shown_argv))
         endpoint = self.url and (hide_text(self.url), self.served_name, self.tokenizer, self.gpus)
         usual = (flags, self.shown_env, self.runtime.content, self.hardware, self.simulated, endpoint)
-        return digest(*usual, *filter(None, (self.file_digests, self.twin)))
+        members = [(member.role, member.recipe_id) for member in self.own_members]
+        return digest(*usual, *filter(None, (self.file_digests, self.twin, members)))
 
     def has_the_values_of(self, other: "Server") -> bool:
         """Unlike `recipe_id`, this compares their secrets too."""
-        commands = [sorted(split_at_flags(server.argv)) for server in (self, other)]
-        return (self.env, self.runtime) == (other.env, other.runtime) and commands[0] == commands[1]
+        ours, theirs = (
+            [(sorted(split_at_flags(member.argv)), member.env, member.runtime) for member in server.members]
+            for server in (self, other)
+        )
+        return ours == theirs
 
     @cached_property
     def id(self) -> str:
@@ -155,7 +187,7 @@ class Server:
             "precision": self.precision,
             "hardware": self.hardware,
             "engine": self.engine,
-            **{name: getattr(self.layout, name, None) for name in ("tp", "ep", "dp_attention")},
+            **self._deployment_columns,
             "axes": dict(self.axes),
             "gpus": self.gpus,
             "nodes": self.nodes,
@@ -169,3 +201,29 @@ class Server:
             "source": self.runtime.source,
             "simulated": self.simulated,
         }
+
+    @cached_property
+    def _deployment_columns(self) -> dict[str, Any]:
+        """Prefill and decode workers have no one layout, so theirs are only in `workers`."""
+        workers, is_split = [] if self.url else self.workers, self.role != "aggregated"
+        router = next((member for member in self.members if member.role == "router"), None)
+        return {
+            **_layout_columns(None if is_split else self.layout),
+            "replicas": None if is_split else len(workers) or None,
+            **{
+                f"{role}_gpus": sum(w.gpus or 0 for w in workers if w.role == role) if is_split else None
+                for role in ("prefill", "decode")
+            },
+            "workers": [
+                {"role": w.role, "gpus": w.gpus, "nodes": w.nodes, **_layout_columns(w.layout)}
+                | {"argv": w.shown_argv, "env": w.shown_env, "image": w.runtime.image}
+                for w in workers
+            ],
+            "router": self.router,
+            "router_argv": router and router.shown_argv,
+            "router_env": router and router.shown_env,
+        }
+
+
+def _layout_columns(layout: Layout | None) -> dict[str, Any]:
+    return {name: getattr(layout, name, None) for name in _LAYOUT_COLUMNS}

@@ -1,0 +1,55 @@
+"""The flags and variables that the layout or the launch decides, and that no recipe may set."""
+
+from sweep.engines import get_engine
+from sweep.engines.base import Flags, Site
+from sweep.errors import UsageError
+from sweep.plan.cells import Cell
+from sweep.plan.schema import Settings
+
+_ANYWHERE = Site("", "", 0, "")
+_ROLE_FLAG = "disaggregation-mode"  # SGLang and Dynamo both call it this
+
+
+def layout_flags(cell: Cell) -> Flags:
+    """The flags that a role starts from. Raises ValueError for a layout that the engine does not have."""
+    engine, router = get_engine(cell.engine.name), cell.router
+    if router and not cell.is_worker:
+        return router.no_retries if cell.role == "router" else {}
+    role = {} if cell.role == "aggregated" else engine.role_flags(cell.role)
+    return {
+        **engine.layout_flags(cell.layout),
+        **role,
+        **(router.worker_flags(engine, cell.role) if router else {}),
+    }
+
+
+def refuse_reserved(cell: Cell, origin: str, layer: Settings) -> None:
+    engine, router = get_engine(cell.engine.name), cell.router
+    flags, variables = _set_at_launch(cell)
+    for spelling, value in layer.args.items():
+        name, _ = engine.canonical(spelling, value)
+        key = f"{origin}.args.{spelling}"
+        if name in flags:
+            raise UsageError(f"{key}: --{name} is set for you at launch. Remove it.")
+        if router and cell.role == "router" and name in router.no_retries:
+            raise UsageError(f"{key}: the router must not retry, because that hides failures. Remove it.")
+        if cell.is_worker and (name in engine.layout_flag_names or (router and name == _ROLE_FLAG)):
+            raise UsageError(
+                f"{key}: the layout sets --{name}, so that results are labelled with what really ran. "
+                "Change tp, ep, pp, dp, dp_attention, prefill or decode in the grid instead."
+            )
+    for name in variables.intersection(layer.env):
+        raise UsageError(f"{origin}.env.{name}: {name} is set for you at launch. Remove it.")
+
+
+def _set_at_launch(cell: Cell) -> tuple[frozenset[str], frozenset[str]]:
+    engine, router = get_engine(cell.engine.name), cell.router
+    if router is None:
+        return engine.runner_flags, frozenset()
+    if cell.role == "router":
+        return router.runner_flags, frozenset(router.launch(_ANYWHERE, [], _ANYWHERE).env)
+    if cell.role == "discovery":
+        return frozenset(router.launch_discovery(_ANYWHERE).flags), frozenset()
+    flags, env = engine.transfer_settings(cell.role, _ANYWHERE, _ANYWHERE)
+    routed = router.launch_worker(engine, _ANYWHERE, _ANYWHERE)
+    return engine.runner_flags.union(flags), frozenset(env | routed.env)
