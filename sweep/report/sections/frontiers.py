@@ -70,11 +70,12 @@ def frontier_line(pair: Frontiers, a: str, b: str) -> str:
     """`a` and `b` name the sides, such as h100 and h200."""
     if not (changes := pair.changes):
         spans = [_span(side[-1].x, side[0].x) for side in (pair.a, pair.b)]
-        return f"{pair.title}: {a} ran at {spans[0]} tok/s/user and {b} at {spans[1]}, which do not overlap."
+        return f"{pair.title}: {a} ({spans[0]} tok/s/user) and {b} ({spans[1]}) do not overlap."
     low, high = (f"{1 + change:.2f}x" for change in (min(changes.values()), max(changes.values())))
     return (
-        f"{pair.title}: {b} gives {low if low == high else f'{low} to {high}'} the {title_of(pair.metric)} of "
-        f"{a} at equal interactivity ({_span(min(changes), max(changes))} tok/s/user)."
+        f"{pair.title}: {b} gives {low if low == high else f'{low} to {high}'} the "
+        f"{title_of(pair.metric)} of {a} at equal interactivity "
+        f"({_span(min(changes), max(changes))} tok/s/user)."
         + f" ⚠ Their loads differ in {', '.join(pair.other_load)}."
         * bool(pair.other_load)
     )
