@@ -3,8 +3,13 @@ model: smollm2_135m
 hardware: auto
 engine: sglang
 runtime: venv
+workload: brief
 
 recipe:
+  cpu:
+    when: {vendor: cpu, engine: [sglang, vllm]}
+    args:
+      dtype: float32  # most CPUs have no bf16 instructions
   sglang:
     when: {engine: sglang}
     args:
@@ -22,4 +27,4 @@ recipe:
       max-model-len: 2048
 
 grid:
-  small: {isl: 64, osl: 32, concurrency: [1, 2, 4]}
+  small: {isl: 64, osl: 16, concurrency: [1, 2, 4]}

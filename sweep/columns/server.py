@@ -38,7 +38,7 @@ class ServerColumns(TypedDict):
     arms: Annotated[list[str], Column("Every arm that the row stands for. Arms with one server share rows.")]
     repeat: Annotated[int, Column("Which repeat this is, counted from 0.")]
     model: Annotated[str, Column("The checkpoint.")]
-    precision: Annotated[str | None, Column("The checkpoint's precision, such as `fp8`.")]
+    precision: Annotated[str | None, Column("The precision of the weights, such as `fp8`.")]
     hardware: Annotated[str | None, Column("The GPU type, such as `h200`.")]
     engine: Annotated[str | None, Column("The engine, such as `vllm`.")]
     tp: Annotated[int | None, Column("The tensor-parallel size.")]

@@ -149,6 +149,8 @@ class Sglang(Engine):
     def private_env(self, address: str, scratch: str | None) -> dict[str, str]:
         # By default /health generates a token, which takes a second and moves the server's counters.
         env = {"SGLANG_HOST_IP": address, "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
+        # It takes being stopped for a crash, and would hold the GPUs for 5 s more to make these dumps.
+        env |= {"SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0", "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0"}
         if scratch:  # torch's TCP store listens on every interface, whatever address it is given
             env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/rendezvous"
         return env

@@ -11,6 +11,7 @@ from sweep.plan.cells import Cell
 from sweep.plan.config import ENDPOINT, URL_NOT_GIVEN, Config
 from sweep.plan.engine_files import engine_files
 from sweep.plan.formula import work_out
+from sweep.plan.precision import served_precision
 from sweep.plan.recipe import Recipe
 from sweep.plan.schema import MAX_GPUS
 from sweep.plan.values.server import Runtime, RuntimeKind, Server
@@ -45,7 +46,7 @@ def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Conf
         tokenizer=tokenizer,
         served_name=_first(flags.get("served-model-name")) or checkpoint,
         engine=engine.name,
-        precision=cell.model.precision,
+        precision=served_precision(cell.model.precision, flags.get("dtype")),
         hardware=cell.hardware.name,
         cpu_architecture=cell.hardware.cpu_architecture,
         layout=layout,

@@ -71,6 +71,12 @@ def test_an_unknown_checkpoint_is_labelled_by_its_name_and_a_warning_says_so(che
     assert f"labelled {precision}" in plan.notes[0] and "arms.other.precision" in plan.notes[0]
 
 
+@pytest.mark.parametrize(("stored", "label"), [("bf16", "fp32"), ("fp8", "fp8")])
+def test_weights_that_the_engine_converts_are_labelled_as_they_run(stored, label):
+    plan = make_plan([*SMALL, f"+arms.other.precision={stored}", "+arms.other.args.dtype=float32"])
+    assert [work.server.precision for work in plan.works] == ["bf16", label]
+
+
 def test_an_arm_can_state_its_precision():
     plan = make_plan([*SMALL, "+arms.other.checkpoint=/models/quantised", "+arms.other.precision=FP8"])
     assert (plan.works[1].server.precision, plan.notes) == ("fp8", [])

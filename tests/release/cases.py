@@ -22,13 +22,15 @@ PLANS = DATA / "plans.json.xz"
 
 _MTP = "+exp=minimax_m3_mtp hardware=b200 +only.tp=8 +only.ep=1 concurrency=[4,64]"
 _ENDPOINT = "+exp=endpoint url=http://127.0.0.1:8000"
+# The release's quickstart was longer, and ran in bf16 on a CPU.
+_QUICKSTART = "+exp=quickstart osl=32 workload=fixed"
 CASES = {
     "minimax_m3": "+exp=minimax_m3",
     "minimax_m3_mtp": "+exp=minimax_m3_mtp",
     "minimax_m3_marlin": "+exp=minimax_m3_marlin",
     "minimax_m3_prefill_graph": "+exp=minimax_m3_prefill_graph",
-    "quickstart_on_a_cpu": "+exp=quickstart hardware=cpu",
-    "quickstart_on_a_gpu": "+exp=quickstart hardware=h100 engine=[vllm,sglang]",
+    "quickstart_on_a_cpu": f"{_QUICKSTART} hardware=cpu +server.args.dtype=null",
+    "quickstart_on_a_gpu": f"{_QUICKSTART} hardware=h100 engine=[vllm,sglang]",
     "endpoint": _ENDPOINT,
     "labelled_endpoint": f"{_ENDPOINT}/v1 model=served tokenizer=example/Own-8B gpus=8 hardware=h200"
     " api_key=made-up-key eval=eos",

@@ -8,6 +8,9 @@ import pytest
 from tests.release.cases import CASES, PLANS, planned
 
 RELEASED = json.loads(lzma.decompress(PLANS.read_bytes()))
+for row in RELEASED["odd_flags"]["points"]:
+    if "half" in row["argv"]:
+        row["precision"] = "fp16"  # the release labelled `--dtype half` as bf16
 
 
 @pytest.mark.parametrize("case", CASES)

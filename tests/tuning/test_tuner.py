@@ -154,7 +154,7 @@ def test_the_whole_budget_is_searched_while_nothing_works(plan):
 
 
 def test_trials_fill_the_cluster_whatever_their_widths():
-    rows = [f"+grid.tp{tp}={{tp:{tp},isl:64,osl:32,concurrency:1}}" for tp in (2, 8)]
+    rows = [f"+grid.tp{tp}={{tp:{tp},isl:64,osl:16,concurrency:1}}" for tp in (2, 8)]
     plan = plan_of(*AXES, "+server.args.a=1", "+server.args.b=1", *rows, "tune.boots=24")
 
     def wide_is_best(item):
