@@ -42,7 +42,7 @@ class StandInServer:
                 head = (await reader.readuntil(b"\r\n\r\n")).decode().lower()
                 length = head.partition("content-length:")[2].partition("\r")[0]
                 body = await reader.readexactly(int(length or 0))
-                await self._route(head.split()[1], json.loads(body or "{}"), writer)
+                await self._route(head.split()[1].partition("?")[0], json.loads(body or "{}"), writer)
         except (asyncio.IncompleteReadError, ConnectionError):
             writer.close()
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from sweep import __version__
 from sweep.errors import UsageError, suggest
-from sweep.paths import CACHE_VARIABLE, absolute
+from sweep.paths import CACHE_VARIABLE, absolute, cache_dir
 
 if TYPE_CHECKING:
     from sweep.plan.plan import Plan
@@ -122,20 +122,27 @@ def _run(argv: Sequence[str]) -> int:
         return 0
     if arguments.cfg:
         return _print_config(arguments)
-    plan = _make_plan(arguments)
+    plan = _make_plan(arguments, downloads=True)
     from sweep.cli.run import run_plan
 
     return run_plan(plan)
 
 
-def _make_plan(arguments: argparse.Namespace) -> "Plan":
+def _make_plan(arguments: argparse.Namespace, downloads: bool = False) -> "Plan":
+    """With `downloads`, sessions on the hub are fetched first, since a point's id goes by their content."""
     from sweep.plan.plan import make_plan
+    from sweep.plan.sessions.hub import download
 
     plan = make_plan(arguments.overrides, arguments.config_dir)
-    for note in plan.notes:
-        print(f"warning: {note}", file=sys.stderr)
     if plan.config.cache_dir:
         os.environ[CACHE_VARIABLE] = plan.config.cache_dir
+    if downloads and plan.missing_sessions:
+        for name in plan.missing_sessions:
+            print(f"Downloading and reading {name}. This is done once.", flush=True)
+            download(name, cache_dir())
+        plan = make_plan(arguments.overrides, arguments.config_dir)
+    for note in plan.notes:
+        print(f"warning: {note}", file=sys.stderr)
     return plan
 
 
@@ -146,7 +153,7 @@ def _on_a_plan(name: str, description: str) -> Callable[[Sequence[str]], int]:
         arguments = _with_config(_parser(name, description), argv)
         if arguments.cfg:
             return _print_config(arguments)
-        plan = _make_plan(arguments)
+        plan = _make_plan(arguments, downloads=name == "stage")
         status: int = getattr(import_module(f"sweep.cli.{name}"), f"{name}_plan")(plan)
         return status
 

@@ -42,7 +42,8 @@ async def _measure_all(
     while work := recorder.left():
         result = await deployment.while_up(_measure_next(deployment, measurer, work, prepared, context))
         recorder.save(result)
-        if deployment.can_restart and result.row["status"] in (Status.SERVER_DIED, Status.STALLED):
+        is_lost = result.row["status"] in (Status.SERVER_DIED, Status.STALLED)
+        if deployment.can_restart and (is_lost or result.needs_fresh_boot):
             return  # a fresh boot serves the rest
 
 

@@ -129,7 +129,7 @@ class RequestCounts(TypedDict):
     failed: Annotated[int | None, Column("The requests that failed.")]
     failures: Annotated[dict[str, int] | None, Column("How many requests failed in each way.")]
     over_context: Annotated[
-        int | None, Column("The requests that were not sent, being longer than the context.")
+        int | None, Column("The requests that were longer than the context. They are not failures.")
     ]
     short_outputs: Annotated[int | None, Column("The replies with fewer tokens than were asked for.")]
     reconnects: Annotated[int | None, Column("How often an idle connection had to be opened again.")]
@@ -167,7 +167,7 @@ class ClientColumns(TypedDict):
         float | None, Column("The p99 of how late the client's event loop ran.", "ms")
     ]
     send_delay_p99_ms: Annotated[
-        float | None, Column("The p99 of how late requests left, in an open loop.", "ms")
+        float | None, Column("The p99 of how late requests left, in an open loop or in sessions.", "ms")
     ]
     client_saturated: Annotated[bool | None, Column("True if the load generator could not keep up.")]
 
@@ -183,6 +183,13 @@ class TelemetryColumns(TypedDict):
     ecc_uncorrected_errors: Annotated[int | None, Column("The GPU memory errors that were not corrected.")]
     prefix_cache_hit_tokens: Annotated[
         int | None, Column("The input that the engine found in its prefix cache.", "tokens")
+    ]
+    gpu_cache_hit_rate: Annotated[
+        float | None, Column("The share of the input that was found in GPU memory.", title="GPU hit rate")
+    ]
+    cpu_cache_hit_rate: Annotated[
+        float | None,
+        Column("The share of the input that was loaded from offloaded KV.", title="CPU hit rate"),
     ]
     preemptions: Annotated[int | None, Column("How often the engine preempted a request.")]
     server_input_tokens: Annotated[int | None, Column("The input that the engine counted.", "tokens")]

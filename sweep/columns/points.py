@@ -5,6 +5,7 @@ from typing import Annotated, NewType, TypedDict, final
 from sweep.columns.column import Column
 from sweep.columns.metrics import ClientColumns, Metrics, RequestCounts, TelemetryColumns
 from sweep.columns.server import OriginColumns, OutcomeColumns, RowId, ServerColumns
+from sweep.columns.sessions import CallColumns, SessionColumns
 from sweep.columns.steady import SteadyColumns
 
 Float32 = NewType("Float32", float)
@@ -24,7 +25,9 @@ class _LoadColumns(TypedDict):
     workload: Annotated[str, Column("The workload's name.")]
     isl: Annotated[int | None, Column("The input length. Null if a file decides it.", "tokens")]
     osl: Annotated[int | None, Column("The output length. Null if a file decides it.", "tokens")]
-    concurrency: Annotated[int | None, Column("The most requests allowed in flight.", title="Concurrency")]
+    concurrency: Annotated[
+        int | None, Column("The most requests allowed in flight, or sessions under way.", title="Concurrency")
+    ]
     request_rate: Annotated[
         float | None, Column("The arrival rate of an open loop.", "req/s", title="Request rate, {unit}")
     ]
@@ -60,7 +63,7 @@ class _PointOutcome(OutcomeColumns):
     ]
 
 
-class Measurements(RequestCounts, Metrics, SteadyColumns, ClientColumns, TelemetryColumns):
+class Measurements(RequestCounts, Metrics, SteadyColumns, SessionColumns, ClientColumns, TelemetryColumns):
     """Everything that is measured at a point."""
 
 
@@ -74,9 +77,7 @@ class PointRow(_PointIds, ServerColumns, _LoadColumns, _PointOutcome, Measuremen
     load_command: Annotated[list[str] | None, Column("The command that sends this load again.")]
 
 
-class RequestRow(TypedDict):
-    """One timed request of a point."""
-
+class _RequestColumns(TypedDict):
     point_id: Annotated[str, Column("The point that sent the request.")]
     index: Annotated[int, Column("The request's place in its point, counted from 0.")]
     status: Annotated[str, Column("`ok`, or how the request failed.")]
@@ -89,9 +90,16 @@ class RequestRow(TypedDict):
     itl_ms: Annotated[list[Float32] | None, Column("Each gap between two chunks with tokens.", "ms")]
     intended_input_tokens: Annotated[int | None, Column("The input length that was intended.", "tokens")]
     input_tokens: Annotated[int | None, Column("The input length that was counted.", "tokens")]
+    cached_tokens: Annotated[
+        int | None, Column("The input that was found in the prefix cache, if the reply says.", "tokens")
+    ]
     max_tokens: Annotated[int | None, Column("The output length that was asked for.", "tokens")]
     output_tokens: Annotated[int | None, Column("The output length that was counted.", "tokens")]
     first_chunk_tokens: Annotated[int | None, Column("The output in the first chunk.", "tokens")]
     token_source: Annotated[str | None, Column("Who counted this request's tokens.")]
     reconnects: Annotated[int | None, Column("How often its connection had to be opened again.")]
     simulated: Annotated[bool, Column("True if the stand-in server answered it.")]
+
+
+class RequestRow(_RequestColumns, CallColumns):
+    """One timed request of a point."""

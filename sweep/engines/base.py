@@ -102,7 +102,7 @@ class Engine(ABC):
     tokenizer_flag: ClassVar[str]
     cache_reset_path: ClassVar[str]
     cache_reset_env: ClassVar[Mapping[str, str]] = {}
-    counters: ClassVar[Mapping[str, str]]  # our name -> its name in /metrics
+    counters: ClassVar[Mapping[str, str]]  # our name -> its name in /metrics, with at most one label
     compile_caches: ClassVar[Mapping[str, str]]  # the engine's own cache variables -> their subfolders
     # The two programs below are Python source, which runs inside the engine's runtime.
     parser_program: ClassVar[str]  # defines `parse(words)` for the words that follow `command`
@@ -129,6 +129,10 @@ class Engine(ABC):
     def compile_cache_env(self, folder: str) -> dict[str, str]:
         """The variables that keep all of the engine's compiled kernels under `folder`."""
         return {name: f"{folder}/{part}" for name, part in {**_COMPILE_CACHES, **self.compile_caches}.items()}
+
+    def cache_reset_query(self, flags: Flags) -> Mapping[str, str]:
+        """What makes a reset of the prefix cache reach the offloaded KV too."""
+        return {}
 
     def context(self, flags: Flags) -> int | None:
         """Both engines read `8k` as 8,000 and `8K` as 8,192."""

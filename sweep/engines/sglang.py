@@ -77,6 +77,8 @@ class Sglang(Engine):
         "input_tokens": "sglang:prompt_tokens_total",
         "output_tokens": "sglang:generation_tokens_total",
         "cached_tokens": "sglang:cached_tokens_total",
+        "gpu_cached_tokens": 'sglang:cached_tokens_total{cache_source="device"}',
+        "cpu_cached_tokens": 'sglang:cached_tokens_total{cache_source="host"}',
         "preemptions": "sglang:num_retracted_requests_total",
         "drafts": "sglang:spec_verify_calls_total",
     }

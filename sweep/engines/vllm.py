@@ -57,6 +57,8 @@ class Vllm(Engine):
         "input_tokens": "vllm:prompt_tokens_total",
         "output_tokens": "vllm:generation_tokens_total",
         "cached_tokens": "vllm:prefix_cache_hits_total",
+        "gpu_cached_tokens": 'vllm:prompt_tokens_by_source_total{source="local_cache_hit"}',
+        "cpu_cached_tokens": 'vllm:prompt_tokens_by_source_total{source="external_kv_transfer"}',
         "preemptions": "vllm:num_preemptions_total",
         "drafts": "vllm:spec_decode_num_drafts_total",
         "accepted_tokens": "vllm:spec_decode_num_accepted_tokens_total",
@@ -110,6 +112,10 @@ class Vllm(Engine):
 
     def has_prefix_cache(self, flags: Flags) -> bool:
         return flags.get("enable-prefix-caching") is not False
+
+    def cache_reset_query(self, flags: Flags) -> Mapping[str, str]:
+        has_connector = any(name.startswith(("kv-transfer-config", "kv-offloading-size")) for name in flags)
+        return {"reset_external": "true"} if has_connector else {}
 
     def speculation(self, flags: Flags) -> Speculation | None:
         config = as_mapping(flags.get("speculative-config")) or {}

@@ -82,6 +82,9 @@ class PreparedLoad:
                 if sent.reply.status == Status.STALLED:
                     raise Failure(Status.STALLED, f"A warm-up request failed. {sent.reply.error}")
 
+    def prime(self, target: Target) -> None:
+        """Follows the reset of the prefix cache, and sends what the timed requests should find there."""
+
     def measure(
         self, target: Target, context: int | None, window: AbstractContextManager[Any]
     ) -> Measurement:
@@ -125,4 +128,4 @@ class PreparedLoad:
 
 
 def _cached_tokens(reports: list[ClientReport]) -> int:
-    return sum(sent.reply.cached_tokens for report in reports for sent in report.sent)
+    return sum(sent.reply.cached_tokens or 0 for report in reports for sent in report.sent)

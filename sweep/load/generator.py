@@ -115,8 +115,8 @@ class LoadGenerator:
             pool.open_another()
 
     def _send(self, connection: Connection, sent: SentRequest) -> None:
-        body = self._source.body(sent.request)
-        message = b"%b%d\r\n\r\n%b" % (self._heads[sent.request.chat], len(body), body)
+        body, headers = self._source.body(sent.request), self._source.headers(sent.request)
+        message = b"%b%d\r\n%b\r\n%b" % (self._heads[sent.request.chat], len(body), headers, body)
         self._streaming[connection] = sent
         sent.sent_s = self._now()
         if sent.request.due_s is None and connection.was_idle:
@@ -177,7 +177,8 @@ class LoadGenerator:
             self._progress_s = max(self._progress_s, reply.times[-1])
         reply.release()
         self._ended.append(sent)
-        end = RequestEnd(reply.status == "ok", self._now(), reply.output_tokens, reply.times)
+        ok, inputs = reply.status == "ok", reply.input_tokens or 0
+        end = RequestEnd(ok, self._now(), reply.output_tokens, reply.times, inputs, reply.error)
         self._source.on_end(sent.request, end)
 
     def _has_stalled(self, now: float) -> bool:

@@ -41,23 +41,26 @@ def _warnings(metrics: dict[str, Any], rows: list[RequestRow], load: Load) -> li
     if metrics["failed"] and metrics["completed"]:
         warnings.append(f"{metrics['failed']} requests failed and are left out of the metrics.")
     if metrics["over_context"]:
-        warnings.append(f"{metrics['over_context']} requests were longer than the context and were not sent.")
+        fate = "ended their streams" if load.plays_sessions else "were not sent"
+        warnings.append(f"{metrics['over_context']} requests were longer than the context and {fate}.")
     if metrics.get("short_outputs") and load.ignore_eos:
         warnings.append(f"{metrics['short_outputs']} replies had fewer tokens than were asked for.")
     if metrics.get("token_source") in ("tokenizer", "mixed"):
         warnings.append("The server reported no token counts, so they were counted with the tokenizer.")
-    reached = metrics.get("max_concurrent_requests")
+    reached = None if load.plays_sessions else metrics.get("max_concurrent_requests")
     if reached and load.concurrency and not load.request_rate and reached < load.concurrency:
         warnings.append(f"At most {reached} requests ran at once, not the {load.concurrency} asked for.")
-    return [*warnings, *_prompt_warnings([row for row in rows if row["status"] == "ok"])]
+    # A session's lengths are those before the chat template.
+    max_drift = load.max_prompt_error if load.plays_sessions else _MAX_PROMPT_DRIFT
+    return [*warnings, *_prompt_warnings([row for row in rows if row["status"] == "ok"], max_drift)]
 
 
-def _prompt_warnings(completed: list[RequestRow]) -> Iterator[str]:
+def _prompt_warnings(completed: list[RequestRow], max_drift: float) -> Iterator[str]:
     """Only the server can count a prompt that has tools or images, say, so it has no intended length."""
     known = [row for row in completed if row["intended_input_tokens"]]
     intended = sum(row["intended_input_tokens"] or 0 for row in known)
     counted = sum(row["input_tokens"] or 0 for row in known)
-    if abs(counted - intended) > _MAX_PROMPT_DRIFT * intended:
+    if abs(counted - intended) > max_drift * intended:
         yield f"The server counted {counted} prompt tokens, not {intended}."
     if uncounted := sum(row["input_tokens"] == 0 for row in completed):
         yield f"The server did not count {uncounted} of the prompts, so the input token figures are too low."

@@ -11,7 +11,7 @@ from sweep.tokenizer import Tokenizer
 
 Draws = NDArray[np.uint32]  # one random number for each token; equal numbers give equal tokens
 
-_FIRST_WORD = "the"  # templates trim their content, which would change how a random first word splits
+FIRST_WORD = "the"  # templates trim their content, which would change how a random first word splits
 _CANDIDATES = 16_384
 _MIN_WORDS = 64
 _MAX_TRIALS = 16
@@ -35,7 +35,7 @@ class TextPrompts:
     def __init__(self, tokenizer: Tokenizer, chat_template: bool, server_applies_it: bool) -> None:
         self._tokenizer, self._server_applies_it = tokenizer, server_applies_it
         self._around = _text_around(tokenizer, chat_template)
-        self._first = _FIRST_WORD if chat_template else ""
+        self._first = FIRST_WORD if chat_template else ""
         self._words = _one_token_words(tokenizer)
         self._overhead = self._count(self._first + "".join(self._words[:8])) - len(self._words[:8])
 
@@ -64,6 +64,12 @@ class TextPrompts:
         return len(self._tokenizer.encode(content.join(self._around), special=not self._server_applies_it))
 
 
+def one_token_texts(tokenizer: Tokenizer) -> list[str]:
+    """Words that can be joined in any order. A vocabulary with too few gives pieces, which may merge."""
+    words = _one_token_words(tokenizer)
+    return list(words if len(words) >= _MIN_WORDS else _one_token_pieces(tokenizer))
+
+
 def _text_around(tokenizer: Tokenizer, chat_template: bool) -> tuple[str, str]:
     """Returns what the chat template puts before and after a user's message."""
     return tokenizer.chat([("user", "\0")]).partition("\0")[::2] if chat_template else ("", "")
@@ -79,7 +85,7 @@ def _room(length: int, overhead: int) -> int:
 @cache
 def _one_token_words(tokenizer: Tokenizer) -> NDArray[np.object_]:
     """Finds words that, with their leading space, are still one token when they follow another word."""
-    ordinary, first = tokenizer.ordinary_ids, tokenizer.encode(_FIRST_WORD)
+    ordinary, first = tokenizer.ordinary_ids, tokenizer.encode(FIRST_WORD)
     pairs = [[*first, id_] for id_ in ordinary[:: len(ordinary) // _CANDIDATES + 1]]
     lead = tokenizer.backend.decode(first)
     texts = zip(pairs, tokenizer.backend.decode_batch(pairs), strict=True)
@@ -92,7 +98,7 @@ def _one_token_words(tokenizer: Tokenizer) -> NDArray[np.object_]:
     ]
     # The words are of no use if the tokenizer merges tokens across spaces.
     sample = words[::8]
-    if len(tokenizer.encode(_FIRST_WORD + "".join(sample))) != len(first) + len(sample):
+    if len(tokenizer.encode(FIRST_WORD + "".join(sample))) != len(first) + len(sample):
         words = []
     return np.array(words, dtype=object)
 

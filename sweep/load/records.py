@@ -87,6 +87,7 @@ def _measured(sent: SentRequest, tokenizer: Tokenizer) -> dict[str, Any]:
         "itl_ms": (np.diff(times) * 1000).astype(np.float32),
         "input_tokens": reply.input_tokens or sent.request.input_tokens,
         "output_tokens": reply.output_tokens or max(len(tokenizer.encode(reply.text.decode())), 1),
+        "cached_tokens": reply.cached_tokens,
         "first_chunk_tokens": reply.first_chunk_tokens,
         "token_source": "server" if reply.output_tokens else "tokenizer",
     }

@@ -30,7 +30,8 @@ class StreamedReply:
         self.times = array("d")  # when each chunk that carried tokens arrived
         self.text = bytearray()  # kept only until the server gives a count
         self.input_tokens: int | None = None
-        self.output_tokens = self.cached_tokens = 0
+        self.cached_tokens: int | None = None
+        self.output_tokens = 0
         self.first_chunk_tokens: int | None = None
         self.finish_reason: str | None = None
         self.finished_at = 0.0

@@ -21,7 +21,7 @@ def summarize(
     """
     statuses = requests["status"].to_pylist()
     ok = np.array(statuses) == "ok"
-    failures = Counter(status for status in statuses if status not in ("ok", "over_context"))
+    failures = Counter(status for status in statuses if status not in ("ok", "over_context", "after_window"))
     metrics: dict[str, Any] = {
         "completed": int(ok.sum()),
         "failed": failures.total(),

@@ -138,7 +138,7 @@ class RequestMaker:
                 raise Failure(Status.BAD_PROMPTS, message)
             fields |= {"prompt": ids}
             fields.pop("messages", None)
-        return self._with_body(fields, len(ids), output)
+        return self.with_body(fields, len(ids), output)
 
     def _ids_of(self, request: dict[str, Any]) -> list[int]:
         """Returns the prompt's tokens, or none if only the server can tell what they are."""
@@ -160,15 +160,16 @@ class RequestMaker:
     def _request(self, draws: Draws, max_tokens: int) -> RequestSpec:
         load, (prompt, length) = self.load, self._prompts.make(draws)
         if not self._chat:
-            return self._with_body({"prompt": prompt}, length, max_tokens)
+            return self.with_body({"prompt": prompt}, length, max_tokens)
         content: Any = prompt
         if load.images:
             pixels = np.random.default_rng(draws[-_PIXEL_SEEDS:])
             images = [image_part(pixels, *load.image_size) for _ in range(load.images)]
             content, length = [*images, {"type": "text", "text": prompt}], 0
-        return self._with_body({"messages": [{"role": "user", "content": content}]}, length, max_tokens)
+        return self.with_body({"messages": [{"role": "user", "content": content}]}, length, max_tokens)
 
-    def _with_body(self, fields: dict[str, Any], length: int, max_tokens: int) -> RequestSpec:
+    def with_body(self, fields: dict[str, Any], length: int, max_tokens: int) -> RequestSpec:
+        """Lays `load.body` over a request's own fields."""
         content = _merged(fields, self._body)
         own_limit = content.pop("max_tokens", None)
         if self._body.get("max_tokens"):

@@ -51,9 +51,9 @@ def cache_warnings(hits: float, requests: pa.Table, load: Load, tokenizer: Token
 
 
 def _new_tokens(requests: pa.Table, load: Load, tokenizer: Tokenizer) -> int:
-    """How many prompt tokens no earlier request of the point had. It is 0 for a user's own prompts."""
+    """How many prompt tokens no earlier request of the point had. It is 0 for own prompts and sessions."""
     indices = np.array(requests["index"])[~np.isnan(numbers(requests, "input_tokens"))].tolist()
-    if load.file and load.file.kind == "prompts":
+    if load.file and load.file.kind != "trace":
         return 0
     templated = load.chat_template and tokenizer.has_template
     common = len(tokenizer.encode(tokenizer.chat([("user", "")]))) if templated else 0

@@ -18,6 +18,7 @@ from sweep.load.builtin import PreparedLoad
 from sweep.load.clients import Clients, raise_file_limit
 from sweep.load.engine_clients import EngineClient
 from sweep.load.judge import judge
+from sweep.load.sessions.prepared import PreparedSessions
 from sweep.measure.client_runner import client_runner
 from sweep.measure.commands import eval_command, load_command
 from sweep.measure.counters import cache_warnings, checked_counters
@@ -34,6 +35,7 @@ from sweep.tokenizer import Tokenizer
 class Result:
     row: dict[str, Any]
     details: pa.Table | None = None  # a point's requests, or an eval's answers
+    needs_fresh_boot: bool = False  # the server's cache cannot be emptied for the next point
 
 
 class Measurer(ExitStack):
@@ -58,7 +60,7 @@ class Measurer(ExitStack):
     def measure(self, point: Point, context: int | None) -> Result:
         """A fault of the point ends up in its row. Failure is raised if no point could work."""
         row: dict[str, Any] = point.columns() | {"started_at": datetime.now(UTC)}
-        requests = None
+        requests, is_stuck = None, False
         with _pinned(self._front.client_launch.cpus), GpuErrors(self._front.gpu_ids) as gpu_errors:
             prepared = self._prepared.pop(point.id, None) or self._prepare(point)
             kind = (point.load.api, point.load.prompt_format, point.load.chat_template)
@@ -70,10 +72,14 @@ class Measurer(ExitStack):
                     raise prepared
                 with closing(prepared):
                     columns, requests = self._timed(point, prepared, context)
+                    if isinstance(prepared, PreparedSessions) and point.server.prefix_cache:
+                        is_stuck = not self._reset_empties_the_cache(point, prepared)
             except Failure as failure:
                 columns = {"status": failure.status, "error": failure.message}
         row |= {"finished_at": datetime.now(UTC)} | columns | gpu_errors.columns
-        return Result(row | {"warnings": [*row.get("warnings", ()), *gpu_errors.warnings]}, requests)
+        return Result(
+            row | {"warnings": [*row.get("warnings", ()), *gpu_errors.warnings]}, requests, is_stuck
+        )
 
     def evaluate(self, planned: PlannedEval, prepared: PreparedEval, context: int | None) -> Result:
         row = planned.columns() | {"started_at": datetime.now(UTC)}
@@ -92,8 +98,9 @@ class Measurer(ExitStack):
             if point.load.loadgen != "builtin":
                 dialect, stall_s = self._front.staged.dialect, self._timeouts.stall_s
                 return EngineClient(point, self._tokenizer, self._run_client, stall_s, dialect)
+            kind = PreparedSessions if point.load.plays_sessions else PreparedLoad
             return self.enter_context(
-                closing(PreparedLoad(point, self._target.model, self._tokenizer, self._clients))
+                closing(kind(point, self._target.model, self._tokenizer, self._clients))
             )
         except Failure as failure:
             return failure
@@ -103,7 +110,9 @@ class Measurer(ExitStack):
     ) -> tuple[dict[str, Any], pa.Table]:
         target, control = self._target.with_headers(point.load.headers), self._control
         prepared.warm_up(target)
-        reset = control.reset_cache(self._timeouts.flush_s) if point.server.prefix_cache else None
+        reset = self._reset_cache(point) if point.server.prefix_cache else None
+        if isinstance(prepared, PreparedLoad):
+            prepared.prime(target)
         # One node's share of the energy of a server that spans several would be a wrong figure.
         window = GpuWindow(self._front.gpu_ids if point.server.nodes == 1 else ())
         before, started = control.counters(), datetime.now(UTC)
@@ -129,6 +138,18 @@ class Measurer(ExitStack):
                 "An endpoint's prefix cache is not reset, so it may have held the file's prompts already."
             )
         return columns, requests
+
+    def _reset_cache(self, point: Point) -> str:
+        return self._control.reset_cache(self._timeouts.flush_s, point.server.flags)
+
+    def _reset_empties_the_cache(self, point: Point, played: PreparedSessions) -> bool:
+        """An engine may report a reset and still keep its offloaded KV, so this looks for what is left."""
+        before = self._control.counters()
+        for _ in played.repeat_openings(self._target.with_headers(point.load.headers)):
+            if not self._reset_cache(point).startswith("ok"):
+                return False
+        after = self._control.counters()
+        return all(after[name] == before.get(name, 0) for name in after if name.endswith("cached_tokens"))
 
 
 @contextmanager

@@ -16,18 +16,19 @@ _NOT_SPACE = re.compile(r"\S")
 _UNDECODED = re.compile("[\udc80-\udcff]")  # how `surrogateescape` marks a byte that is not UTF-8
 
 
-def too_large(path: Path) -> UsageError:
-    return UsageError(f"{path} holds more than 1 GiB, which is the limit. Use a part of it.")
+def too_large(path: Path, max_bytes: int = MAX_BYTES) -> UsageError:
+    return UsageError(f"{path} holds more than {max_bytes >> 30} GiB, which is the limit. Use a part of it.")
 
 
-def read_records(path: Path) -> Iterator[tuple[str, Any]]:
+def read_records(path: Path, max_bytes: int | None = None) -> Iterator[tuple[str, Any]]:
     """Yields the place and the content of each record in JSON Lines or in a JSON array."""
-    if path.stat().st_size > MAX_BYTES:
-        raise too_large(path)
+    max_bytes = max_bytes or MAX_BYTES
+    if path.stat().st_size > max_bytes:
+        raise too_large(path, max_bytes)
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-            scanner = _Scanner(file, path)
+            scanner = _Scanner(file, path, max_bytes)
             yield from _entries(scanner) if scanner.take("[") else _lines(scanner)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UsageError(f"{path} is not a whole gzip file: {error}.") from None
@@ -36,10 +37,10 @@ def read_records(path: Path) -> Iterator[tuple[str, Any]]:
 class _Scanner:
     """Keeps the unread part of the last block of a file, and the number of the line at which it starts."""
 
-    def __init__(self, file: IO[str], path: Path) -> None:
+    def __init__(self, file: IO[str], path: Path, max_bytes: int) -> None:
         self._file, self._path, self._decode = file, path, json.JSONDecoder().raw_decode
         self._text, self._at, self._characters = "", 0, 0
-        self.line = 1
+        self.line, self._max_bytes = 1, max_bytes
 
     def peek(self) -> str:
         """Skips white space, and returns the next character, which is empty at the end of the file."""
@@ -83,8 +84,10 @@ class _Scanner:
             return False
         self._text, self._at = self._text[self._at :] + more, 0
         self._characters += len(more)
-        if self._characters > MAX_BYTES:
-            raise too_large(self._path)
+        if self._characters > self._max_bytes:
+            raise too_large(self._path, self._max_bytes)
+        if len(self._text) - len(more) >= MAX_BYTES:
+            raise self.refusal("this record is longer than 1 GiB, which is the limit")
         if not more.isascii() and (undecoded := _UNDECODED.search(self._text)):
             self._move_to(undecoded.start())
             raise self.refusal("this is not UTF-8. Save the file as UTF-8")

@@ -47,7 +47,7 @@ def _overridden(cell: Cell, config: Config) -> Reasons:
 
 def _unsuited(cell: Cell, config: Config) -> Reasons:
     load, swept = cell.load, cell.swept
-    is_trace = load.prompts == "trace"
+    is_trace, is_sessions = load.prompts == "trace", load.prompts == "sessions"
     on_trace_clock = is_trace and load.pace == "trace"
     no_users = on_trace_clock or not swept.concurrency
     cases = [
@@ -63,8 +63,16 @@ def _unsuited(cell: Cell, config: Config) -> Reasons:
             "load.measure=steady sets the counts",
         ),
         ("arrival", not swept.request_rate, "there is no request_rate"),
-        ("speed", not on_trace_clock, "no trace is sent at its own pace"),
-        ("pace trace_block_tokens", not is_trace, "the workload is not a trace"),
+        ("speed", load.pace != "trace" or not (is_trace or is_sessions), "no trace is sent at its own pace"),
+        ("pace trace_block_tokens", not (is_trace or is_sessions), "the workload is not a trace"),
+        ("trace_block_tokens", is_sessions, "each session states its own block size"),
+        ("requests_per_user", is_sessions, "the sessions give the number of calls"),
+        ("client_processes", is_sessions, "one process plays all the sessions"),
+        (
+            "start_within max_idle_s max_session_idle_s session_headers",
+            not is_sessions,
+            "no sessions are played",
+        ),
         ("image_size", not load.images, "load.images is 0"),
         (
             "client_processes running_usage max_prompt_error",

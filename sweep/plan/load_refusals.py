@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 
 from sweep.plan.cells import Cell
+from sweep.plan.sessions.refusals import session_problems
 from sweep.plan.values.load import Load
 from sweep.plan.values.server import Server
 
 
 def load_problems(cell: Cell, server: Server, load: Load) -> Iterator[str]:
     settings, context = cell.load, server.context
+    if load.plays_sessions:
+        yield from session_problems(load)
     longest = int(cell.isl * settings.input_bounds[1]) + int(cell.osl * settings.output_bounds[1])
     if not load.file and context and longest > context:
         yield f"{cell}: prompt and reply need up to {longest} tokens, over the context ({context} tokens)."

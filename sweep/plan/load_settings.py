@@ -7,8 +7,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from sweep.plan.fields import Amount, ConfigBlock, Count, Fraction, Positive, Several
-from sweep.plan.request_settings import Body, Headers, ImageSize
-from sweep.plan.values.load import IMAGE_SIZE, TRACE_BLOCK_TOKENS
+from sweep.plan.request_settings import Body, HeaderName, Headers, ImageSize
+from sweep.plan.values.load import (
+    IMAGE_SIZE,
+    MAX_IDLE_S,
+    MAX_SESSION_IDLE_S,
+    SESSION_HEADERS,
+    TRACE_BLOCK_TOKENS,
+)
 
 MAX_CONCURRENCY = 65_536
 MAX_REQUESTS = 10_000_000
@@ -38,7 +44,7 @@ Bounds = Annotated[tuple[float, float], AfterValidator(_ordered)]
 
 
 class LoadSettings(ConfigBlock):
-    prompts: Literal["random", "file", "trace"] = "random"
+    prompts: Literal["random", "file", "trace", "sessions"] = "random"
     file: str | None = None
     isl: Tokens = 1024
     osl: Tokens = 1024
@@ -72,6 +78,12 @@ class LoadSettings(ConfigBlock):
     images: Annotated[Count, Field(le=256)] = 0
     image_size: ImageSize = IMAGE_SIZE
     trace_block_tokens: Annotated[Positive, Field(le=2**20)] = TRACE_BLOCK_TOKENS
+    start_within: (
+        Annotated[tuple[Fraction, Fraction], AfterValidator(lambda ends: (min(ends), max(ends)))] | None
+    ) = None
+    max_idle_s: Amount = MAX_IDLE_S
+    max_session_idle_s: Amount = MAX_SESSION_IDLE_S
+    session_headers: Several[HeaderName] = SESSION_HEADERS
 
     @property
     def sent_headers(self) -> tuple[tuple[str, str], ...]:

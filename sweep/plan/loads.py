@@ -9,10 +9,13 @@ from math import ceil
 
 from sweep.engines.base import as_word
 from sweep.errors import UsageError
+from sweep.paths import absolute, cache_dir
 from sweep.plan.cells import Cell
 from sweep.plan.config import Config
 from sweep.plan.load_settings import MAX_REQUESTS, LoadSettings
 from sweep.plan.prompt_files import read_prompt_file
+from sweep.plan.sessions.files import read_sessions
+from sweep.plan.sessions.rehearsal import rehearsal_sessions
 from sweep.plan.values.load import OPEN_LOOP_S, Counts, Load
 from sweep.plan.values.point import Search
 from sweep.plan.values.prompts import PromptFile
@@ -27,7 +30,7 @@ _PROTOCOL_KEYS = set(LoadSettings.model_fields) - _COUNT_KEYS
 
 class Loads:
     def __init__(self, cell: Cell, config: Config) -> None:
-        self.cell, self.config, self.file = cell, config, _file(cell.load, cell.workload)
+        self.cell, self.config, self.file = cell, config, _file(cell.load, cell.workload, config)
         self.settings = cell.load.model_copy(update=self._implied_chat())
         self.on_trace_clock = self.settings.prompts == "trace" and self.settings.pace == "trace"
         if self.file and self.on_trace_clock and not self.file.has_timestamps:
@@ -43,6 +46,9 @@ class Loads:
         self.steady = self.settings.measure == "steady"
         if self.steady or self.settings.duration_s:
             self.requests = Counts(at_least=self.settings.num_requests or MAX_REQUESTS)
+        elif self.file and self.file.kind == "sessions":
+            calls = self.file.sessions.calls if self.file.sessions else MAX_REQUESTS
+            self.requests = Counts(at_least=min(self.settings.num_requests or calls, calls))
         if self.steady:  # its ramp warms the server up
             self.warmups = Counts(at_least=self.settings.warmup_requests or 0)
         self.limits = tuple(sorted(config.limits.items())) if self.steady else ()
@@ -60,6 +66,8 @@ class Loads:
         elif not swept.concurrency and not swept.request_rate:
             raise UsageError(f"grid.{self.cell.row_name} needs a concurrency or a request_rate.")
         template = self._template()
+        if template.plays_sessions:
+            template = self._with_session_settings(template)
         for concurrency, rate in product(concurrencies, swept.request_rate or (None,)):
             yield replace(
                 template,
@@ -147,6 +155,17 @@ class Loads:
             limits=self.limits,
         )
 
+    def _with_session_settings(self, load: Load) -> Load:
+        settings = self.settings
+        return replace(
+            load,
+            pause_scale=0 if settings.pace == "closed" else 1 / settings.speed,
+            start_within=settings.start_within,
+            max_idle_s=settings.max_idle_s,
+            max_session_idle_s=settings.max_session_idle_s,
+            session_headers=settings.session_headers,
+        )
+
     def _search(self) -> Search:
         concurrencies = self.cell.swept.concurrency or ()
         if not self.config.limits:
@@ -162,16 +181,29 @@ class Loads:
                 f"grid.{self.cell.row_name}: {requests} requests cannot reach a concurrency of {highest}. "
                 f"Search up to {requests}, or give more requests."
             )
+        if (
+            self.file
+            and self.file.sessions
+            and not self.settings.duration_s
+            and len(self.file.sessions) < highest
+        ):
+            raise UsageError(
+                f"grid.{self.cell.row_name}: {len(self.file.sessions)} sessions cannot reach a concurrency "
+                f"of {highest}. Search up to their number, or set load.duration_s to play them repeatedly."
+            )
         return Search(tuple(sorted(self.config.limits.items())), min(concurrencies), highest)
 
 
-def _file(settings: LoadSettings, workload: str) -> PromptFile | None:
+def _file(settings: LoadSettings, workload: str, config: Config) -> PromptFile | None:
     if settings.prompts == "random":
         if settings.file:
-            raise UsageError("load.file needs workload=prompts or workload=trace.")
+            raise UsageError("load.file needs workload=prompts, workload=trace or workload=sessions.")
         return None
     if not settings.file:
         raise UsageError(f"workload={workload} needs load.file=PATH.")
+    if settings.prompts == "sessions":
+        file = read_sessions(settings.file, absolute(config.cache_dir) if config.cache_dir else cache_dir())
+        return rehearsal_sessions(file.path) if config.simulated else file
     if settings.prompts == "trace":
         return read_prompt_file(settings.file, "trace", settings.trace_block_tokens)
     return read_prompt_file(settings.file, "prompts")

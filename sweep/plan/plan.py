@@ -70,6 +70,12 @@ class Plan:
         return absolute(name) if name.startswith("~") else Path(name)
 
     @property
+    def missing_sessions(self) -> list[str]:
+        """The hub data sets that the points play, and that have yet to be downloaded."""
+        files = (point.load.file for point in self.points if point.load.plays_sessions)
+        return list(dict.fromkeys(file.path for file in files if file and not file.sessions))
+
+    @property
     def timeouts(self) -> Timeouts:
         return Timeouts(**self.config.timeouts.given())
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Annotated, Any
 
 import yaml
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from sweep.plan.fields import Positive
 from sweep.plan.formula import Typed
@@ -54,6 +54,12 @@ def _body(value: Any) -> Any:
     return body
 
 
+def _header_name(name: str) -> str:
+    if not _HEADER_NAME.fullmatch(name) or name.lower() in _OUR_HEADERS:
+        raise ValueError(f"cannot have a header named '{name.partition(':')[0]}'")
+    return name
+
+
 def _headers(value: Any) -> Any:
     headers = _parsed(value) if isinstance(value, Typed) else value
     if not isinstance(headers, dict):
@@ -61,8 +67,7 @@ def _headers(value: Any) -> Any:
     checked = {}
     for name, given in headers.items():
         text = (json.dumps(given) if isinstance(given, bool | dict | list) else str(given)).strip()
-        if not _HEADER_NAME.fullmatch(str(name)) or str(name).lower() in _OUR_HEADERS:
-            raise ValueError(f"cannot have a header named '{str(name).partition(':')[0]}'")
+        _header_name(str(name))
         if not (text.isascii() and text.isprintable()):
             raise ValueError(f"{name} should have only printable ASCII characters")
         checked[name] = None if given is None else text
@@ -78,5 +83,6 @@ def _size(value: Any) -> Any:
 
 _Pixels = Annotated[Positive, Field(le=8192)]
 Body = Annotated[dict[str, Any], BeforeValidator(_body)]
+HeaderName = Annotated[str, AfterValidator(_header_name)]
 Headers = Annotated[dict[str, str | None], BeforeValidator(_headers)]
 ImageSize = Annotated[tuple[_Pixels, _Pixels], BeforeValidator(_size)]

@@ -11,7 +11,7 @@ _MIN_EXTRA_DROPPED = 0.001
 # The settings that change what a server is asked to do. Others, such as the seed, only change the sample.
 _WORK = """
     input_tokens output_tokens file shared_prefix_tokens shared_prefixes ignore_eos trace_speed arrival body
-    images image_size trace_block_tokens
+    images image_size trace_block_tokens pause_scale start_within max_idle_s max_session_idle_s
 """
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import httpx
 
-from sweep.engines.base import Engine
+from sweep.engines.base import Engine, Flags
 from sweep.errors import Failure
 from sweep.serve.telemetry import read_counters
 from sweep.status import Status
@@ -61,7 +61,7 @@ class Control:
         except ValueError:
             return {}
 
-    def reset_cache(self, wait_s: float) -> str:
+    def reset_cache(self, wait_s: float, flags: Flags) -> str:
         """Resets the prefix cache, and returns the value for the `cache_reset` column.
 
         An engine refuses while it is still finishing requests, so this keeps trying for `wait_s`.
@@ -71,7 +71,9 @@ class Control:
         while True:
             tries += 1
             try:
-                reply = self._http.post(self.engine.cache_reset_path)
+                reply = self._http.post(
+                    self.engine.cache_reset_path, params=self.engine.cache_reset_query(flags)
+                )
             except httpx.HTTPError:
                 return "failed"
             if reply.status_code in (404, 405):

@@ -77,16 +77,18 @@ class GpuWindow:
 
 
 def read_counters(exposition: str, names: Mapping[str, str]) -> dict[str, float]:
-    """Sums each counter over its labels. `names` maps ours to the engine's."""
+    """Sums each counter over its labels. `names` maps ours to the engine's, such as `name{label="x"}`."""
     from prometheus_client.parser import text_string_to_metric_families
 
     ours = {theirs: name for name, theirs in names.items()}
-    wanted = "".join(line for line in exposition.splitlines(keepends=True) if line.startswith(tuple(ours)))
+    families = tuple(name.partition("{")[0] for name in ours)
+    wanted = "".join(line for line in exposition.splitlines(keepends=True) if line.startswith(families))
     totals: Counter[str] = Counter()
     for family in text_string_to_metric_families(wanted):
         for sample in family.samples:
-            if sample.name in ours:
-                totals[ours[sample.name]] += sample.value  # type: ignore[assignment]
+            labelled = (f'{sample.name}{{{label}="{value}"}}' for label, value in sample.labels.items())
+            for name in ours.keys() & {sample.name, *labelled}:
+                totals[ours[name]] += sample.value  # type: ignore[assignment]
     return dict(totals)
 
 
@@ -103,6 +105,9 @@ def counter_metrics(before: Mapping[str, float], after: Mapping[str, float]) -> 
     }
     if moved["input_tokens"]:
         metrics["prefix_cache_hit_rate"] = moved["cached_tokens"] / moved["input_tokens"]
+        on_gpu = "gpu_cached_tokens" if "gpu_cached_tokens" in after else "cached_tokens"
+        metrics["gpu_cache_hit_rate"] = moved[on_gpu] / moved["input_tokens"]
+        metrics["cpu_cache_hit_rate"] = moved["cpu_cached_tokens"] / moved["input_tokens"]
     if drafts := moved["drafts"]:
         accepted = moved["accepted_tokens"] if "accepted_tokens" in after else moved["output_tokens"] - drafts
         metrics["acceptance_length"] = 1 + accepted / drafts

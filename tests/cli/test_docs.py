@@ -70,7 +70,15 @@ def line_for(field):
 
 
 SHARED = ("The server", "The outcome", "Where and when it ran")
-POINT_SECTIONS = ("The point", "Requests and tokens", "Metrics", "The load generator", "Telemetry")
+POINT_SECTIONS = (
+    "The point",
+    "Requests and tokens",
+    "Metrics",
+    "The steady window",
+    "Sessions",
+    "The load generator",
+    "Telemetry",
+)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +96,7 @@ def test_the_manual_describes_each_column_as_it_is_defined(schema, headings):
 
 
 def test_every_key_is_documented():
-    manual = page("experiments") + page("load") + page("recipes")
+    manual = page("experiments") + page("load") + page("recipes") + page("sessions")
     keys = {*Config.model_fields, *LoadSettings.model_fields} - {"experiment"}
     assert [key for key in keys if not re.search(rf"\b{key}\b", manual)] == []
 

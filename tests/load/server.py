@@ -56,7 +56,7 @@ class Call:
 
 
 async def healthy(call, first_s=0, gap_s=0):
-    tokens = call.request["max_tokens"]
+    tokens = call.request.get("max_completion_tokens") or call.request["max_tokens"]
     for count in range(1, tokens + 1):
         choice = {"delta": {"content": " the"}} if "messages" in call.request else {"text": " the"}
         choice["finish_reason"] = "length" if count == tokens else None

@@ -14,6 +14,7 @@ SIZES = {  # points, servers, evals
     "minimax_m3": (127, 63, 14),
     "minimax_m3_marlin": (90, 30, 18),
     "minimax_m3_prefill_graph": (40, 16, 16),
+    "minimax_m3_agentic": (23, 7, 0),
     "quickstart": (3, 1, 0),
     "endpoint": (3, 1, 0),
 }

@@ -48,7 +48,9 @@ class Hub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
-        route = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/([\w-]+)(?:/([^/]+)(?:/(.*))?)?)?", path)
+        route = re.fullmatch(
+            r"(?:/api/models|(?:/api)?/datasets)?/([^/]+/[^/]+)(?:/([\w-]+)(?:/([^/]+)(?:/(.*))?)?)?", path
+        )
         name, kind, revision, file = route.groups() if route else (None,) * 4
         if (name, "main") not in hub.commits:
             return self._reply(404, {"error": "Repository not found"}, X_Error_Code="RepoNotFound")

@@ -32,6 +32,8 @@ class RequestEnd(NamedTuple):
     at_s: float
     output_tokens: int  # the server's count, or 0 if it gave none
     chunk_times_s: Sequence[float]
+    input_tokens: int = 0  # as `output_tokens`
+    error: str | None = None
 
 
 class ClientProcess(NamedTuple):
@@ -75,6 +77,10 @@ class RequestSource(ABC):
     @abstractmethod
     def body(self, request: Request) -> bytes:
         """Returns the JSON to send. It is asked for again if the request needs a new connection."""
+
+    def headers(self, request: Request) -> bytes:
+        """Returns any header lines of this request's own, each ending in CRLF."""
+        return b""
 
     def on_end(self, request: Request, end: RequestEnd) -> None:  # noqa: B027 - listening is optional
         """Is called once for each request, whether it succeeded or failed."""

@@ -12,6 +12,8 @@ from sweep.redact import hide_values, secrets_in
 
 TRACE_BLOCK_TOKENS = 512
 IMAGE_SIZE = (512, 512)
+MAX_IDLE_S, MAX_SESSION_IDLE_S = 10, 300
+SESSION_HEADERS = ("X-Correlation-ID", "X-Session-ID", "X-SMG-Routing-Key")
 OPEN_LOOP_S = 60  # how long an open loop lasts if nothing else says
 _USUAL_ROUNDS = 5
 
@@ -51,6 +53,15 @@ class Load:
     measure: Literal["count", "steady"] = "count"
     tolerance: float = 0.02
     limits: tuple[tuple[str, float], ...] = ()  # a steady point goes on until it is clear if they are met
+    pause_scale: float = 1  # this and the next four are for sessions
+    start_within: tuple[float, float] | None = None
+    max_idle_s: float = MAX_IDLE_S
+    max_session_idle_s: float = MAX_SESSION_IDLE_S
+    session_headers: tuple[str, ...] = SESSION_HEADERS
+
+    @property
+    def plays_sessions(self) -> bool:
+        return self.file is not None and self.file.kind == "sessions"
 
     @property
     def open_ended(self) -> bool:
@@ -90,4 +101,4 @@ class Counts:
     def at(self, concurrency: int | None, file: PromptFile | None = None) -> int:
         """A file's requests are sent once each at most, and all of them if no count was asked for."""
         count = max(self.per_user * (concurrency or 0), self.at_least)
-        return min(count or len(file.prompts), len(file.prompts)) if file else count
+        return min(count or len(file.prompts), len(file.prompts)) if file and file.prompts else count

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any, Literal, overload
 
+from sweep.plan.values.sessions import PackedSessions
+
 Turns = tuple[tuple[str, str], ...]  # each is a role and its text
 
 
@@ -61,7 +63,7 @@ class PackedPrompts(Sequence[Prompt]):
 class PromptFile:
     """A user's file, read while planning. It travels inside the plan, so nodes need no shared disk."""
 
-    kind: Literal["prompts", "trace"]
+    kind: Literal["prompts", "trace", "sessions"]
     path: str
     digest: str
     prompts: Sequence[Prompt] = field(repr=False, compare=False)
@@ -73,6 +75,7 @@ class PromptFile:
     needs_chat_api: bool = False  # some have tools or images, say, which only the server can turn into tokens
     has_timestamps: bool = False
     notes: tuple[str, ...] = ()  # what is in the file and is not used
+    sessions: PackedSessions | None = field(default=None, repr=False, compare=False)  # in place of `prompts`
 
     def digest_on(self, served_name: str | None) -> str:
         """A request that names the served model is the same request as one that names none."""

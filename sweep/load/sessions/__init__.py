@@ -1,0 +1,1 @@
+"""Plays recorded sessions: their order of events, their prompts and their columns."""

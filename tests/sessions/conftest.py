@@ -1,0 +1,1 @@
+from tests.load.conftest import command, serve, sweep, words  # noqa: F401
