@@ -27,7 +27,7 @@ python -m sweep +exp=NAME [overrides]           run, or resume
        python -m sweep compare DIR_A DIR_B             compare two finished runs
        python -m sweep trend RESULTS_DIR...            find the first run at which something changed
        python -m sweep export RESULTS_DIR --format FORMAT --out PATH
-       python -m sweep import-inferencex MASTER_YAML KEY... --out FILE"""
+       python -m sweep import-inferencex MASTER_YAML KEY... --out FILE [--recipes DIR]"""
 _OVERRIDES = """\
 overrides:
   model=NAME  hardware=[b200,b300]  engine=sglang    choose options; several multiply the grid
@@ -206,10 +206,18 @@ def _import_inferencex(argv: Sequence[str]) -> int:
     parser.add_argument("keys", nargs="+", metavar="KEY")
     parser.add_argument("--out", required=True, type=Path, help="such as my_conf/exp/imported.yaml")
     parser.add_argument("--force", action="store_true", help="replace the file if it exists")
+    parser.add_argument(
+        "--recipes", type=Path, action="append", default=[], metavar="DIR", help="a checkout of srt-slurm"
+    )
     arguments = parser.parse_args(argv)
     from sweep.plan.inferencex import import_entries
 
-    print(*import_entries(arguments.master_yaml, arguments.keys, arguments.out, arguments.force), sep="\n")
+    print(
+        *import_entries(
+            arguments.master_yaml, arguments.keys, arguments.out, arguments.force, arguments.recipes
+        ),
+        sep="\n",
+    )
     return 0
 
 

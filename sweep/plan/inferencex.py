@@ -1,28 +1,44 @@
 """Writes an experiment file from entries of an InferenceX master config."""
 
 import io
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from sweep.errors import UsageError, suggest
 from sweep.plan.compose import Library
 from sweep.plan.config import every_option
-from sweep.plan.inferencex_entries import SCENARIO, MasterEntry, Space, read_entry
+from sweep.plan.inferencex_entries import SCENARIO, MasterEntry, read_entry
+from sweep.plan.inferencex_rows import ImportedRow
 from sweep.plan.schema import Model
 from sweep.plan.source import read_yaml
+from sweep.routers import NATIVE
 from sweep.words import counted
 
 _AXES = ("model", "hardware", "engine")
 _ACCURACY = {"when": {"isl": 8192, "osl": 1024}, "min_concurrency": 16, "at": "highest_and_median"}
+_EVERY_WORKER = "workers"
 
 
-def import_entries(master: Path, keys: Sequence[str], out: Path, force: bool = False) -> list[str]:
-    """Writes the experiment to `out`, and returns the lines to show to the user."""
+class _Setting(NamedTuple):
+    role: str
+    section: str | None  # `args` or `env`, or None for a key of the block itself
+    name: str
+    as_json: str
+
+
+def import_entries(
+    master: Path, keys: Sequence[str], out: Path, force: bool = False, recipes: Sequence[Path] = ()
+) -> list[str]:
+    """Writes the experiment to `out`, and returns the lines to show to the user.
+
+    srt-slurm's recipes are looked for in the checkout that holds `master`, and then in `recipes`.
+    """
     library, content = Library(), read_yaml(master)
     if out.suffix != ".yaml":
         raise UsageError(f"--out {out} must end in .yaml, so that +exp can find it.")
@@ -30,17 +46,26 @@ def import_entries(master: Path, keys: Sequence[str], out: Path, force: bool = F
         raise UsageError(f"--out {out} has the name of a bundled experiment. Choose another name.")
     if out.exists() and not force:
         raise UsageError(f"{out} exists. Add --force to replace it.")
-    entries, refusals = {}, []
+    for folder in recipes:
+        if not folder.is_dir():
+            raise UsageError(f"--recipes {folder} is not a folder.")
+    folders = [*master.resolve().parents[:3], *recipes]  # a master may be in configs/deprecated
+    entries: dict[str, MasterEntry] = {}
+    rows, refusals = {}, []
     for key in dict.fromkeys(keys):
         if key not in content:
             raise UsageError(f"{master} has no entry '{key}'. {suggest(key, content)}")
         try:
-            entries[key] = read_entry(content[key], library.options("hardware"))
+            entry = read_entry(content[key], library.options("hardware"))
+            if any(other.router != entry.router for other in entries.values()):
+                raise ValueError("an experiment has one router, so Dynamo's entries need a file of their own")
+            rows[key] = [ImportedRow(entry, *line, folders) for line in entry.spaces()]
+            entries[key] = entry
         except ValueError as reason:
             refusals.append(f"{key} cannot be imported: {reason}.")
     if not entries:
         raise UsageError("\n".join(refusals))
-    experiment = _Experiment(library, entries)
+    experiment = _Experiment(library, entries, rows)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(experiment.as_yaml(), encoding="utf-8")
@@ -57,7 +82,9 @@ def import_entries(master: Path, keys: Sequence[str], out: Path, force: bool = F
 class _Experiment:
     """The experiment file that is being built, with one grid row for each line of a search space."""
 
-    def __init__(self, library: Library, entries: dict[str, MasterEntry]) -> None:
+    def __init__(
+        self, library: Library, entries: dict[str, MasterEntry], rows: dict[str, list[ImportedRow]]
+    ) -> None:
         self._library, self._entries = library, entries
         self._known = {model.checkpoint: model for model in every_option(library, "model").model.values()}
         self._own_models: dict[str, dict[str, str]] = {}
@@ -66,23 +93,26 @@ class _Experiment:
         self._places: dict[str, dict[str, str]] = {}  # by row: its model, GPU type and engine
         self._rows_of_recipe: dict[str, list[str]] = defaultdict(list)  # by bundled experiment
         self._rows_of_image: dict[str, list[str]] = defaultdict(list)
+        self._rows_of_setting: dict[_Setting, list[str]] = defaultdict(list)
         for key, entry in entries.items():
-            self.notes += [f"{key}: {note}" for note in dict.fromkeys(self._add(entry))]
+            self.notes += [f"{key}: {note}" for note in dict.fromkeys(self._add(entry, rows[key]))]
 
-    def _add(self, entry: MasterEntry) -> Iterator[str]:
+    def _add(self, entry: MasterEntry, rows: Sequence[ImportedRow]) -> Iterator[str]:
         """Adds the entry's rows, and yields a note on whatever they lack."""
         known = self._known.get(entry.model)
         model = known.name if known else self._own_model(entry)
-        for isl, osl, space in entry.spaces():
-            name = self._row_name(entry.gpu_type, isl, osl, space)
-            self._places[name] = {"model": model, "hardware": entry.gpu_type, "engine": entry.framework}
-            layout = {"tp": space.tp} | ({"ep": space.ep} if space.ep > 1 else {})
-            layout |= {"dp_attention": True} if space.dp_attn else {}
-            concurrency = space.conc_list or f"{space.conc_start}..{space.conc_end}"
-            self.rows[name] = {**layout, "isl": isl, "osl": osl, "concurrency": concurrency}
+        for row in rows:
+            name, space = self._unused(f"{entry.gpu_type}_{row.name}"), row.space
+            self._places[name] = {"model": model, "hardware": entry.gpu_type, "engine": entry.engine}
+            self.rows[name] = row.as_grid_row()
+            for setting in _settings_of(row):
+                self._rows_of_setting[setting].append(name)
+            yield from row.notes
             if entry.image:  # enroot writes a # after the registry
                 self._rows_of_image[entry.image.replace("#", "/")].append(name)
-            if known and (recipe := known.inferencex_recipes.get(space.spec_decoding)):
+            if row.has_flags:
+                continue
+            if known and space.tp and (recipe := known.inferencex_recipes.get(space.spec_decoding)):
                 self._rows_of_recipe[recipe].append(name)
                 yield from _other_image(entry, known, recipe)
                 continue
@@ -99,11 +129,8 @@ class _Experiment:
         self._own_models[name] = model
         return name
 
-    def _row_name(self, gpu_type: str, isl: int, osl: int, space: Space) -> str:
-        """Such as `b200_8k1k_tp8_ep8_mtp`, with a number after it if that is taken."""
-        lengths = "".join(f"{n // 1024}k" if n % 1024 == 0 else f"{n}_" for n in (isl, osl)).rstrip("_")
-        layout = f"tp{space.tp}" + f"_ep{space.ep}" * (space.ep > 1) + "_dpa" * space.dp_attn
-        base = f"{gpu_type}_{lengths}_{layout}" + "_mtp" * (space.spec_decoding != "none")
+    def _unused(self, base: str) -> str:
+        """The row name, with a number after it if it is taken."""
         names = (f"{base}_{number}" if number > 1 else base for number in range(1, len(self.rows) + 2))
         return next(name for name in names if name not in self.rows)
 
@@ -129,18 +156,31 @@ class _Experiment:
                     recipe[f"{experiment}_{name}"] = block | {"when": self._scope(reached) | when}
             for row in rows if bundled["load"] else ():
                 self.rows[row]["load"] = dict(bundled["load"])
+        recipe |= self._imported_blocks()
         for number, (image, rows) in enumerate(self._rows_of_image.items(), 1):
             recipe[f"image_{number}"] = {"when": self._scope(rows), "image": image}
         return recipe
 
+    def _imported_blocks(self) -> dict[str, Any]:
+        """Each setting is written once, in a block with the others that reach the same rows and role."""
+        blocks: dict[tuple[str, tuple[str, ...]], dict[str, Any]] = {}
+        for setting, rows in sorted(self._rows_of_setting.items(), key=lambda item: -len(item[1])):
+            when = self._scope(rows) | ({} if setting.role == _EVERY_WORKER else {"role": setting.role})
+            block = blocks.setdefault((setting.role, tuple(rows)), {"when": when} if when else {})
+            section = block.setdefault(setting.section, {}) if setting.section else block
+            section[setting.name] = json.loads(setting.as_json)
+        return {f"{role}_{number}": block for number, ((role, _), block) in enumerate(blocks.items(), 1)}
+
     def as_yaml(self) -> str:
         recipe = self._recipe()
         bundled = [name for name in self._options("model") if name not in self._own_models]
+        router = next(iter(self._entries.values())).router
         sections: list[dict[str, Any]] = [
             {"defaults": [{"override /model": bundled}, {"override /eval": "gsm8k_inferencex"}]},
             {"notes": self.notes} if self.notes else {},
             {"model": self._own_models} if self._own_models else {},
             {axis: self._options(axis) for axis in ("hardware", "engine")}
+            | ({} if router == NATIVE else {"router": router})
             | {"workload": "inferencex", "runtime": "container"},
             {"eval": {"gsm8k_inferencex": _ACCURACY}},
             {"recipe": recipe},
@@ -155,10 +195,24 @@ class _Experiment:
         return "\n".join(text).replace("${", "\\${") + "\n"
 
 
+def _settings_of(row: ImportedRow) -> list[_Setting]:
+    found = []
+    for role, settings in row.settings.items():
+        for key, content in settings.items():
+            section, values = (key, content) if isinstance(content, dict) else (None, {key: content})
+            found += [_Setting(role, section, name, json.dumps(value)) for name, value in values.items()]
+
+    def widest(setting: _Setting) -> _Setting:
+        is_shared = setting.role in row.sizes and all(setting._replace(role=r) in found for r in row.sizes)
+        return setting._replace(role=_EVERY_WORKER) if is_shared else setting
+
+    return list(dict.fromkeys(map(widest, found)))
+
+
 def _other_image(entry: MasterEntry, model: Model, recipe: str) -> Iterator[str]:
     """An entry holds no flags, so a newer image may have come with flags that we do not know."""
     ours = [
-        block.image for block in model.recipe.values() if block.image and entry.framework in block.when.engine
+        block.image for block in model.recipe.values() if block.image and entry.engine in block.when.engine
     ]
     if entry.image and entry.image.replace("#", "/") not in ours:
         yield (

@@ -7,17 +7,36 @@ from msgspec import Meta, Struct
 
 from sweep.engines import engine_names
 from sweep.plan.records import convert
+from sweep.routers import NATIVE
 
 _Positive = Annotated[int, Meta(gt=0)]
 SCENARIO = "fixed-seq-len"
 
 
-class Space(Struct, rename="kebab", forbid_unknown_fields=True):
-    """One line of a `search-space`. An unknown key would change the server, so it is refused."""
+class _Sizes(Struct, rename="kebab", forbid_unknown_fields=True):
+    """An unknown key would change the server, so it is refused."""
 
-    tp: _Positive
     ep: _Positive = 1
+    pp: _Positive = 1
     dp_attn: bool = False
+    dcp_size: _Positive = 1
+    pcp_size: _Positive = 1
+
+
+class Workers(_Sizes, kw_only=True):
+    tp: _Positive
+    num_worker: Annotated[int, Meta(ge=0)] = 1
+    additional_settings: tuple[str, ...] = ()  # each is NAME=VALUE
+
+
+class Space(_Sizes):
+    """One line of a `search-space`. It has either sizes of its own, or `prefill` and `decode`."""
+
+    tp: _Positive | None = None
+    prefill: Workers | None = None
+    decode: Workers | None = None
+    router: Any = None  # this and the next only label InferenceX's results
+    kv_p2p_transfer: Any = None
     spec_decoding: str = "none"
     conc_start: _Positive | None = None
     conc_end: _Positive | None = None
@@ -27,6 +46,25 @@ class Space(Struct, rename="kebab", forbid_unknown_fields=True):
         has_range = self.conc_start and self.conc_end and self.conc_start <= self.conc_end
         if not (self.conc_list or has_range):
             raise ValueError("needs a conc-list, or a conc-start and a conc-end that is at least as high")
+        if not (self.tp or (self.prefill and self.decode and self.prefill.num_worker)):
+            raise ValueError("needs a tp, or a prefill with at least one worker and a decode")
+        if self.tp and (self.prefill or self.decode):
+            raise ValueError("cannot have a tp beside prefill or decode")
+
+    @property
+    def roles(self) -> dict[str, Workers]:
+        """InferenceX writes aggregated workers on several nodes as prefill workers with no decode workers."""
+        if not (self.prefill and self.decode):
+            sizes = {name: getattr(self, name) for name in ("tp", *_Sizes.__struct_fields__)}
+            return {"aggregated": Workers(**sizes)}
+        if not self.decode.num_worker:
+            return {"aggregated": self.prefill}
+        return {"prefill": self.prefill, "decode": self.decode}
+
+    @property
+    def additional_settings(self) -> dict[str, str]:
+        settings = (setting for workers in self.roles.values() for setting in workers.additional_settings)
+        return {name: value for name, _, value in (setting.partition("=") for setting in settings)}
 
 
 class _Lengths(Struct, rename="kebab"):
@@ -36,7 +74,7 @@ class _Lengths(Struct, rename="kebab"):
 
 
 class MasterEntry(Struct, rename="kebab"):
-    """An entry, in InferenceX's own words: `model` is a checkpoint, and `framework` is an engine."""
+    """An entry, in InferenceX's own words: `model` is a checkpoint, and `framework` names the engine."""
 
     model: str
     runner: str
@@ -45,8 +83,15 @@ class MasterEntry(Struct, rename="kebab"):
     scenarios: dict[str, Any]
     image: str | None = None
     model_prefix: str | None = None
-    multinode: bool = False
     disagg: bool = False
+
+    @property
+    def engine(self) -> str:
+        return self.framework.removeprefix("dynamo-").removesuffix("-disagg")
+
+    @property
+    def router(self) -> str:
+        return "dynamo" if self.framework.startswith("dynamo-") else NATIVE
 
     @property
     def gpu_type(self) -> str:
@@ -67,12 +112,8 @@ def read_entry(content: Any, gpu_types: Collection[str]) -> MasterEntry:
 
 
 def _obstacles(entry: MasterEntry, gpu_types: Collection[str]) -> Iterator[str]:
-    if entry.disagg:
-        yield "it is disaggregated"
-    if entry.multinode:
-        yield "it is a multi-node entry"
-    if entry.framework not in engine_names():
-        name = "trt (TensorRT-LLM)" if entry.framework == "trt" else entry.framework
+    if entry.engine not in engine_names():
+        name = f"{entry.framework} (TensorRT-LLM)" if entry.engine == "trt" else entry.framework
         yield f"its engine is {name}, and only {' and '.join(engine_names())} can be run"
     if entry.gpu_type not in gpu_types:
         yield f"there is no GPU type '{entry.gpu_type}'"
@@ -80,3 +121,5 @@ def _obstacles(entry: MasterEntry, gpu_types: Collection[str]) -> Iterator[str]:
         yield f"it has no {SCENARIO} scenario"
     elif not entry.spaces():
         yield "its search space is empty"
+    elif entry.disagg and any(space.tp for _, _, space in entry.spaces()):
+        yield "it is disaggregated, but a line of its search space has no prefill and decode"

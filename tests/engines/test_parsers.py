@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from sweep.engines import get_engine
 from sweep.plan.compose import Library
 from sweep.plan.plan import make_plan
 from sweep.serve.engine_parser import learn_dialect, parser_findings
@@ -24,7 +25,16 @@ VARIANTS = [
 
 @pytest.fixture(scope="module")
 def shipped():
-    return [work.server for overrides in VARIANTS for work in make_plan(overrides).works]
+    servers = [work.server for overrides in VARIANTS for work in make_plan(overrides).works]
+    return [without_dynamo(worker) for server in servers for worker in server.workers]
+
+
+def without_dynamo(worker):
+    """Dynamo's worker takes its own flag out, and gives the others to the engine's parser."""
+    if worker.router != "dynamo":
+        return worker
+    flags = {name: value for name, value in worker.flags.items() if name != "disaggregation-mode"}
+    return replace(worker, router=None, program=get_engine(worker.engine).command, flags=flags)
 
 
 def cpu_server(engine, *overrides):

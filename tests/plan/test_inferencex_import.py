@@ -2,7 +2,7 @@ import pytest
 import yaml
 
 from sweep.plan.plan import make_plan
-from tests.plan.commands import rows
+from tests.plan.commands import flags_of, rows
 
 MINIMAX = ["minimaxm3-fp8-b200-vllm-mtp", "minimaxm3-fp8-b300-vllm-mtp"]
 
@@ -115,3 +115,99 @@ def test_a_cluster_runner_is_imported_and_a_new_image_is_warned_of(imported, tmp
     [note] = plan.config.notes
     assert note.startswith("newer: its image is vllm/vllm-openai:v9") and images["same"] in note
     assert {point.server.hardware for point in plan.points} == {"b200"}
+
+
+@pytest.mark.parametrize(
+    ("framework", "sizes", "flag", "gpus"),
+    [
+        ("vllm", {"pp": 2}, "pipeline-parallel-size", 8),
+        ("vllm", {"dcp-size": 2}, "decode-context-parallel-size", 4),
+        ("vllm", {"pcp-size": 2}, "prefill-context-parallel-size", 8),
+        ("sglang", {"dcp-size": 2}, "dcp-size", 4),
+    ],
+)
+def test_pipeline_and_context_parallel_lines(imported, tmp_path, framework, sizes, flag, gpus):
+    imported({"one": entry([{"tp": 4, "conc-list": [1]} | sizes], framework=framework)})
+    [row] = rows("+exp=imported", config_dir=tmp_path)
+    assert (row["flags"][flag], row["gpus"]) == ("2", gpus)
+
+
+def multinode(*recipes, decode_workers=1, **changes):
+    lines = [
+        {
+            "conc-list": [8],
+            "prefill": {"num-worker": 2, "tp": 16, "additional-settings": [f"CONFIG_FILE=recipes/{recipe}"]},
+            "decode": {"num-worker": decode_workers, "tp": 8},
+        }
+        for recipe in recipes
+    ]
+    return entry(lines, **{"framework": "dynamo-sglang", "multinode": True} | changes)
+
+
+RECIPE = """
+base:
+  resources: {prefill_workers: 3, decode_workers: 1}
+  dynamo: {hash: abc}
+  setup_script: patch.sh
+  frontend: {args: {router-mode: kv, http-port: 8000}}
+  benchmark: {req_rate: "300", use_chat_template: false, num_prompts_mult: 20}
+  backend:
+    decode_environment: {KEPT: "1", SGLANG_DG_CACHE_DIR: /configs/cache, DYN_REQUEST_PLANE: nats}
+    sglang_config:
+      prefill: {tp-size: 4, model-path: /model, disaggregation-bootstrap-port: 1, page-size: 64, seed: 1}
+      decode: {tp: 16, data_parallel_size: 16, enable-dp-attention: true, moe-a2a-backend: deepep}
+override_unseeded: {backend: {sglang_config: {prefill: {seed: null}}}}
+override_half: {backend: {sglang_config: {decode: {data_parallel_size: 8}}}}
+zip_override_pages:
+  resources: {decode_workers: [2]}
+  backend: {sglang_config: {prefill: {page-size: [1, 2]}}}
+"""
+
+
+@pytest.fixture
+def srt_slurm(tmp_path):
+    (tmp_path / "srt/recipes").mkdir(parents=True)
+    (tmp_path / "srt/recipes/r.yaml").write_text(RECIPE)
+    return tmp_path / "srt"
+
+
+def test_workers_flags_and_load_come_from_the_recipes_variant(imported, srt_slurm, tmp_path):
+    master = {"split": multinode("r.yaml:override_unseeded", "r.yaml:zip_override_pages[1]")}
+    status, out, _ = imported(master, "split", "--recipes", srt_slurm)
+    assert status == 0 and "patch.sh" in out and "names no release of Dynamo" in out
+    first, second = rows("+exp=imported", config_dir=tmp_path)
+    assert [(row["prefill_gpus"], row["decode_gpus"]) for row in (first, second)] == [(12, 16), (12, 32)]
+    prefills = [flags_of(row["workers"][0]["argv"]) for row in (first, second)]
+    assert [(flags["page-size"], flags.get("seed")) for flags in prefills] == [("64", None), ("2", "1")]
+    decode = first["workers"][-1]
+    assert (decode["tp"], decode["ep"], decode["dp_attention"], decode["env"]) == (
+        16,
+        16,
+        True,
+        {"KEPT": "1"},
+    )
+    assert flags_of(first["router_argv"]) == {"migration-limit": "0", "router-mode": "kv"}
+    assert (first["request_rate"], first["num_requests"], first["chat_template"]) == (300, 160, False)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "framework", "reason"),
+    [
+        ("r.yaml", "dynamo-sglang", "does not name one variant"),
+        ("r.yaml:zip_override_pages[2]", "dynamo-sglang", "no variant number 2"),
+        ("r.yaml:override_half", "dynamo-sglang", "8 attention ranks on 16 GPUs"),
+        ("r.yaml:base", "dynamo-vllm", "its recipe is for sglang"),
+        ("r.yaml:base", "dynamo-trt", "TensorRT-LLM"),
+    ],
+)
+def test_a_recipe_that_cannot_be_followed_is_refused(imported, srt_slurm, recipe, framework, reason):
+    status, _, err = imported({"bad": multinode(recipe, framework=framework)}, "bad", "--recipes", srt_slurm)
+    assert status == 2 and reason in err
+
+
+def test_a_missing_recipe_leaves_the_lines_layout_and_a_warning(imported, tmp_path):
+    plain = entry([{"tp": 1, "conc-list": [1]}])
+    _, out, _ = imported({"a": multinode("gone.yaml", decode_workers=0), "b": plain})
+    assert "recipes/gone.yaml was not found" in out and "b cannot be imported: an experiment has one" in out
+    [row] = rows("+exp=imported", config_dir=tmp_path)
+    assert (row["router"], row["replicas"], row["tp"], row["nodes"]) == ("dynamo", 2, 16, 4)

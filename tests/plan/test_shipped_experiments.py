@@ -13,6 +13,7 @@ SIZES = {  # points, servers, evals
     "minimax_m3_mtp": (122, 24, 18),
     "minimax_m3": (127, 63, 14),
     "minimax_m3_marlin": (90, 30, 18),
+    "minimax_m3_disagg": (9, 6, 2),
     "minimax_m3_prefill_graph": (40, 16, 16),
     "minimax_m3_agentic": (23, 7, 0),
     "quickstart": (3, 1, 0),
