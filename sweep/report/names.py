@@ -1,8 +1,10 @@
 """Short names for servers, workloads and loads. They leave out what the whole run has in common."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 
 from sweep.columns import EvalRow, PointRow, ServerRow
+from sweep.columns.server import WorkerColumns
 from sweep.report.rows import curve_of, distinct, grouped, load_level, method_of
 from sweep.store.results import RunInfo
 
@@ -12,10 +14,17 @@ def joined(*parts: str | None) -> str:
 
 
 def layout_name(row: ServerRow) -> str | None:
-    if row["tp"] is None:
-        return None
-    experts = f"+EP{row['ep']}" if (row["ep"] or 1) > 1 else ""
-    return f"TP{row['tp']}{experts}{'+DPA' if row['dp_attention'] else ''}"
+    """For example `TP8+EP8`, `2xTP4+PP2`, or `3P2D TP2/TP4` with prefill before the slash."""
+    workers = row["workers"] or []
+    if prefill := sum(worker["role"] == "prefill" for worker in workers):
+        return f"{prefill}P{len(workers) - prefill}D {_sizes(workers[0])}/{_sizes(workers[-1])}"
+    return None if row["tp"] is None else f"{len(workers)}x" * (len(workers) > 1) + _sizes(row)
+
+
+def _sizes(worker: ServerRow | WorkerColumns) -> str:
+    sizes = {"EP": worker["ep"], "PP": worker["pp"], "DP": worker["dp"]}
+    others = [f"{name}{size}" for name, size in sizes.items() if (size or 1) > 1]
+    return "+".join([f"TP{worker['tp']}", *others, *["DPA"] * bool(worker["dp_attention"])])
 
 
 def workload_name(row: PointRow) -> str:
@@ -49,8 +58,8 @@ def workload_and_gpu_type(row: PointRow) -> str:
 
 
 def axis_values(row: ServerRow) -> dict[str, str]:
-    """Each axis goes by its flag or variable alone: `max-num-seqs` for `args.max-num-seqs`."""
-    return {axis.split(".", 1)[-1]: text for axis, text in (row["axes"] or {}).items()}
+    """An axis's name drops `args.` or `env.`, so `decode.args.block-size` is `decode.block-size`."""
+    return {re.sub(r"\b(args|env)\.", "", axis, count=1): text for axis, text in (row["axes"] or {}).items()}
 
 
 def _axis(name: str) -> Callable[[ServerRow], str | None]:
@@ -69,6 +78,7 @@ _FACETS: dict[str, Callable[[ServerRow], str | None]] = {
     "engine": lambda row: row["engine"],
     "gpu_type": lambda row: row["hardware"],
     "layout": layout_name,
+    "router": lambda row: None if row["router"] == "native" else row["router"],
     "speculation": _speculation,
 }
 

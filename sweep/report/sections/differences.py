@@ -49,11 +49,26 @@ def _shown(name: str, repeats: Sequence[dict[str, str]]) -> str:
     return Code(", ".join(values)) if values else "not set"
 
 
+def _role_settings(row: PointRow) -> dict[str, str]:
+    """Flags and variables. Those of a prefill worker, a decode worker or a router follow their role."""
+    workers = row["workers"] or []
+    roles = {f"{w['role']} ": (w["argv"], w["env"]) for w in workers if w["role"] != "aggregated"}
+    settings = {
+        f"{w['role']} image": w["image"] for w in workers if w["image"] and w["image"] != row["image"]
+    }
+    roles = roles or {"": (row["argv"] or [], row["env"] or {})}
+    for role, (argv, env) in (
+        roles | {"router ": (row["router_argv"] or [], row["router_env"] or {})}
+    ).items():
+        flags = flags_in(hide_argv(argv))
+        settings |= {f"{role}{flag}": shlex.join(words) or "set" for flag, words in flags.items()}
+        settings |= {f"{role}env {name}": shlex.quote(text) for name, text in hide_values(env).items()}
+    return settings
+
+
 def _settings(row: PointRow, also: Sequence[str]) -> dict[str, str]:
-    flags = flags_in(hide_argv(row["argv"] or []))
     return {
-        **{flag: shlex.join(words) or "set" for flag, words in flags.items()},
-        **{f"env {name}": shlex.quote(text) for name, text in hide_values(row["env"] or {}).items()},
+        **_role_settings(row),
         **{column: str(row.get(column)) for column in (*_COLUMNS.split(), *also) if row.get(column)},
         **({"requirements": shlex.join(row["requirements"])} if row["requirements"] else {}),
         **{f"load {name}": json.dumps(item) for name, item in json.loads(row["load"] or "{}").items()},
