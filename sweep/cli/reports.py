@@ -4,6 +4,7 @@ import json
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from sweep.errors import UsageError, suggest
@@ -11,18 +12,36 @@ from sweep.metrics import METRIC_NAMES
 from sweep.report import compare as comparing
 from sweep.report import export as exporting
 from sweep.report.across import ACROSS
-from sweep.report.history.trend import find_trend
+from sweep.report.history.combined import labelled
+from sweep.report.history.trend import Trend, find_trend
 from sweep.report.history.trend_text import describe_trend, names_over, trend_json
 from sweep.report.markdown import render_markdown
-from sweep.report.write import write_reports
+from sweep.report.overlay import read_published
+from sweep.report.write import write_history, write_reports
 from sweep.store.results import Results
-from sweep.store.runs import find_runs, open_runs
+from sweep.store.runs import Found, find_runs, open_runs
+
+_RUNS = "a run, a folder of runs or a glob"
+_COMBINED = Path("combined_report")
 
 
 def report(parser: ArgumentParser, argv: Sequence[str]) -> int:
-    """Writes report.md and report.html again, from the tables alone."""
-    parser.add_argument("results_dir", type=Path)
-    print(*write_reports(Results.open(parser.parse_args(argv).results_dir)), sep="\n")
+    """Writes report.md and report.html for one run or for several, from the tables alone."""
+    parser.add_argument(
+        "paths", nargs="+", metavar="DIR", help=f"{_RUNS}, or InferenceX's results as FILE.json"
+    )
+    parser.add_argument("--out", type=Path, metavar="DIR", help=f"by default the run's own, or {_COMBINED}")
+    arguments = parser.parse_intermixed_args(argv)
+    files = [text for text in arguments.paths if text.endswith(".json") and not Path(text).is_dir()]
+    if not (folders := [text for text in arguments.paths if text not in files]):
+        raise UsageError("InferenceX's results are drawn beside a run, so give a results directory too.")
+    published = [one for text in files for one in read_published(Path(text))]
+    found = find_runs(folders)
+    if len(found.directories) > 1 or found.notes:
+        written = write_history(_trend_of(found), arguments.out or _COMBINED, published)
+    else:
+        written = write_reports(Results.open(*found.directories.values()), arguments.out, published)
+    print(*written, sep="\n")
     return 0
 
 
@@ -45,19 +64,22 @@ def compare(parser: ArgumentParser, argv: Sequence[str]) -> int:
 
 def trend(parser: ArgumentParser, argv: Sequence[str]) -> int:
     """Orders runs by when they ran, and finds the first at which something changed. Prints Markdown."""
-    parser.add_argument("paths", nargs="+", metavar="DIR", help="a run, a folder of runs, or a glob")
+    parser.add_argument("paths", nargs="+", metavar="DIR", help=_RUNS)
+    parser.add_argument("--out", type=Path, metavar="DIR", help="also write the report there, with its chart")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead")
     _add_gate(parser, "exit 1 if a point is still worse than it was, or has begun to fail")
     arguments = parser.parse_intermixed_args(argv)
-    metrics, found = _chosen(arguments.metrics, METRIC_NAMES, "metric"), find_runs(arguments.paths)
-    history = find_trend(open_runs(found), metrics, arguments.margin)
-    if metrics and (absent := set(metrics) - {track.metric for track in history.tracks}):
+    metrics = _chosen(arguments.metrics, METRIC_NAMES, "metric")
+    history = _trend_of(find_runs(arguments.paths), metrics, arguments.margin)
+    if absent := set(metrics) - {track.metric for track in history.tracks}:
         raise UsageError(f"No point of these runs has a value of {', '.join(sorted(absent))}.")
+    if arguments.out:
+        write_history(history, arguments.out)
     names = names_over(history.runs)
     if arguments.json:
-        print(json.dumps(trend_json(history, names, found.notes)))
+        print(json.dumps(trend_json(history, names)))
     else:
-        print(render_markdown(describe_trend(history, names, found.notes)))
+        print(render_markdown(describe_trend(history, names)))
     return int(history.regressed and arguments.fail_on_regression)
 
 
@@ -69,6 +91,10 @@ def export(parser: ArgumentParser, argv: Sequence[str]) -> int:
     arguments = parser.parse_args(argv)
     print(exporting.export(Results.open(arguments.results_dir), arguments.format, arguments.out))
     return 0
+
+
+def _trend_of(found: Found, metrics: Sequence[str] = (), margin: float | None = None) -> Trend:
+    return replace(find_trend(labelled(open_runs(found)), metrics, margin), notes=found.notes)
 
 
 def _add_gate(parser: ArgumentParser, failing: str) -> None:

@@ -48,6 +48,7 @@ def _boot_commands(rows: Sequence[PointRow | EvalRow], names: Names, run: RunInf
         server=server_command(first),
         loads=[row["load_command"] for row in points if row["load_command"]],
         evals=[row["eval_command"] for row in rows if "eval" in row and row["eval_command"]],
+        about=rows,
     )
 
 

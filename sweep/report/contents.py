@@ -9,35 +9,48 @@ from sweep.report.matching import between_arms, of_arm
 from sweep.report.names import Names
 from sweep.report.rows import failed_an_eval, succeeded, warned
 from sweep.report.sections.accuracy import accuracy_section
+from sweep.report.sections.best import best_lines
 from sweep.report.sections.changes import changes_section, tally
 from sweep.report.sections.differences import differences_section
 from sweep.report.sections.problems import problems_section
 from sweep.report.sections.ranking import ranking_section
 from sweep.report.sections.speed import speed_section
 from sweep.report.sections.versions import versions_section
+from sweep.report.statistics import Verdict
 from sweep.report.tuning import tuning_lines, winners_command
 from sweep.report.verdicts import Verdicts
 from sweep.store.failures import failures_among
 from sweep.store.results import Results
 from sweep.words import counted
 
+_NO_VERDICTS = {Verdict.ONE_REPEAT, Verdict.SAME_SERVER, Verdict.NOT_MEASURED}
+
 
 def describe_run(results: Results, verdicts: Verdicts, names: Names) -> Document:
     run = results.run
     titles = {arm: f"{arm} against {run.arms[0]}" for arm in run.arms[1:]}
+    changes, ranking = changes_section(verdicts, names, titles, paired=True), ranking_section(results, names)
+    judged, best = tally(verdicts, titles), [] if run.tuning else best_lines(results, names)
+    # Verdicts are the answer if there are any. Without repeats there are none, and a ranking says more.
+    ranking_first = run.tuning or (run.limits and not set(verdicts.all()) - _NO_VERDICTS)
+    answer, other = (ranking, changes) if ranking_first or not changes else (changes, ranking)
     sections = [
-        changes_section(verdicts, names, titles, paired=True),
+        other,
         differences_section(between_arms(results.points, run.arms), titles),
-        ranking_section(results, names),
         accuracy_section({arm: of_arm(results.evals, arm) for arm in run.arms}, names),
         speed_section({arm: of_arm(results.points, arm) for arm in run.arms}, names),
-        problems_section(results, names),
         versions_section(results),
     ]
     return Document(
         title=run.experiment,
         simulated=results.simulated,
-        summary=[*tuning_lines(results), names.in_common, *progress(results), *tally(verdicts, titles)],
+        summary=[
+            *tuning_lines(results),
+            *(best + judged if ranking_first else judged + best),
+            *progress(results),
+            names.in_common,
+        ],
+        opening=[answer, problems_section(results, names)],
         sections=sections,
         boots=boots_to_show(results, names),
         reruns={"To repeat this run:": run.command} if run.command else {},

@@ -67,6 +67,7 @@ class BootCommands:
     server: list[str]
     loads: list[list[str]]
     evals: list[list[str]]
+    about: Sequence[ServerRow]
 
 
 @dataclass(frozen=True)
@@ -78,3 +79,4 @@ class Document:
     boots: list[BootCommands]
     reruns: dict[str, list[str]]  # a caption, and the command under it
     winners_command: list[str] = field(default_factory=list)  # if the run was tuning
+    opening: list[ReportSection] = field(default_factory=list)  # the answer and the failures, before all else

@@ -114,3 +114,9 @@ def load_level(row: PointRow) -> tuple[float, float]:
 def in_grid_order(points: Iterable[PointRow]) -> list[PointRow]:
     series = grouped(points, curve_of).values()
     return [row for rows in series for row in sorted(rows, key=lambda row: (load_level(row), row["repeat"]))]
+
+
+def newest_of_each_curve(points: Sequence[PointRow]) -> list[PointRow]:
+    """Of the rows of several runs, newest first, those from the newest run that has their curve."""
+    runs: dict[object, str] = {}
+    return [row for row in points if runs.setdefault((curve_of(row), row["arm"]), run_of(row)) == run_of(row)]

@@ -46,10 +46,10 @@ def write_table(path: Path, table: pa.Table, run: Mapping[str, Any] | None = Non
         pq.write_table(table.replace_schema_metadata(metadata), partial, write_page_checksum=True)
 
 
-def read_table(path: Path) -> pa.Table:
+def read_table(path: Path, columns: list[str] | None = None) -> pa.Table:
     try:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
-            table = file.read()
+            table = file.read(columns)
         version = int((table.schema.metadata or {})[b"format_version"])
     except KeyError:
         raise DamagedFile(f"{path} was not written by inference-sweep: it has no format version.") from None

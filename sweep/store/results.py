@@ -67,9 +67,9 @@ class Results:
     def simulated(self) -> bool:
         return any(row["simulated"] for row in (*self.points, *self.evals, *self.boots))
 
-    def requests(self, point: PointRow) -> pa.Table:
+    def requests(self, point: PointRow, columns: list[str] | None = None) -> pa.Table:
         """A point's timed requests, one a row."""
-        return read_table(self.directory / "requests" / f"{point['row_id']}.parquet")
+        return read_table(self.directory / "requests" / f"{point['row_id']}.parquet", columns)
 
     def answers(self, check: EvalRow) -> list[AnswerRow]:
         """An eval's answers. There are none if it never reached its server."""

@@ -96,4 +96,4 @@ def test_a_warning_is_pointed_to_wherever_its_point_is_shown(tmp_path):
         assert "Replies were buffered." in text and text.count("see warnings") == 2
     assert "has no value" in markdown(results)
     [chart] = Curves(results, Names(results.points)).throughput()
-    assert "see warnings" in chart.traces[1]["hovertext"][0]
+    assert "see warnings" in chart.traces[-1]["name"]

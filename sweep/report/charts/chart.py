@@ -6,13 +6,18 @@ from typing import Any
 
 Json = dict[str, Any]
 
-INK, MUTED, GRID = "#1c2330", "#667085", "#e8ebf0"
-GOOD, BAD = "#12805c", "#c9302c"
+# The page replaces each of these names with its theme's colour, from report.css.
+INK, MUTED, GRID, PANEL, CLOUD = "--ink", "--muted", "--grid", "--panel", "--cloud"
+GOOD, BAD, WARY = "--good", "--bad", "--wary"
+COLOURS = ["#3b76f0", "#ea7317", "#12a06f", "#a855f7", "#0e9fbf", "#e0457b", "#a98726", "#7686a0"]
 
 
 @dataclass(frozen=True)
 class Chart:
-    """A trace's `customdata` names each point's row, so that filters and clicks can find it."""
+    """A trace's `customdata` names each point's row, so that filters and clicks can find it.
+
+    The page fills `%{text}` in a `hovertemplate` with that point's name.
+    """
 
     traces: list[Json]
     layout: Json
@@ -25,6 +30,11 @@ class Chart:
         self.layout["title"]["text"] += " (simulated)"
 
 
+def short(number: float | None) -> float | None:
+    """More digits would only make the page larger."""
+    return number and float(f"{number:.6g}")
+
+
 def plain(*lines: str) -> str:
     """Escapes the lines of a label, because Plotly would read HTML tags in them."""
     return "<br>".join(html.escape(line, quote=False) for line in lines)
@@ -32,7 +42,7 @@ def plain(*lines: str) -> str:
 
 def axis(title: str = "", **options: Any) -> Json:
     label = {"text": plain(title), "standoff": 8, "font": {"color": MUTED}}
-    return {"title": label, "gridcolor": GRID, "zerolinecolor": "#c5cbd6", "automargin": True, **options}
+    return {"title": label, "gridcolor": GRID, "zerolinecolor": CLOUD, "automargin": True, **options}
 
 
 def layout(title: str, x: Json, y: Json, *, height: int = 400, **options: Any) -> Json:
@@ -44,8 +54,10 @@ def layout(title: str, x: Json, y: Json, *, height: int = 400, **options: Any) -
         "height": height,
         "margin": {"l": 60, "r": 16, "t": 48, "b": 48},
         "font": {"family": "system-ui, sans-serif", "size": 12, "color": INK},
+        "paper_bgcolor": PANEL,
+        "plot_bgcolor": PANEL,
         "hovermode": "closest",
-        "hoverlabel": {"bgcolor": "white", "align": "left", "font": {"color": INK}},
+        "hoverlabel": {"bgcolor": PANEL, "align": "left", "font": {"color": INK}},
         "legend": {"font": {"size": 11}},
         **options,
     }

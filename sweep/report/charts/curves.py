@@ -2,27 +2,31 @@
 
 import math
 from collections.abc import Sequence
-from itertools import cycle, product
+from itertools import product
 
 from sweep.columns import PointRow
 from sweep.metrics import title_of
-from sweep.report.charts.chart import BAD, INK, Chart, Json, axis, layout, plain
-from sweep.report.formatting import or_whole_server, rounded
-from sweep.report.frontier import Dot, dots_of, frontier
-from sweep.report.names import Names, arm_label, joined, load_name, workload_and_gpu_type
+from sweep.report.charts.chart import BAD, COLOURS, INK, MUTED, WARY, Chart, Json, axis, layout, plain, short
+from sweep.report.formatting import or_whole_server
+from sweep.report.frontier import INTERACTIVITY, Dot, dots_of, frontier
+from sweep.report.names import Names, arm_label, joined, workload_and_gpu_type
+from sweep.report.overlay import Published, beside
 from sweep.report.rows import (
     FAILED_EVAL,
     SEE_WARNINGS,
+    cap_of,
+    distinct,
     grouped,
     in_grid_order,
+    newest_of_each_curve,
+    run_of,
     succeeded,
     warned,
 )
 from sweep.store.results import Results
 
-_COLOURS = ["#2563eb", "#ea7317", "#12805c", "#9333ea", "#0e9fbf", "#d6336c", "#8a6d1d", "#64748b"]
 _SHAPES = [("circle", "solid"), ("diamond", "dot"), ("square", "dash"), ("triangle-up", "dashdot")]
-_MAX_LINES = 24  # more cannot be told apart, so they become one cloud
+_STYLES = list(product(_SHAPES, COLOURS))
 _MAX_TICKS = 12
 _LOAD_AXES = ("request_rate", "concurrency", "mean_concurrency")
 
@@ -31,17 +35,31 @@ class Curves:
     """A chart for each workload and GPU type. A server has the same colour in all of them."""
 
     def __init__(self, results: Results, names: Names) -> None:
-        self._run, self._names = results.run, names
-        self._points = in_grid_order(succeeded(results.points))
-        lines = grouped(self._points, self._line_name)
-        self._styles = dict(zip(lines, cycle(product(_SHAPES, _COLOURS))))
+        measured = succeeded(results.points)
+        self._points = in_grid_order(measured)
+        self._current = {row["row_id"] for row in newest_of_each_curve(measured)}
+        self._server_names = {
+            row["row_id"]: joined(
+                names.server([row], gpu_type=False),
+                arm_label(row, results.run),
+                f"at most {cap_of(row)} at once" if cap_of(row) else None,
+            )
+            for row in self._points
+        }
+        self._servers = {name: n for n, name in enumerate(distinct(self._server_names.values()))}
+        self._ages = {run: age for age, run in enumerate(dict.fromkeys(map(run_of, results.points)))}
 
-    def throughput(self) -> list[Chart]:
-        charts = []
+    def throughput(self, published: Sequence[Published] = ()) -> list[Chart]:
+        """A published result goes on its GPU type's chart, or on all if we have no such chart."""
+        charts, gpu_types = [], {row["hardware"] for row in self._points}
         for title, rows in grouped(self._points, workload_and_gpu_type).items():
-            x, y = "output_throughput_per_user", or_whole_server("output_throughput_per_gpu", rows)
+            x, y = INTERACTIVITY, or_whole_server("output_throughput_per_gpu", rows)
             if dots := dots_of(rows, x, y):
-                traces = [_frontier_trace(frontier(dots)), *self._traces(dots, x, y)]
+                best = frontier([dot for dot in dots if dot.rows[0]["row_id"] in self._current])
+                others = gpu_types - {rows[0]["hardware"]}
+                theirs = [one for one in beside(published, rows) if one.gpu_type not in others]
+                traces = [_frontier_trace(best), *self._traces(dots, x, y)]
+                traces += _published_traces(theirs) if y.endswith("_per_gpu") else []
                 axes = (axis(title_of(column), rangemode="tozero") for column in (x, y))
                 charts.append(Chart(traces, layout(title, *axes, showlegend=True)))
         return charts
@@ -55,44 +73,68 @@ class Curves:
             if (dots := dots_of(rows, x, y))
         ]
 
-    def _line_name(self, row: PointRow) -> str:
-        return joined(self._names.server([row], gpu_type=False), arm_label(row, self._run))
-
     def _traces(self, dots: Sequence[Dot], x: str, y: str) -> list[Json]:
         def trace(name: str, shown: Sequence[Dot], **style: object) -> Json:
             return {
                 "name": plain(name),
-                "x": [dot.x for dot in shown],
-                "y": [dot.y for dot in shown],
+                "x": [short(dot.x) for dot in shown],
+                "y": [short(dot.y) for dot in shown],
                 "customdata": [dot.rows[0]["row_id"] for dot in shown],
-                "hovertext": [self._hover(dot, x, y) for dot in shown],
-                "hoverinfo": "text",
+                "hovertemplate": hover,
                 "mode": "markers",
                 **style,
             }
 
+        hover = _hover(x, y)
         trusted = [dot for dot in dots if dot.trusted]
-        lines = grouped(trusted, lambda dot: self._line_name(dot.rows[0]))
-        if len(lines) > _MAX_LINES:
-            traces = [trace(f"{len(lines)} servers", trusted, marker={"size": 4, "opacity": 0.5})]
-        else:
-            traces = [trace(name, line, **self._style(name)) for name, line in lines.items()]
+        lines = grouped(trusted, lambda dot: (self._server_names[dot.rows[0]["row_id"]], run_of(dot.rows[0])))
+        traces = [
+            trace(joined(*names), line, **self._style(*names, line[0].rows[0]))
+            for names, line in lines.items()
+        ]
+        if doubtful := [dot for dot in trusted if warned(*dot.rows)]:
+            ring = {"symbol": "circle-open", "size": 17, "color": WARY, "line": {"width": 2}}
+            traces.append(trace(f"⚠ {SEE_WARNINGS}", doubtful, marker=ring))
         if marked := [dot for dot in dots if not dot.trusted]:
             traces.append(trace(FAILED_EVAL, marked, marker={"symbol": "x", "size": 8, "color": BAD}))
         return traces
 
-    def _style(self, name: str) -> Json:
-        (symbol, dash), colour = self._styles[name]
-        marker = {"symbol": symbol, "size": 7, "color": colour}
-        line = {"width": 1.5, "dash": dash, "color": colour}
-        return {"mode": "lines+markers", "marker": marker, "line": line}
+    def _style(self, server: str, run: str, row: PointRow) -> Json:
+        """A server keeps its colour from run to run. If there is only one, the runs take the colours."""
+        servers = len(self._servers)
+        stride = math.ceil(servers / len(COLOURS)) * len(COLOURS) if servers > 1 else 1
+        (symbol, dash), colour = _STYLES[(self._servers[server] + stride * self._ages[run]) % len(_STYLES)]
+        return {
+            "mode": "lines+markers",
+            "marker": {"symbol": symbol, "size": 7, "color": colour},
+            "line": {"width": 1.5, "dash": dash, "color": colour},
+            "meta": None if row["row_id"] in self._current else "earlier runs",
+        }
 
-    def _hover(self, dot: Dot, x: str, y: str) -> str:
-        shown = [(name, at) for name, at in ((x, dot.x), (y, dot.y)) if name not in _LOAD_AXES]
-        values = [f"{title_of(name)}: {rounded(at)}" for name, at in shown]
-        repeats = f"mean of {len(dot.rows)} repeats" if len(dot.rows) > 1 else None
-        wary = [f"⚠ {SEE_WARNINGS}"] * warned(*dot.rows)
-        return plain(joined(self._line_name(dot.rows[0]), load_name(dot.rows[0]), repeats), *values, *wary)
+
+def _hover(x: str, y: str) -> str:
+    values = [
+        f"{title_of(name)}: %{{{at}:,.4~r}}" for name, at in ((x, "x"), (y, "y")) if name not in _LOAD_AXES
+    ]
+    return plain("%{text}", *values) + "<extra></extra>"
+
+
+def _published_traces(published: Sequence[Published]) -> list[Json]:
+    return [
+        {
+            "name": plain(name),
+            "x": [one.median_intvty for one in line],
+            "y": [one.per_gpu for one in line],
+            "text": [plain(f"{name} · c={one.conc}") for one in line],
+            "hovertemplate": _hover(INTERACTIVITY, "output_throughput_per_gpu"),
+            "mode": "lines+markers",
+            "marker": {"symbol": "star-open", "size": 10, "color": COLOURS[-1 - n % len(COLOURS)]},
+            "line": {"width": 1, "dash": "longdash", "color": MUTED},
+        }
+        for n, (name, line) in enumerate(
+            grouped(sorted(published, key=lambda one: one.conc), lambda one: one.name).items()
+        )
+    ]
 
 
 def _frontier_trace(dots: Sequence[Dot]) -> Json:

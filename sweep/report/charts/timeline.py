@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from sweep.columns import BootRow, EvalRow, PointRow
-from sweep.report.charts.chart import BAD, GOOD, Chart, Json, axis, layout, plain
+from sweep.report.charts.chart import BAD, CLOUD, GOOD, GRID, Chart, Json, axis, layout, plain
 from sweep.report.names import Names, arm_name, joined
 from sweep.report.rows import grouped
 from sweep.store.results import Results
 
 # Later ones are drawn over earlier ones.
 _COLOURS = {
-    "server up, idle": "#c3cad6",
+    "server up, idle": CLOUD,
     "boot": "#f0a63c",
     "failed boot": BAD,
     "load": "#2563eb",
@@ -64,7 +64,7 @@ def timeline_charts(results: Results, names: Names) -> list[Chart]:
     }
     end = clock.minutes(max(span.end for span in spans))
     lanes = list(range(len(gpus)))
-    traces = [_bars("idle", "#eef0f4", y=lanes, x=[end] * len(lanes), width=_LANE, hoverinfo="skip")]
+    traces = [_bars("idle", GRID, y=lanes, x=[end] * len(lanes), width=_LANE, hoverinfo="skip")]
     by_activity = grouped(spans, lambda span: span.activity)
     for activity, colour in _COLOURS.items():
         if alike := by_activity.get(activity):

@@ -68,6 +68,7 @@ class Trend:
     tracks: list[Track]
     changes: list[Change]  # in order of time, and the largest first within a run
     new_failures: list[PointRow | EvalRow]  # failed in the newest run, and succeeded in an earlier one
+    notes: Sequence[str] = ()  # about the folders that were passed over
 
     @property
     def followed(self) -> list[Track]:

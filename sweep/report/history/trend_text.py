@@ -40,11 +40,11 @@ def track_name(track: Track, names: Names) -> str:
     return joined(names.point(track.rows), track.arm)
 
 
-def describe_trend(trend: Trend, names: Names, notes: Sequence[str]) -> Document:
+def describe_trend(trend: Trend, names: Names) -> Document:
     return Document(
         title=f"Trend: {title_of_runs(trend.runs)}",
         simulated=any(run.results.simulated for run in trend.runs),
-        summary=[*trend_lines(trend, names), names.in_common, *(f"⚠ {note}" for note in notes)],
+        summary=[*trend_lines(trend, names), names.in_common],
         sections=[changes_over_time(trend, names), runs_section(trend.runs)],
         boots=[],
         reruns={},
@@ -73,7 +73,7 @@ def trend_lines(trend: Trend, names: Names) -> list[str]:
             f"{short:,} of {len(trend.followed):,} series have fewer than {ENOUGH_RUNS} runs, which is too "
             f"few to learn their noise from. In those, a change must exceed {SINGLE_RUN_THRESHOLD:.0%}."
         )
-    return lines
+    return lines + [f"⚠ {note}" for note in trend.notes]
 
 
 def _answer(trend: Trend, names: Names) -> str:
@@ -140,7 +140,7 @@ def runs_section(runs: Sequence[Run]) -> ReportSection:
     return ReportSection("Runs", tables=[Table.of("", records, about=[run.results.points for run in runs])])
 
 
-def trend_json(trend: Trend, names: Names, notes: Sequence[str]) -> dict[str, Any]:
+def trend_json(trend: Trend, names: Names) -> dict[str, Any]:
     def subject(track: Track) -> dict[str, Any]:
         ids = {"cell_id": track.rows[0]["cell_id"], "arm": track.arm or track.rows[0]["arm"]}
         return {"point": track_name(track, names), **ids, "metric": track.metric}
@@ -175,7 +175,7 @@ def trend_json(trend: Trend, names: Names, notes: Sequence[str]) -> dict[str, An
             subject(track) | {"values": {reading.run.name: reading.value for reading in track.readings}}
             for track in trend.tracks
         ],
-        "notes": list(notes),
+        "notes": list(trend.notes),
     }
 
 

@@ -35,7 +35,9 @@ def accuracy_section(sides: Mapping[str, Sequence[EvalRow]], names: Names) -> Re
         }
         for place, rows in places.items()
     ]
-    return ReportSection("Accuracy", tables=[Table.of("Scores, with 95% intervals", records)])
+    return ReportSection(
+        "Accuracy", tables=[Table.of("Scores, with 95% intervals", records, about=list(places.values()))]
+    )
 
 
 def _outcome(row: EvalRow | None) -> str:

@@ -12,7 +12,6 @@ from sweep.report.formatting import THIN_NOTE, any_thin, percent, shown
 from sweep.report.names import Names, eval_name
 from sweep.report.rows import (
     SEE_WARNINGS,
-    distinct,
     grouped,
     succeeded,
     troubles,
@@ -41,6 +40,7 @@ def changes_section(
         Table.of(
             f"{title_of(metric)}: {titles[arm]}",
             [_speed_record(change, standard, names, paired) for change in changes],
+            about=[change.match.rows for change in changes],
         )
         for (arm, metric), changes in grouped(speed, lambda c: (c.match.arm, c.metric)).items()
     ]
@@ -48,6 +48,7 @@ def changes_section(
         Table.of(
             f"Accuracy, question by question: {titles[arm]}",
             [_accuracy_record(change, standard, names) for change in changes],
+            about=[change.match.rows for change in changes],
         )
         for arm, changes in grouped(accuracy, lambda change: change.match.arm).items()
     ]
@@ -84,11 +85,12 @@ def tally(verdicts: Verdicts, titles: dict[str, str]) -> list[str]:
 def _shared_servers(verdicts: Verdicts, names: Names) -> Table:
     """The servers that two arms share. In the main table they would bury the real differences."""
     shared = [change.match for change in verdicts.speed if change.match.same_server]
+    servers = grouped(shared, lambda match: (names.series(match.rows), match.arm))
     records: list[Record] = [
-        {"Server": series, "Arm": arm, "Verdict": Verdict.SAME_SERVER}
-        for series, arm in distinct((names.series(match.rows), match.arm) for match in shared)
+        {"Server": series, "Arm": arm, "Verdict": Verdict.SAME_SERVER} for series, arm in servers
     ]
-    return Table.of("Same server as the baseline, so nothing to compare", records, folded=True)
+    about = [[row for match in matches for row in match.rows] for matches in servers.values()]
+    return Table.of("Same server as the baseline, so nothing to compare", records, folded=True, about=about)
 
 
 def _speed_record(change: SpeedChange, standard: Standard, names: Names, paired: bool) -> Record:

@@ -1,12 +1,14 @@
-"""Failures with their causes, and warnings. Rows with one cause share a line."""
+"""Failures with their causes, and warnings. Rows with one cause and one log share a line."""
 
+import glob
 from collections.abc import Sequence
+from pathlib import Path
 
 from sweep.columns import BootRow, EvalRow, PointRow
 from sweep.redact import hide_text
 from sweep.report.document import Code, Record, ReportSection, Table
 from sweep.report.names import Names, arm_label, joined, load_name, workload_name
-from sweep.report.rows import distinct, failed, grouped, succeeded
+from sweep.report.rows import distinct, failed, grouped, run_of, succeeded
 from sweep.store.failures import failures_among
 from sweep.store.results import Results
 from sweep.words import some
@@ -17,20 +19,24 @@ _MAX_CAUSE_LENGTH = 600
 def problems_section(results: Results, names: Names, title: str = "Failures and warnings") -> ReportSection:
     def where(rows: Sequence[PointRow | EvalRow | BootRow]) -> Record:
         server = joined(names.server(rows), arm_label(rows[0], results.run))
-        return {"Server": server, "What": some(distinct(map(_subject, rows)))}
+        return {
+            "Run": some(distinct(map(run_of, rows))),
+            "Server": server,
+            "What": some(distinct(map(_subject, rows))),
+        }
 
     def by_cause(title: str, rows: Sequence[PointRow | EvalRow | BootRow]) -> Table:
-        causes = grouped(rows, lambda row: (row["recipe_id"], row["status"], row["error"]))
+        causes = grouped(rows, lambda row: (row["recipe_id"], row["status"], row["error"], row["log"]))
         records = [
             {
                 **where(alike),
                 "Status": Code(status),
                 "Cause": error and Code(_shortened(hide_text(error))),
-                "Log": alike[0]["log"] and Code(alike[0]["log"]),
+                "Log": log and Code(" ".join(_logs(results.directory, log))),
             }
-            for (_, status, error), alike in causes.items()
+            for (_, status, error, log), alike in causes.items()
         ]
-        return Table.of(title, records)
+        return Table.of(title, records, about=list(causes.values()))
 
     broken: list[PointRow | EvalRow | BootRow] = [*failed(results.points), *failed(results.evals)]
     explained = {row["boot_id"] for row in broken}
@@ -39,12 +45,18 @@ def problems_section(results: Results, names: Names, title: str = "Failures and 
     counted_as_failed = {row["row_id"] for row in failures}
     overloads = [row for row in broken if row["row_id"] not in counted_as_failed]
     warned = [(warning, row) for row in results.points for warning in row["warnings"] or ()]
-    warnings = [
-        {**where([row for _, row in group]), "Warning": _shortened(warning)}
-        for (warning, _), group in grouped(warned, lambda item: (item[0], item[1]["recipe_id"])).items()
-    ]
+    groups = grouped(warned, lambda item: (item[0], item[1]["recipe_id"]))
+    about = {key: [row for _, row in group] for key, group in groups.items()}
+    warnings = [{**where(rows), "Warning": _shortened(warning)} for (warning, _), rows in about.items()]
     tables = [by_cause("Failures", failures), by_cause("Overloads that a search found", overloads)]
-    return ReportSection(title, tables=[*tables, Table.of("Warnings", warnings)])
+    return ReportSection(title, tables=[*tables, Table.of("Warnings", warnings, about=list(about.values()))])
+
+
+def _logs(directory: Path, log: str) -> list[str]:
+    """A server with several workers has a log for each, and the cause may be in any of them."""
+    path = Path(log)
+    others = sorted((directory / path.parent).glob(f"{glob.escape(path.stem)}.*.log"))
+    return [log, *(str(path.with_name(other.name)) for other in others)]
 
 
 def _subject(row: PointRow | EvalRow | BootRow) -> str:

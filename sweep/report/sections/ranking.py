@@ -14,6 +14,7 @@ from sweep.report.rows import (
     average,
     failed_an_eval,
     grouped,
+    run_of,
     succeeded,
     warned,
 )
@@ -51,6 +52,7 @@ def _ranked(workload: str, found: Sequence[Capacity], run: RunInfo, names: Names
         {
             "Rank": Numeric(rank) if capacity.best else None,
             "Server": names.server(capacity.tried),
+            "Run": run_of(capacity.tried[0]),
             "Arm": arm_label(capacity.tried[0], run),
             "Highest load": _highest_load(capacity),
             **{
@@ -65,7 +67,7 @@ def _ranked(workload: str, found: Sequence[Capacity], run: RunInfo, names: Names
         }
         for rank, capacity in enumerate(ranked, 1)
     ]
-    return Table.of(workload, records)
+    return Table.of(workload, records, about=[capacity.tried for capacity in ranked])
 
 
 def _highest_load(capacity: Capacity) -> str:

@@ -42,7 +42,7 @@ def speed_section(sides: Mapping[str, Sequence[PointRow]], names: Names) -> Repo
         }
 
     tables = [
-        Table.of(title, [record(rows) for rows in group], folded=len(cells) > MAX_OPEN_ROWS)
+        Table.of(title, [record(rows) for rows in group], folded=len(cells) > MAX_OPEN_ROWS, about=group)
         for title, group in grouped(cells.values(), lambda rows: workload_and_gpu_type(rows[0])).items()
     ]
     notes = [f"Each cell reads {' / '.join(sides)}. No verdict is implied."] if len(sides) > 1 else []

@@ -13,15 +13,16 @@ def versions_section(results: Results) -> ReportSection:
     # A server that never came up reported no versions.
     booted = {row["recipe_id"] for row in rows if row["status"] == Status.OK}
     rows = [row for row in rows if row["status"] == Status.OK or row["recipe_id"] not in booted]
+    setups = grouped(rows, lambda row: tuple(_versions(row).items()))
     records = [
         {
             "Arm": ", ".join(distinct(arm_label(row, results.run) for row in alike)),
             **dict(versions),
             "Nodes": ", ".join(sorted(distinct(row["node"] for row in alike))),
         }
-        for versions, alike in grouped(rows, lambda row: tuple(_versions(row).items())).items()
+        for versions, alike in setups.items()
     ]
-    return ReportSection("Versions and hardware", tables=[Table.of("", records)])
+    return ReportSection("Versions and hardware", tables=[Table.of("", records, about=list(setups.values()))])
 
 
 def _versions(row: ServerRow) -> Record:

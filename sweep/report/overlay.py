@@ -1,0 +1,104 @@
+"""InferenceX's published results, to be shown beside ours. They are never part of a frontier or a verdict."""
+
+import codecs
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from sweep.columns import PointRow
+from sweep.errors import UsageError
+from sweep.report.document import Numeric, ReportSection, Table
+from sweep.report.formatting import rounded
+from sweep.report.inferencex import model_prefix
+from sweep.report.names import joined
+from sweep.report.rows import method_of
+from sweep.words import counted
+
+
+class Published(msgspec.Struct, frozen=True):
+    """The fields of one of InferenceX's results that a report uses."""
+
+    hw: str
+    model: str
+    framework: str
+    isl: int
+    osl: int
+    conc: int
+    output_tput_per_gpu: float
+    median_intvty: float
+    precision: str | None = None
+    spec_decoding: str | None = None
+    tp: int | None = None
+    ep: int | None = None
+    dp_attention: bool | None = None
+    num_prefill_gpu: int | None = None
+    num_decode_gpu: int | None = None
+
+    @property
+    def gpu_type(self) -> str:
+        """`hw` may also name the cluster, as in `b200-dgxc`."""
+        return self.hw.lower().partition("-")[0]
+
+    @property
+    def per_gpu(self) -> float:
+        """InferenceX divides a disaggregated server's output by its decode GPUs alone. We count them all."""
+        prefill, decode = self.num_prefill_gpu or 0, self.num_decode_gpu
+        return self.output_tput_per_gpu * (decode / (prefill + decode) if decode else 1)
+
+    @property
+    def name(self) -> str:
+        layout = f"TP{self.tp}" + f"+EP{self.ep}" * ((self.ep or 1) > 1) + "+DPA" * bool(self.dp_attention)
+        if self.num_prefill_gpu:
+            layout = f"{self.num_prefill_gpu} prefill and {self.num_decode_gpu} decode GPUs"
+        speculation = None if self.spec_decoding == "none" else self.spec_decoding
+        return joined(f"InferenceX: {self.hw}", self.framework, self.precision, layout, speculation)
+
+    def goes_with(self, row: PointRow) -> bool:
+        """Whether it has the point's model family and lengths. InferenceX measures fixed counts, closed."""
+        same_lengths = (self.isl, self.osl) == (row["isl"], row["osl"])
+        return same_lengths and not method_of(row) and model_prefix(self.model) == model_prefix(row["model"])
+
+
+def read_published(path: Path) -> list[Published]:
+    """A file holds one result, or an array of them."""
+    try:
+        text = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+        found: Published | list[Published] = msgspec.json.decode(
+            text, type=Published | list[Published], strict=False
+        )
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise UsageError(f"{path} is not InferenceX's result JSON: {error}.") from None
+    return found if isinstance(found, list) else [found]
+
+
+def beside(published: Sequence[Published], points: Sequence[PointRow]) -> list[Published]:
+    """The results that go with any of these points."""
+    kinds = {(row["model"], row["isl"], row["osl"], method_of(row)): row for row in points}.values()
+    return [one for one in published if any(map(one.goes_with, kinds))]
+
+
+def overlay_line(published: Sequence[Published], shown: Sequence[Published]) -> str:
+    line = f"Shown for comparison: {counted(len(shown), 'result')} that InferenceX measured, not we."
+    left_out = len(published) - len(shown)
+    return line + f" ⚠ Left out, as no point has their model and lengths: {left_out:,}." * bool(left_out)
+
+
+def overlay_section(shown: Sequence[Published]) -> ReportSection:
+    records = [
+        {
+            "Server": one.name,
+            "Model": one.model,
+            "Lengths": f"{one.isl}/{one.osl}",
+            "Load": f"c={one.conc}",
+            "Output tok/s/GPU": Numeric(rounded(one.per_gpu)),
+            "Tok/s/user": Numeric(rounded(one.median_intvty)),
+        }
+        for one in shown
+    ]
+    note = (
+        "InferenceX measured these. Output per GPU counts all of a server's GPUs, prefill as well as decode."
+    )
+    return ReportSection("InferenceX's results", [note], [Table.of("", records)])

@@ -1,0 +1,41 @@
+"""The sentences that name the best server for each workload."""
+
+from collections.abc import Sequence
+
+from sweep.columns import PointRow
+from sweep.report.formatting import or_whole_server, rounded
+from sweep.report.frontier import INTERACTIVITY, dots_of, frontier
+from sweep.report.limits import capacities
+from sweep.report.names import Names, arm_label, joined, load_name, workload_name
+from sweep.report.rows import SEE_WARNINGS, average, grouped, run_of, succeeded, warned
+from sweep.store.results import Results
+
+_MAX_WORKLOADS = 6
+
+
+def best_lines(results: Results, names: Names) -> list[str]:
+    """With limits, the most throughput within them. Without, the two ends of the frontier."""
+
+    def name(rows: Sequence[PointRow]) -> str:
+        server = joined(names.server(rows), arm_label(rows[0], results.run))
+        asides = ", ".join(filter(None, [run_of(rows[0]), f"⚠ {SEE_WARNINGS}" * warned(*rows)]))
+        return f"{server} at {load_name(rows[0])}{f' ({asides})' if asides else ''}"
+
+    lines = []
+    for workload, rows in grouped(results.points, workload_name).items():
+        metric = or_whole_server("output_throughput_per_gpu", rows)
+        unit = "output tok/s" + " per GPU" * metric.endswith("_per_gpu")
+        if limits := results.run.limits:
+            within = [found.best for found in capacities(rows, limits) if found.best]
+            best = max(within, key=lambda repeats: average(repeats, metric) or 0, default=None)
+            answer = f"{name(best)}, with {rounded(average(best, metric))} {unit}" if best else "none"
+            lines.append(f"Best within the limits for {workload}: {answer}.")
+        elif line := frontier(dots_of(succeeded(rows), INTERACTIVITY, metric)):
+            most, fastest = line[-1], line[0]
+            lines.append(
+                f"Best for {workload}: {name(most.rows)}, with {rounded(most.y)} {unit} at "
+                f"{rounded(most.x)} tok/s/user."
+                + f" Fastest for each user: {name(fastest.rows)}, with {rounded(fastest.x)}."
+                * (len(line) > 1)
+            )
+    return lines[:_MAX_WORKLOADS] + ["The charts show the other workloads."] * (len(lines) > _MAX_WORKLOADS)

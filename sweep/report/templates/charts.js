@@ -1,0 +1,123 @@
+// Draws the charts for the points that are shown, in the theme's colours and at the window's width.
+"use strict";
+
+const MAX_LINES = 24; // more cannot be told apart, so they become a grey cloud
+const MAX_CLOUD_MARKERS = 300;
+const NARROW = 560;
+const PLOTLY_CONFIG = { displaylogo: false, modeBarButtons: [["toImage", "zoom2d", "pan2d", "resetScale2d"]] };
+
+const frames = [...document.querySelectorAll(".chart")];
+const undrawn = new Map(); // frame -> its chart
+const darkTheme = matchMedia("(prefers-color-scheme: dark)");
+const escaped = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
+const wrapped = (text, width) => text.replace(new RegExp(`(.{1,${width}}|\\S+)(?: +|$)`, "g"), "$1<br>").replace(/<br>$/, "");
+
+function themed(part) {
+  const theme = getComputedStyle(document.documentElement);
+  const colour = (key, value) => (key.endsWith("color") && value.startsWith?.("--") ? theme.getPropertyValue(value) : value);
+  return JSON.parse(JSON.stringify(part), colour);
+}
+
+function shownPart(trace) {
+  const keep = (values) => values.filter((_, n) => points[trace.customdata[n]].shown);
+  const part = { ...trace };
+  for (const key of ["x", "y", "hovertext", "customdata"]) if (trace[key]) part[key] = keep(trace[key]);
+  if (trace.error_x) {
+    part.error_x = { ...trace.error_x, array: keep(trace.error_x.array), arrayminus: keep(trace.error_x.arrayminus) };
+  }
+  return part;
+}
+
+// One path is far quicker to draw than many traces. A null breaks it between two lines.
+function cloud(name, lines) {
+  const joined = (key) => lines.flatMap((line) => [...line[key], null]);
+  const marks = lines.reduce((sum, line) => sum + line.x.length, 0);
+  return {
+    name,
+    x: joined("x"),
+    y: joined("y"),
+    customdata: joined("customdata"),
+    hovertemplate: lines[0].hovertemplate,
+    mode: marks <= MAX_CLOUD_MARKERS || lines.some((line) => line.x.length === 1) ? "lines+markers" : "lines",
+    line: { width: 0.7, color: "--cloud" },
+    marker: { size: 4, color: "--cloud" },
+  };
+}
+
+// A line's `meta` says that it matters less, and names the cloud that it joins first.
+function withoutCrowding(traces) {
+  const lines = traces.filter((trace) => trace.customdata && trace.line);
+  if (lines.length <= MAX_LINES) return traces;
+  const lesser = lines.filter((line) => line.meta);
+  const merged = new Set(lines.length - lesser.length > MAX_LINES ? lines : lesser);
+  const name = merged.size === lesser.length ? lesser[0].meta : `${lines.length} series`;
+  return [cloud(name, [...merged]), ...traces.filter((trace) => !merged.has(trace))];
+}
+
+function hoverText(place) {
+  return place === null ? "" : escaped(nameOf(points[place])) + (points[place].problems ? "<br>⚠ see warnings" : "");
+}
+
+const lineCount = (text) => text.split("<br>").length;
+
+// On a phone, the legend goes below the plot and long labels go inside it, so that the plot keeps its width.
+function narrow({ data: traces, layout }) {
+  const { yaxis, title } = layout;
+  const rows = yaxis.ticktext ?? (yaxis.showticklabels ? [...new Set(traces.flatMap((trace) => trace.y))] : []);
+  const listed = traces.length > 1 || layout.showlegend ? traces.filter((trace) => trace.showlegend !== false) : [];
+  const legendHeight = listed.reduce((sum, trace) => sum + 6 + 15 * lineCount(trace.name), layout.shapes ? 36 : 14);
+  const plotHeight = Math.max(230, 50 * rows.length);
+  title.text = wrapped(title.text, 36);
+  Object.assign(title, { y: 1, yanchor: "top", pad: { l: 10, t: 24 } });
+  layout.margin = { l: rows.length ? 12 : 58, r: 12, t: 24 + 20 * lineCount(title.text), b: 64 + legendHeight, autoexpand: false };
+  layout.height = layout.margin.t + plotHeight + layout.margin.b;
+  Object.assign(layout.legend, { x: rows.length ? 0 : -0.18, y: -60 / plotHeight, yanchor: "top", maxheight: legendHeight + 10 });
+  if (!rows.length) return;
+  yaxis.showticklabels = false;
+  const above = { xref: "paper", x: 0, xanchor: "left", yanchor: "bottom", yshift: 3, align: "left", showarrow: false, font: { size: 10 } };
+  const labels = rows.map((text, n) => ({ ...above, text: wrapped(text, 52), y: yaxis.tickvals?.[n] ?? text }));
+  layout.annotations = [...(layout.annotations ?? []), ...labels];
+}
+
+async function plot(frame, traces, layout) {
+  const figure = themed({ data: traces, layout });
+  for (const trace of figure.data) if (trace.hovertemplate && trace.customdata) trace.text = trace.customdata.map(hoverText);
+  const isNarrow = frame.clientWidth < NARROW;
+  for (const trace of figure.data) trace.name = wrapped(trace.name, isNarrow ? 40 : Math.round(frame.clientWidth / 26));
+  if (isNarrow) narrow(figure);
+  figure.layout.width = frame.clientWidth;
+  const isNew = !frame.data;
+  await Plotly.react(frame, { ...figure, config: PLOTLY_CONFIG });
+  if (isNew) frame.on("plotly_click", ({ points: [mark] }) => mark.customdata >= 0 && changeView({ point: mark.customdata }));
+}
+
+function draw(frame) {
+  const chart = undrawn.get(frame);
+  if (!undrawn.delete(frame)) return;
+  const traces = chart.traces.map((trace) => (trace.customdata ? shownPart(trace) : trace));
+  plot(frame, withoutCrowding(traces.filter((trace) => trace.x.length)), chart.layout).then(() => (frame.ariaBusy = null));
+}
+
+// A chart waits until it is nearly in sight. Each is a task of its own, so that the page answers meanwhile.
+const nearViewport = new IntersectionObserver(
+  (entries) => entries.filter((entry) => entry.isIntersecting).forEach((entry) => setTimeout(draw, 0, entry.target)),
+  { rootMargin: "200px" },
+);
+
+function drawCharts() {
+  undrawn.clear();
+  nearViewport.disconnect();
+  data.charts.forEach((chart, n) => {
+    const filtered = chart.traces.filter((trace) => trace.customdata);
+    frames[n].hidden = filtered.length > 0 && !filtered.some((trace) => trace.customdata.some((place) => points[place].shown));
+    if (frames[n].hidden) return;
+    frames[n].ariaBusy = "true";
+    undrawn.set(frames[n], chart);
+    nearViewport.observe(frames[n]);
+  });
+}
+
+let drawnWidth = innerWidth;
+addEventListener("resize", () => innerWidth !== drawnWidth && ((drawnWidth = innerWidth), drawCharts()));
+addEventListener("beforeprint", () => [...undrawn.keys()].forEach(draw));
+darkTheme.onchange = drawCharts;
