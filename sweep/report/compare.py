@@ -78,7 +78,9 @@ def compare(
     verdicts = judge(points, evals, a, b, paired=False, threshold=threshold)
     # Each GPU type or engine has layouts of its own, so B need not have A's.
     required = [one for one in all_points if one.candidate] if across else all_points
-    objections = Gate(a, b, names, verdicts).objections(required, all_evals)
+    ran_elsewhere = {row["eval"] for row in b.evals} if across else set()
+    required_evals = [one for one in all_evals if one.candidate or one.rows[0]["eval"] not in ran_elsewhere]
+    objections = Gate(a, b, names, verdicts).objections(required, required_evals)
     objections += [found for pair in frontiers for found in frontier_objections(pair, threshold)]
     sides = [value_of([*run.points, *run.evals][0], across) for run in (a, b)]
     unrun = sum(not one.candidate for one in all_evals)

@@ -42,6 +42,7 @@ class Gate:
             return []
         found = [
             *self._gaps(points),
+            *(self._object(one, "A has this eval, and B does not.") for one in evals if not one.candidate),
             *self._new_failures([*points, *evals]),
             *(self._speed(change, standard) for change in self._verdicts.speed),
             *(self._accuracy(change, standard) for change in self._verdicts.accuracy),

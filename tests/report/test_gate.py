@@ -71,6 +71,7 @@ def test_an_unfinished_run_fails(gate):
     ("before", "after", "reason"),
     [
         ([gsm8k([True] * 4)], [gsm8k([False] * 4)], "too few questions to tell"),
+        ([gsm8k()], [], "A has this eval, and B does not."),
         ([], [gsm8k(status="check_failed")], "It failed in B: check_failed"),
         ([gsm8k()], [gsm8k([None] * 10)], "no answer to the same question"),
     ],
@@ -92,11 +93,6 @@ def test_doubtful_accuracy_fails(gate, before, after, reason):
 )
 def test_noise_gains_and_further_points_pass(gate, after):
     assert gate(curve(), after)[0] == 0
-
-
-def test_an_eval_that_b_was_not_asked_to_run_is_a_warning(gate):
-    status, text = gate(curve(), curve(), evals=([gsm8k()], []))
-    assert status == 0 and "B did not run 1 eval" in text
 
 
 def test_a_run_passes_against_itself_whatever_went_wrong_in_it(gate):
