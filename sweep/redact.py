@@ -18,6 +18,9 @@ _SETTING = re.compile(
 _VALUE = re.compile(r"""[^\s"']+""")
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 _JSON_PAIR = re.compile(r'("([\w.-]+)"\s*:\s*")((?:[^"\\]|\\.)*)')
+_JSON_SCALAR = re.compile(r'"((?:[^"\\]|\\.)*)"|(-?\d[\d.]*+)')
+# A key whose value is a number, or a list of strings and numbers.
+_JSON_UNQUOTED = re.compile(rf'("([\w.-]+)"\s*:\s*)(-?\d[\d.]*|\[(?:\s*(?:{_JSON_SCALAR.pattern})\s*,?)++\])')
 # Replacing a shorter value wherever it occurs would garble logs.
 _SHORTEST_SCRUBBED = 6
 
@@ -31,6 +34,9 @@ def hide_text(text: str) -> str:
         text = _URL_LOGIN.sub(HIDDEN, text)
     if '"' in text:
         text = _JSON_PAIR.sub(lambda pair: pair[1] + HIDDEN if is_secret(pair[2], pair[3]) else pair[0], text)
+        text = _JSON_UNQUOTED.sub(
+            lambda pair: f'{pair[1]}"{HIDDEN}"' if is_secret(pair[2], pair[3]) else pair[0], text
+        )
     return text
 
 
@@ -80,6 +86,8 @@ def secrets_in(argv: Sequence[str], env: Mapping[str, str]) -> set[str]:
     found |= {login for word in words for login in _URL_LOGIN.findall(word)}
     found |= {value[0] for word in words for value in _embedded_secrets(word)}
     found |= {pair[3] for word in words for pair in _JSON_PAIR.finditer(word) if is_secret(pair[2])}
+    unquoted = [pair[3] for word in words for pair in _JSON_UNQUOTED.finditer(word) if is_secret(pair[2])]
+    found |= {text or number for value in unquoted for text, number in _JSON_SCALAR.findall(value)}
     return {value for value in found if len(value) >= _SHORTEST_SCRUBBED}
 
 

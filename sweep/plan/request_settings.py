@@ -11,7 +11,6 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from sweep.plan.fields import Positive
 from sweep.plan.formula import Typed
 from sweep.plan.source import Loader
-from sweep.secret_names import is_secret
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _OUR_HEADERS = ("content-length", "transfer-encoding", "accept-encoding")
@@ -25,23 +24,13 @@ def _parsed(value: Any) -> Any:
     if not isinstance(value, Typed):
         return value
     with suppress(json.JSONDecodeError, RecursionError):
-        return json.loads(value.lower() if value in ("True", "False") else value, object_hook=_concealable)
+        return json.loads(value.lower() if value in ("True", "False") else value)
     if not value.startswith(("[", "{")):
         return str(value)
     if ":" not in value:  # a secret in a YAML mapping could not be hidden in the stored command
         with suppress(yaml.YAMLError, RecursionError):
             return yaml.load(str(value), Loader)
     raise ValueError('should be valid JSON, as in {"a": 1}. To send it as text, put it in double quotes')
-
-
-def _concealable(mapping: dict[str, Any]) -> dict[str, Any]:
-    """Within JSON text, as in the stored command, only a secret that is a string can be hidden."""
-    for key, item in mapping.items():
-        if isinstance(item, int | list) and is_secret(key, item):
-            raise ValueError(
-                f"has a secret, {key}, that could not be hidden. Give it in an override of its own"
-            )
-    return mapping
 
 
 def _body(value: Any) -> Any:

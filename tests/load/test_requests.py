@@ -137,6 +137,16 @@ def test_a_secret_that_the_test_request_gets_back_is_not_stored(serve, sweep):
     assert not stores(run, "do-not-keep")
 
 
+@pytest.mark.parametrize("given", ["token=9182736450", 'auth={"api_keys": ["a", "9182736450"]}'])
+def test_a_secret_that_is_a_number_or_in_a_list_is_not_stored(serve, sweep, given):
+    async def refuses(call):
+        await call.reply(400, {"error": "There is no key 9182736450."})
+
+    run = sweep(serve(refuses, refuses).url, f"+load.body.{given}")
+    assert "There is no key <hidden>" in run.points[0]["error"]
+    assert not stores(run, "9182736450")
+
+
 def test_prompts_that_nobody_counted_carry_a_warning(serve, sweep, tmp_path):
     async def script(call):
         await call.send(event({"choices": [{"delta": {"content": " the"}}]}))

@@ -172,3 +172,8 @@ axes: {args: {max-num-seqs: [8, 16]}}
 """
     overrides = ["+exp=mine", "concurrency=4", "+server.args.seed=2"]
     assert notes_of(*overrides, config_dir=conf(exp__mine=ONE_ROW + text)) == ""
+
+
+def test_a_json_flag_hides_secret_numbers_and_lists():
+    [shown] = hide_argv(['{"apiToken":12345678,"api_keys": ["a]", 2],"use_key":1,"sizes":[1,2]}'])
+    assert shown == '{"apiToken":"<hidden>","api_keys": "<hidden>","use_key":1,"sizes":[1,2]}'

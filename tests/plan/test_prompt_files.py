@@ -162,7 +162,6 @@ def test_body_and_headers_merge_over_the_layers(conf):
         (["+load.body.max_tokens=many"], "max_tokens should be a whole number"),
         (["+load.body.stop=[a"], "should be valid JSON"),
         (["+load.headers={X-Api-Key: abc}"], "should be valid JSON"),
-        (['+load.body.auth={"token": 12345678}'], "has a secret, token, that could not be hidden"),
         (["+load.headers.X-A=b\r\nX-B: c"], "printable ASCII"),
         (["+load.headers.Content-Length=1"], "cannot have a header named"),
         (["workload=images", "load.image_size=720p"], "WIDTHxHEIGHT"),
