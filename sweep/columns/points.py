@@ -32,7 +32,11 @@ class _LoadColumns(TypedDict):
         float | None, Column("The arrival rate of an open loop.", "req/s", title="Request rate, {unit}")
     ]
     num_requests: Annotated[
-        int, Column("How many timed requests were planned, or were sent if no count ended the point.")
+        int | None,
+        Column(
+            "How many timed requests were planned, or were sent if no count ended the point. "
+            "Null if such a point was not measured to its end."
+        ),
     ]
     warmup_requests: Annotated[int | None, Column("How many warm-up requests were planned.")]
     measure: Annotated[

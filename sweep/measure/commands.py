@@ -11,7 +11,7 @@ def load_command(point: Point, target: Target) -> list[str]:
     counts = {
         "concurrency": load.concurrency,
         "request_rate": load.request_rate,
-        "num_requests": load.num_requests,
+        "num_requests": load.planned_requests,
         "warmup_requests": load.warmup_requests,
         "gpus": server.gpus or None,
     }

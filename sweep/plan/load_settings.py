@@ -11,13 +11,13 @@ from sweep.plan.request_settings import Body, HeaderName, Headers, ImageSize
 from sweep.plan.values.load import (
     IMAGE_SIZE,
     MAX_IDLE_S,
+    MAX_REQUESTS,
     MAX_SESSION_IDLE_S,
     SESSION_HEADERS,
     TRACE_BLOCK_TOKENS,
 )
 
 MAX_CONCURRENCY = 65_536
-MAX_REQUESTS = 10_000_000
 MAX_TOKENS = 16_000_000
 EXACT_COUNTS = {"requests_per_user": "num_requests", "warmups_per_user": "warmup_requests"}
 

@@ -12,11 +12,11 @@ from sweep.errors import UsageError
 from sweep.paths import absolute, cache_dir
 from sweep.plan.cells import Cell
 from sweep.plan.config import Config
-from sweep.plan.load_settings import MAX_REQUESTS, LoadSettings
+from sweep.plan.load_settings import LoadSettings
 from sweep.plan.prompt_files import read_prompt_file
 from sweep.plan.sessions.files import read_sessions
 from sweep.plan.sessions.rehearsal import rehearsal_sessions
-from sweep.plan.values.load import OPEN_LOOP_S, Counts, Load
+from sweep.plan.values.load import MAX_REQUESTS, OPEN_LOOP_S, Counts, Load
 from sweep.plan.values.point import Search
 from sweep.plan.values.prompts import PromptFile
 from sweep.redact import hide_values

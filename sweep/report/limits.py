@@ -85,7 +85,8 @@ def _heaviest_within(rows: Sequence[PointRow], limits: Mapping[str, float]) -> l
 
 def _was_reached(row: PointRow) -> bool:
     """A point with fewer requests than users says nothing about that many users."""
-    return bool(row["request_rate"]) or (row["concurrency"] or 0) <= row["num_requests"]
+    requests = row["num_requests"]
+    return bool(row["request_rate"]) or requests is None or (row["concurrency"] or 0) <= requests
 
 
 def _meets(row: PointRow, limits: Mapping[str, float]) -> bool:

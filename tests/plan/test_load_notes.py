@@ -57,3 +57,9 @@ def test_rows_that_differ_only_in_a_secret_are_both_measured(plan):
     keys = "+grid.fixed.load.headers.X-Key=one +grid.b.load.headers.X-Key=two"
     points = plan(f"{keys} +grid.b.osl=256 concurrency=1").points
     assert [point.load.headers for point in points] == [(("X-Key", "one"),), (("X-Key", "two"),)]
+
+
+@pytest.mark.parametrize("open_ended", ["load.measure=steady", "load.duration_s=5"])
+def test_a_point_that_no_count_ends_shows_no_count_until_it_is_measured(plan, open_ended):
+    assert plan(open_ended).points[0].columns()["num_requests"] is None
+    assert plan(f"{open_ended} num_requests=99").points[0].columns()["num_requests"] == 99

@@ -10,6 +10,7 @@ from sweep.plan.values.ids import set_fields
 from sweep.plan.values.prompts import PromptFile
 from sweep.redact import hide_values, secrets_in
 
+MAX_REQUESTS = 10_000_000
 TRACE_BLOCK_TOKENS = 512
 IMAGE_SIZE = (512, 512)
 MAX_IDLE_S, MAX_SESSION_IDLE_S = 10, 300
@@ -67,6 +68,11 @@ class Load:
     def open_ended(self) -> bool:
         """Whether the clock or the measurement ends the point. `num_requests` is then only a cap."""
         return self.measure == "steady" or self.duration_s is not None
+
+    @property
+    def planned_requests(self) -> int | None:
+        """None if the point is open-ended and nobody gave it a cap."""
+        return None if self.open_ended and self.num_requests == MAX_REQUESTS else self.num_requests
 
     @property
     def expected_requests(self) -> int:

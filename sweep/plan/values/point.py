@@ -91,7 +91,7 @@ class Point:
             "osl": self.osl,
             "concurrency": self.load.concurrency,
             "request_rate": self.load.request_rate,
-            "num_requests": self.load.num_requests,
+            "num_requests": self.load.planned_requests,
             "warmup_requests": self.load.warmup_requests,
             "measure": self.load.measure,
             "chat_template": self.load.chat_template,
