@@ -20,6 +20,7 @@ from sweep.store.ledger import Ledger
 from sweep.store.live import HEARTBEAT_FILE, RunSnapshot
 from sweep.words import counted
 
+_FIGURES = {"output_throughput": "{:,.1f} tok/s", "median_ttft_ms": "median TTFT {:,.1f} ms"}
 _MAX_SERVERS_SHOWN = 12
 _REFRESH_SHARE = 0.05  # of the driver's time, however large the plan
 _LINE_EVERY_S = 50  # the line goes out with the next beat, which is still within the minute
@@ -72,7 +73,8 @@ class Progress(ExitStack):
         elif "eval" in row:
             outcome = f"passed, score {row['score']:.3f}"
         else:
-            outcome = f"{row['output_throughput']:,.1f} tok/s, median TTFT {row['median_ttft_ms']:,.1f} ms"
+            known = (form.format(row[name]) for name, form in _FIGURES.items() if row.get(name) is not None)
+            outcome = ", ".join(known) or "ok"
         is_open_ended = self._plan.config.search or self._plan.config.tune.boots
         total = "" if is_open_ended else f"/{len(self._plan.points) + len(self._plan.evals)}"
         simulated = " (simulated)" if row["simulated"] else ""

@@ -260,3 +260,12 @@ def test_a_run_is_followed_while_it_fetches_its_evals_questions(tmp_path, monkey
     monkeypatch.setattr("signal.signal", lambda *_: None)
     with pytest.raises(UsageError, match="The download failed"):
         run_plan(drill(f"results_dir={tmp_path}", "cluster=rehearsal", "eval=eos"))
+
+
+def test_a_row_with_no_ttft_is_printed_without_it(tmp_path, capfd):
+    with watched(tmp_path) as (ledger, progress):
+        resume(ledger, progress)
+        progress.saved(
+            ledger.record("points", measured(ledger.plan.points[0]).row | {"median_ttft_ms": None})
+        )
+    assert ": 1.0 tok/s (simulated)" in capfd.readouterr().out
