@@ -53,6 +53,7 @@ class Grid:
         """Evals are attached before the filter, so that narrowing a run does not move them."""
         grid, evals = self._distinct(self._workable_points()), self.config.eval.values()
         self.notes += self._ignored.notes()
+        _name_rival_searches(grid)
         separate_series(grid)
         attach_evals(grid, evals)
         kept = filtered(grid, self.config.only)
@@ -196,6 +197,18 @@ def _needs_its_own_row(point: Point, same_id: Point) -> bool:
         (each.workload, each.load.headers, json.loads(each.load.body)) for each in (point, same_id)
     )
     return ours != theirs
+
+
+def _name_rival_searches(grid: list[PendingPoint]) -> None:
+    """Two searches that differ only in their counts of requests may have equal counts at some step."""
+    alike: dict[str, list[Point]] = defaultdict(list)
+    for each in grid:
+        if (point := each.point).search:
+            shape = replace(point.load, concurrency=None, num_requests=0, warmup_requests=0, seed=0)
+            earlier = alike[replace(point, load=shape).id]
+            if rivals := tuple(other for other in earlier if _needs_its_own_row(point, other)):
+                each.point = replace(point, rivals=rivals)
+            earlier.append(each.point)
 
 
 def _by_server(points: list[Point], evals: list[PlannedEval]) -> tuple[Work, ...]:

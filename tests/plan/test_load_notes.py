@@ -53,6 +53,14 @@ def test_workloads_that_share_a_point_each_have_a_whole_curve(plan):
     assert [point.load.seed for point in both[3:]] == [1, 0, 0] and "load.seed=1" in both[3].load_overrides
 
 
+def test_searches_of_two_workloads_share_no_step(plan):
+    search = "search=true limits.p99_ttft_ms=100 concurrency=1..8"
+    fixed, sglang = plan(f"{search} workload=[fixed,sglang]").points
+    [alone] = plan(f"{search} workload=sglang").points
+    assert fixed.at_concurrency(1).id == alone.at_concurrency(1).id != sglang.at_concurrency(1).id
+    assert sglang.at_concurrency(2).id == alone.at_concurrency(2).id
+
+
 def test_rows_that_differ_only_in_a_secret_are_both_measured(plan):
     keys = "+grid.fixed.load.headers.X-Key=one +grid.b.load.headers.X-Key=two"
     points = plan(f"{keys} +grid.b.osl=256 concurrency=1").points

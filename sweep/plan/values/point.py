@@ -45,6 +45,7 @@ class Point:
     warmups: Counts = field(default_factory=Counts)
     load_overrides: tuple[str, ...] = ()  # the overrides that give `+exp=endpoint` this workload
     recipe_family_id: str | None = None
+    rivals: tuple["Point", ...] = ()  # earlier searches whose steps could have the same ids as this one's
 
     @cached_property
     def id(self) -> str:
@@ -68,7 +69,14 @@ class Point:
         """The point that a search measures at this concurrency."""
         requests, warmups = self.requests.at(concurrency, self.load.file), self.warmups.at(concurrency)
         load = replace(self.load, concurrency=concurrency, num_requests=requests, warmup_requests=warmups)
-        return replace(self, load=load, evals=())
+        step = replace(self, load=load, evals=(), rivals=())
+        taken = {rival.at_concurrency(concurrency).id for rival in self.rivals if rival.reaches(concurrency)}
+        while taken and step.id in taken:
+            step = step.with_next_seed()
+        return step
+
+    def reaches(self, concurrency: int) -> bool:
+        return self.search is not None and self.search.lowest <= concurrency <= self.search.highest
 
     def with_next_seed(self) -> "Point":
         """The same load with other random prompts, and so with an id of its own."""
