@@ -22,7 +22,7 @@ MAX_TOKENS = 16_000_000
 EXACT_COUNTS = {"requests_per_user": "num_requests", "warmups_per_user": "warmup_requests"}
 
 
-def _doubling(value: Any) -> Any:
+def doubling(value: Any) -> Any:
     """Expands a range by doubling, and keeps its end: `4..48` is 4, 8, 16, 32, 48."""
     if isinstance(value, str) and (ends := re.fullmatch(r"(\d+)\s*\.\.\s*(\d+)", value)):
         first, last = int(ends[1]), int(ends[2])
@@ -110,7 +110,7 @@ class WorkloadSettings(LoadSettings):
 class Swept(ConfigBlock):
     """The values that a grid row sweeps. Given at the top level, each one replaces it on every row."""
 
-    concurrency: Annotated[Several[Concurrency], BeforeValidator(_doubling)] | None = None
+    concurrency: Annotated[Several[Concurrency], BeforeValidator(doubling)] | None = None
     request_rate: Several[Amount] | None = None
     isl: Several[Tokens] | None = None
     osl: Several[Tokens] | None = None
