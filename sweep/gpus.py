@@ -1,5 +1,6 @@
 """This node's NVIDIA GPUs, through NVML."""
 
+import ctypes
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -55,6 +56,14 @@ def visible_gpus(environ: Mapping[str, str] = os.environ) -> list[Gpu]:
 def count_numa_nodes(gpu_ids: Sequence[str]) -> int:
     """How many NUMA nodes these GPUs are attached to. It is 0 where NVML cannot say."""
     return len({_near_cpus(handle) for gpu_id in gpu_ids if (handle := handle_of(gpu_id))} - {()})
+
+
+def nvlink_domain(gpu_id: str) -> str:
+    """The NVLink fabric's cluster and clique. It is empty where NVLink does not reach beyond the node."""
+    fabric = pynvml.c_nvmlGpuFabricInfo_t()
+    ask("nvmlDeviceGetGpuFabricInfo", handle_of(gpu_id), ctypes.byref(fabric))
+    cluster = bytes(fabric.clusterUuid)
+    return f"{cluster.hex()}.{fabric.cliqueId}" if any(cluster) else ""
 
 
 def _describe(gpu_id: str, handle: Any) -> Gpu:

@@ -58,7 +58,7 @@ class StandInServer:
         elif path in ("/version", "/server_info"):
             tp = self._behaviour.report_tp
             content = {"version": "stand-in"} | ({"tp_size": int(tp)} if tp else {})
-        elif path in ("/flush_cache", "/reset_prefix_cache"):
+        elif path in ("/flush_cache", "/reset_prefix_cache", "/engine/flush_cache"):
             self._resets += 1
             status = 400 if self._resets <= self._behaviour.refuse_resets else 200
         elif path != "/health":
@@ -103,15 +103,16 @@ def _prompt_tokens(request: dict[str, Any]) -> int:
     return len(prompt.split() if isinstance(prompt, str) else prompt)
 
 
-async def _listen(stand_in: StandInServer, port: int) -> None:
-    server = await asyncio.start_server(stand_in.serve, "127.0.0.1", port, backlog=4096)
+async def _listen(stand_in: StandInServer, host: str, port: int) -> None:
+    server = await asyncio.start_server(stand_in.serve, host, port, backlog=4096)
     await server.serve_forever()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(allow_abbrev=False, add_help=False)
     parser.add_argument("--port", type=int, required=True)
-    port = parser.parse_known_args()[0].port
+    parser.add_argument("--host", default="127.0.0.1")
+    given = parser.parse_known_args()[0]
     settings = (pair.partition("=") for pair in os.environ.get("SWEEP_STAND_IN", "").split(",") if pair)
     behaviour = Behaviour(**{name: float(value or 1) for name, _, value in settings})
     print("Simulated: the stand-in server, in place of:", *sys.argv[1:], flush=True)
@@ -124,7 +125,7 @@ def main() -> None:
     if behaviour.die_at_boot:
         print("RuntimeError: CUDA graph capture failed (rehearsed)", flush=True)
         sys.exit(int(behaviour.die_at_boot))
-    asyncio.run(_listen(StandInServer("stand-in", behaviour), port))
+    asyncio.run(_listen(StandInServer("stand-in", behaviour), given.host, given.port))
 
 
 if __name__ == "__main__":

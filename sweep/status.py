@@ -35,6 +35,9 @@ class Status(StrEnum):
     LAYOUT_MISMATCH = "layout_mismatch", Fault.RECIPE
     PROBE_FAILED = "probe_failed", Fault.RECIPE
     SERVER_DIED = "server_died", Fault.RECIPE
+    WORKER_DIED = "worker_died", Fault.RECIPE
+    ROUTER_DIED = "router_died", Fault.RECIPE
+    KV_NOT_TRANSFERRED = "kv_not_transferred", Fault.RECIPE
     STALLED = "stalled", Fault.RECIPE
     REQUESTS_FAILED = "requests_failed", Fault.RECIPE
     CHECK_FAILED = "check_failed", Fault.RECIPE

@@ -4,9 +4,11 @@ recipe:
   vllm_router:
     when: {role: router, engine: vllm}
     requirements: [vllm-router==0.1.17]
+    args: {log-level: warning}  # or else it logs every request
   sglang_router:
     when: {role: router, engine: sglang}
     requirements: [sglang-router==0.3.2]
+    args: {log-level: warn}
   routing:
     when: {role: router}
     args:

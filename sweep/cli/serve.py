@@ -79,14 +79,21 @@ class _Terminal:
 
     def __init__(self, server: Server) -> None:
         self._secrets = secrets_of(server)
+        self._shown: list[list[str]] = []
 
     def say(self, line: str) -> None:
-        self.log(f"{line}\n", rank=0)
+        self.log(f"{line}\n", part="")
 
-    def log(self, text: str, rank: int) -> None:
+    def log(self, text: str, part: str) -> None:
         lines = scrub(text, self._secrets).splitlines(keepends=True)
-        print(*(f"[rank {rank}] " * bool(rank) + line for line in lines), sep="", end="", file=sys.stderr)
+        prefix = f"[{part.replace('rank', 'rank ').replace('.', ' ')}] " * bool(part)
+        print(*(prefix + line for line in lines), sep="", end="", file=sys.stderr)
+
+    def blame(self, part: str) -> None:
+        """Every log has been shown already."""
 
     def describe(self, columns: dict[str, Any]) -> None:
-        if command := columns.get("server_command"):
-            self.say(f"Booting: {shlex.join(command)}")
+        for command in filter(None, columns.get("deployment_commands") or [columns.get("server_command")]):
+            if command not in self._shown:
+                self._shown.append(command)
+                self.say(f"Booting: {shlex.join(command)}")

@@ -11,7 +11,7 @@ from sweep.paths import cache_dir
 from sweep.plan.plan import Plan
 from sweep.plan.values import Eval
 from sweep.serve.findings import NoRoom
-from sweep.serve.needs import staging_key
+from sweep.serve.needs import distinct_needs
 from sweep.serve.readiness import check_node
 from sweep.serve.staging import download_all
 
@@ -20,7 +20,7 @@ def stage_plan(plan: Plan) -> int:
     """One failed download does not stop the others."""
     if plan.config.url:
         raise UsageError("With url= no server is started, so there is nothing to stage.")
-    servers, pins = {staging_key(work.server): work.server for work in plan.works}.values(), stored_pins(plan)
+    servers, pins = distinct_needs(work.server for work in plan.works).values(), stored_pins(plan)
     for findings in check_node(servers, os.environ, pins).values():
         for finding in findings:
             if isinstance(finding, NoRoom):

@@ -10,16 +10,18 @@ from functools import partial
 
 from sweep.actors import Actor
 from sweep.cluster.base import Cluster
-from sweep.cluster.nodes import nodes_of, require_room, slot_on
+from sweep.cluster.nodes import nodes_of, require_room, slots_on
 from sweep.cluster.placement import Node, Placement
 from sweep.cluster.stager import Stager
-from sweep.errors import Failure, UsageError
+from sweep.errors import Failure
+from sweep.plan.parts import parts_of
 from sweep.plan.plan import Plan
 from sweep.plan.values import Server, Work
-from sweep.serve.boot import Boot, Rank
+from sweep.serve.boot import Boot
 from sweep.serve.claim import wait_until_released
-from sweep.serve.needs import staging_key
+from sweep.serve.needs import distinct_needs
 from sweep.serve.node import NodeFacts, Slot, inspect_node
+from sweep.serve.placed_part import PlacedPart
 from sweep.serve.staging import Staged
 from sweep.status import Status
 
@@ -38,10 +40,6 @@ class Fleet:
 
     async def start(self) -> None:
         """Finds the nodes and stages them. Raises UsageError if they could never run the plan."""
-        if any(
-            member.router or member.runtime.packages for w in self._plan.works for member in w.server.members
-        ):
-            raise UsageError("Routers and `packages` can be planned, but not yet run.")
         nodes = await self.discover()
         require_room(nodes, self._plan)
         await self._stage(nodes)
@@ -81,23 +79,27 @@ class Fleet:
 
     def unstaged(self, works: Sequence[Work]) -> frozenset[str]:
         """The nodes on which one of these servers could not be staged."""
-        servers = {staging_key(work.server): work.server for work in works}.values()
+        members = distinct_needs(work.server for work in works).values()
         return frozenset(
             node.id
             for node in self.nodes.values()
-            if not all(isinstance(self.stager.outcome(node, server), Staged) for server in servers)
+            if not all(isinstance(self.stager.outcome(node, member), Staged) for member in members)
         )
 
     def boot(self, server: Server, placement: Placement) -> Boot:
-        """Makes the actors for one boot on the placement's GPUs."""
-        nodes, ranks = [self.nodes[node_id] for node_id in placement.taken], []
-        for node in nodes:
-            slot = slot_on(node, placement.taken[node.id], placement.job.gpus)
-            staged = self.stager.outcome(node, server)
-            assert isinstance(staged, Staged)
-            actor = self.cluster.server_actor(node.facts, len(slot.gpu_ids))
-            ranks.append(Rank(actor, slot, staged, partial(self._wait_until_released, node, slot)))
-        return Boot(server, ranks, self._plan.timeouts, partial(self._rule_out_a_shutdown, nodes))
+        """Makes the actors for one boot on the placement's GPUs, one for each node."""
+        nodes = [self.nodes[node_id] for node_id in placement.taken][: server.nodes]
+        parts, placed = parts_of(server), {}
+        for number, node in enumerate(nodes):
+            here = {index: part for index, part in enumerate(parts) if part.spot.node == number}
+            slots = slots_on(node, placement.taken[node.id], list(here.values()))
+            actor = self.cluster.server_actor(node.facts, sum(len(slot.gpu_ids) for slot in slots))
+            staged = self.stager.by_role(node, server)
+            for (index, part), slot in zip(here.items(), slots, strict=True):
+                released = partial(self._wait_until_released, node, slot)
+                placed[index] = PlacedPart(part, actor, slot, staged[part.server.role], released)
+        in_order = [placed[index] for index in sorted(placed)]
+        return Boot(server, in_order, self._plan.timeouts, partial(self._rule_out_a_shutdown, nodes))
 
     async def _rule_out_a_shutdown(self, nodes: Sequence[Node]) -> None:
         await asyncio.sleep(_SHUTDOWN_S)

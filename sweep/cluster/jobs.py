@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from sweep.cluster.placement import Job
+from sweep.plan.parts import parts_of
 from sweep.plan.values import Point, Server, Work
 from sweep.strategy.search import MAX_STEPS
 
@@ -30,14 +31,18 @@ def work_seconds(work: Work, booted: bool = False) -> float:
 
 
 def job_for(works: Sequence[Work], exclusive: bool) -> Job:
-    server = works[0].server
+    """It has room for each of its servers. Those differ in size only if an arm adds context parallelism."""
+    server, sizes = works[0].server, defaultdict[int, int](int)
+    for part in (part for work in works for part in parts_of(work.server)):
+        sizes[part.spot.node] = max(sizes[part.spot.node], part.spot.gpus.stop)
     return Job(
         id=server.id,
         gpu_type=str(server.hardware),
-        gpus=(server.gpus or 0) // server.nodes,
+        gpus=max(sizes.values()),
         seconds=sum(map(work_seconds, works)),
-        nodes=server.nodes,
+        nodes=len(sizes),
         exclusive=exclusive,
+        uneven=tuple(sizes[node] for node in sorted(sizes)) if len(set(sizes.values())) > 1 else (),
     )
 
 

@@ -14,6 +14,7 @@ from sweep.serve.deployment import Deployment
 from sweep.status import Status
 
 PreparedEvals = Mapping[Eval, PreparedEval]
+PART_LOST = (Status.RANK_DIED, Status.WORKER_DIED, Status.ROUTER_DIED)
 
 
 async def measure_on(
@@ -42,7 +43,7 @@ async def _measure_all(
     while work := recorder.left():
         result = await deployment.while_up(_measure_next(deployment, measurer, work, prepared, context))
         recorder.save(result)
-        is_lost = result.row["status"] in (Status.SERVER_DIED, Status.STALLED)
+        is_lost = result.row["status"] in (Status.SERVER_DIED, Status.STALLED, *PART_LOST)
         if deployment.can_restart and (is_lost or result.needs_fresh_boot):
             return  # a fresh boot serves the rest
 

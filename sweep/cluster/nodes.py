@@ -1,12 +1,14 @@
 """Matches the cluster's nodes to the plan's GPU types, and gives out their GPUs and CPUs."""
 
 import os
+import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from sweep.cluster.jobs import job_for
 from sweep.cluster.placement import Node, share_cpus
 from sweep.errors import UsageError
+from sweep.plan.parts import Part
 from sweep.plan.plan import Plan
 from sweep.serve.findings import Problem
 from sweep.serve.node import NodeFacts, Slot, inspect_node
@@ -43,6 +45,20 @@ def slot_on(node: Node, group: range, gpus: int) -> Slot:
     cpus = ((), ()) if node.virtual else share_cpus(node.facts.cpus, near, group)
     used = tuple(ids[position] for position in group[:gpus])
     return Slot(node.name, node.id, node.facts.address, used, *cpus, virtual=node.virtual)
+
+
+def slots_on(node: Node, group: range, parts: Sequence[Part]) -> list[Slot]:
+    """Divides a job's GPUs on one node among a deployment's parts there, of which the workers come first."""
+    spots = [part.spot.gpus for part in parts if part.server.is_worker]
+    # A worker that is alone gets all of the group's CPUs, as do workers that have no GPUs.
+    slots = [
+        slot_on(node, group[gpus.start : gpus.stop] if gpus and len(spots) > 1 else group, len(gpus))
+        for gpus in spots
+    ]
+    # The router may use any worker's CPUs, but it stays off the load generator's.
+    cpus = tuple(dict.fromkeys(cpu for slot in slots for cpu in slot.server_cpus))
+    slots += [replace(slots[0], gpu_ids=(), server_cpus=cpus)] * (len(parts) - len(spots))
+    return [slots[0], *(replace(slot, lock_without_gpus=uuid.uuid4().hex) for slot in slots[1:])]
 
 
 def require_room(nodes: Sequence[Node], plan: Plan) -> None:

@@ -20,7 +20,7 @@ def stored_pins(plan: Plan) -> Pins:
     for row in sorted(rows, key=lambda row: row["started_at"]):
         kept = row.get("image") and not plan.config.refresh_images
         image = str(row.get("image")), architectures.get(row["hardware"], "of another plan")
-        images = {image: row["engine_build"].partition(" + source")[0]} if kept else {}
+        images = {image: row["engine_build"].partition(" + ")[0]} if kept else {}
         pins |= Pins(images, row.get("revisions") or {})
     return pins
 

@@ -1,9 +1,10 @@
 """Decides which GPUs and CPUs each job gets. These functions only compute, and start nothing."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from itertools import islice
 
+from sweep.plan.values.packing import aligned_groups
 from sweep.serve.node import NodeFacts
 
 
@@ -28,11 +29,12 @@ class Job:
 
     id: str
     gpu_type: str
-    gpus: int  # on each of its nodes
+    gpus: int  # on each of its nodes, or on the fullest if `uneven` is set
     seconds: float
     nodes: int = 1
     exclusive: bool = False
     avoid: frozenset[str] = field(default_factory=frozenset)  # the ids of nodes that it must not use
+    uneven: tuple[int, ...] = ()  # the GPUs on each of its nodes, where those differ
 
     def can_use(self, node: Node) -> bool:
         return self.gpu_type in node.gpu_types and self.gpus <= node.gpus and node.id not in self.avoid
@@ -40,11 +42,18 @@ class Job:
     def fits(self, nodes: Iterable[Node]) -> bool:
         return sum(map(self.can_use, nodes)) >= self.nodes
 
+    def pools(self, nodes: Iterable[Node]) -> list[list[Node]]:
+        """The sets of nodes that it may lie within: each NVLink domain that could hold it, or else all."""
+        usable, domains = list(filter(self.can_use, nodes)), defaultdict(list)
+        for node in usable if self.nodes > 1 else ():
+            domains[node.facts.nvlink_domain].append(node)
+        return [domain for domain in domains.values() if len(domain) >= self.nodes] or [usable]
+
 
 @dataclass(frozen=True)
 class Placement:
     job: Job
-    taken: dict[str, range]  # the positions of its GPUs, by node id; rank 0 runs on the first node
+    taken: dict[str, range]  # the positions of its GPUs, by node id, in the order of the job's nodes
 
 
 def longest_first(jobs: Iterable[Job]) -> list[Job]:
@@ -56,7 +65,7 @@ def longest_first(jobs: Iterable[Job]) -> list[Job]:
     return sorted(jobs, key=lambda job: (not job.avoid, -job.gpus * job.nodes, -job.seconds))
 
 
-def place(queue: Iterable[Job], nodes: Iterable[Node], busy: Mapping[str, Set[int]]) -> list[Placement]:
+def place(queue: Iterable[Job], nodes: Collection[Node], busy: Mapping[str, Set[int]]) -> list[Placement]:
     """Places as many jobs as fit now, in the queue's order. `busy` holds each node's GPUs in use."""
     free = {node: room for node in nodes if (room := set(range(node.units)) - busy.get(node.id, set()))}
     placements: list[Placement] = []
@@ -64,29 +73,40 @@ def place(queue: Iterable[Job], nodes: Iterable[Node], busy: Mapping[str, Set[in
     for job in queue:
         if not free:
             break
-        if (shape := (job.gpu_type, job.gpus, job.nodes, job.exclusive, job.avoid)) in no_room:
+        if (shape := (job.gpu_type, job.gpus, job.nodes, job.uneven, job.exclusive, job.avoid)) in no_room:
             continue
-        # Prefer the fullest node that has room, so that empty nodes stay free for large jobs.
-        fullest_first = sorted(filter(job.can_use, free), key=lambda node: len(free[node]))
-        groups = ((node, _free_group(job, node, free[node])) for node in fullest_first)
-        chosen = list(islice(((node, group) for node, group in groups if group), job.nodes))
-        if len(chosen) < job.nodes:
+        # Prefer the fullest domain and nodes that have room, so that empty ones stay free for large jobs.
+        pools = sorted(([node for node in pool if node in free] for pool in job.pools(nodes)), key=len)
+        if not (chosen := next(filter(None, (_choose(job, pool, free) for pool in pools)), None)):
             no_room.add(shape)
             continue
-        for node, group in chosen:
+        for node, group in chosen.items():
             free[node].difference_update(group)
             if not free[node]:
                 del free[node]
-        placements.append(Placement(job, {node.id: group for node, group in chosen}))
+        placements.append(Placement(job, {node.id: group for node, group in chosen.items()}))
     return placements
 
 
-def _free_group(job: Job, node: Node, free: Set[int]) -> range | None:
-    """Finds free GPUs for the job. Four GPUs are 0-3 or 4-7 but never 2-5, which follows their links."""
-    size = node.units if job.exclusive or job.nodes > 1 or not job.gpus else job.gpus
-    step = 1 << (size - 1).bit_length()
-    groups = (range(first, first + size) for first in range(0, node.units - size + 1, step))
-    return next((group for group in groups if all(unit in free for unit in group)), None)
+def _choose(job: Job, pool: list[Node], free: Mapping[Node, Set[int]]) -> dict[Node, range] | None:
+    """Free GPUs on as many nodes as the job needs, or None if any part of it has no room."""
+    fullest_first, sizes = (
+        sorted(pool, key=lambda node: len(free[node])),
+        job.uneven or (job.gpus,) * job.nodes,
+    )
+    chosen: dict[int, tuple[Node, range]] = {}
+    for index in sorted(range(job.nodes), key=lambda index: -sizes[index]):
+        options = ((node, group) for node in fullest_first for group in _groups(job, sizes[index], node))
+        if not (found := next(((n, group) for n, group in options if free[n] >= set(group)), None)):
+            return None
+        chosen[index] = found
+        fullest_first.remove(found[0])
+    return dict(chosen[index] for index in range(job.nodes))
+
+
+def _groups(job: Job, size: int, node: Node) -> list[range]:
+    is_whole = job.exclusive or not size or (job.nodes > 1 and size == job.gpus)
+    return aligned_groups(node.units if is_whole else size, node.units)
 
 
 def share_cpus(

@@ -32,6 +32,7 @@ class RayCluster(Cluster):
                 address=node["NodeManagerAddress"],
                 declared_gpus=int(node["Resources"].get("GPU", 0)),
                 declared_type=node.get("Labels", {}).get("ray.io/accelerator-type", ""),
+                nvlink_domain=node.get("Labels", {}).get("ray.io/gpu-domain", ""),
             )
             for node in await asyncio.wrap_future(in_daemon_thread(ray.nodes))
             if node["Alive"]
@@ -59,7 +60,7 @@ class NodeActor(_Runner):
 
 @ray.remote(num_cpus=0)
 class ServerActor(_Runner):
-    """Holds one server's GPUs on one node, for one boot."""
+    """Holds one deployment's GPUs on one node, for one boot."""
 
 
 class _RayActor(Actor):

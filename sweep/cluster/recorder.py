@@ -10,7 +10,8 @@ from typing import Any, Protocol
 
 from sweep.errors import Failure, RunnerBug
 from sweep.measure.measurer import Result
-from sweep.plan.labels import lengths_label
+from sweep.plan.labels import layout_label, lengths_label
+from sweep.plan.parts import parts_of
 from sweep.plan.values import Server, Work
 from sweep.redact import scrub, secrets_in
 from sweep.status import Status
@@ -41,7 +42,7 @@ def log_name(work: Work, boot_id: str) -> str:
     parts = (
         str(server.hardware),
         str(server.engine),
-        "-".join(layout),
+        layout_label(columns) if server.router else "-".join(layout),
         "+".join(lengths) or "evals",
         "+".join(work.first.arms),
         f"repeat{server.repeat + 1}",
@@ -81,7 +82,8 @@ class Recorder(AbstractContextManager["Recorder"]):
         self._secrets = _secrets_of_work(work)
         self._origin = origin | {"boot_id": f"{server.id}-{secrets.token_hex(4)}"}
         if not server.url:
-            self._origin["log"] = f"logs/{log_name(work, self._origin['boot_id'])}.log"
+            self._log_stem = f"logs/{log_name(work, self._origin['boot_id'])}"
+            self._origin["log"] = self._log_of(parts_of(server)[0].log_name)
             ledger.directory.append_log(self._origin["log"], "")
         self.boot = server.columns() | self._origin
         self.boot |= {"arm": arms[0], "arms": list(arms), "started_at": datetime.now(UTC)}
@@ -99,10 +101,13 @@ class Recorder(AbstractContextManager["Recorder"]):
     def left(self) -> Work | None:
         return self._ledger.left(self._work)
 
-    def log(self, text: str, rank: int) -> None:
+    def log(self, text: str, part: str) -> None:
         if text:
-            log = self._origin["log"].removesuffix(".log") + (f".rank{rank}.log" if rank else ".log")
-            self._ledger.directory.append_log(log, scrub(text, self._secrets))
+            self._ledger.directory.append_log(self._log_of(part), scrub(text, self._secrets))
+
+    def blame(self, part: str) -> None:
+        self._ledger.directory.append_log(self._log_of(part), "")
+        self.describe({"log": self._log_of(part)})
 
     def describe(self, columns: dict[str, Any]) -> None:
         self.boot |= columns
@@ -130,7 +135,8 @@ class Recorder(AbstractContextManager["Recorder"]):
         """Notes why the boot ended. The scheduler then decides whether any row is charged with it."""
         self.failure = failure
         if isinstance(failure, RunnerBug):
-            self.log(f"\n{failure.traceback}\n", rank=0)
+            text = scrub(f"\n{failure.traceback}\n", self._secrets)
+            self._ledger.directory.append_log(self._origin["log"], text)
 
     def fail_the_rest(self) -> list[Row]:
         return self._charge(self.left())
@@ -138,6 +144,9 @@ class Recorder(AbstractContextManager["Recorder"]):
     def fail_the_next(self) -> None:
         if left := self.left():
             self._charge(Work(left.server, left.points[:1], () if left.points else left.evals[:1]))
+
+    def _log_of(self, part: str) -> str:
+        return ".".join(filter(None, [self._log_stem, part, "log"]))
 
     def _charge(self, work: Work | None) -> list[Row]:
         rows = self._ledger.fail(work, self._origin | self._outcome())
@@ -155,4 +164,6 @@ def _secrets_of_work(work: Work) -> set[str]:
 
 
 def secrets_of(server: Server) -> set[str]:
-    return secrets_in((*server.argv, "--api-key", server.api_key or ""), {**os.environ, **server.env})
+    members = {member.role: member for member in server.members}.values()
+    found = (secrets_in((*m.argv, "--api-key", m.api_key or ""), {**os.environ, **m.env}) for m in members)
+    return set[str]().union(*found)

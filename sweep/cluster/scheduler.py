@@ -10,13 +10,14 @@ from functools import partial
 from sweep.cluster.base import Cluster
 from sweep.cluster.fleet import Fleet
 from sweep.cluster.jobs import job_for, take_turns
-from sweep.cluster.measuring import PreparedEvals, measure_on
-from sweep.cluster.placement import Job, Node, Placement, longest_first, place
+from sweep.cluster.measuring import PART_LOST, PreparedEvals, measure_on
+from sweep.cluster.placement import Job, Node, Placement, longest_first
 from sweep.cluster.recorder import Recorder, Watcher, record_failure
+from sweep.cluster.reserving import place_in_turn
 from sweep.cluster.suspects import Suspects
 from sweep.errors import Failure
 from sweep.plan.values import Work
-from sweep.serve.staging import Staged
+from sweep.serve.staging import Staged, build_of
 from sweep.status import Fault, Status
 from sweep.store.files import Row
 from sweep.store.ledger import Ledger
@@ -68,16 +69,17 @@ class Scheduler:
 
         It repeats, because the saved rows of one server may make the strategy want another.
         """
-        unstaged = []
+        unstaged, stager = [], self._fleet.stager
         while new := [work for work in self._ledger.works() if work.server.id not in self._known]:
             for work in new:
                 self._known.add(work.server.id)
                 nodes = filter(job_for([work], exclusive=False).can_use, self._fleet.nodes.values())
-                outcomes = [self._fleet.stager.outcome(node, work.server) for node in nodes]
-                builds = [each.installed.build for each in outcomes if isinstance(each, Staged)]
+                outcomes = {node: stager.outcome(node, work.server) for node in nodes}
+                staged = [node for node, outcome in outcomes.items() if isinstance(outcome, Staged)]
+                builds = [build_of(work.server, stager.by_role(node, work.server)) for node in staged]
                 self._ledger.resume(work, builds)
                 if len(builds) < work.server.nodes:
-                    unstaged += [(work, each) for each in outcomes if isinstance(each, Failure)][:1]
+                    unstaged += [(work, each) for each in outcomes.values() if isinstance(each, Failure)][:1]
         return unstaged
 
     def _fail(self, failures: Iterable[tuple[Work, Failure]]) -> None:
@@ -108,11 +110,8 @@ class Scheduler:
             self._queue[choosy if choosy != job and choosy.fits(self._usable) else job] = works
 
     def _start_what_fits(self) -> None:
-        busy: dict[str, set[int]] = defaultdict(set)
-        for placement, _ in self._running.values():
-            for node_id, group in placement.taken.items():
-                busy[node_id].update(group)
-        for placement in place(longest_first(self._queue), self._usable, busy):
+        running = [placement for placement, _ in self._running.values()]
+        for placement in place_in_turn(longest_first(self._queue), self._usable, running):
             works = self._queue.pop(placement.job)
             placed = {ServerKey(work.server.recipe_id, work.server.repeat) for work in works}
             self._ledger.inform(placed=self._ledger.strategy.circumstances.placed | placed)
@@ -165,7 +164,7 @@ class Scheduler:
             self._faults[server.id] = 0
         if failure is None:
             return False
-        if failure.status == Status.RANK_DIED and "ready_at" in recorder.boot:
+        if failure.status in PART_LOST and "ready_at" in recorder.boot:
             recorder.fail_the_next()  # as on one node, a fresh boot serves the rest
             return False
         if failure.status.fault is Fault.INFRASTRUCTURE:

@@ -3,16 +3,18 @@
 import asyncio
 from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack
+from dataclasses import replace
 
 from sweep.actors import Actor
 from sweep.cluster.jobs import job_for
 from sweep.cluster.nodes import nodes_of
 from sweep.cluster.pins import describe_kept, stored_pins
 from sweep.cluster.placement import Node
+from sweep.engines.base import Role
 from sweep.errors import Failure
 from sweep.plan.plan import Plan
 from sweep.plan.values import Server, Work
-from sweep.serve.needs import Pins, staging_key
+from sweep.serve.needs import Pins, distinct_needs, staging_key
 from sweep.serve.node import NodeFacts
 from sweep.serve.readiness import as_failure, check_node
 from sweep.serve.staging import Staged, stage
@@ -24,12 +26,24 @@ class Stager:
         self.pins = self._stored_pins = stored_pins(plan)
         self._pinning, self._pinned = asyncio.Lock(), set[str]()
         self._outcomes: dict[tuple[str, str], Staged | Failure] = {}  # by real node and staging key
-        shapes = {(staging_key(w.server), w.server.hardware, w.server.gpus): w for w in plan.works}
+        shapes = {(*distinct_needs([w.server]), w.server.hardware, w.server.gpus): w for w in plan.works}
         self._examples = list(shapes.values())
 
     def outcome(self, node: Node, server: Server) -> Staged | Failure | None:
-        """None if the node could not run the server anyway."""
-        return self._outcomes.get((node.facts.id, staging_key(server)))
+        """What its workers got, unless any member failed. None if the node could not run it anyway."""
+        for key in distinct_needs([server]):
+            if not isinstance(outcome := self._outcomes.get((node.facts.id, key)), Staged):
+                return outcome
+        return self._outcomes[node.facts.id, staging_key(server)]
+
+    def by_role(self, node: Node, server: Server) -> dict[Role, Staged]:
+        """For a server that is staged. A router sees the workers' files, as Dynamo's reads the tokenizer."""
+        staged, workers = {}, self.outcome(node, server)
+        for role, member in {member.role: member for member in server.members}.items():
+            own = self.outcome(node, member)
+            assert isinstance(own, Staged) and isinstance(workers, Staged)
+            staged[role] = replace(workers, installed=own.installed) if role == "router" else own
+        return staged
 
     def servers_for(self, facts: NodeFacts, works: Iterable[Work]) -> list[Server]:
         nodes = nodes_of(facts, self._plan)
@@ -37,7 +51,7 @@ class Stager:
 
     async def stage(self, actor: Actor, facts: NodeFacts) -> None:
         """The cheap checks come first, so that nothing is downloaded for a server that cannot start."""
-        servers = {staging_key(server): server for server in self.servers_for(facts, self._examples)}
+        servers = distinct_needs(self.servers_for(facts, self._examples))
         prefix = f"{facts.name}: " if self._plan.config.cluster.kind == "ray" else ""
         try:
             findings = await actor.run(check_node, list(servers.values()), actor.environ, self.pins)

@@ -194,3 +194,11 @@ class TelemetryColumns(TypedDict):
     preemptions: Annotated[int | None, Column("How often the engine preempted a request.")]
     server_input_tokens: Annotated[int | None, Column("The input that the engine counted.", "tokens")]
     server_output_tokens: Annotated[int | None, Column("The output that the engine counted.", "tokens")]
+    request_shares: Annotated[
+        list[float] | None, Column("For each of `workers`, its share of the requests that its role served.")
+    ]
+    kv_transfers: Annotated[
+        int | None, Column("The KV transfers that the workers counted. vLLM counts one for each `tp` rank.")
+    ]
+    kv_transfer_failures: Annotated[int | None, Column("The KV transfers that failed.")]
+    kv_transfer_gb: Annotated[float | None, Column("The size of the KV that was transferred.", "GB")]

@@ -95,8 +95,8 @@ class OriginColumns(TypedDict):
     """Where and when it ran."""
 
     boot_id: Annotated[str | None, Column("Identifies one attempt to boot the server.")]
-    node: Annotated[str | None, Column("The node that ran the server.")]
-    gpu_ids: Annotated[list[str] | None, Column("The server's GPUs on that node.")]
+    node: Annotated[str | None, Column("The nodes that ran the server, with commas between them.")]
+    gpu_ids: Annotated[list[str] | None, Column("The server's GPUs on the first of those nodes.")]
     gpu_name: Annotated[str | None, Column("The GPUs' name, as their driver reports it.")]
     driver_version: Annotated[str | None, Column("The version of the GPU driver.")]
     runtime: Annotated[str | None, Column("What ran the engine, such as `docker` or `venv`.")]
@@ -115,7 +115,13 @@ class OriginColumns(TypedDict):
     gpu_memory_clock_limit_mhz: Annotated[
         list[int] | None, Column("Each GPU's memory clock limit at boot.", "MHz")
     ]
-    server_command: Annotated[list[str] | None, Column("The command that starts this server again.")]
+    server_command: Annotated[
+        list[str] | None, Column("The command that starts this server, or its last worker, again.")
+    ]
+    deployment_commands: Annotated[
+        list[list[str]] | None,
+        Column("Behind a router, the command of every process as it was launched, with its addresses."),
+    ]
     started_at: Annotated[datetime | None, Column("When the timed window, the eval or the boot began.")]
     finished_at: Annotated[datetime | None, Column("When it ended. A boot ends when its server stops.")]
 

@@ -103,6 +103,7 @@ class Engine(ABC):
     cache_reset_path: ClassVar[str]
     cache_reset_env: ClassVar[Mapping[str, str]] = {}
     counters: ClassVar[Mapping[str, str]]  # our name -> its name in /metrics, with at most one label
+    worker_counters: ClassVar[Mapping[str, str]] = {}  # likewise, for shares of requests and for KV transfers
     compile_caches: ClassVar[Mapping[str, str]]  # the engine's own cache variables -> their subfolders
     # The two programs below are Python source, which runs inside the engine's runtime.
     parser_program: ClassVar[str]  # defines `parse(words)` for the words that follow `command`

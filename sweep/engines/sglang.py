@@ -82,6 +82,13 @@ class Sglang(Engine):
         "preemptions": "sglang:num_retracted_requests_total",
         "drafts": "sglang:spec_verify_calls_total",
     }
+    worker_counters: ClassVar = {
+        "requests": "sglang:num_requests_total",
+        "transfers": "sglang:kv_transfer_total_mb_count",
+        "transferred_mib": "sglang:kv_transfer_total_mb_sum",
+        "transfer_failures": "sglang:num_transfer_failed_reqs_total",
+        "bootstrap_failures": "sglang:num_bootstrap_failed_reqs_total",
+    }
     compile_caches: ClassVar = {
         "SGLANG_CACHE_DIR": "sglang",
         "SGLANG_JIT_CACHE_DIR": "sglang/jit",

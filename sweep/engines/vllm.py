@@ -63,6 +63,13 @@ class Vllm(Engine):
         "drafts": "vllm:spec_decode_num_drafts_total",
         "accepted_tokens": "vllm:spec_decode_num_accepted_tokens_total",
     }
+    worker_counters: ClassVar = {
+        "requests": "vllm:request_success_total",
+        "computed_tokens": 'vllm:prompt_tokens_by_source_total{source="local_compute"}',
+        "transfers": "vllm:nixl_bytes_transferred_count",
+        "transferred_bytes": "vllm:nixl_bytes_transferred_sum",
+        "transfer_failures": "vllm:nixl_num_failed_transfers_total",
+    }
     compile_caches: ClassVar = {"VLLM_CACHE_ROOT": "vllm"}
     parser_program = _PARSER
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from sweep.engines import get_engine
 from sweep.errors import Failure
 from sweep.evals.grade import run_eval
 from sweep.evals.prepared import PreparedEval
@@ -22,8 +21,8 @@ from sweep.load.sessions.prepared import PreparedSessions
 from sweep.measure.client_runner import client_runner
 from sweep.measure.commands import eval_command, load_command
 from sweep.measure.counters import cache_warnings, checked_counters
+from sweep.measure.workers import Workers
 from sweep.plan.values import PlannedEval, Point, Timeouts
-from sweep.serve.control import Control
 from sweep.serve.deployment import Front
 from sweep.serve.gpu_health import GpuErrors
 from sweep.serve.telemetry import GpuWindow
@@ -44,8 +43,7 @@ class Measurer(ExitStack):
     def __init__(self, front: Front, timeouts: Timeouts, environ: Mapping[str, str]) -> None:
         super().__init__()
         self._front, self._target, self._timeouts = front, front.target, timeouts
-        engine, folder = get_engine(front.engine) if front.engine else None, front.staged.tokenizer
-        self._control = self.enter_context(closing(Control(front.target, engine)))
+        self._workers, folder = self.enter_context(Workers(front)), front.staged.tokenizer
         self._tokenizer = Tokenizer.from_folder(folder) if folder else Tokenizer.toy()
         self._clients = self.enter_context(Clients(timeouts.stall_s))
         self._run_client = client_runner(front.staged.installed, front.client_launch, environ)
@@ -108,24 +106,29 @@ class Measurer(ExitStack):
     def _timed(
         self, point: Point, prepared: PreparedLoad | EngineClient, context: int | None
     ) -> tuple[dict[str, Any], pa.Table]:
-        target, control = self._target.with_headers(point.load.headers), self._control
+        target, workers = self._target.with_headers(point.load.headers), self._workers
         prepared.warm_up(target)
         reset = self._reset_cache(point) if point.server.prefix_cache else None
         if isinstance(prepared, PreparedLoad):
             prepared.prime(target)
         # One node's share of the energy of a server that spans several would be a wrong figure.
         window = GpuWindow(self._front.gpu_ids if point.server.nodes == 1 else ())
-        before, started = control.counters(), datetime.now(UTC)
+        before, started = workers.read(), datetime.now(UTC)
         measurement = prepared.measure(target, context, window)
         requests, load = measurement.requests, point.load
         columns, warnings = without_buffered_metrics(measurement.metrics, requests, dict(load.goodput))
         columns |= {"started_at": started, "finished_at": datetime.now(UTC), "cache_reset": reset}
+        after = workers.read()
         if isinstance(prepared, PreparedLoad):  # an engine's client also warms up inside this window
             in_flight = columns.get("max_concurrent_requests", 0)
-            counted, doubts = checked_counters(before, control.counters(), requests, in_flight)
+            counted, doubts = checked_counters(
+                workers.totals(before), workers.totals(after), requests, in_flight
+            )
             warnings += doubts
             if not counted.get("preemptions"):  # a preempted request may find its own blocks again
-                hits = counted.get("prefix_cache_hit_tokens") or measurement.cached_tokens
+                # A decode worker reports the KV that it received as cached.
+                reported = 0 if point.server.role == "decode" else measurement.cached_tokens
+                hits = counted.get("prefix_cache_hit_tokens") or reported
                 warnings += cache_warnings(hits, requests, load, self._tokenizer)
             columns |= counted | window.metrics(columns.get("total_output_tokens"), measurement.span)
             columns["load_command"] = load_command(point, target)
@@ -137,18 +140,18 @@ class Measurer(ExitStack):
             columns["warnings"].append(
                 "An endpoint's prefix cache is not reset, so it may have held the file's prompts already."
             )
-        return columns, requests
+        return workers.judged(columns, before, after), requests
 
     def _reset_cache(self, point: Point) -> str:
-        return self._control.reset_cache(self._timeouts.flush_s, point.server.flags)
+        return self._workers.reset_caches(point.server, self._timeouts.flush_s)
 
     def _reset_empties_the_cache(self, point: Point, played: PreparedSessions) -> bool:
         """An engine may report a reset and still keep its offloaded KV, so this looks for what is left."""
-        before = self._control.counters()
+        before = self._workers.totals(self._workers.read())
         for _ in played.repeat_openings(self._target.with_headers(point.load.headers)):
             if not self._reset_cache(point).startswith("ok"):
                 return False
-        after = self._control.counters()
+        after = self._workers.totals(self._workers.read())
         return all(after[name] == before.get(name, 0) for name in after if name.endswith("cached_tokens"))
 
 

@@ -27,6 +27,7 @@ _AS_TYPED = re.compile(
     r"(server|arms|weights|cluster\.aliases)\..+|url|tokenizer|results_dir|served_model|api_key"
     r"|load\.file|workload\.[^.]+\.file|eval\.[^.]+\.data|cluster\.address|runtime\.options(\[\])?"
     r"|(load|grid\.[^.]+\.load|workload\.[^.]+)\.(body|headers)(\..+)?"
+    r"|grid\.[^.]+\.(prefill|decode)\.(args|env)\..+"
 )
 """Keys whose values bypass Hydra, because its grammar rejects or alters JSON, `0,1`, `1_0` and accents."""
 
@@ -36,7 +37,8 @@ _AS_YAML = re.compile(r"concurrency|request_rate|isl|osl|only\.\w+|limits\..+")
 _AXIS = re.compile(r"(only\.)?axes\.(image|replicas|(args|env|prefill|decode)\..+)")
 
 _OPEN_ENDED = re.compile(
-    r"((?:server|axes(?:\.prefill|\.decode)?|arms\.[^.]+)\.(?:args|env)|weights|limits|only|cluster\.aliases|load\.headers)\.(.+)"
+    r"((?:server|axes|(?:axes|grid\.[^.]+)\.(?:prefill|decode)|arms\.[^.]+)\.(?:args|env)"
+    r"|weights|limits|only|cluster\.aliases|load\.headers)\.(.+)"
 )
 """Keys that end in a name which the user chooses. That name may have dots in it."""
 

@@ -23,6 +23,10 @@ class Part:
     spot: Spot
     rank: int = 0  # a worker that spans nodes has one rank on each, and rank 0 takes its requests
 
+    @property
+    def log_name(self) -> str:
+        return ".".join(filter(None, [self.name, f"rank{self.rank}" * bool(self.rank)]))
+
 
 @dataclass(frozen=True)
 class Wiring:

@@ -89,6 +89,9 @@ def service_for(
     return replace(
         worker,
         role=cell.role,
+        tokenizer="",
+        checkpoint=None,
+        draft_checkpoint=None,
         layout=None,
         gpus=0,
         nodes=1,

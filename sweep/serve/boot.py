@@ -1,40 +1,31 @@
-"""One boot of a server, on one node or several, as the driver follows it."""
+"""One boot of a deployment, on one node or several, as the driver follows it."""
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
-from sweep.actors import Actor, Remote
-from sweep.engines.base import Rendezvous
 from sweep.errors import Failure
+from sweep.plan.parts import wire
 from sweep.plan.values import Server, Timeouts
-from sweep.serve.deployment import Deployment, Front, Observer, T
-from sweep.serve.node import Slot
-from sweep.serve.staging import Staged
-from sweep.serve.worker import Worker
+from sweep.serve.deployment import Deployment, Front, Observer, T, WorkerApi
+from sweep.serve.gpu_health import describe_gpus
+from sweep.serve.placed_part import POLL_S, PlacedPart
+from sweep.serve.running_part import RunningPart
+from sweep.serve.staging import build_of
 from sweep.status import Status
 
 _ACTOR_START_S = 60
-_POLL_S = 0.5
-_EXIT_WAIT_S = 2  # the time that a failing server gets to log the cause and exit
-
-
-@dataclass(frozen=True)
-class Rank:
-    """The part of a server that runs on one node."""
-
-    actor: Actor
-    slot: Slot
-    staged: Staged
-    released: Callable[[], Awaitable[None]]  # returns once no process of a stopped worker is left
+_EXIT_WAIT_S = 2  # the time that a failing process gets to log the cause and exit
 
 
 class Boot(Deployment):
-    """All ranks start or none does, and the loss of one stops all. The first rank takes the requests.
+    """All parts start or none does, and the loss of one stops all.
+
+    They start in order: any discovery service, then the workers, and the router once those are healthy.
+    Requests go to the router, or else to the one worker's first rank.
 
     `rule_out_a_shutdown` raises Failure if a node has gone down. When a job or a node is ended, its server
     may be the first to go, and the recipe is not to blame for that.
@@ -45,130 +36,159 @@ class Boot(Deployment):
     def __init__(
         self,
         server: Server,
-        ranks: Sequence[Rank],
+        parts: Sequence[PlacedPart],
         timeouts: Timeouts,
         rule_out_a_shutdown: Callable[[], Awaitable[None]],
     ) -> None:
-        self._server, self._ranks, self._timeouts = server, ranks, timeouts
-        self._rule_out_a_shutdown = rule_out_a_shutdown
-        self.actor = ranks[0].actor
+        self._server, self._timeouts, self._rule_out_a_shutdown = server, timeouts, rule_out_a_shutdown
+        # Where several have exited, the first in this order is the likeliest cause.
+        self._parts = sorted(parts, key=lambda each: (not each.part.server.is_worker, each.part.rank))
+        self._ranks = [each for each in self._parts if each.part.server.is_worker]
+        self._workers = [each for each in self._ranks if not each.part.rank]
+        self._routers, self._discovery = self._with_role("router"), self._with_role("discovery")
+        self._front = (self._routers or self._workers)[0]
+        self._local = [each for each in self._ranks if each.part.spot.node == 0]
+        self._is_claimed = self._is_ready = False
+        self.actor = self._front.actor
+        by_node = sorted(parts, key=lambda each: each.part.spot.node)
         self.columns = {
-            "node": ",".join(rank.slot.node for rank in ranks),
-            "gpu_ids": list(ranks[0].slot.gpu_ids),
-            "engine_build": ranks[0].staged.installed.build,
+            "node": ",".join(dict.fromkeys(each.slot.node for each in by_node)),
+            "gpu_ids": [gpu_id for each in self._local for gpu_id in each.slot.gpu_ids],
+            "engine_build": build_of(server, {each.part.server.role: each.staged for each in by_node[::-1]}),
         }
-        self._stopping = asyncio.Event()
-        self._workers: list[Remote[Worker]] = []
-        self._exits: list[asyncio.Task[int | None]] = []  # each ends with its worker's exit status
 
     async def start(self, observer: Observer) -> Front:
-        server, first, self._observer = self._server, self._ranks[0], observer
+        self._observer, local = observer, self._local[0]
         await self._claim()
-        target, nodes = await self._workers[0].call(Worker.target), len(self._ranks)
-        meeting = Rendezvous(0, nodes, first.slot.address, target.address[1] + 1)
-        meetings = [replace(meeting, rank=rank) for rank in range(nodes)] if nodes > 1 else [None]
-        starts = (each.call(Worker.start, at) for each, at in zip(self._workers, meetings, strict=True))
-        (launch, columns), *_ = await asyncio.gather(*starts)
-        self._observer.describe(columns)
-        self._exits = [asyncio.create_task(self._follow(rank)) for rank in range(nodes)]
-        client_launch = replace(launch, cpus=first.slot.load_cpus)
-        return Front(target, server.engine, first.staged, client_launch, first.slot.real_gpu_ids)
+        self._began = time.monotonic()
+        await self._start(self._discovery)
+        await self._wait_for(self._discovery, PlacedPart.is_healthy)
+        await self._start(self._ranks)
+        gpu_ids = tuple(gpu_id for each in self._local for gpu_id in each.slot.real_gpu_ids)
+        origin = {
+            "runtime": local.staged.installed.kind,
+            "revisions": dict(local.staged.revisions),
+            "server_command": self._workers[-1].command,
+        }
+        observer.describe(origin | await self.actor.run(describe_gpus, gpu_ids))
+        cpus = sorted({cpu for each in self._local for cpu in each.slot.load_cpus})
+        client_launch = replace(local.launch, cpus=cpus)
+        workers = tuple(WorkerApi(each.part.name, each.part.server, each.target) for each in self._workers)
+        return Front(self._front.target, self._server.engine, local.staged, client_launch, gpu_ids, workers)
 
     async def ready(self) -> int | None:
-        first, began = self._workers[0], time.monotonic()
-        while not await first.call(Worker.is_healthy):
-            waited = time.monotonic() - began
-            await asyncio.wait(self._exits[:1], timeout=min(0.02 + waited / 20, _POLL_S))
-            if self._exits[0].done():
-                status, cause = self._exits[0].result(), await self._cause(0)
-                taken = "address already in use" in cause.lower()
-                raise Failure(
-                    Status.PORT_TAKEN if taken else Status.BOOT_FAILED,
-                    f"The server exited with status {status} while booting: {cause}",
-                )
-            if waited > self._timeouts.boot_s:
-                raise Failure(
-                    Status.BOOT_TIMEOUT,
-                    f"The server was not ready after {self._timeouts.boot_s:g} s (timeouts.boot_s). "
-                    f"Its log says: {await self._cause(0)}",
-                )
-        context, version = await first.call(Worker.verify)
-        self._observer.describe({"ready_at": datetime.now(UTC), "engine_version": version})
-        return context
+        await self._wait_for(self._workers, PlacedPart.is_healthy)
+        answers = await asyncio.gather(*(each.remote.call(RunningPart.verify) for each in self._workers))
+        roles = [each.part.server.role for each in self._workers]
+        await self._start(self._routers)
+        await self._wait_for(self._routers, lambda each: each.remote.call(RunningPart.has_registered, roles))
+        for each in (*self._routers, *self._discovery):
+            await each.remote.call(RunningPart.verify)
+        self._is_ready = True
+        self._observer.describe({"ready_at": datetime.now(UTC), "engine_version": answers[-1][1]})
+        return min((context for context, _ in answers if context), default=None)
 
     async def while_up(self, step: Coroutine[Any, Any, T]) -> T:
-        """The first rank's death does not cut a step short, as its requests then fail by themselves."""
-        task = asyncio.create_task(step)
+        """The death of a server without a router does not cut a step short, as its requests then fail."""
+        task, started = asyncio.create_task(step), [each for each in self._parts if each.exit]
+        watched = [each for each in started if self._routers or each is not self._front]
+        task.add_done_callback(lambda task: task.cancelled() or task.exception())  # we may raise our own
         try:
-            await asyncio.wait([task, *self._exits[1:]], return_when=asyncio.FIRST_COMPLETED)
-            for rank in range(1, len(self._workers)):
-                status = await self._poll(rank)  # also after the step, which may have outlasted the rank
-                if status is not None and await self._poll(0) is None:
-                    node, cause = self._ranks[rank].slot.node, await self._cause(rank)
-                    raise Failure(
-                        Status.RANK_DIED, f"Its rank on {node} exited with status {status}: {cause}"
-                    )
+            await asyncio.wait([task, *_exits(watched)], return_when=asyncio.FIRST_COMPLETED)
+            # Also after the step, which may have outlasted a part.
+            if watched and (lost := await self._first_exited(started)) and lost in watched:
+                raise await self._failure_of(lost)
             return await task
         finally:
             task.cancel()
 
     async def diagnose(self) -> Failure | None:
-        if not self._exits[0].done() and await self._workers[0].call(Worker.is_healthy):
+        answering = [*self._workers, *self._routers]
+        health = await asyncio.gather(*map(PlacedPart.is_healthy, answering))
+        if not (ill := [each for each, is_healthy in zip(answering, health, strict=True) if not is_healthy]):
             return None
-        await asyncio.wait(self._exits[:1], timeout=_EXIT_WAIT_S)
-        return Failure(Status.SERVER_DIED, f"The server died: {await self._cause(0)}")
+        await asyncio.wait(_exits(ill), timeout=_EXIT_WAIT_S)
+        return await self._failure_of(await self._first_exited(ill) or ill[0])
 
     async def exited(self) -> None:
-        """Waits until the first rank has exited."""
-        await asyncio.wait(self._exits[:1])
+        """Waits until the part that takes the requests has exited."""
+        await asyncio.wait(_exits([self._front]))
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """Stops all ranks. It waits for the end of their logs, unless the run itself is being stopped."""
-        at_once = error is not None and not isinstance(error, Failure)
-        self._stopping.set()
+        """Stops all parts. It waits for the end of their logs, unless the run itself is being stopped."""
         try:
-            await asyncio.gather(*map(self._stop, [] if at_once else range(len(self._exits))))
+            if error is None or isinstance(error, Failure):
+                for group in (self._routers, self._ranks, self._discovery):
+                    await asyncio.gather(*map(PlacedPart.stop, group))
         finally:
-            for task in self._exits:
+            for task in _exits(self._parts):
                 task.cancel()
-            for rank in self._ranks:
-                rank.actor.kill()
-            released = (rank.released() for rank in self._ranks if self._workers)
-            await asyncio.gather(*self._exits, *released, return_exceptions=True)
+            for actor in dict.fromkeys(each.actor for each in self._parts):
+                actor.kill()
+            released = (each.released() for each in self._parts if self._is_claimed)
+            await asyncio.gather(*_exits(self._parts), *released, return_exceptions=True)
+
+    def _with_role(self, role: str) -> list[PlacedPart]:
+        return [each for each in self._parts if each.part.server.role == role]
 
     async def _claim(self) -> None:
-        wait_s = self._timeouts.drain_s + _ACTOR_START_S
+        wait_s, actors = self._timeouts.drain_s + _ACTOR_START_S, {each.actor for each in self._parts}
         try:  # an actor answers once it has been given its GPUs
-            await asyncio.wait_for(asyncio.gather(*(rank.actor.answer() for rank in self._ranks)), wait_s)
+            await asyncio.wait_for(asyncio.gather(*(actor.answer() for actor in actors)), wait_s)
         except TimeoutError:
-            message = f"Ray had no free GPUs on {self._ranks[0].slot.node} for {wait_s:g} s."
+            message = f"Ray had no free GPUs on {self._front.slot.node} for {wait_s:g} s."
             raise Failure(Status.GPU_BUSY, message) from None
-        self._workers = await asyncio.gather(*map(self._create_worker, self._ranks))
+        await asyncio.gather(*(each.claim(self._server.nodes, self._timeouts) for each in self._parts))
+        self._is_claimed = True
+        wirings = wire([each.part for each in self._parts], [each.site for each in self._parts])
+        self._wirings = dict(zip(self._parts, wirings, strict=True))
 
-    async def _create_worker(self, rank: Rank) -> Remote[Worker]:
-        actor = rank.actor
-        return await actor.create(Worker, self._server, rank.slot, rank.staged, self._timeouts, actor.environ)
+    async def _start(self, parts: Sequence[PlacedPart]) -> None:
+        await asyncio.gather(*(each.start(self._wirings[each], self._observer) for each in parts))
+        if parts and self._routers:
+            self._observer.describe({"deployment_commands": [p.command for p in self._parts if p.exit]})
 
-    async def _follow(self, rank: int) -> int | None:
-        """Passes a worker's log on until it exits or is to stop. Returns its exit status."""
-        while not self._stopping.is_set():
-            if (status := await self._poll(rank)) is not None:
-                return status
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._stopping.wait(), _POLL_S)
-        return None
+    async def _wait_for(
+        self, parts: Sequence[PlacedPart], is_up: Callable[[PlacedPart], Awaitable[bool]]
+    ) -> None:
+        began = time.monotonic()
+        while parts := [each for each in parts if not await is_up(each)]:
+            pause = min(0.02 + (time.monotonic() - began) / 20, POLL_S)
+            exited, _ = await asyncio.wait(_exits(parts), timeout=pause, return_when=asyncio.FIRST_COMPLETED)
+            if exited:
+                raise await self._failure_of(next(each for each in parts if each.exit in exited))
+            if time.monotonic() - self._began > self._timeouts.boot_s:
+                raise Failure(
+                    Status.BOOT_TIMEOUT,
+                    f"{parts[0].title} was not ready after {self._timeouts.boot_s:g} s (timeouts.boot_s). "
+                    f"Its log says: {await self._cause(parts[0])}",
+                )
 
-    async def _poll(self, rank: int) -> int | None:
-        new_log, exit_status = await self._workers[rank].call(Worker.poll)
-        self._observer.log(new_log, rank)
-        return exit_status
+    async def _first_exited(self, parts: Sequence[PlacedPart]) -> PlacedPart | None:
+        statuses = await asyncio.gather(*map(PlacedPart.poll, parts))
+        return next((each for each, status in zip(parts, statuses, strict=True) if status is not None), None)
 
-    async def _cause(self, rank: int) -> str:
-        cause = await self._workers[rank].call(Worker.cause)
+    async def _failure_of(self, lost: PlacedPart) -> Failure:
+        """For a part that has exited, or that no longer answers."""
+        exit_status, cause = await lost.poll(), await self._cause(lost)
+        if lost.part.rank:
+            return Failure(Status.RANK_DIED, f"{lost.title} exited with status {exit_status}: {cause}")
+        if not self._is_ready:
+            status = Status.PORT_TAKEN if "address already in use" in cause.lower() else Status.BOOT_FAILED
+            return Failure(status, f"{lost.title} exited with status {exit_status} while booting: {cause}")
+        if not self._routers:
+            return Failure(Status.SERVER_DIED, f"The server died: {cause}")
+        how = "stopped answering" if exit_status is None else f"exited with status {exit_status}"
+        status = Status.WORKER_DIED if lost.part.server.is_worker else Status.ROUTER_DIED
+        return Failure(status, f"{lost.title} {how}. Its log says: {cause}")
+
+    async def _cause(self, part: PlacedPart) -> str:
+        cause = await part.remote.call(RunningPart.cause)
         await self._rule_out_a_shutdown()
+        if self._routers:
+            self._observer.blame(part.part.log_name)
         return cause
 
-    async def _stop(self, rank: int) -> None:
-        with suppress(Failure):  # its actor is lost
-            await self._exits[rank]
-            self._observer.log(await self._workers[rank].call(Worker.stop), rank)
+
+def _exits(parts: Iterable[PlacedPart]) -> list[asyncio.Task[int | None]]:
+    return [each.exit for each in parts if each.exit]

@@ -6,13 +6,13 @@ from contextlib import ExitStack
 
 from sweep.errors import Failure
 from sweep.gpus import uuid_of
+from sweep.plan.parts import PORTS_EACH
 from sweep.serve.gpu_occupants import find_occupant
 from sweep.serve.node import Slot
 from sweep.status import Status
 
 # These lie above the ports of Ray's workers, and below those at which the engines' ranks meet by default.
-# Each server gets 256, because SGLang uses ports up to 247 above the one that it is given.
-_PORTS = range(20_000, 29_400, 256)
+_PORTS = range(20_000, 29_400, PORTS_EACH)
 
 
 class Claim(ExitStack):
@@ -71,7 +71,7 @@ def _lock_names(slot: Slot) -> list[str]:
     """
     if slot.real_gpu_ids:
         return [f"GPU {uuid_of(gpu_id)}" for gpu_id in slot.gpu_ids]
-    return [f"{slot.node_id[-40:]} {gpu_id}" for gpu_id in slot.gpu_ids or ["CPU"]]
+    return [f"{slot.node_id[-40:]} {gpu_id}" for gpu_id in slot.gpu_ids or [slot.lock_without_gpus]]
 
 
 def _bind(name: str) -> socket.socket | None:

@@ -1,17 +1,20 @@
 """Asks a running server about itself, and resets its prefix cache."""
 
+import re
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import httpx
 
-from sweep.engines.base import Engine, Flags
+from sweep.engines.base import Engine
 from sweep.errors import Failure
 from sweep.serve.telemetry import read_counters
 from sweep.status import Status
 from sweep.target import Target
 
 _TIMEOUT_S = 10
+_REFUSAL = re.compile(r'"success": *false|"status": *"error"')
 
 
 class Control:
@@ -55,30 +58,28 @@ class Control:
 
     def counters(self) -> dict[str, float]:
         """The engine's Prometheus counters under our names, or none if they cannot be read."""
-        reply = self._get("/metrics") if self.engine else None
+        if not (self.engine and (reply := self._get("/metrics"))):
+            return {}
         try:
-            return read_counters(reply.text, self.engine.counters) if reply and self.engine else {}
+            return read_counters(reply.text, {**self.engine.counters, **self.engine.worker_counters})
         except ValueError:
             return {}
 
-    def reset_cache(self, wait_s: float, flags: Flags) -> str:
+    def reset_cache(self, path: str, query: Mapping[str, str], wait_s: float) -> str:
         """Resets the prefix cache, and returns the value for the `cache_reset` column.
 
         An engine refuses while it is still finishing requests, so this keeps trying for `wait_s`.
         """
-        assert self.engine
         deadline, tries = time.monotonic() + wait_s, 0
         while True:
             tries += 1
             try:
-                reply = self._http.post(
-                    self.engine.cache_reset_path, params=self.engine.cache_reset_query(flags)
-                )
+                reply = self._http.post(path, params=query, json={})
             except httpx.HTTPError:
                 return "failed"
             if reply.status_code in (404, 405):
                 return "unsupported"
-            if reply.is_success and '"success":false' not in reply.text.replace(" ", ""):
+            if reply.is_success and not _REFUSAL.search(reply.text):
                 return "ok" if tries == 1 else f"ok after {tries} tries"
             if time.monotonic() > deadline:
                 return "refused"

@@ -8,11 +8,21 @@ from typing import Any, Protocol, TypeVar
 
 from sweep.actors import Actor
 from sweep.errors import Failure
+from sweep.plan.values import Server
 from sweep.serve.runtimes.base import Launch
 from sweep.serve.staging import Staged
 from sweep.target import Target
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class WorkerApi:
+    """Where one worker answers for itself, about its health, its counters and its cache."""
+
+    name: str
+    server: Server
+    target: Target
 
 
 @dataclass(frozen=True)
@@ -24,10 +34,15 @@ class Front:
     staged: Staged
     client_launch: Launch  # how an engine's own load generator starts there, and on which CPUs
     gpu_ids: tuple[str, ...] = ()  # the real GPUs that it uses on that node
+    workers: tuple[WorkerApi, ...] = ()  # an endpoint has none
 
 
 class Observer(Protocol):
-    def log(self, text: str, rank: int) -> None: ...
+    def log(self, text: str, part: str) -> None:
+        """`part` is the name of a part's log, such as `decode1.rank1`. It is empty for a lone server's."""
+
+    def blame(self, part: str) -> None:
+        """This part's log is the one that explains the boot's failure."""
 
     def describe(self, columns: dict[str, Any]) -> None:
         """These columns hold for every row of the boot from here on."""

@@ -6,14 +6,14 @@ import tempfile
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sweep.engines import get_engine
-from sweep.engines.base import Dialect, Rendezvous
+from sweep.engines.base import Dialect
 from sweep.errors import Failure
 from sweep.plan.labels import server_label
+from sweep.plan.parts import example_wiring
 from sweep.plan.values import Server
 from sweep.redact import hide_argv
 from sweep.serve.findings import Finding, Problem, Unchecked
@@ -56,7 +56,7 @@ def learn_dialect(server: Server, installed: Installed, environ: Mapping[str, st
     Where the runtime cannot say, as in an image without Python, commands are launched as planned.
     """
     program = get_engine(str(server.engine)).dialect_program
-    if program is None or server.simulated:
+    if program is None or server.simulated or not server.is_worker:
         return Dialect()
     try:
         return Dialect(_ask(program, None, server, installed, environ))
@@ -64,26 +64,56 @@ def learn_dialect(server: Server, installed: Installed, environ: Mapping[str, st
         return Dialect()
 
 
+class Parser(NamedTuple):
+    name: str
+    command: tuple[str, ...]
+    program: str  # defines `parse(words)` for the words that follow `command`
+
+
+def parser_of(member: Server) -> Parser:
+    """The parser of a worker's command, or of a router's."""
+    engine, router = get_engine(str(member.engine)), member.routed_by
+    if router is None:
+        return Parser(engine.name, engine.command, engine.parser_program)
+    if member.is_worker:
+        return Parser(engine.name, router.worker_command(engine), router.worker_parser_program(engine))
+    return Parser(router.name, router.command, router.parser_program)
+
+
 def parser_findings(
     servers: Sequence[Server], installed: Installed, environ: Mapping[str, str]
 ) -> Iterator[Finding]:
-    """Puts the commands of servers that share one engine and runtime through that engine's own parser."""
-    engine = get_engine(str(servers[0].engine))
-    if custom := [server for server in servers if server.program != engine.command]:
-        yield Unchecked(f"The flags of {_names(custom)} were not checked, because server.command is set.")
-    if not (servers := [server for server in servers if server.program == engine.command]):
-        return
-    dialect = learn_dialect(servers[0], installed, environ)
-    users: dict[tuple[str, ...], list[Server]] = defaultdict(list)
+    """Puts the commands of all these servers' workers through the parsers of one installed engine."""
+    groups = defaultdict(list)
     for server in servers:
-        for argv in _rank_commands(server, dialect):
-            users[argv[len(engine.command) :]].append(server)
+        for worker in {worker.role: worker for worker in server.workers}.values():
+            groups[parser_of(worker)].append((server, worker))
+    for group in groups.values():
+        yield from member_findings(group, installed, environ)
+
+
+def member_findings(
+    members: Sequence[tuple[Server, Server]], installed: Installed, environ: Mapping[str, str]
+) -> Iterator[Finding]:
+    """Each of `members` is a deployment and one of its members. Those share a parser and a runtime."""
+    parser = parser_of(members[0][1])
+    if custom := [server for server, member in members if member.program != parser.command]:
+        yield Unchecked(f"The flags of {_names(custom)} were not checked, because server.command is set.")
+    if not (members := [(server, member) for server, member in members if member.program == parser.command]):
+        return
+    first = members[0][1]
+    dialect = learn_dialect(first, installed, environ)
+    users: dict[tuple[str, ...], list[Server]] = defaultdict(list)
+    for server, member in members:
+        for wiring in example_wiring(server, address="127.0.0.1"):
+            if wiring.part.server.role == member.role:
+                users[tuple(hide_argv(wiring.command(dialect)))[len(parser.command) :]].append(server)
     try:
-        refusals = _ask(engine.parser_program + _PARSE_EACH, list(users), servers[0], installed, environ)
+        refusals = _ask(parser.program + _PARSE_EACH, list(users), first, installed, environ)
     except Failure as failure:
         yield Unchecked(
-            f"The flags of {_names(servers)} were not checked, because {engine.name}'s argument parser "
-            f"could not be loaded here: {failure.message}"
+            f"The flags of {_names(server for server, _ in members)} were not checked, because "
+            f"{parser.name}'s argument parser could not be loaded here: {failure.message}"
         )
         return
     refused: dict[str, list[Server]] = defaultdict(list)
@@ -92,20 +122,9 @@ def parser_findings(
             refused[" ".join(refusal.split())] += its_servers
     for refusal, its_servers in refused.items():
         yield Problem(
-            f'{engine.name} refuses the command of {_names(its_servers)}. Its parser says: "{refusal}"',
-            f"Correct the flag in the recipe or in server.args, or use another version of {engine.name}.",
+            f'{parser.name} refuses the command of {_names(its_servers)}. Its parser says: "{refusal}"',
+            f"Correct the flag in the recipe or in server.args, or use another version of {parser.name}.",
         )
-
-
-def _rank_commands(server: Server, dialect: Dialect) -> Iterator[tuple[str, ...]]:
-    """The command of each of the server's nodes, with made-up addresses and with its secrets hidden."""
-    engine = get_engine(str(server.engine))
-    translated = replace(server, flags=engine.translate(server.flags, dialect))
-    for rank in range(server.nodes):
-        flags = {"host": "127.0.0.1", "port": 8000}
-        if server.nodes > 1 and server.layout:
-            flags |= engine.rank_flags(server.layout, Rendezvous(rank, server.nodes, "127.0.0.1", 8001))
-        yield tuple(hide_argv(translated.command(flags)))
 
 
 def _names(servers: Iterable[Server]) -> str:

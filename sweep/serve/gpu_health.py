@@ -16,6 +16,16 @@ _XID_EVENT = pynvml.nvmlEventTypeXidCriticalError
 _MAX_XIDS = 100  # a failing GPU can report them without end
 
 
+def describe_gpus(gpu_ids: Sequence[str]) -> dict[str, Any]:
+    """The columns that say which GPUs a boot has."""
+    gpu = next(map(handle_of, gpu_ids), None)
+    return {
+        "gpu_name": gpu and ask("nvmlDeviceGetName", gpu),
+        "driver_version": gpu and ask("nvmlSystemGetDriverVersion"),
+        **gpu_limits(gpu_ids),
+    }
+
+
 def gpu_limits(gpu_ids: Sequence[str]) -> dict[str, list[Any] | None]:
     """Each column lists one limit for each GPU. It is None where NVML knows that limit for none."""
     handles = [handle_of(gpu_id) for gpu_id in gpu_ids]

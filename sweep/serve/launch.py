@@ -1,4 +1,4 @@
-"""Turns a planned server into the launch of one worker: the planned command, and what the node decides."""
+"""Turns one part of a deployment into a launch: the planned command, and what the node decides."""
 
 import uuid
 from dataclasses import replace
@@ -6,40 +6,40 @@ from dataclasses import replace
 import psutil
 
 from sweep.engines import get_engine
-from sweep.engines.base import Rendezvous
 from sweep.gpus import count_numa_nodes
+from sweep.plan.parts import LOOPBACK, Wiring
 from sweep.plan.values import Server
 from sweep.serve.node import Slot
 from sweep.serve.runtimes.base import Launch
 from sweep.serve.staging import Staged
 
-LOOPBACK = "127.0.0.1"
 
-
-def launch_for(
-    server: Server, slot: Slot, staged: Staged, port: int, scratch: str, meeting: Rendezvous | None
-) -> Launch:
-    engine = get_engine(str(server.engine))
-    flags = {"host": LOOPBACK, "port": port}
+def launch_for(wiring: Wiring, slot: Slot, staged: Staged) -> Launch:
+    server = wiring.part.server
     private = {"DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", **staged.env}
-    if meeting and server.layout:
-        flags |= engine.rank_flags(server.layout, meeting)
-        private |= engine.private_env(slot.address, None) | _interface_env(slot.address)
-    else:
-        private |= engine.private_env(LOOPBACK, scratch) | _interface_env(LOOPBACK)
-    if staged.compile_cache:
-        private |= engine.compile_cache_env(staged.compile_cache)
     return Launch(
         name=f"sweep-{server.id[:8]}-{uuid.uuid4().hex[:8]}",
         runtime=replace(server.runtime, mounts=(*staged.mounts, *server.runtime.mounts)),
-        argv=replace(server, flags=engine.translate(server.flags, staged.dialect)).command(flags),
-        env=server.env,
-        private_env=private,
+        argv=wiring.command(staged.dialect),
+        env=server.env | wiring.additions.env,
+        private_env=private | _engine_env(wiring, staged),
         gpu_ids=slot.gpu_ids,
-        cpus=server_cpus(server, slot),
+        cpus=server_cpus(server, slot) if server.is_worker else slot.server_cpus,
         folders=staged.folders,
-        scratch=scratch,
+        scratch=wiring.site.scratch,
+        listens_at=(wiring.site.host, wiring.site.port),
     )
+
+
+def _engine_env(wiring: Wiring, staged: Staged) -> dict[str, str]:
+    """Keeps the engine's own sockets on loopback, unless its ranks or its KV must reach another node."""
+    server, site = wiring.part.server, wiring.site
+    engine, is_wide = get_engine(str(server.engine)), server.nodes > 1
+    address = site.address if is_wide or server.role in ("prefill", "decode") else LOOPBACK
+    # Each dp rank makes a process group of its own, so they cannot all meet in one scratch file.
+    scratch = None if is_wide or (server.layout and server.layout.dp > 1) else site.scratch
+    env = engine.private_env(address, scratch) | _interface_env(site.address if is_wide else LOOPBACK)
+    return env | (engine.compile_cache_env(staged.compile_cache) if staged.compile_cache else {})
 
 
 def server_cpus(server: Server, slot: Slot) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """What a server needs on a node, and the versions of it that one run uses everywhere."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from sweep.plan.values import Server, digest
@@ -35,6 +35,11 @@ def staging_key(server: Server) -> str:
     """Equal for servers that need the same things."""
     needs = (server.runtime.content, server.engine, server.program, server.checkpoints, server.revision)
     return "stand-in" if server.simulated else digest(needs, server.tokenizer, server.cpu_architecture)
+
+
+def distinct_needs(servers: Iterable[Server]) -> dict[str, Server]:
+    """One worker, router or discovery service for each staging key that these deployments have."""
+    return {staging_key(member): member for server in servers for member in server.members}
 
 
 def repositories(server: Server) -> list[Repository]:

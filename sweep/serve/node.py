@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sweep.gpus import Gpu, visible_gpus
+from sweep.gpus import Gpu, nvlink_domain, visible_gpus
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class NodeFacts:
     gpus: tuple[Gpu, ...] = ()
     cpus: tuple[int, ...] = ()  # the threads of one core are side by side
     max_files: int = 0
+    nvlink_domain: str = ""  # the nodes that NVLink joins share it; a label in Ray goes before NVML's word
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Slot:
     server_cpus: tuple[int, ...] = ()  # empty where there are too few to share out
     load_cpus: tuple[int, ...] = ()
     virtual: bool = False  # its GPUs exist only in a rehearsal
+    lock_without_gpus: str = "CPU"  # what it locks if it has no GPUs; by default, the whole node
 
     @property
     def real_gpu_ids(self) -> tuple[str, ...]:
@@ -42,10 +44,12 @@ class Slot:
 
 
 def inspect_node(listed: NodeFacts, environ: Mapping[str, str]) -> NodeFacts:
+    gpus = tuple(visible_gpus(environ))
     return replace(
         listed,
         name=socket.gethostname(),
-        gpus=tuple(visible_gpus(environ)),
+        nvlink_domain=listed.nvlink_domain or (nvlink_domain(gpus[0].id) if gpus else ""),
+        gpus=gpus,
         cpus=tuple(sorted(os.sched_getaffinity(0), key=lambda cpu: (_first_sibling(cpu), cpu))),
         max_files=resource.getrlimit(resource.RLIMIT_NOFILE)[1],
     )

@@ -13,9 +13,9 @@ from sweep.errors import Failure
 from sweep.paths import cache_dir
 from sweep.plan.values import Server
 from sweep.serve import hub
-from sweep.serve.engine_parser import parser_findings
+from sweep.serve.engine_parser import member_findings, parser_of
 from sweep.serve.findings import Download, Finding, NoRoom, Problem, Unchecked
-from sweep.serve.needs import Pins, own_paths, repositories, staging_key
+from sweep.serve.needs import Pins, distinct_needs, own_paths, repositories
 from sweep.serve.runtimes import check_runtime, runtime_at_hand
 from sweep.serve.weights import missing_files, own_folder
 from sweep.status import Status
@@ -28,7 +28,7 @@ _ELSEWHERE = "Set cache_dir to a folder that has room, such as the node's own NV
 
 def check_node(servers: Iterable[Server], environ: Mapping[str, str], pins: Pins) -> dict[str, list[Finding]]:
     """The findings for each staging key. These checks are cheap, so every run makes them."""
-    distinct = {staging_key(server): server for server in servers}
+    distinct = distinct_needs(servers)
     # Side by side, because each may wait for a registry or a hub that does not answer.
     with ThreadPoolExecutor(16) as pool:
         pending = {
@@ -55,15 +55,19 @@ def _check_commands(servers: Iterable[Server], environ: Mapping[str, str], pins:
     """Puts every command through its engine's own parser, where the engine is here already."""
     groups = defaultdict(list)
     for server in servers:
-        if not server.simulated:
-            groups[server.runtime, server.engine, server.cpu_architecture].append(server)
-    for (runtime, engine, _), group in groups.items():
-        if installed := runtime_at_hand(group[0], environ, pins.image_of(group[0])):
-            yield from parser_findings(group, installed, environ)
+        for role, member in {member.role: member for member in server.members}.items():
+            if not server.simulated and role != "discovery":
+                kind = (member.runtime, parser_of(member), member.cpu_architecture)
+                groups[kind].append((server, member))
+    for (runtime, parser, _), group in groups.items():
+        first = group[0][1]
+        if installed := runtime_at_hand(first, environ, pins.image_of(first)):
+            yield from member_findings(group, installed, environ)
         else:
             yield Unchecked(
-                f"The flags were not put through the parser of {runtime.image or engine}, which cannot start "
-                "here without a download. Check again after `python -m sweep stage`, on a compute node."
+                f"The flags were not put through the parser of {runtime.image or parser.name}, which cannot "
+                "start here without a download. Check again after `python -m sweep stage`, "
+                "on a compute node."
             )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sweep.engines.base import Dialect
+from sweep.engines.base import Dialect, Role
 from sweep.errors import Failure
 from sweep.paths import cache_dir
 from sweep.plan.values import Server, digest
@@ -29,6 +29,12 @@ class Staged:
     compile_cache: str | None = None
     dialect: Dialect = field(default_factory=Dialect)
     revisions: Mapping[str, str] = field(default_factory=dict)
+
+
+def build_of(server: Server, staged: Mapping[Role, Staged]) -> str:
+    """A deployment's `engine_build`: its engine's, and then any other that a role or the router has."""
+    roles = (server.role, *(member.role for member in server.members if member.role != "discovery"))
+    return " + ".join(dict.fromkeys(staged[role].installed.build for role in roles))
 
 
 def stage(server: Server, environ: Mapping[str, str], pins: Pins) -> Generator[str | Pins, None, Staged]:
@@ -65,7 +71,7 @@ def _stage(server: Server, environ: Mapping[str, str], pins: Pins) -> Generator[
     snapshots = [pins.snapshot_of(repository, environ) for repository in repositories(server)]
     revisions = {str(snapshot.repository): snapshot.commit for snapshot in snapshots}
     yield Pins({image_key(server): installed.pin} if installed.pin else {}, revisions)
-    if server.simulated:
+    if server.simulated or not server.is_worker:
         return Staged(installed)
     for snapshot in snapshots:
         yield from hub.download(snapshot)

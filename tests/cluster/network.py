@@ -23,6 +23,8 @@ ip link set far up
 echo up
 exec cat
 """
+FAR_ADDRESS = "198.51.100.2"
+_SET_UP_FAR = f"ip link set lo up; ip address add {FAR_ADDRESS}/24 dev far; ip link set far up"
 
 
 def require(*programs):
@@ -58,6 +60,12 @@ class Network:
     def start(self, *argv, env=None, **options):
         return subprocess.Popen([*self.enter, *argv], env=os.environ | self.env | (env or {}), **options)
 
+    def plug_in(self, other):
+        """Gives another namespace the far end of this one's cable, so that the two share no loopback."""
+        subprocess.run([*other.enter, "ip", "link", "delete", "near"], check=True)
+        subprocess.run([*self.enter, "ip", "link", "set", "far", "netns", str(other._holder.pid)], check=True)
+        subprocess.run([*other.enter, "sh", "-ec", _SET_UP_FAR], check=True)
+
     def processes(self):
         inside = (process for process in psutil.process_iter() if _network_of(process.pid) == self._id)
         return [process for process in inside if process.pid != self._holder.pid and is_alive(process)]
@@ -82,8 +90,8 @@ class Cluster:
         assert self.env["RAY_ADDRESS"], "The head did not start."
         self.workers = []
 
-    def add(self, count=1, **env):
-        added = [self._start("--join", self.env["RAY_ADDRESS"], **env) for _ in range(count)]
+    def add(self, count=1, network=None, **env):
+        added = [self._start("--join", self.env["RAY_ADDRESS"], network=network, **env) for _ in range(count)]
         self.workers += added
         for worker in added:
             assert worker.stdout.readline(), "A worker did not start."
@@ -102,10 +110,10 @@ class Cluster:
             node.terminate()
             node.wait(60)
 
-    def _start(self, *role, **env):
+    def _start(self, *role, network=None, **env):
         argv = (sys.executable, "-m", "sweep.cluster.node", *role, *self._options)
         env = self.env | env | {"NODE": secrets.token_hex(4)}
-        node = self._network.start(*argv, env=env, stdout=subprocess.PIPE, text=True)
+        node = (network or self._network).start(*argv, env=env, stdout=subprocess.PIPE, text=True)
         node.mark = env["NODE"]
         return node
 

@@ -11,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sweep.errors import Failure
+from sweep.plan.parts import parts_of, wire
 from sweep.serve.claim import Claim
 from sweep.serve.needs import Pins
+from sweep.serve.running_part import RunningPart
 from sweep.serve.staging import stage
-from sweep.serve.worker import Worker
 from tests.serve.booting import Watcher, eventually, finish, log_of, marked, new_slot, quickstart, schedule
 
 
@@ -109,8 +110,9 @@ def test_no_port_that_an_engine_may_derive_is_shared_or_taken():
 def test_a_grandchild_that_ignores_sigterm_is_gone_before_the_gpus_are_free(tmp_path):
     plan, slot = quickstart(tmp_path, fault="stubborn_child"), new_slot()
     server = plan.works[0].server
-    with Worker(server, slot, finish(stage(server, os.environ, Pins())), plan.timeouts, os.environ) as worker:
-        worker.start(meeting=None)
+    [part], staged = parts_of(server), finish(stage(server, os.environ, Pins()))
+    with RunningPart(part, 1, slot, staged, plan.timeouts, os.environ) as worker:
+        worker.start(*wire([part], worker.whereabouts()[:1]))
         eventually(worker.is_healthy)
         assert len(marked(tmp_path)) == 2
         with pytest.raises(Failure, match="still holds"):

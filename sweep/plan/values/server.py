@@ -122,7 +122,7 @@ class Server:
     def command(self, extra_flags: Flags) -> tuple[str, ...]:
         """The command with more flags, such as the port. One that is already there is replaced."""
         words = [self._words(name, value) for name, value in {**self.flags, **extra_flags}.items()]
-        return (*self.program, *self.checkpoints[: self.is_worker], *chain(*words))
+        return (*self.program, *self.checkpoints[:1], *chain(*words))
 
     def _words(self, flag: str, value: Any) -> list[str]:
         return get_engine(str(self.engine)).words(self.spellings.get(flag, flag), value)

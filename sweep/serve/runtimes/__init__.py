@@ -15,6 +15,7 @@ from sweep.redact import hide_argv
 from sweep.serve.findings import Download, Finding, Unchecked
 from sweep.serve.runtimes.base import Installed, Unready, own_architecture, silently
 from sweep.serve.runtimes.containers import check_container, store_of
+from sweep.serve.runtimes.packages import download_packages, lacks_packages, packages_folder, with_packages
 from sweep.serve.runtimes.python import StandIn, is_built, stage_host, stage_venv, venv_folder
 
 
@@ -34,7 +35,8 @@ def stage_runtime(
         installed = yield from stage_venv(runtime, environ)
     else:
         installed = stage_host(server, environ)
-    return _with_source(installed, runtime)
+    yield from download_packages(runtime, environ, own_architecture())
+    return _with_additions(installed, runtime, environ)
 
 
 def download_runtime(
@@ -42,7 +44,10 @@ def download_runtime(
 ) -> Generator[str, None, None]:
     """Fetches the runtime into the cache folder, for nodes that share nothing else with this machine."""
     runtime, architecture = server.runtime, architecture or own_architecture()
-    if server.simulated or runtime.kind == "host":
+    if server.simulated:
+        return
+    yield from download_packages(runtime, environ, architecture)
+    if runtime.kind == "host":
         return
     if runtime.in_container:
         store = store_of(runtime, environ, architecture)
@@ -63,6 +68,9 @@ def check_runtime(
         _require_source(runtime)
     except Unready as error:
         yield error.problem
+    if lacks_packages(runtime, environ, architecture):
+        folder = packages_folder(runtime, environ, architecture).parent
+        yield Download(" ".join(hide_argv(runtime.packages)), str(folder))
     try:
         if runtime.in_container:
             yield from check_container(runtime, environ, architecture, pin)
@@ -79,6 +87,8 @@ def check_runtime(
 def runtime_at_hand(server: Server, environ: Mapping[str, str], pin: str | None = None) -> Installed | None:
     """The runtime, if it can be started without a download. An image in the cache folder is unpacked."""
     runtime = server.runtime
+    if lacks_packages(runtime, environ, own_architecture()):
+        return None
     try:
         if not runtime.in_container:
             is_here = runtime.kind == "host" or is_built(venv_folder(runtime, environ, own_architecture()))
@@ -86,7 +96,7 @@ def runtime_at_hand(server: Server, environ: Mapping[str, str], pin: str | None 
         _require_source(runtime)
         store = store_of(runtime, environ, own_architecture())
         image = store.at_hand(pin)
-        return _with_source(silently(store.install(image)), runtime) if image else None
+        return _with_additions(silently(store.install(image)), runtime, environ) if image else None
     except Failure:
         return None
 
@@ -113,7 +123,8 @@ def _require_source(runtime: Runtime) -> None:
         raise Unready(f"The source checkout {runtime.source} is not a folder.", "Correct server.source.")
 
 
-def _with_source(installed: Installed, runtime: Runtime) -> Installed:
+def _with_additions(installed: Installed, runtime: Runtime, environ: Mapping[str, str]) -> Installed:
+    installed = with_packages(installed, runtime, environ)
     if not runtime.source:
         return installed
     return replace(installed, build=f"{installed.build} + source {_fingerprint(Path(runtime.source))}")

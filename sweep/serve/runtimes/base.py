@@ -46,6 +46,7 @@ class Launch:
     cpus: Sequence[int] = ()
     folders: Sequence[str] = ()  # must be visible inside, at the same paths
     scratch: str | None = None  # likewise, but it lasts only for this launch
+    listens_at: tuple[str, int] | None = None  # for the stand-in, which does not know every program's flags
 
 
 @dataclass(frozen=True)

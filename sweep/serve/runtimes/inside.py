@@ -36,7 +36,8 @@ def mounts(launch: Launch, *, scratch: bool) -> list[str]:
 
 def assignments(launch: Launch, env: Mapping[str, str]) -> list[str]:
     """A secret is passed by name, which keeps it out of the list of processes."""
-    env = {**env, **({"PYTHONPATH": _SOURCE} if launch.runtime.source else {})}
+    if launch.runtime.source:
+        env = {**env, "PYTHONPATH": ":".join(filter(None, [_SOURCE, env.get("PYTHONPATH")]))}
     return [name if is_secret(name) else f"{name}={value}" for name, value in env.items()]
 
 

@@ -51,6 +51,8 @@ class Environment(Installed):
 class StandIn(Installed):
     def command(self, launch: Launch, environ: Mapping[str, str]) -> Command:
         argv = [sys.executable, "-m", "sweep.stand_in", *launch.argv]
+        if launch.listens_at:
+            argv += ["--host", launch.listens_at[0], "--port", str(launch.listens_at[1])]
         here = {"PYTHONPATH": str(Path(sweep.__file__).parent.parent)}
         shown = ["env", *(f"{name}={value}" for name, value in launch.env.items())] if launch.env else []
         return Command(argv, {**environ, **launch.env, **here}, hide_argv([*shown, *launch.argv]))
@@ -59,21 +61,26 @@ class StandIn(Installed):
 def stage_host(server: Server, environ: Mapping[str, str]) -> Installed:
     """Looks beside the runner first, then on PATH."""
     program, *arguments = server.argv
+    router = server.routed_by if server.role == "router" else None
+    package = program if server.role == "discovery" else (router and router.package) or str(server.engine)
+    module = f"-m {package.replace('-', '_')}."
     for path in (str(Path(sys.executable).parent), environ.get("PATH", os.defpath)):
         if not (found := shutil.which(program, path=path)):
             continue
         folder = Path(found).absolute().parent
         is_python = Path(found).name.startswith("python")
         python = found if is_python else shutil.which("python3", path=folder) or sys.executable
-        version = _version(python, str(server.engine), environ)
-        runs_the_package = is_python and f"-m {server.engine}." in " ".join(arguments[:2])
+        version = _version(python, package, environ)
+        runs_the_package = is_python and " ".join(arguments[:2]).startswith((module, "-m dynamo."))
         if version or not runs_the_package or server.runtime.source:
-            return Environment(f"{server.engine} {version or 'of unknown version'}", str(folder))
-    raise Unready(
-        f"{server.engine} is not installed here.",
-        f"Add runtime=venv to have it installed in a cached environment, "
-        f"or install the [{server.engine}] extra.",
-    )
+            return Environment(f"{package} {version or 'of unknown version'}", str(folder))
+    remedy = "Add runtime=venv to have it installed in a cached environment, or install "
+    remedy += f"the [{package}] extra." if package == server.engine else "it beside the runner."
+    if server.role == "discovery":
+        remedy = (
+            "Put it on every node's PATH, or give an image for it in a recipe with `when: {role: discovery}`."
+        )
+    raise Unready(f"{package} is not installed here.", remedy)
 
 
 def _version(python: str, engine: str, environ: Mapping[str, str]) -> str:

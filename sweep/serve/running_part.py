@@ -1,22 +1,23 @@
-"""A worker is one engine process on one node. This code runs on that node."""
+"""Runs one process of a deployment: a worker's rank, the router or its discovery. This runs on its node."""
 
 import tempfile
-from collections.abc import Mapping
+import uuid
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 from threading import Lock
 from typing import Any
 
 import psutil
 
 from sweep.engines import get_engine
-from sweep.engines.base import Rendezvous
+from sweep.engines.base import Role, Site
 from sweep.errors import Failure
-from sweep.gpus import ask, handle_of
-from sweep.plan.values import Server, Timeouts
+from sweep.plan.parts import Part, Wiring, site_of
+from sweep.plan.values import Timeouts
 from sweep.serve.claim import Claim
 from sweep.serve.control import Control
-from sweep.serve.gpu_health import gpu_limits
-from sweep.serve.launch import LOOPBACK, launch_for
+from sweep.serve.launch import launch_for
 from sweep.serve.node import Slot
 from sweep.serve.process import Process
 from sweep.serve.runtimes.base import Launch
@@ -25,41 +26,41 @@ from sweep.status import Status
 from sweep.target import Target
 
 
-class Worker(ExitStack):
+class RunningPart(ExitStack):
     """Making one claims its GPUs and ports, or raises Failure. Closing it leaves no process behind."""
 
     def __init__(
-        self, server: Server, slot: Slot, staged: Staged, timeouts: Timeouts, environ: Mapping[str, str]
+        self,
+        part: Part,
+        nodes: int,
+        slot: Slot,
+        staged: Staged,
+        timeouts: Timeouts,
+        environ: Mapping[str, str],
     ) -> None:
+        """`nodes` is how many its whole deployment has."""
         super().__init__()
-        self._server, self._slot, self._staged, self._timeouts = server, slot, staged, timeouts
+        self._server, self._slot, self._staged, self._timeouts = part.server, slot, staged, timeouts
         self._environ = {**environ, **staged.env}
-        self._engine = get_engine(str(server.engine))
+        self._engine = get_engine(str(part.server.engine))
         self._claim = self.enter_context(Claim(slot, timeouts.drain_s))
-        target = Target(f"http://{LOOPBACK}:{self._claim.port}", str(server.served_name), server.api_key)
+        scratch = f"{tempfile.gettempdir()}/sweep-{uuid.uuid4().hex[:8]}"
+        self._site = site_of(part, nodes, slot.address, self._claim.port, scratch)
+        target = Target(self._site.url, str(part.server.served_name), part.server.api_key)
         self._control = self.enter_context(closing(Control(target, self._engine)))
         self._one_at_a_time = Lock()  # the driver's calls arrive on several threads
 
-    def target(self) -> Target:
-        return self._control.target
+    def whereabouts(self) -> tuple[Site, Target]:
+        return self._site, self._control.target
 
-    def start(self, meeting: Rendezvous | None) -> tuple[Launch, dict[str, Any]]:
-        """Returns the launch, and the columns that say what runs where."""
-        slot, installed = self._slot, self._staged.installed
-        scratch = tempfile.mkdtemp(prefix="sweep-")
-        launch = launch_for(self._server, slot, self._staged, self._claim.port, scratch, meeting)
-        command, self._name = installed.command(launch, self._environ), launch.name
+    def start(self, wiring: Wiring) -> tuple[Launch, list[str]]:
+        """Returns the launch, and the command as a person would type it."""
+        launch, scratch = launch_for(wiring, self._slot, self._staged), self._site.scratch
+        command, self._name = self._staged.installed.command(launch, self._environ), launch.name
+        Path(scratch).mkdir(mode=0o700)
         process = Process(command, self._timeouts.stop_s, launch.cpus, self._claim.locks, scratch)
         self._process = self.enter_context(process)
-        gpu = next(map(handle_of, slot.real_gpu_ids), None)
-        return launch, {
-            "runtime": installed.kind,
-            "revisions": dict(self._staged.revisions),
-            "gpu_name": gpu and ask("nvmlDeviceGetName", gpu),
-            "driver_version": gpu and ask("nvmlSystemGetDriverVersion"),
-            "server_command": list(command.shown),
-            **gpu_limits(slot.real_gpu_ids),
-        }
+        return launch, list(command.shown)
 
     def poll(self) -> tuple[str, int | None]:
         """Returns what it has logged since the last call, and its exit status if it has exited."""
@@ -69,19 +70,29 @@ class Worker(ExitStack):
     def is_healthy(self) -> bool:
         return self._control.healthy()
 
+    def has_registered(self, roles: Sequence[Role]) -> bool:
+        """Whether a router has found workers of these roles. The stand-in looks for none."""
+        router = self._server.routed_by
+        assert router
+        return self.is_healthy() and (
+            self._server.simulated or router.has_registered(roles, self._control.fetch)
+        )
+
     def cause(self) -> str:
         """The line of its log that best says what went wrong."""
         return self._process.cause()
 
     def verify(self) -> tuple[int | None, str | None]:
-        """Refuses a server that is not the planned one. Returns its context length and its version."""
+        """Refuses a process that is not the planned one. Returns a worker's context length and version."""
         if not self._owns_the_port():
             message = f"Another program answers on port {self._claim.port}. It was left running."
             raise Failure(Status.PORT_TAKEN, message)
         layout, fetch = self._server.layout, self._control.fetch
-        if layout and (difference := self._engine.layout_difference(layout, fetch, self._process.log())):
+        if layout is None:
+            return None, None
+        if difference := self._engine.layout_difference(layout, fetch, self._process.log()):
             raise Failure(Status.LAYOUT_MISMATCH, f"The server's layout is not the plan's: {difference}.")
-        models = (fetch("/v1/models") or {}).get("data") or [{}]
+        models: list[dict[str, Any]] = (fetch("/v1/models") or {}).get("data") or [{}]
         return models[0].get("max_model_len") or self._server.context, self._engine.version(fetch)
 
     def stop(self) -> str:

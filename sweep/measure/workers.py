@@ -1,0 +1,106 @@
+"""Asks a deployment's workers themselves. A router would answer for only one of them, or for none."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from typing import Any
+
+from sweep.engines import get_engine
+from sweep.plan.values import Server
+from sweep.serve.control import Control
+from sweep.serve.deployment import Front
+from sweep.status import Status
+
+Readings = Sequence[Mapping[str, float]]  # each worker's counters at one time
+
+# Both sides count the whole prompt, and a prefill worker makes one token that the decode worker makes again.
+_LEFT_TO_THE_OTHER_SIDE = {
+    "prefill": {"output_tokens", "drafts", "accepted_tokens"},
+    "decode": {"input_tokens", "cached_tokens", "gpu_cached_tokens", "cpu_cached_tokens"},
+}
+_MAX_RECOMPUTED = 0.1  # of a decode worker's prompt tokens, beyond the last token of each prompt
+
+
+class Workers(ExitStack):
+    """An endpoint counts as one worker."""
+
+    def __init__(self, front: Front) -> None:
+        super().__init__()
+        self._engine, self._workers = get_engine(front.engine) if front.engine else None, front.workers
+        targets = [worker.target for worker in front.workers] or [front.target]
+        self._controls = [self.enter_context(closing(Control(each, self._engine))) for each in targets]
+        self._roles = [worker.server.role for worker in front.workers] or ["aggregated"]
+
+    def reset_caches(self, server: Server, wait_s: float) -> str:
+        """Returns the value for the `cache_reset` column, which is the worst of the workers'."""
+        engine, router = self._engine, server.routed_by
+        assert engine
+        path = router.cache_reset_path(engine) if router else engine.cache_reset_path
+        outcomes = [
+            control.reset_cache(path, engine.cache_reset_query(worker.flags), wait_s)
+            for control, worker in zip(self._controls, server.workers, strict=True)
+            if worker.prefix_cache
+        ]
+        return max(outcomes, key=lambda outcome: (not outcome.startswith("ok"), len(outcome)))
+
+    def read(self) -> Readings:
+        return [control.counters() for control in self._controls]
+
+    def totals(self, readings: Readings) -> dict[str, float]:
+        """The counters as one undivided server would have them."""
+        totals: dict[str, float] = {}
+        for role, counters in zip(self._roles, readings, strict=True):
+            for name in counters.keys() - _LEFT_TO_THE_OTHER_SIDE.get(role, set()):
+                totals[name] = totals.get(name, 0) + counters[name]
+        return totals
+
+    def judged(self, columns: Mapping[str, Any], before: Readings, after: Readings) -> dict[str, Any]:
+        """Adds the workers' shares and transfers to a point's columns. It fails if no KV was sent."""
+        if len(self._workers) < 2 or self._workers[0].server.simulated:
+            return dict(columns)
+        moved = [
+            Counter({name: value - first.get(name, 0) for name, value in last.items()})
+            for first, last in zip(before, after, strict=True)
+        ]
+        added, warnings = self._shares(moved), []
+        if "decode" in self._roles:
+            total = Counter(self.totals(moved))
+            added |= _transfers(total)
+            if total["transfer_failures"] + total["bootstrap_failures"]:
+                warnings.append(f"{added['kv_transfer_failures']:,} KV transfers failed.")
+            if columns["status"] == Status.OK and (error := self._not_transferred(moved, total)):
+                added |= {"status": Status.KV_NOT_TRANSFERRED, "error": error}
+            elif not (total["transfers"] or "computed_tokens" in total):
+                warnings.append("The workers' /metrics do not show that KV was transferred.")
+        return {**columns, **added, "warnings": [*columns["warnings"], *warnings]}
+
+    def _shares(self, moved: Readings) -> dict[str, Any]:
+        served = [(role, own["requests"]) for role, own in zip(self._roles, moved, strict=True)]
+        by_role = {role: sum(count for other, count in served if other == role) for role in self._roles}
+        if not all(by_role.values()):
+            return {}
+        return {"request_shares": [count / by_role[role] for role, count in served]}
+
+    def _not_transferred(self, moved: Readings, total: Mapping[str, float]) -> str | None:
+        for worker, own in zip(self._workers, moved, strict=True):
+            computed, given = own["computed_tokens"], own["input_tokens"]
+            if worker.server.role == "decode" and computed > _MAX_RECOMPUTED * given + own["requests"]:
+                return (
+                    f"Worker {worker.name} computed {computed:,.0f} of its {given:,.0f} prompt tokens "
+                    "itself, where it should have received their KV."
+                )
+        # An engine that says where its prompt tokens came from has been judged by that.
+        if "transfers" in total and not total["transfers"] and "computed_tokens" not in total:
+            return "The workers counted no KV transfer during this point."
+        return None
+
+
+def _transfers(total: Mapping[str, float]) -> dict[str, float]:
+    """SGLang leaves a counter out until it first moves."""
+    if not total.keys() & {"transfers", "transfer_failures", "bootstrap_failures"}:
+        return {}
+    return {
+        "kv_transfers": round(total["transfers"]),
+        "kv_transfer_failures": round(total["transfer_failures"] + total["bootstrap_failures"]),
+        "kv_transfer_gb": (total["transferred_bytes"] + total["transferred_mib"] * 2**20) / 1e9,
+    }

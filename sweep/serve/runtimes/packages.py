@@ -1,0 +1,70 @@
+"""Python packages that are laid over a runtime of any kind, as Dynamo is over an engine's image."""
+
+import os
+import shutil
+import sys
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sweep.paths import cache_dir
+from sweep.plan.values import Runtime, digest
+from sweep.redact import hide_argv
+from sweep.serve.process import Command
+from sweep.serve.runtimes.base import Installed, Launch, alone_with, own_architecture, run_to_end
+
+
+@dataclass(frozen=True)
+class WithPackages(Installed):
+    under: Installed
+    folder: str
+
+    def command(self, launch: Launch, environ: Mapping[str, str]) -> Command:
+        inherited = environ.get("PYTHONPATH") if self.kind == "host" else None
+        path = os.pathsep.join(filter(None, [self.folder, launch.env.get("PYTHONPATH", inherited)]))
+        launch = replace(
+            launch, env={**launch.env, "PYTHONPATH": path}, folders=(*launch.folders, self.folder)
+        )
+        return self.under.command(launch, environ)
+
+    def outside_pid(self, name: str, environ: Mapping[str, str]) -> int | None:
+        return self.under.outside_pid(name, environ)
+
+
+def packages_folder(runtime: Runtime, environ: Mapping[str, str], architecture: str) -> Path:
+    return cache_dir(environ) / "packages" / digest(runtime.packages, sys.version_info[:2], architecture)
+
+
+def lacks_packages(runtime: Runtime, environ: Mapping[str, str], architecture: str) -> bool:
+    return bool(runtime.packages) and not packages_folder(runtime, environ, architecture).exists()
+
+
+def download_packages(
+    runtime: Runtime, environ: Mapping[str, str], architecture: str
+) -> Generator[str, None, None]:
+    from uv import find_uv_bin
+
+    if not lacks_packages(runtime, environ, architecture):
+        return
+    folder, names = packages_folder(runtime, environ, architecture), " ".join(hide_argv(runtime.packages))
+    with alone_with(folder):
+        if folder.exists():
+            return
+        yield f"Installing {names} into {folder}. This is done once."
+        partial = folder.with_suffix(".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        install = [find_uv_bin(), "pip", "install", "--no-deps", "--python", sys.executable]
+        if architecture != own_architecture():
+            install.append(f"--python-platform={architecture}-manylinux_2_35")
+        list(run_to_end([*install, f"--target={partial}", *runtime.packages], environ, f"Installing {names}"))
+        partial.rename(folder)
+
+
+def with_packages(installed: Installed, runtime: Runtime, environ: Mapping[str, str]) -> Installed:
+    """The packages must have been downloaded."""
+    if not runtime.packages:
+        return installed
+    folder = packages_folder(runtime, environ, own_architecture())
+    versions = " ".join(sorted(path.stem for path in folder.glob("*.dist-info")))
+    build = f"{installed.build} + {versions}"
+    return WithPackages(build, installed.kind, installed, str(folder), pin=installed.pin)
