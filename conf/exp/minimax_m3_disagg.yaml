@@ -27,8 +27,8 @@ grid:
 recipe:
   workers:
     image: vllm/vllm-openai:nightly-5e35a6f4f9bbc217c599692157ca985c894373f7
-    # This development build may be only on NVIDIA's own package index.
-    packages: [ai-dynamo==1.3.0.dev20260710, ai-dynamo-runtime==1.3.0.dev20260710]
+    # InferenceX ran 1.3.0.dev20260710, a development build that is not on PyPI.
+    packages: [ai-dynamo==1.3.1, ai-dynamo-runtime==1.3.1]
     args:
       served-model-name: nvidia/MiniMax-M3-NVFP4
       kv-transfer-config.kv_role: kv_both

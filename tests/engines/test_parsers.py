@@ -8,7 +8,7 @@ import pytest
 from sweep.engines import get_engine
 from sweep.plan.compose import Library
 from sweep.plan.plan import make_plan
-from sweep.serve.engine_parser import learn_dialect, parser_findings
+from sweep.serve.engine_parser import learn_dialect, member_findings, parser_findings
 from sweep.serve.findings import Problem
 from sweep.serve.runtimes import stage_runtime
 from tests.serve.booting import finish
@@ -56,3 +56,20 @@ def assert_only_a_misspelt_flag_is_refused(shipped, like):
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_the_real_parser_accepts_every_shipped_command(shipped, engine):
     assert assert_only_a_misspelt_flag_is_refused(shipped, cpu_server(engine)) == set()
+
+
+def test_dynamos_parsers_accept_the_disaggregated_experiment():
+    like = cpu_server("vllm")
+    servers = [work.server for work in make_plan(["+exp=minimax_m3_disagg"]).works]
+    runtime = replace(like.runtime, packages=servers[0].runtime.packages)
+    installed = finish(stage_runtime(replace(like, runtime=runtime), os.environ))
+    for roles in (("prefill", "decode"), ("router",)):
+        members = [(server, m) for server in servers for m in server.members if m.role in roles]
+        first = members[0][1]
+        misspelt = replace(first, flags={**first.flags, "no-such-flag": True})
+        alone = replace(
+            servers[0], own_members=tuple(misspelt if m is first else m for m in servers[0].members)
+        )
+        findings = list(member_findings([*members, (alone, misspelt)], installed, os.environ))
+        assert [type(finding) for finding in findings] == [Problem], findings
+        assert "--no-such-flag" in findings[0].what
