@@ -1,10 +1,10 @@
-"""Measures the load generator beside vLLM's two, against a server whose timing is known.
+"""Measures the load generator beside the engines' own clients, against a server whose timing is known.
 
-    python -m tests.benchmarks.load_generator [--vllm-rs PATH] [--vllm PATH] [--only CASE]
+    python -m tests.benchmarks.load_generator [--vllm-rs PATH] [--sglang-rs PATH] [--vllm PATH] [--only CASE]
     python -m tests.benchmarks.load_generator --baseline CHECKOUT
 
-The second form compares this checkout with another, such as the last release, and not with vLLM's clients.
-It needs two idle cores, cc and taskset. It exits 1 if a target is missed, or if vllm-rs is needed and absent.
+The second form compares this checkout with another, such as the last release, and not with those clients.
+It needs two idle cores, cc and taskset. It exits 1 if a target is missed, or if it lacks a Rust client.
 """
 
 import argparse
@@ -13,11 +13,13 @@ import sys
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 from tests.benchmarks.metronome import TOKENIZER, Targets, metronome, tokenizer_folder
 from tests.benchmarks.prompts import prompt_making
 
-TTFT_MS, GAP_MS, OUTPUT_TOKENS, REQUESTS_A_STREAM = 50, 10, 256, 4
+TTFT_MS = 50
+RUST_CLIENTS = ("vllm-rs", "sglang-rs")
 COLUMNS = {
     "ttft_error": "Error in mean TTFT, ms",
     "tpot_error": "Error in mean TPOT, %",
@@ -27,37 +29,55 @@ COLUMNS = {
 }
 
 
-def clients(server, options, streams, input_tokens):
-    requests = REQUESTS_A_STREAM * streams
+class Case(NamedTuple):
+    streams: int
+    input_tokens: int
+    limits: dict  # each is a multiple of the better Rust client's figure
+    output_tokens: int = 256
+    gap_ms: int = 10
+    requests_a_stream: int = 4
+
+    @property
+    def requests(self):
+        return self.streams * self.requests_a_stream
+
+
+def clients(server, options, case):
     overrides = (
-        f"prompt_format=ids concurrency={streams} isl={input_tokens} osl={OUTPUT_TOKENS} "
-        f"num_requests={requests} warmup_requests={streams}"
-    ).split()
-    flags = (
-        f"--dataset-name=random --max-concurrency={streams} --random-input-len={input_tokens} --ignore-eos "
-        f"--random-output-len={OUTPUT_TOKENS} --num-prompts={requests} --num-warmups={streams} --disable-tqdm"
+        f"prompt_format=ids concurrency={case.streams} isl={case.input_tokens} osl={case.output_tokens} "
+        f"num_requests={case.requests} warmup_requests={case.streams}"
     ).split()
     found = {"sweep": partial(server.sweep, options.tokenizer, *overrides)}
     if options.baseline:
         return found | {"baseline": partial(found["sweep"], checkout=options.baseline)}
+    shared = (
+        f"--max-concurrency={case.streams} --num-prompts={case.requests} --disable-tqdm "
+        f"--random-input-len={case.input_tokens} --random-output-len={case.output_tokens}"
+    )
+    vllm = f"{shared} --dataset-name=random --ignore-eos --num-warmups={case.streams}"
+    sglang = (
+        f"{shared} --dataset-name=random-ids --random-range-ratio=1 --warmup-requests={case.streams} "
+        "--backend=sglang-oai --tokenize-prompt --disable-retokenize"
+    )
     peers = {
-        "vllm-rs": (options.vllm_rs, ["--prompt-token-ids", "--no-steady-state"]),
-        "vllm": (options.vllm, []),
+        "vllm-rs": (server.bench_serve, options.vllm_rs, f"{vllm} --prompt-token-ids --no-steady-state"),
+        "sglang-rs": (server.sglang_rust, options.sglang_rs, sglang),
+        "vllm": (server.bench_serve, options.vllm, vllm),
     }
-    for name, (program, own_flags) in peers.items():
-        if shutil.which(program):
-            found[name] = partial(server.bench_serve, program, options.tokenizer, *flags, *own_flags)
+    for name, (run, program, flags) in peers.items():
+        if program:
+            found[name] = partial(run, program, options.tokenizer, *flags.split())
         else:
-            print(f"{name} was not found, and is left out. Name it with --{name} PATH.")
+            print(f"{name} is left out. Name it with --{name} PATH.")
     return found
 
 
-def metrics_of(run, streams):
+def metrics_of(run, case):
     """Errors are against what the server really did, so its own lateness is charged to no client."""
     reported, truth = run.reported, run.truth
-    if reported["total_output_tokens"] != REQUESTS_A_STREAM * streams * OUTPUT_TOKENS:
+    if reported["total_output_tokens"] != case.requests * case.output_tokens:
         sys.exit(f"A client received only {reported['total_output_tokens']} tokens.")
-    ceiling = streams * OUTPUT_TOKENS * 1000 / (TTFT_MS + (OUTPUT_TOKENS - 1) * GAP_MS)
+    ceiling = case.streams * case.output_tokens * 1000 / (TTFT_MS + (case.output_tokens - 1) * case.gap_ms)
     return {
         "ttft_error": abs(reported["mean_ttft_ms"] - truth["mean_ttft_ms"]),
         "tpot_error": abs(reported["mean_tpot_ms"] / truth["mean_tpot_ms"] - 1) * 100,
@@ -67,14 +87,15 @@ def metrics_of(run, streams):
     }
 
 
-def accuracy(options, targets, streams, input_tokens, judge_cpu):
-    print(f"\n{streams} streams, {input_tokens:,} tokens in: median of {options.runs} (lowest to highest)\n")
-    with metronome(TTFT_MS, GAP_MS) as server:
-        commands = clients(server, options, streams, input_tokens)
+def accuracy(case, options, targets):
+    title = f"{case.streams:,} streams, {case.input_tokens:,} tokens in"
+    print(f"\n{title}: median of {options.runs} (lowest to highest)\n")
+    with metronome(TTFT_MS, case.gap_ms) as server:
+        commands = clients(server, options, case)
         runs = {name: [] for name in commands}
         for _ in range(options.runs):  # in turn, so that a machine's slow spell falls on all alike
             for name, command in commands.items():
-                runs[name].append(metrics_of(command(), streams))
+                runs[name].append(metrics_of(command(), case))
     print("| Client |", " | ".join(COLUMNS.values()), "|\n" + "|---" * (len(COLUMNS) + 1) + "|")
     medians = {}
     for name, own in runs.items():
@@ -88,7 +109,7 @@ def accuracy(options, targets, streams, input_tokens, judge_cpu):
     if options.baseline:
         check_against_baseline(targets, medians["sweep"], medians["baseline"])
     else:
-        check_against_vllm(targets, medians["sweep"], medians.get("vllm-rs"), judge_cpu)
+        check_against_rust(targets, medians, case.limits)
 
 
 def check_against_baseline(targets, ours, baseline):
@@ -106,15 +127,17 @@ def check_against_baseline(targets, ours, baseline):
     targets.check(f"throughput is {ratio:.4f} of the baseline's; at least 0.995", ratio >= 0.995)
 
 
-def check_against_vllm(targets, ours, peer, judge_cpu):
+def check_against_rust(targets, medians, limits):
+    ours = medians["sweep"]
     targets.check(f"TPOT is {ours['tpot_error']:.3f}% out; at most 0.5%", ours["tpot_error"] <= 0.5)
     targets.check(f"throughput is {ours['share']:.4f} of the ceiling; at least 0.995", ours["share"] >= 0.995)
-    for key, limit in {"ttft_error": 0.5, **({"cpu": 1} if judge_cpu else {})}.items():
-        if peer:
-            ratio = ours[key] / peer[key]
-            targets.check(f"{COLUMNS[key]}: {ratio:.3f} of vllm-rs's; at most {limit}", ratio <= limit)
-        else:
-            targets.check(f"{COLUMNS[key]}: cannot be compared without vllm-rs", False)
+    if missing := [name for name in RUST_CLIENTS if name not in medians]:
+        targets.check(f"the other targets cannot be checked without {' and '.join(missing)}", False)
+        return
+    for key, limit in limits.items():
+        best, name = min((medians[name][key], name) for name in RUST_CLIENTS)
+        ratio = ours[key] / best
+        targets.check(f"{COLUMNS[key]}: {ratio:.3f} of {name}'s; at most {limit}", ratio <= limit)
 
 
 def scale(options, targets):
@@ -139,9 +162,11 @@ def scale(options, targets):
         targets.check(f"ten times the requests take {growth:.1f} times the {name}; at most 10", growth <= 10)
 
 
+LIMITS = {"ttft_error": 0.1, "cpu": 1}
 CASES = {
-    "streams": partial(accuracy, streams=512, input_tokens=1024, judge_cpu=True),
-    "long": partial(accuracy, streams=256, input_tokens=8192, judge_cpu=False),
+    "streams": partial(accuracy, Case(512, 1024, LIMITS)),
+    "wide": partial(accuracy, Case(4096, 1024, LIMITS, output_tokens=64, gap_ms=100, requests_a_stream=3)),
+    "long": partial(accuracy, Case(256, 8192, {"ttft_error": 0.5})),
     "prompts": prompt_making,
     "scale": scale,
 }
@@ -156,8 +181,10 @@ def checkout(name):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--vllm-rs", default="vllm-rs", metavar="PATH", help="in vLLM's wheel: vllm/vllm-rs")
-    parser.add_argument("--vllm", default="vllm", metavar="PATH")
+    peer = partial(parser.add_argument, metavar="PATH")
+    peer("--vllm-rs", default=shutil.which("vllm-rs"), help="in vLLM's wheel: vllm/vllm-rs")
+    peer("--sglang-rs", help="in SGLang's wheel: sglang/srt/rust_extensions/_bench*.so")
+    peer("--vllm", default=shutil.which("vllm"))
     parser.add_argument("--baseline", type=checkout, metavar="CHECKOUT")
     parser.add_argument("--tokenizer", default=TOKENIZER, type=tokenizer_folder, metavar="NAME_OR_DIR")
     parser.add_argument("--runs", default=3, type=int)

@@ -57,6 +57,14 @@ class Metronome:
         cost = self._run([program, "bench", "serve", *where, *saving, *flags])
         return Run(json.loads(result.read_text()), self.truth(), *cost)
 
+    def sglang_rust(self, extension, tokenizer, *flags):
+        """SGLang's Rust client is a Python extension module, which loads without the rest of SGLang."""
+        result = Path(tempfile.mkdtemp(dir=self._folder), "result.jsonl")
+        where = [f"--base-url={self.url}", "--model=metronome", f"--tokenizer={tokenizer}"]
+        program = [sys.executable, "-S", "-c", "import sys, _bench; _bench.run_argv(sys.argv)"]
+        cost = self._run([*program, *where, f"--output-file={result}", *flags], Path(extension).parent)
+        return Run(json.loads(result.read_text()), self.truth(), *cost)
+
     def _run(self, argv, folder=None):
         with tempfile.TemporaryFile("w+") as log:
             began = time.monotonic()
