@@ -1,4 +1,4 @@
-"""Kills parts of a real three-node cluster at random while it sweeps. Needs root.
+"""Kills parts of a real three-node cluster at random while it sweeps servers and deployments. Needs root.
 
 python -m tests.cluster.soak --kills 50 --seed 1
 """
@@ -13,7 +13,8 @@ from pathlib import Path
 from tests.cluster.network import Cluster, Network
 from tests.cluster.sweeps import STAND_IN, Drill, kill, matching
 
-SWEEP = ("simulate=true", "repeats=16", "osl=60", "concurrency=[1,2,3,4,5,6]")
+SPLIT = "+grid.split={prefill:{tp:2},decode:{tp:2},isl:16,osl:16,concurrency:1}"
+SWEEP = ("simulate=true", SPLIT, "repeats=8", "osl=60", "concurrency=[1,2,3,4,5,6]")
 ACTOR = "ray::ServerActor"
 
 
@@ -60,7 +61,8 @@ def _check(network, cluster, run, killed):
     """A killed server is a finding, and fails its rows. Nothing else may."""
     status = run.process.wait(600)
     failed = [row for row in run.history() if row["status"] not in ("ok", "node_lost")]
-    assert {row["status"] for row in failed} <= {"server_died", "boot_failed"}, run.output
+    deaths = {"server_died", "worker_died", "router_died", "boot_failed"}
+    assert {row["status"] for row in failed} <= deaths, run.output
     assert len({row["boot_id"] for row in failed}) <= killed["server"], run.output
     assert status == any(row["status"] != "ok" for row in run.results.points), run.output
     if status:

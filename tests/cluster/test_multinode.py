@@ -6,8 +6,8 @@ import time
 import pytest
 
 from tests.cluster.network import Cluster
-from tests.cluster.soak import ACTOR, soak
-from tests.cluster.sweeps import STAND_IN, SWEEP, Drill, kill, matching, until
+from tests.cluster.soak import ACTOR, SPLIT, soak
+from tests.cluster.sweeps import STAND_IN, SWEEP, Drill, is_alive, kill, matching, until
 
 pytestmark = [pytest.mark.multinode, pytest.mark.timeout(600)]
 
@@ -40,6 +40,35 @@ def test_a_sweep_survives_the_loss_of_an_actor_a_node_and_the_driver(network, tm
     cluster.stop()
     network.assert_gone("")
     assert not list(network.ray_folder.iterdir())
+
+
+def test_each_part_of_a_deployment_may_be_killed_under_load(network, tmp_path):
+    cluster = Cluster(network)
+    loads = ("osl=200", "num_requests=1", f"concurrency={list(range(1, 11))}")
+    run = cluster.sweep(Drill(tmp_path, "simulate=true", SPLIT, "+only.row=split", *loads))
+    for victim in ("kv_producer", "kv_consumer", "launch_router", ACTOR):
+        run.wait_for_points(1)
+        boot = matching(network.processes(), STAND_IN)
+        [target] = matching(network.processes(), victim)
+        target.kill()
+        assert len(boot) == 3
+        until(lambda: not any(map(is_alive, boot)), "the other parts to stop")  # noqa: B023
+    run.wait_for_points(1)
+    run.process.kill()
+    run.process.wait()
+    network.assert_gone(STAND_IN, ACTOR, wait_s=30)
+
+    cluster.sweep(run).finish(1)
+
+    failed = [row for row in run.history() if row["status"] != "ok"]
+    assert [(row["status"], row["log"].split(".")[-2]) for row in failed] == [
+        ("worker_died", "prefill1"),
+        ("worker_died", "decode1"),
+        ("router_died", "router"),
+    ]
+    assert len(run.results.points) == len(run.history()) == 10
+    assert "node_lost" in {boot["status"] for boot in run.results.boots}
+    network.assert_gone(STAND_IN, ACTOR)
 
 
 def test_a_node_that_fails_every_boot_is_set_aside_and_its_work_moves(network, tmp_path):
