@@ -45,7 +45,7 @@ def test_a_sweep_survives_the_loss_of_an_actor_a_node_and_the_driver(network, tm
 def test_each_part_of_a_deployment_may_be_killed_under_load(network, tmp_path):
     cluster = Cluster(network)
     loads = ("osl=200", "num_requests=1", f"concurrency={list(range(1, 11))}")
-    run = cluster.sweep(Drill(tmp_path, "simulate=true", SPLIT, "+only.row=split", *loads))
+    run = cluster.sweep(Drill(tmp_path, "simulate=true", SPLIT, "+only.grid_row=split", *loads))
     for victim in ("kv_producer", "kv_consumer", "launch_router", ACTOR):
         run.wait_for_points(1)
         boot = matching(network.processes(), STAND_IN)
