@@ -52,6 +52,10 @@ def warned(*points: PointRow) -> bool:
     return any(row["warnings"] for row in points)
 
 
+def played_sessions(point: PointRow) -> bool:
+    return bool(point.get("sessions_played"))
+
+
 def status_label(point: PointRow) -> str:
     """A point's status, but a warning in place of `ok` if its server failed an eval."""
     return FAILED_EVAL if point["status"] == Status.OK and failed_an_eval(point) else point["status"]
