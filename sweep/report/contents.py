@@ -14,6 +14,7 @@ from sweep.report.sections.changes import changes_section, tally
 from sweep.report.sections.differences import differences_section
 from sweep.report.sections.problems import problems_section
 from sweep.report.sections.ranking import ranking_section
+from sweep.report.sections.sessions import sessions_section
 from sweep.report.sections.speed import speed_section
 from sweep.report.sections.versions import versions_section
 from sweep.report.statistics import Verdict
@@ -38,6 +39,7 @@ def describe_run(results: Results, verdicts: Verdicts, names: Names) -> Document
         other,
         differences_section(between_arms(results.points, run.arms), titles),
         accuracy_section({arm: of_arm(results.evals, arm) for arm in run.arms}, names),
+        sessions_section(results, names),
         speed_section({arm: of_arm(results.points, arm) for arm in run.arms}, names),
         versions_section(results),
     ]

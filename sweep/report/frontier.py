@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from sweep.columns import PointRow
-from sweep.report.rows import average, failed_an_eval, grouped, run_of
-
-INTERACTIVITY = "output_throughput_per_user"
+from sweep.report.formatting import or_whole_server
+from sweep.report.rows import average, failed_an_eval, grouped, played_sessions, run_of
 
 
 @dataclass(frozen=True)
@@ -21,6 +20,13 @@ class Dot:
     @property
     def trusted(self) -> bool:
         return not failed_an_eval(*self.rows)
+
+
+def frontier_axes(rows: Sequence[PointRow]) -> tuple[str, str]:
+    """The metrics of interactivity and of throughput. Sessions are ranked as InferenceX ranks them."""
+    if any(map(played_sessions, rows)):
+        return "p90_e2e_throughput_per_user", or_whole_server("total_token_throughput_per_gpu", rows)
+    return "output_throughput_per_user", or_whole_server("output_throughput_per_gpu", rows)
 
 
 def dots_of(rows: Sequence[PointRow], x: str, y: str) -> list[Dot]:

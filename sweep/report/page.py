@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from sweep.report.charts.chart import Chart, Json
 from sweep.report.charts.curves import Curves
 from sweep.report.charts.during import during_points
+from sweep.report.charts.sessions import hit_rate_charts, uncached_charts
 from sweep.report.commands import script, shell_line
 from sweep.report.document import Code, Document, Numeric
 from sweep.report.formatting import THIN_NOTE
@@ -34,7 +35,9 @@ def render_page(
     charts: dict[str, list[Chart]] = {
         "Changes": own_charts["Changes"],
         "Throughput": curves.throughput(published),
+        "Prefix cache": hit_rate_charts(results, curves),
         "Latency": curves.against_load("median_ttft_ms", "median_tpot_ms"),
+        "TTFT of each request": uncached_charts(results, curves),
         "Energy": curves.against_load("energy_per_output_token_j"),
         "Acceptance length": curves.against_load("acceptance_length"),
         "Timeline": own_charts["Timeline"],

@@ -1,63 +1,115 @@
 """A server with a known clock, for the benchmarks of sessions. It spends almost nothing on a long prompt.
 
-    python -m tests.benchmarks.session_server PORT FIRST_TOKEN_S TOKEN_S [LOG]
+    python -m tests.benchmarks.session_server FIRST_TOKEN_S TOKEN_S [TOKENIZER_DIR]
 
-It counts a prompt's words as its tokens. LOG gets a JSON line for each request.
+It prints its port. `GET /truth` lists the requests since it was last asked. Its replies count a prompt's
+spaces as its tokens. With a tokenizer, it keeps the prompts, and `/truth` has their real lengths.
 """
 
 import asyncio
 import json
 import re
+import subprocess
 import sys
+import tempfile
 import time
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
 
+import httpx
+
+from sweep.tokenizer import Tokenizer
+from tests.benchmarks.metronome import ROOT, SERVER_CORE, Metronome, Run
 from tests.load.server import STREAM_HEAD, event, framed
 
 TOKENS_PER_CHUNK = 20  # as with vLLM's --stream-interval 20
 MAX_TOKENS = re.compile(rb'"max_(?:completion_)?tokens": ?(\d+)')
+MARKER = re.compile(r"^\[rid:\w+\]\n\n")
 
 
-async def stream(head, body, writer, first_s, token_s, log):
-    began = time.monotonic()
-    asked = int((MAX_TOKENS.search(body, len(body) - 300) or MAX_TOKENS.search(body))[1])
-    words = body.count(b" ")
-    if log:  # which can take its time
-        words = sum(len(message["content"].split()) for message in json.loads(body)["messages"])
-    writer.write(STREAM_HEAD)
-    counts = sorted({*range(1, asked, TOKENS_PER_CHUNK), asked})
-    for before, count in zip([0, *counts], counts, strict=False):
-        await asyncio.sleep(began + first_s + token_s * (count - 1) - time.monotonic())
-        choice = {"index": 0, "delta": {"content": " the" * (count - before)}}
-        choice["finish_reason"] = "length" if count == asked else None
-        usage = {"prompt_tokens": words, "completion_tokens": count, "total_tokens": words + count}
-        writer.write(framed(event({"object": "chat.completion.chunk", "choices": [choice], "usage": usage})))
-    ended = time.monotonic()
-    writer.write(framed(b"data: [DONE]\n\n") + framed(b""))
-    if log:
-        stream_id = re.search(r"x-correlation-id: (\S+)", head)
-        line = {"start": began, "end": ended, "in": words, "out": asked, "stream": stream_id and stream_id[1]}
-        print(json.dumps(line), file=log, flush=True)
+class SessionServer:
+    def __init__(self, first_s, token_s, tokenizer=None):
+        self.first_s, self.token_s, self.served = float(first_s), float(token_s), []
+        self.tokenizer = tokenizer and Tokenizer.from_folder(Path(tokenizer))
 
+    async def listen(self):
+        server = await asyncio.start_server(self.serve, "127.0.0.1", 0, limit=2**22, backlog=1024)
+        print(server.sockets[0].getsockname()[1], flush=True)
+        await server.serve_forever()
 
-async def listen(port, *settings):
-    async def serve(reader, writer):
+    async def serve(self, reader, writer):
         try:
             while True:
                 head = (await reader.readuntil(b"\r\n\r\n")).decode().lower()
-                body = await reader.readexactly(int(head.partition("content-length:")[2].partition("\r")[0] or 0))
-                if head.split()[1].endswith("/completions"):
-                    await stream(head, body, writer, *settings)
+                length = head.partition("content-length:")[2].partition("\r")[0]
+                path, body = head.split()[1], await reader.readexactly(int(length or 0))
+                if path.endswith("/completions"):
+                    await self.stream(body, writer)
                 else:
-                    reply = b'{"data": [{"id": "model"}]}'
-                    writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(reply), reply))
+                    reply = json.dumps(self.truth() if path == "/truth" else {"data": [{"id": "model"}]})
+                    writer.write(f"HTTP/1.1 200 OK\r\ncontent-length: {len(reply)}\r\n\r\n{reply}".encode())
         except (asyncio.IncompleteReadError, ConnectionError):
             writer.close()
 
-    server = await asyncio.start_server(serve, "127.0.0.1", port, limit=2**22, backlog=1024)
-    print("ready", flush=True)
-    await server.serve_forever()
+    async def stream(self, body, writer):
+        began, spaces = time.monotonic(), body.count(b" ")
+        asked = int((MAX_TOKENS.search(body, len(body) - 300) or MAX_TOKENS.search(body))[1])
+        writer.write(STREAM_HEAD)
+        counts = sorted({*range(1, asked, TOKENS_PER_CHUNK), asked})
+        for before, count in zip([0, *counts], counts, strict=False):
+            await asyncio.sleep(began + self.first_s + self.token_s * (count - 1) - time.monotonic())
+            choice = {"index": 0, "delta": {"content": " the" * (count - before)}}
+            choice["finish_reason"] = "length" if count == asked else None
+            usage = {"prompt_tokens": spaces, "completion_tokens": count, "total_tokens": spaces + count}
+            chunk = {"object": "chat.completion.chunk", "choices": [choice], "usage": usage}
+            writer.write(framed(event(chunk)))
+        self.served.append(({"start": began, "end": time.monotonic(), "out": asked}, self.tokenizer and body))
+        writer.write(framed(b"data: [DONE]\n\n") + framed(b""))
+
+    def truth(self):
+        """A prompt's length leaves out the chat template, and the marker of its play."""
+        served, self.served = self.served, []
+        length = cache(lambda text: len(self.tokenizer.encode(MARKER.sub("", text))))
+        for request, body in served:
+            if body:
+                request["in"] = sum(length(message["content"]) for message in json.loads(body)["messages"])
+        return [request for request, _ in served]
+
+
+class RunningServer(Metronome):
+    def truth(self):
+        return httpx.get(f"{self.url}/truth", trust_env=False, timeout=120).json()
+
+    def harness(self, program, tokenizer, traces, *flags):
+        """Runs agentx-harness, and returns its records. It asks for no other address, and no download."""
+        output = Path(tempfile.mkdtemp(dir=self._folder))
+        argv = [
+            *("env", f"AIPERF_DATASET_MMAP_CACHE_DIR={output}", program, "profile"),
+            *(f"--url={self.url}", "--model=model", f"--tokenizer={tokenizer}", "--endpoint-type=chat"),
+            *(f"--input-file={traces}", "--custom-dataset-type=weka_trace", f"--artifact-dir={output}"),
+            *("--no-gpu-telemetry", "--no-server-metrics", "--ui=none", "--use-server-token-count"),
+            # Its scenario refuses local files and short runs unless the result is marked as unofficial.
+            *("--scenario=inferencex-agentx-mvp", "--unsafe-override", "--streaming", "--random-seed=42"),
+            *("--trace-idle-gap-cap-seconds=300", *flags),
+        ]
+        cost = self._run(argv)
+        records = list(map(json.loads, (output / "profile_export.jsonl").read_text().splitlines()))
+        return Run({"records": records}, self.truth(), *cost)
+
+
+@contextmanager
+def session_server(*settings):
+    argv = ["taskset", "-c", SERVER_CORE, sys.executable, "-m", __name__, *settings]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen(map(str, argv), cwd=ROOT, stdout=subprocess.PIPE) as process,
+    ):
+        try:
+            yield RunningServer(int(process.stdout.readline()), folder)
+        finally:
+            process.kill()
 
 
 if __name__ == "__main__":
-    log = open(sys.argv[4], "a") if sys.argv[4:] else None  # noqa: PTH123, SIM115
-    asyncio.run(listen(int(sys.argv[1]), float(sys.argv[2]), float(sys.argv[3]), log))
+    asyncio.run(SessionServer(*sys.argv[1:]).listen())

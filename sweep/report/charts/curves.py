@@ -7,8 +7,7 @@ from itertools import product
 from sweep.columns import PointRow
 from sweep.metrics import title_of
 from sweep.report.charts.chart import BAD, COLOURS, INK, MUTED, WARY, Chart, Json, axis, layout, plain, short
-from sweep.report.formatting import or_whole_server
-from sweep.report.frontier import INTERACTIVITY, Dot, dots_of, frontier
+from sweep.report.frontier import Dot, dots_of, frontier, frontier_axes
 from sweep.report.names import Names, arm_label, joined, workload_and_gpu_type
 from sweep.report.overlay import Published, beside
 from sweep.report.rows import (
@@ -53,13 +52,13 @@ class Curves:
         """A published result goes on its GPU type's chart, or on all if we have no such chart."""
         charts, gpu_types = [], {row["hardware"] for row in self._points}
         for title, rows in grouped(self._points, workload_and_gpu_type).items():
-            x, y = INTERACTIVITY, or_whole_server("output_throughput_per_gpu", rows)
+            x, y = frontier_axes(rows)
             if dots := dots_of(rows, x, y):
                 best = frontier([dot for dot in dots if dot.rows[0]["row_id"] in self._current])
                 others = gpu_types - {rows[0]["hardware"]}
                 theirs = [one for one in beside(published, rows) if one.gpu_type not in others]
                 traces = [_frontier_trace(best), *self._traces(dots, x, y)]
-                traces += _published_traces(theirs) if y.endswith("_per_gpu") else []
+                traces += _published_traces(theirs, _hover(x, y)) if y.endswith("_per_gpu") else []
                 axes = (axis(title_of(column), rangemode="tozero") for column in (x, y))
                 charts.append(Chart(traces, layout(title, *axes, showlegend=True)))
         return charts
@@ -72,6 +71,9 @@ class Curves:
             for y in columns
             if (dots := dots_of(rows, x, y))
         ]
+
+    def line_name(self, row: PointRow) -> str:
+        return joined(self._server_names[row["row_id"]], run_of(row))
 
     def _traces(self, dots: Sequence[Dot], x: str, y: str) -> list[Json]:
         def trace(name: str, shown: Sequence[Dot], **style: object) -> Json:
@@ -87,11 +89,8 @@ class Curves:
 
         hover = _hover(x, y)
         trusted = [dot for dot in dots if dot.trusted]
-        lines = grouped(trusted, lambda dot: (self._server_names[dot.rows[0]["row_id"]], run_of(dot.rows[0])))
-        traces = [
-            trace(joined(*names), line, **self._style(*names, line[0].rows[0]))
-            for names, line in lines.items()
-        ]
+        lines = grouped(trusted, lambda dot: self.line_name(dot.rows[0]))
+        traces = [trace(name, line, **self.style(line[0].rows[0])) for name, line in lines.items()]
         if doubtful := [dot for dot in trusted if warned(*dot.rows)]:
             ring = {"symbol": "circle-open", "size": 17, "color": WARY, "line": {"width": 2}}
             traces.append(trace(f"⚠ {SEE_WARNINGS}", doubtful, marker=ring))
@@ -99,9 +98,9 @@ class Curves:
             traces.append(trace(FAILED_EVAL, marked, marker={"symbol": "x", "size": 8, "color": BAD}))
         return traces
 
-    def _style(self, server: str, run: str, row: PointRow) -> Json:
+    def style(self, row: PointRow) -> Json:
         """A server keeps its colour from run to run. If there is only one, the runs take the colours."""
-        servers = len(self._servers)
+        server, run, servers = self._server_names[row["row_id"]], run_of(row), len(self._servers)
         stride = math.ceil(servers / len(COLOURS)) * len(COLOURS) if servers > 1 else 1
         (symbol, dash), colour = _STYLES[(self._servers[server] + stride * self._ages[run]) % len(_STYLES)]
         return {
@@ -119,14 +118,14 @@ def _hover(x: str, y: str) -> str:
     return plain("%{text}", *values) + "<extra></extra>"
 
 
-def _published_traces(published: Sequence[Published]) -> list[Json]:
+def _published_traces(published: Sequence[Published], hover: str) -> list[Json]:
     return [
         {
             "name": plain(name),
-            "x": [one.median_intvty for one in line],
+            "x": [one.interactivity for one in line],
             "y": [one.per_gpu for one in line],
             "text": [plain(f"{name} · c={one.conc}") for one in line],
-            "hovertemplate": _hover(INTERACTIVITY, "output_throughput_per_gpu"),
+            "hovertemplate": hover,
             "mode": "lines+markers",
             "marker": {"symbol": "star-open", "size": 10, "color": COLOURS[-1 - n % len(COLOURS)]},
             "line": {"width": 1, "dash": "longdash", "color": MUTED},

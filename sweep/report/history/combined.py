@@ -16,6 +16,7 @@ from sweep.report.sections.accuracy import accuracy_section
 from sweep.report.sections.best import best_lines
 from sweep.report.sections.problems import problems_section
 from sweep.report.sections.ranking import ranking_section
+from sweep.report.sections.sessions import sessions_section
 from sweep.report.sections.speed import speed_section
 from sweep.store.results import Results
 from sweep.store.runs import Run
@@ -84,6 +85,7 @@ def describe_runs(trend: Trend, everything: Results, names: Names) -> Document:
         sections=[
             runs_section(trend.runs),
             accuracy_section({arm: of_arm(newest.results.evals, arm) for arm in arms}, names),
+            sessions_section(current, names),
             speed_section({arm: of_arm(current.points, arm) for arm in arms}, names),
         ],
         boots=boots_to_show(newest.results, names),

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from sweep.columns import PointRow
-from sweep.report.formatting import or_whole_server, rounded
-from sweep.report.frontier import INTERACTIVITY, dots_of, frontier
+from sweep.report.formatting import rounded
+from sweep.report.frontier import dots_of, frontier, frontier_axes
 from sweep.report.limits import capacities
 from sweep.report.names import Names, arm_label, joined, load_name, workload_name
 from sweep.report.rows import SEE_WARNINGS, average, grouped, run_of, succeeded, warned
@@ -23,14 +23,14 @@ def best_lines(results: Results, names: Names) -> list[str]:
 
     lines = []
     for workload, rows in grouped(results.points, workload_name).items():
-        metric = or_whole_server("output_throughput_per_gpu", rows)
-        unit = "output tok/s" + " per GPU" * metric.endswith("_per_gpu")
+        interactivity, metric = frontier_axes(rows)
+        unit = f"{metric.partition('_')[0]} tok/s" + " per GPU" * metric.endswith("_per_gpu")
         if limits := results.run.limits:
             within = [found.best for found in capacities(rows, limits) if found.best]
             best = max(within, key=lambda repeats: average(repeats, metric) or 0, default=None)
             answer = f"{name(best)}, with {rounded(average(best, metric))} {unit}" if best else "none"
             lines.append(f"Best within the limits for {workload}: {answer}.")
-        elif line := frontier(dots_of(succeeded(rows), INTERACTIVITY, metric)):
+        elif line := frontier(dots_of(succeeded(rows), interactivity, metric)):
             most, fastest = line[-1], line[0]
             lines.append(
                 f"Best for {workload}: {name(most.rows)}, with {rounded(most.y)} {unit} at "

@@ -8,8 +8,8 @@ from sweep.metrics import title_of
 from sweep.report.across import ACROSS, value_of
 from sweep.report.document import Numeric, Record, ReportSection, Table
 from sweep.report.fairness import load_differences
-from sweep.report.formatting import or_whole_server, percent, rounded
-from sweep.report.frontier import INTERACTIVITY, Dot, dots_of, frontier, height_at
+from sweep.report.formatting import percent, rounded
+from sweep.report.frontier import Dot, dots_of, frontier, frontier_axes, height_at
 from sweep.report.gate import Objection
 from sweep.report.limits import cost_of_a_million
 from sweep.report.matching import of_arm
@@ -28,6 +28,7 @@ class Frontiers:
     """The frontiers of A and B for one workload."""
 
     title: str
+    interactivity: str
     metric: str
     a: list[Dot]
     b: list[Dot]
@@ -59,10 +60,10 @@ def frontiers_of(a: Results, b: Results, arms: Mapping[str, str], across: Sequen
         )
         for name in filter(after.__contains__, before):
             sides = before[name], after[name]
-            metric = min(or_whole_server("output_throughput_per_gpu", rows) for rows in sides)
-            lines = [frontier([dot for dot in dots_of(s, INTERACTIVITY, metric) if dot.y > 0]) for s in sides]
+            axes = min(map(frontier_axes, sides))
+            lines = [frontier([dot for dot in dots_of(s, *axes) if dot.y > 0]) for s in sides]
             if all(lines):
-                found.append(Frontiers(joined(name, arm * (len(arms) > 1)), metric, *lines))
+                found.append(Frontiers(joined(name, arm * (len(arms) > 1)), *axes, *lines))
     return found
 
 
@@ -102,10 +103,10 @@ def _record(pair: Frontiers, level: float, prices: Sequence[Mapping[str, float]]
     costs = {
         side: cost_of_a_million(price.get(dots[0].rows[0]["hardware"] or ""), height)
         for (side, (height, dots)), price in zip(sides.items(), prices, strict=True)
-        if pair.metric.endswith("_per_gpu")
+        if pair.metric == "output_throughput_per_gpu"
     }
     return {
-        title_of(INTERACTIVITY): Numeric(rounded(level)),
+        title_of(pair.interactivity): Numeric(rounded(level)),
         **{f"{title_of(pair.metric)}, {side}": Numeric(rounded(y)) for side, (y, _) in sides.items()},
         "Change": Numeric(percent(sides["B"][0] / sides["A"][0] - 1)),
         **{f"Cost, 1M output tokens, {side}": Numeric(rounded(cost)) for side, cost in costs.items()},

@@ -6,7 +6,8 @@ from statistics import fmean
 from sweep.columns import PointRow
 from sweep.metrics import title_of
 from sweep.report.document import Numeric, Record, ReportSection, Table
-from sweep.report.formatting import NOT_MEASURED, or_whole_server, rounded
+from sweep.report.formatting import NOT_MEASURED, rounded
+from sweep.report.frontier import frontier_axes
 from sweep.report.names import Names, arm_label, workload_and_gpu_type
 from sweep.report.rows import average, grouped, in_grid_order, metric_values, played_sessions, succeeded
 from sweep.store.results import Results
@@ -25,7 +26,7 @@ def hit_rates(rows: Sequence[PointRow]) -> dict[str, float | None]:
 
 def sessions_section(results: Results, names: Names) -> ReportSection:
     points = [row for row in in_grid_order(succeeded(results.points)) if played_sessions(row)]
-    metrics = ("p90_e2e_throughput_per_user", or_whole_server("total_token_throughput_per_gpu", points))
+    metrics = frontier_axes(points)
 
     def record(rows: list[PointRow]) -> Record:
         rates = hit_rates(rows)
