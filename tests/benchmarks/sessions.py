@@ -75,7 +75,7 @@ def punctuality(server, options, targets):
         at_the_start = ("--trajectory-start-min-ratio=0", "--trajectory-start-max-ratio=0")
         theirs = server.harness(options.agentx, options.tokenizer, folder, *once, *at_the_start)
     return targets.check(
-        f"it took {ours.cpu_s:.1f} s of CPU, and the harness {theirs.cpu_s:.1f} s for {len(theirs.truth):,} calls",
+        f"CPU: {ours.cpu_s:.1f} s, against {theirs.cpu_s:.1f} s for {len(theirs.truth):,} calls by agentx",
         ours.cpu_s < theirs.cpu_s,
     )
 

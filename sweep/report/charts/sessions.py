@@ -22,11 +22,15 @@ def hit_rate_charts(results: Results, curves: Curves) -> list[Chart]:
         traces = []
         for name, line in grouped(rows, curves.line_name).items():
             points = list(grouped(line, lambda row: row["cell_id"]).values())
-            style = curves.style(name)
+            style = curves.style(line[0])
             faint = style | {"opacity": 0.45, "line": style["line"] | {"dash": "dot"}}
             traces += [_rates(name, "measured", points, style)]
             traces += [_rates(name, "on the GPU", points, faint)] * any(r["cpu_cache_hit_rate"] for r in line)
-        ideal = {"mode": "lines+markers", "line": {"color": MUTED, "dash": "dash"}, "marker": {"symbol": "line-ew-open"}}
+        ideal = {
+            "mode": "lines+markers",
+            "line": {"color": MUTED, "dash": "dash"},
+            "marker": {"symbol": "line-ew-open"},
+        }
         levels = sorted(grouped(rows, lambda row: row["concurrency"] or 0).items())
         traces.append(_rates("", "ideal", [level for _, level in levels], ideal))
         y = axis("Hit rate", range=[0, 1.02], tickformat=".0%")

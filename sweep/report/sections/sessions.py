@@ -46,7 +46,7 @@ def sessions_section(results: Results, names: Names) -> ReportSection:
         Table.of(title, list(map(record, grouped(rows, lambda row: (row["cell_id"], row["arm"])).values())))
         for title, rows in grouped(points, workload_and_gpu_type).items()
     ]
-    note = "Hits are shares of the input tokens. The ideal is what an unlimited prefix cache would have reached."
+    note = "Hits are shares of the input tokens. The ideal is what an unlimited cache would have reached."
     return ReportSection("Sessions", [note], tables)
 
 
