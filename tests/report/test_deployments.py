@@ -8,7 +8,7 @@ import pytest
 
 from sweep.plan.plan import make_plan
 from sweep.report.export import export
-from sweep.report.frontier import INTERACTIVITY, dots_of, frontier
+from sweep.report.frontier import dots_of, frontier, frontier_axes
 from sweep.report.inferencex import inferencex_result
 from sweep.report.names import Names, axis_values, layout_name
 from sweep.report.sections.differences import differences
@@ -57,7 +57,7 @@ def test_aggregated_and_disaggregated_layouts_share_a_frontier(tmp_path):
         measured(SPLIT, output_throughput_per_user=30, output_throughput_per_gpu=90),
     ]
     points = save(tmp_path, rows).points
-    best = frontier(dots_of(points, INTERACTIVITY, "output_throughput_per_gpu"))
+    best = frontier(dots_of(points, *frontier_axes(points)))
     names = [Names(points).series(dot.rows) for dot in best]
     assert names == ["TP4", "3P2D TP2+EP2+DPA/TP4 · dynamo"]
 
