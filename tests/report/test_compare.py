@@ -20,7 +20,8 @@ def last_night(tmp_path):
     ],
 )
 def test_a_slower_or_failed_point_is_a_regression(last_night, tmp_path, tonight, verdict, regressed):
-    comparison = compare(last_night, save(tmp_path / "b", tonight))
+    same_score = gsm8k([True] * 20, arm=tonight[0]["arm"])
+    comparison = compare(last_night, save(tmp_path / "b", tonight, [same_score]))
     assert verdict in line_with(comparison.markdown.partition("## Verdicts")[2], "| TP4 · c=8")
     assert comparison.regressed == regressed
     assert "not paired" in comparison.markdown
