@@ -218,11 +218,11 @@ class TestEnroot:
             assert (installed.build, installed.pin, node.run(installed)) == (builds[-1], None, version)
 
     def test_a_file_for_another_architecture_is_named(self, registry, new_node, tmp_path):
+        node = new_node(registry)
         (tmp_path / "root/usr/bin").mkdir(parents=True)
         shutil.copy("/usr/bin/env", tmp_path / "root/usr/bin")
         file = str(tmp_path / "mine.sqsh")
         subprocess.run(["mksquashfs", tmp_path / "root", file, "-quiet", "-no-progress"], check=True)
-        node = new_node(registry)
         assert node.check(file) == []
         assert f"built for {HERE}" in only(node.check(file, ELSEWHERE), Problem).what
 
