@@ -13,14 +13,14 @@ import yaml
 from sweep.errors import UsageError, suggest
 from sweep.plan.compose import Library
 from sweep.plan.config import every_option
-from sweep.plan.inferencex_entries import SCENARIO, MasterEntry, read_entry
+from sweep.plan.inferencex_entries import SCENARIOS, MasterEntry, read_entry
 from sweep.plan.inferencex_rows import ImportedRow
 from sweep.plan.schema import Model
 from sweep.plan.source import read_yaml
 from sweep.routers import NATIVE
 from sweep.words import counted
 
-_AXES = ("model", "hardware", "engine")
+_AXES = ("model", "hardware", "engine", "workload")
 _ACCURACY = {"when": {"isl": 8192, "osl": 1024}, "min_concurrency": 16, "at": "highest_and_median"}
 _EVERY_WORKER = "workers"
 
@@ -59,7 +59,7 @@ def import_entries(
             entry = read_entry(content[key], library.options("hardware"))
             if any(other.router != entry.router for other in entries.values()):
                 raise ValueError("an experiment has one router, so Dynamo's entries need a file of their own")
-            rows[key] = [ImportedRow(entry, *line, folders) for line in entry.spaces()]
+            rows[key] = [ImportedRow(entry, line, folders) for line in entry.lines()]
             entries[key] = entry
         except ValueError as reason:
             refusals.append(f"{key} cannot be imported: {reason}.")
@@ -90,7 +90,7 @@ class _Experiment:
         self._own_models: dict[str, dict[str, str]] = {}
         self.notes: list[str] = []
         self.rows: dict[str, dict[str, Any]] = {}
-        self._places: dict[str, dict[str, str]] = {}  # by row: its model, GPU type and engine
+        self._places: dict[str, dict[str, str]] = {}  # by row: its value of each of _AXES
         self._rows_of_recipe: dict[str, list[str]] = defaultdict(list)  # by bundled experiment
         self._rows_of_image: dict[str, list[str]] = defaultdict(list)
         self._rows_of_setting: dict[_Setting, list[str]] = defaultdict(list)
@@ -102,8 +102,9 @@ class _Experiment:
         known = self._known.get(entry.model)
         model = known.name if known else self._own_model(entry)
         for row in rows:
-            name, space = self._unused(f"{entry.gpu_type}_{row.name}"), row.space
-            self._places[name] = {"model": model, "hardware": entry.gpu_type, "engine": entry.engine}
+            name, space = self._unused(f"{entry.gpu_type}_{row.name}"), row.line.space
+            place = (model, entry.gpu_type, entry.engine, row.line.workload)
+            self._places[name] = dict(zip(_AXES, place, strict=True))
             self.rows[name] = row.as_grid_row()
             for setting in _settings_of(row):
                 self._rows_of_setting[setting].append(name)
@@ -112,13 +113,16 @@ class _Experiment:
                 self._rows_of_image[entry.image.replace("#", "/")].append(name)
             if row.has_flags:
                 continue
-            if known and space.tp and (recipe := known.inferencex_recipes.get(space.spec_decoding)):
+            kind = space.spec_decoding if row.line.lengths else f"agentic_{space.spec_decoding}"
+            if known and space.tp and (recipe := known.inferencex_recipes.get(kind)):
                 self._rows_of_recipe[recipe].append(name)
-                yield from _other_image(entry, known, recipe)
+                yield from _other_image(entry, known, recipe, self._library)
                 continue
             speculation = "" if space.spec_decoding == "none" else ", and with no speculative decoding"
             yield f"there is no recipe for {entry.model}, so it runs with layout flags only{speculation}."
-        yield from (f"its {other} scenario is left out." for other in entry.scenarios if other != SCENARIO)
+        yield from (
+            f"its {other} scenario is left out." for other in entry.scenarios if other not in SCENARIOS
+        )
 
     def _own_model(self, entry: MasterEntry) -> str:
         """Defines a model that has no bundled file, and returns its name."""
@@ -152,7 +156,7 @@ class _Experiment:
             for name, block in bundled["recipe"].items():
                 when = block.get("when", {})
                 reached = [r for r in rows if all(self._places[r][a] == when[a] for a in _AXES if a in when)]
-                if reached:
+                if reached and "row" not in when:  # the bundled grid's rows are not this one's
                     recipe[f"{experiment}_{name}"] = block | {"when": self._scope(reached) | when}
             for row in rows if bundled["load"] else ():
                 self.rows[row]["load"] = dict(bundled["load"])
@@ -175,14 +179,20 @@ class _Experiment:
         recipe = self._recipe()
         bundled = [name for name in self._options("model") if name not in self._own_models]
         router = next(iter(self._entries.values())).router
+        has_eval = "inferencex" in self._options("workload")
         sections: list[dict[str, Any]] = [
-            {"defaults": [{"override /model": bundled}, {"override /eval": "gsm8k_inferencex"}]},
+            {
+                "defaults": [
+                    {"override /model": bundled},
+                    *[{"override /eval": "gsm8k_inferencex"}] * has_eval,
+                ]
+            },
             {"notes": self.notes} if self.notes else {},
             {"model": self._own_models} if self._own_models else {},
-            {axis: self._options(axis) for axis in ("hardware", "engine")}
+            {axis: self._options(axis) for axis in ("hardware", "engine", "workload")}
             | ({} if router == NATIVE else {"router": router})
-            | {"workload": "inferencex", "runtime": "container"},
-            {"eval": {"gsm8k_inferencex": _ACCURACY}},
+            | {"runtime": "container"},
+            {"eval": {"gsm8k_inferencex": _ACCURACY}} if has_eval else {},
             {"recipe": recipe},
         ]
         text = [f"# Imported from InferenceX: {' '.join(', '.join(self._entries).split())}\n"]
@@ -209,9 +219,10 @@ def _settings_of(row: ImportedRow) -> list[_Setting]:
     return list(dict.fromkeys(map(widest, found)))
 
 
-def _other_image(entry: MasterEntry, model: Model, recipe: str) -> Iterator[str]:
+def _other_image(entry: MasterEntry, model: Model, recipe: str, library: Library) -> Iterator[str]:
     """An entry holds no flags, so a newer image may have come with flags that we do not know."""
-    ours = [
+    own = library.compose([f"+exp={recipe}"])["recipe"].values()
+    ours = [block["image"] for block in own if "image" in block] or [
         block.image for block in model.recipe.values() if block.image and entry.engine in block.when.engine
     ]
     if entry.image and entry.image.replace("#", "/") not in ours:

@@ -1,7 +1,7 @@
 """Reads the entries of an InferenceX master config."""
 
 from collections.abc import Collection, Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
@@ -10,7 +10,7 @@ from sweep.plan.records import convert
 from sweep.routers import NATIVE
 
 _Positive = Annotated[int, Meta(gt=0)]
-SCENARIO = "fixed-seq-len"
+SCENARIOS = _FIXED, _AGENTIC = "fixed-seq-len", "agentic-coding"
 
 
 class _Sizes(Struct, rename="kebab", forbid_unknown_fields=True):
@@ -29,6 +29,10 @@ class Workers(_Sizes, kw_only=True):
     additional_settings: tuple[str, ...] = ()  # each is NAME=VALUE
 
 
+class _OffloadBackend(Struct):
+    name: str
+
+
 class Space(_Sizes):
     """One line of a `search-space`. It has either sizes of its own, or `prefill` and `decode`."""
 
@@ -38,6 +42,8 @@ class Space(_Sizes):
     router: Any = None  # this and the next only label InferenceX's results
     kv_p2p_transfer: Any = None
     spec_decoding: str = "none"
+    kv_offloading: Literal["none", "dram"] = "none"
+    kv_offload_backend: _OffloadBackend | None = None
     conc_start: _Positive | None = None
     conc_end: _Positive | None = None
     conc_list: list[_Positive] | None = None
@@ -73,6 +79,21 @@ class _Lengths(Struct, rename="kebab"):
     search_space: list[Space]
 
 
+class _Sessions(Struct, rename="kebab"):
+    search_space: list[Space]
+    dram_utilization: Annotated[float, Meta(gt=0, le=1)] = 1
+
+
+class Line(NamedTuple):
+    space: Space
+    lengths: dict[str, int]  # `isl` and `osl`, or nothing for sessions
+    dram_utilization: float = 1
+
+    @property
+    def workload(self) -> str:
+        return "inferencex" if self.lengths else "agentx"
+
+
 class MasterEntry(Struct, rename="kebab"):
     """An entry, in InferenceX's own words: `model` is a checkpoint, and `framework` names the engine."""
 
@@ -97,10 +118,13 @@ class MasterEntry(Struct, rename="kebab"):
     def gpu_type(self) -> str:
         return self.runner.removeprefix("cluster:").partition("-")[0]
 
-    def spaces(self) -> list[tuple[int, int, Space]]:
-        """Each line of the search space, after its input and output lengths."""
-        lengths = convert(self.scenarios[SCENARIO], list[_Lengths], SCENARIO)
-        return [(each.isl, each.osl, space) for each in lengths for space in each.search_space]
+    def lines(self) -> list[Line]:
+        fixed = convert(self.scenarios.get(_FIXED, []), list[_Lengths], _FIXED)
+        agentic = convert(self.scenarios.get(_AGENTIC, []), list[_Sessions], _AGENTIC)
+        return [
+            *(Line(space, {"isl": one.isl, "osl": one.osl}) for one in fixed for space in one.search_space),
+            *(Line(space, {}, one.dram_utilization) for one in agentic for space in one.search_space),
+        ]
 
 
 def read_entry(content: Any, gpu_types: Collection[str]) -> MasterEntry:
@@ -117,9 +141,9 @@ def _obstacles(entry: MasterEntry, gpu_types: Collection[str]) -> Iterator[str]:
         yield f"its engine is {name}, and only {' and '.join(engine_names())} can be run"
     if entry.gpu_type not in gpu_types:
         yield f"there is no GPU type '{entry.gpu_type}'"
-    if SCENARIO not in entry.scenarios:
-        yield f"it has no {SCENARIO} scenario"
-    elif not entry.spaces():
+    if not entry.scenarios.keys() & SCENARIOS:
+        yield f"it has no {' or '.join(SCENARIOS)} scenario"
+    elif not entry.lines():
         yield "its search space is empty"
-    elif entry.disagg and any(space.tp for _, _, space in entry.spaces()):
+    elif entry.disagg and any(line.space.tp for line in entry.lines()):
         yield "it is disaggregated, but a line of its search space has no prefill and decode"

@@ -6,7 +6,8 @@ from typing import Any
 
 from sweep.engines import get_engine
 from sweep.engines.base import Flags, Site
-from sweep.plan.inferencex_entries import MasterEntry, Space, Workers
+from sweep.plan.inferencex_agentic import offload_settings, session_load
+from sweep.plan.inferencex_entries import Line, MasterEntry, Workers
 from sweep.plan.schema import Sizes
 from sweep.plan.srt_slurm import SrtRecipe, find_recipe
 from sweep.routers import NATIVE, get_router
@@ -23,16 +24,19 @@ _ANYWHERE = Site("", "", 0, "")
 class ImportedRow:
     """Raises ValueError, with the reason, for a line that cannot be run."""
 
-    def __init__(self, entry: MasterEntry, isl: int, osl: int, space: Space, folders: Sequence[Path]) -> None:
-        self.space, self._entry, self._engine = space, entry, get_engine(entry.engine)
+    def __init__(self, entry: MasterEntry, line: Line, folders: Sequence[Path]) -> None:
+        space = line.space
+        self.line, self._entry, self._engine = line, entry, get_engine(entry.engine)
         self.sizes: dict[str, dict[str, Any]] = {}  # by worker role, without the sizes that are 1
         self.settings: dict[str, dict[str, Any]] = {}  # by role: `args`, `env` and so on
         self.notes: list[str] = []
         concurrency = space.conc_list or f"{space.conc_start}..{space.conc_end}"
-        self._load: dict[str, Any] = {"isl": isl, "osl": osl, "concurrency": concurrency}
+        self._load: dict[str, Any] = {**line.lengths, "concurrency": concurrency}
         name = space.additional_settings.get("CONFIG_FILE")
         recipe = find_recipe(name, folders) if name else None
         self.has_flags = recipe is not None
+        if not line.lengths and (load := session_load(entry, (recipe and recipe.benchmark.env) or {})):
+            self._load["load"] = load
         if recipe:
             self._take_recipe(recipe)
             return
@@ -40,17 +44,20 @@ class ImportedRow:
             self._take_layout(role, workers)
         if name:
             self.notes.append(f"{name} was not found. Give --recipes with a checkout of srt-slurm.")
+        elif space.kv_offloading != "none":
+            self._take_offload(folders)
 
     @property
     def name(self) -> str:
-        """Such as `8k1k_tp8_ep8_mtp` or `8k1k_3p2d`."""
-        isl, osl = self._load["isl"], self._load["osl"]
-        lengths = "".join(f"{n // 1024}k" if n % 1024 == 0 else f"{n}_" for n in (isl, osl)).rstrip("_")
+        """Such as `8k1k_tp8_ep8_mtp`, `8k1k_3p2d` or `agentic_tp4_dram`."""
+        space, counts = self.line.space, self.line.lengths.values()
+        lengths = "".join(f"{n // 1024}k" if n % 1024 == 0 else f"{n}_" for n in counts).rstrip("_")
         if sizes := self.sizes.get("aggregated"):
             words = ["dpa" if key == "dp_attention" else f"{key}{size}" for key, size in sizes.items()]
         else:
             words = ["{}p{}d".format(*(sizes.get("replicas", 1) for sizes in self.sizes.values()))]
-        return "_".join([lengths, *words, *["mtp"] * (self.space.spec_decoding != "none")])
+        words += ["mtp"] * (space.spec_decoding != "none") + ["dram"] * (space.kv_offloading != "none")
+        return "_".join([lengths or "agentic", *words])
 
     def as_grid_row(self) -> dict[str, Any]:
         return self.sizes.get("aggregated", self.sizes) | self._load
@@ -72,6 +79,13 @@ class ImportedRow:
             self._engine.context_parallel_flag: workers.pcp_size,
         }
         self.settings[role] = {"args": {name: size for name, size in flags.items() if size > 1}}
+
+    def _take_offload(self, folders: Sequence[Path]) -> None:
+        offload, note = offload_settings(self._entry, self.line, folders)
+        self.notes += [note] if note else []
+        for settings in self.settings.values():
+            for section, values in offload.items():
+                settings[section] = settings.get(section, {}) | values
 
     def _take_recipe(self, recipe: SrtRecipe) -> None:
         """The recipe is what really runs, so its sizes win over the line's, which only label the results."""
@@ -99,11 +113,15 @@ class ImportedRow:
             flags, left_out = self._flags(recipe.frontend.args), {*router.runner_flags, *router.no_retries}
             args = {name: value for name, value in flags.items() if name not in left_out}
             self.settings["router"] = {"args": args, "env": self._env(recipe.frontend.env)}
-        self._take_benchmark(recipe)
+        if self.line.lengths:
+            self._take_benchmark(recipe)
+        given = self.line.space.additional_settings
+        if given.get("SYNTHETIC_ACCEPTANCE") == "true" and "SYNTHETIC_ACCEPTANCE_LENGTH" in given:
+            self._load["acceptance_length"] = float(given["SYNTHETIC_ACCEPTANCE_LENGTH"])
         self.notes += self._differences(recipe)
 
     def _take_benchmark(self, recipe: SrtRecipe) -> None:
-        benchmark, given = recipe.benchmark, self.space.additional_settings
+        benchmark = recipe.benchmark
         workers = [settings["args"] for role, settings in self.settings.items() if role != "router"]
         is_speculative, bounds = (
             any(map(self._engine.speculation, workers)),
@@ -120,8 +138,6 @@ class ImportedRow:
             self._load["load"] = changed
         if benchmark.req_rate not in (None, float("inf")):
             self._load["request_rate"] = benchmark.req_rate
-        if given.get("SYNTHETIC_ACCEPTANCE") == "true" and "SYNTHETIC_ACCEPTANCE_LENGTH" in given:
-            self._load["acceptance_length"] = float(given["SYNTHETIC_ACCEPTANCE_LENGTH"])
 
     def _flags(self, written: Flags | None) -> dict[str, Any]:
         """srt-slurm leaves out a flag that is false, where we would write `--no-FLAG` for vLLM."""

@@ -55,6 +55,7 @@ class Benchmark(Struct):
     num_warmup_mult: _Count = 2
     use_chat_template: bool = True
     custom_tokenizer: str | None = None
+    env: _Mapping | None = None
 
 
 class SrtRecipe(Struct):

@@ -11,7 +11,7 @@ import pyarrow as pa
 from sweep.columns import PointRow
 from sweep.errors import UsageError
 from sweep.report.inferencex import inferencex_result
-from sweep.report.rows import distinct, failed_an_eval, measure_of, succeeded
+from sweep.report.rows import distinct, failed_an_eval, measure_of, played_sessions, succeeded
 from sweep.store.files import read_table, replacing
 from sweep.store.results import Results
 from sweep.store.schema import POINTS
@@ -93,6 +93,11 @@ def _csv_cell(cell: object) -> object:
     return cell
 
 
+def _is_unofficial_replay(row: PointRow) -> bool:
+    load = json.loads(row["load"] or "{}")
+    return played_sessions(row) and not (load.get("start_within") and load.get("duration_s", 0) >= 900)
+
+
 def _write_inferencex(results: Results, path: Path) -> str:
     rows, good = _fixed_count_points(results), succeeded(results.points)
     path.write_text(json.dumps([inferencex_result(row) for row in rows], indent=2) + "\n", encoding="utf-8")
@@ -100,6 +105,7 @@ def _write_inferencex(results: Results, path: Path) -> str:
     remarks = {
         "failed and left out": len(results.points) - len(good),
         "steady and left out": len(good) - len(rows),
+        "of sessions that are not a timed run of 900 s or more": sum(map(_is_unofficial_replay, rows)),
         "with warnings": sum(bool(row["warnings"]) for row in rows),
         "with a percentile of too few samples": sum(bool(row["thin_percentiles"]) for row in rows),
         "with axis values": sum(bool(row["axes"]) for row in rows),

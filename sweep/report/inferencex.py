@@ -10,6 +10,7 @@ from sweep.columns import PointRow
 from sweep.columns.metrics import LATENCIES
 from sweep.command_line import flags_in
 from sweep.metrics import metric_of
+from sweep.report.rows import played_sessions
 
 _PRECISIONS = {"mxfp8": "fp8", "mxfp4": "fp4", "nvfp4": "fp4"}
 _FAMILIES = {  # InferenceX names a family and its version, and leaves out sizes, dates and editions
@@ -22,13 +23,47 @@ _SIZE_FLAGS = {
     "dcp_size": ("--decode-context-parallel-size", "--dcp-size"),
     "pcp_size": ("--prefill-context-parallel-size",),
 }
+_OFFLOAD_BACKENDS = {  # a word of the command, and InferenceX's name for what it turns on
+    "SimpleCPUOffloadConnector": "vllm-simple",
+    "MooncakeStoreConnector": "mooncake",
+    "OffloadingConnector": "native",
+    "--kv-offloading-size": "native",
+    "--enable-hierarchical-cache": "hicache",
+}
 _PRECISION_SUFFIX = re.compile(r"-((mx|nv)?fp\d+|bf16)(-.*)?$")
 _NO_WORKER = {"tp": 0, "pp": 1, "dcp_size": 1, "pcp_size": 1, "ep": 0, "dp_attention": "false"}
 
 STATISTICS = ("mean", "median", "std", "p90", "p99", "p99.9")  # those that InferenceX publishes
+_AGENTIC_STATISTICS = {
+    "mean": "mean",
+    "p50": "median",
+    "p75": "p75",
+    "p90": "p90",
+    "p95": "p95",
+    "std": "std",
+}
 
 
 def inferencex_result(row: PointRow) -> dict[str, Any]:
+    is_split = row["prefill_gpus"] is not None
+    return {
+        "hw": row["hardware"],
+        "conc": row["concurrency"],
+        "image": row["image"],
+        "model": row["model"],
+        "infmax_model_prefix": model_prefix(row["model"]),
+        "framework": _framework(row),
+        "precision": _PRECISIONS.get(row["precision"] or "", row["precision"]),
+        "spec_decoding": "mtp" if row["speculative"] else "none",
+        "disagg": is_split,
+        "recipe_fingerprint": _fingerprint(row),
+        **({"kv_p2p_transfer": _kv_transfer(row)} if is_split else {}),
+        **(layout := _layout(row)),
+        **(_agentic_result(row, layout) if played_sessions(row) else _fixed_length_result(row)),
+    }
+
+
+def _fixed_length_result(row: PointRow) -> dict[str, Any]:
     seconds = {
         f"{statistic}_{latency}": _ratio(metric_of(row, f"{statistic}_{latency}_ms"), 1000)
         for latency in LATENCIES
@@ -41,23 +76,62 @@ def inferencex_result(row: PointRow) -> dict[str, Any]:
         "input_tput_per_gpu": ("input_throughput", row["prefill_gpus"] if is_split else row["gpus"]),
     }
     return {
-        "hw": row["hardware"],
-        "conc": row["concurrency"],
-        "image": row["image"],
-        "model": row["model"],
-        "infmax_model_prefix": model_prefix(row["model"]),
-        "framework": _framework(row),
-        "precision": _PRECISIONS.get(row["precision"] or "", row["precision"]),
-        "spec_decoding": "mtp" if row["speculative"] else "none",
-        "disagg": is_split,
-        "recipe_fingerprint": _fingerprint(row),
         "isl": row["isl"],
         "osl": row["osl"],
-        **({"kv_p2p_transfer": _kv_transfer(row)} if is_split else {}),
-        **_layout(row),
         **{name: _ratio(metric_of(row, column), gpus) for name, (column, gpus) in divisions.items()},
         **seconds,
         **{f"{statistic}_intvty": _ratio(1, seconds[f"{statistic}_tpot"]) for statistic in STATISTICS},
+    }
+
+
+def _agentic_result(row: PointRow, layout: Mapping[str, Any]) -> dict[str, Any]:
+    def by_statistic(column: str, divisor: int = 1) -> dict[str, float | None]:
+        values = {theirs: row.get(column.format(ours)) for theirs, ours in _AGENTIC_STATISTICS.items()}
+        return {
+            name: value / divisor if isinstance(value, float | int) else None
+            for name, value in values.items()
+        }
+
+    latency = {name: by_statistic(f"{{}}_{name}_ms", 1000) for name in LATENCIES}
+    latency["intvty"] = {name: _ratio(1, tpot) for name, tpot in latency["tpot"].items()} | {"std": None}
+    latency["e2e_norm_intvty"] = by_statistic("{}_e2e_throughput_per_user")
+    rates = {"input": row["input_throughput"], "output": row["output_throughput"]}
+    rates["total"] = row["total_token_throughput"]
+    throughput = {
+        **{name: {"tokens_per_second": rate} for name, rate in rates.items()},
+        "duration_seconds": row["duration"],
+        "per_gpu": {f"{name}_tput_tps": _ratio(rate, row["gpus"]) for name, rate in rates.items()},
+    }
+    hit_rates = {"gpu": row["gpu_cache_hit_rate"], "cpu": row["cpu_cache_hit_rate"]}
+    hit_rates["overall"] = row["prefix_cache_hit_rate"]
+    return {
+        "scenario_type": "agentic-coding",
+        **(_overall_sizes(layout) if layout["is_multinode"] else {}),
+        **_offload(row),
+        "num_requests_total": sum(row[count] or 0 for count in ("completed", "failed", "over_context")),
+        "num_requests_successful": row["completed"],
+        "request_metrics": {
+            "latency": latency,
+            "throughput": throughput,
+            "cache": {"theoretical_cache_hit_rate": row["ideal_cache_hit_rate"]},
+        },
+        "server_metrics": {"cache": {f"{tier}_cache_hit_rate": rate for tier, rate in hit_rates.items()}},
+    }
+
+
+def _overall_sizes(layout: Mapping[str, Any]) -> dict[str, Any]:
+    tp, ep, attention = (
+        [layout[f"{role}_{size}"] for role in ("prefill", "decode")] for size in ("tp", "ep", "dp_attention")
+    )
+    return {"tp": sum(tp), "ep": max(ep), "dp_attention": "true" if "true" in attention else "false"}
+
+
+def _offload(row: PointRow) -> dict[str, Any]:
+    command = " ".join(row["argv"])
+    backend = next((name for word, name in _OFFLOAD_BACKENDS.items() if word in command), None)
+    return {
+        "kv_offloading": "dram" if backend else "none",
+        "kv_offload_backend": backend and {"name": backend},
     }
 
 

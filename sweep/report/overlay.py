@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -12,7 +13,7 @@ from sweep.report.document import Numeric, ReportSection, Table
 from sweep.report.formatting import rounded
 from sweep.report.inferencex import model_prefix
 from sweep.report.names import joined
-from sweep.report.rows import method_of
+from sweep.report.rows import method_of, played_sessions
 from sweep.words import counted
 
 
@@ -22,11 +23,12 @@ class Published(msgspec.Struct, frozen=True):
     hw: str
     model: str
     framework: str
-    isl: int
-    osl: int
     conc: int
-    output_tput_per_gpu: float
-    median_intvty: float
+    isl: int | None = None
+    osl: int | None = None
+    output_tput_per_gpu: float | None = None
+    median_intvty: float | None = None
+    request_metrics: dict[str, Any] | None = None  # what a replay of sessions has in place of those four
     precision: str | None = None
     spec_decoding: str | None = None
     tp: int | None = None
@@ -35,16 +37,29 @@ class Published(msgspec.Struct, frozen=True):
     num_prefill_gpu: int | None = None
     num_decode_gpu: int | None = None
 
+    def __post_init__(self) -> None:
+        try:
+            _ = self.per_gpu, self.per_user
+        except (KeyError, TypeError):
+            raise ValueError("a result lacks its throughput or its interactivity") from None
+
+    @property
+    def per_user(self) -> float:
+        replay = self.request_metrics
+        return _number(replay["latency"]["e2e_norm_intvty"]["p90"] if replay else self.median_intvty)
+
     @property
     def gpu_type(self) -> str:
         """`hw` may also name the cluster, as in `b200-dgxc`."""
-        return self.hw.lower().partition("-")[0]
+        return self.hw.lower().removeprefix("cluster:").partition("-")[0]
 
     @property
     def per_gpu(self) -> float:
         """InferenceX divides a disaggregated server's output by its decode GPUs alone. We count them all."""
+        if self.request_metrics:
+            return _number(self.request_metrics["throughput"]["per_gpu"]["total_tput_tps"])
         prefill, decode = self.num_prefill_gpu or 0, self.num_decode_gpu
-        return self.output_tput_per_gpu * (decode / (prefill + decode) if decode else 1)
+        return _number(self.output_tput_per_gpu) * (decode / (prefill + decode) if decode else 1)
 
     @property
     def name(self) -> str:
@@ -56,8 +71,15 @@ class Published(msgspec.Struct, frozen=True):
 
     def goes_with(self, row: PointRow) -> bool:
         """Whether it has the point's model family and lengths. InferenceX measures fixed counts, closed."""
-        same_lengths = (self.isl, self.osl) == (row["isl"], row["osl"])
-        return same_lengths and not method_of(row) and model_prefix(self.model) == model_prefix(row["model"])
+        if self.request_metrics or played_sessions(row):
+            same_load = bool(self.request_metrics) and played_sessions(row)
+        else:
+            same_load = (self.isl, self.osl) == (row["isl"], row["osl"]) and not method_of(row)
+        return same_load and model_prefix(self.model) == model_prefix(row["model"])
+
+
+def _number(value: Any) -> float:
+    return float(value)
 
 
 def read_published(path: Path) -> list[Published]:
@@ -76,7 +98,9 @@ def read_published(path: Path) -> list[Published]:
 
 def beside(published: Sequence[Published], points: Sequence[PointRow]) -> list[Published]:
     """The results that go with any of these points."""
-    kinds = {(row["model"], row["isl"], row["osl"], method_of(row)): row for row in points}.values()
+    kinds = {
+        (row["model"], row["isl"], row["osl"], method_of(row), played_sessions(row)): row for row in points
+    }.values()
     return [one for one in published if any(map(one.goes_with, kinds))]
 
 
@@ -87,18 +111,32 @@ def overlay_line(published: Sequence[Published], shown: Sequence[Published]) -> 
 
 
 def overlay_section(shown: Sequence[Published]) -> ReportSection:
-    records = [
+    fixed = [
         {
             "Server": one.name,
             "Model": one.model,
             "Lengths": f"{one.isl}/{one.osl}",
             "Load": f"c={one.conc}",
             "Output tok/s/GPU": Numeric(rounded(one.per_gpu)),
-            "Tok/s/user": Numeric(rounded(one.median_intvty)),
+            "Tok/s/user": Numeric(rounded(one.per_user)),
         }
         for one in shown
+        if not one.request_metrics
+    ]
+    replayed = [
+        {
+            "Server": one.name,
+            "Model": one.model,
+            "Sessions": Numeric(str(one.conc)),
+            "Total tok/s/GPU": Numeric(rounded(one.per_gpu)),
+            "p90 end-to-end tok/s/user": Numeric(rounded(one.per_user)),
+        }
+        for one in shown
+        if one.request_metrics
     ]
     note = (
         "InferenceX measured these. Output per GPU counts all of a server's GPUs, prefill as well as decode."
     )
-    return ReportSection("InferenceX's results", [note], [Table.of("", records)])
+    return ReportSection(
+        "InferenceX's results", [note], [Table.of("", records) for records in (fixed, replayed) if records]
+    )

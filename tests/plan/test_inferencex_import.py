@@ -211,3 +211,40 @@ def test_a_missing_recipe_leaves_the_lines_layout_and_a_warning(imported, tmp_pa
     assert "recipes/gone.yaml was not found" in out and "b cannot be imported: an experiment has one" in out
     [row] = rows("+exp=imported", config_dir=tmp_path)
     assert (row["router"], row["replicas"], row["tp"], row["nodes"]) == ("dynamo", 2, 16, 4)
+
+
+def agentic(*lines, utilization=1.0, **changes):
+    scenarios = {"agentic-coding": [{"dram-utilization": utilization, "search-space": list(lines)}]}
+    return entry([], **{"scenarios": scenarios} | changes)
+
+
+def offloading(backend, **line):
+    return {"kv-offloading": "dram", "kv-offload-backend": {"name": backend}, "conc-list": [30]} | line
+
+
+def test_an_agentic_entry_gives_the_shipped_points(imported, tmp_path):
+    shipped = rows("+exp=minimax_m3_agentic", "hardware=b300")
+    minimax = {"model": "nvidia/MiniMax-M3-NVFP4", "model-prefix": "minimaxm3", "framework": "vllm"}
+    lines = [
+        {"tp": 8, "conc-list": [1]},
+        {"tp": 4, "conc-list": [1, 5, 10, 15, 20]},
+        offloading("vllm-simple", tp=4),
+    ]
+    lines = [line | {"spec-decoding": "mtp"} for line in lines]
+    imported({"one": agentic(*lines, utilization=0.683, runner="b300", image=shipped[0]["image"], **minimax)})
+    ids = {row["point_id"] for row in rows("+exp=imported", config_dir=tmp_path)}
+    assert ids == {row["point_id"] for row in shipped if row["tp"] != 2}
+
+
+def test_offload_gets_its_share_of_the_runners_memory_beside_fixed_lengths(imported, tmp_path):
+    (tmp_path / "runners.yaml").write_text("hardware: {h200-lab: {available-cpu-dram-mib: 1_000_000}}")
+    master = {
+        "hicache": agentic(offloading("hicache", tp=4), utilization=0.5),
+        "mooncake": agentic(offloading("mooncake", tp=2), framework="vllm"),
+        "fixed": entry([{"tp": 1, "conc-list": [1]}]),
+    }
+    assert "offload KV to mooncake run without offload" in imported(master)[1]
+    planned = {row["tp"]: row for row in rows("+exp=imported", config_dir=tmp_path)}
+    assert planned[4]["flags"]["hicache-size"] == "65"  # 1,049 GB x 0.5 / 8 GPUs
+    assert {tp: row["workload"] for tp, row in planned.items()} == {4: "agentx", 2: "agentx", 1: "inferencex"}
+    assert "062126-256k" in (tmp_path / "exp/imported.yaml").read_text()

@@ -122,7 +122,7 @@ def _published_traces(published: Sequence[Published], hover: str) -> list[Json]:
     return [
         {
             "name": plain(name),
-            "x": [one.median_intvty for one in line],
+            "x": [one.per_user for one in line],
             "y": [one.per_gpu for one in line],
             "text": [plain(f"{name} · c={one.conc}") for one in line],
             "hovertemplate": hover,
