@@ -39,6 +39,10 @@ tune:
   boots: null     # a number searches the axes and rows, in place of running them all
   seed: 0
   parallel: null  # null runs as many trials at once as fit
+profile:
+  seconds: null  # a number profiles the plan's one point for that long
+  after_s: 5
+  tool: torch    # or nsys
 gpu_hour_price: {}
 verdict:
   metrics: [output_throughput]

@@ -40,6 +40,7 @@ class Status(StrEnum):
     KV_NOT_TRANSFERRED = "kv_not_transferred", Fault.RECIPE
     STALLED = "stalled", Fault.RECIPE
     REQUESTS_FAILED = "requests_failed", Fault.RECIPE
+    PROFILE_FAILED = "profile_failed", Fault.RECIPE
     CHECK_FAILED = "check_failed", Fault.RECIPE
 
     BAD_PROMPTS = "bad_prompts", Fault.CLIENT

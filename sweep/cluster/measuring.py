@@ -70,4 +70,12 @@ async def _measure_next(
     troubled = result.row.get("failed") or result.row["status"] not in (Status.OK, Status.CHECK_FAILED)
     if troubled and (death := await deployment.diagnose()):
         return replace(result, row=result.row | {"status": death.status, "error": death.message})
+    if result.row.get("profiled") and result.row["status"] == Status.OK:
+        if traces := await deployment.traces():
+            return replace(result, traces=traces)
+        outcome = {
+            "status": Status.PROFILE_FAILED,
+            "error": "The profiler wrote no trace. See the server's log.",
+        }
+        return replace(result, row=result.row | outcome)
     return result

@@ -127,7 +127,8 @@ class Recorder(AbstractContextManager["Recorder"]):
             errors = [error and scrub(error, self._secrets) for error in details["error"].to_pylist()]
             index = details.schema.get_field_index("error")
             details = details.set_column(index, details.field("error"), [errors])
-        self._watcher.saved(self._ledger.record("points" if is_point else "evals", row, details))
+        table = "points" if is_point else "evals"
+        self._watcher.saved(self._ledger.record(table, row, details, result.samples, result.traces))
         self.saved += 1
         self._ledger.publish()
 

@@ -5,6 +5,7 @@ The Arrow schemas, the titles in reports and the tables in docs/results.md all f
 
 from sweep.columns.evals import AnswerRow, EvalRow
 from sweep.columns.points import PointRow, RequestRow
+from sweep.columns.samples import SampleRow
 from sweep.columns.server import BootRow, ServerRow
 
-__all__ = ["AnswerRow", "BootRow", "EvalRow", "PointRow", "RequestRow", "ServerRow"]
+__all__ = ["AnswerRow", "BootRow", "EvalRow", "PointRow", "RequestRow", "SampleRow", "ServerRow"]

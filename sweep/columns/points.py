@@ -49,6 +49,10 @@ class _LoadColumns(TypedDict):
     loadgen: Annotated[str | None, Column("The load generator: `builtin`, `vllm` or `sglang`.")]
     load: Annotated[str | None, Column("The load's settings, as JSON.")]
     search: Annotated[bool | None, Column("Whether the point is a step of a search.")]
+    profiled: Annotated[
+        bool | None,
+        Column("Whether a profiler ran, which slows the server. Its trace is in `profiles/ROW_ID/`."),
+    ]
     evals: Annotated[list[str] | None, Column("The evals that follow this point.")]
 
 

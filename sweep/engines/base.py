@@ -14,6 +14,7 @@ Fetch = Callable[[str], Any]  # a path on the server -> its JSON, or None
 Dialect = frozenset[str]
 # What a process does in a deployment. An aggregated worker does both prefill and decode.
 Role = Literal["aggregated", "prefill", "decode", "router", "discovery"]
+ProfilerTool = Literal["torch", "nsys"]
 WORKER_ROLES = ("aggregated", "prefill", "decode")
 
 # Libraries that both engines compile kernels with: each one's variable, and its subfolder.
@@ -88,6 +89,10 @@ class Site:
         """Where prefill and decode workers agree on KV transfers. vLLM adds its data-parallel rank."""
         return self.port + 64
 
+    @property
+    def profile_folder(self) -> str:
+        return f"{self.scratch}/profile"
+
 
 class Engine(ABC):
     name: ClassVar[str]
@@ -104,6 +109,7 @@ class Engine(ABC):
     cache_reset_env: ClassVar[Mapping[str, str]] = {}
     counters: ClassVar[Mapping[str, str]]  # our name -> its name in /metrics, with at most one label
     worker_counters: ClassVar[Mapping[str, str]] = {}  # likewise, for shares of requests and for KV transfers
+    gauges: ClassVar[Mapping[str, str]] = {}  # likewise, for `running`, `waiting` and `kv_use`
     compile_caches: ClassVar[Mapping[str, str]]  # the engine's own cache variables -> their subfolders
     # The two programs below are Python source, which runs inside the engine's runtime.
     parser_program: ClassVar[str]  # defines `parse(words)` for the words that follow `command`
@@ -148,6 +154,14 @@ class Engine(ABC):
     def transfer_settings(self, role: Role, site: Site, first_rank: Site) -> tuple[Flags, dict[str, str]]:
         """The flags and variables that say where a worker is reached for KV transfers."""
         return {}, {}
+
+    def profiler_settings(self, tool: ProfilerTool, folder: str) -> tuple[Flags, dict[str, str]]:
+        """The flags and variables with which /start_profile works, and writes into `folder`."""
+        return {}, {}
+
+    def profile_request(self, tool: ProfilerTool) -> dict[str, Any]:
+        """The body of /start_profile."""
+        return {}
 
     @abstractmethod
     def layout_flags(self, layout: Layout) -> Flags:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from sweep.engines.base import (
     Dialect,
@@ -10,6 +10,7 @@ from sweep.engines.base import (
     Fetch,
     Flags,
     Layout,
+    ProfilerTool,
     Rendezvous,
     Role,
     Site,
@@ -89,6 +90,11 @@ class Sglang(Engine):
         "transfer_failures": "sglang:num_transfer_failed_reqs_total",
         "bootstrap_failures": "sglang:num_bootstrap_failed_reqs_total",
     }
+    gauges: ClassVar = {
+        "running": "sglang:num_running_reqs",
+        "waiting": "sglang:num_queue_reqs",
+        "kv_use": "sglang:token_usage",
+    }
     compile_caches: ClassVar = {
         "SGLANG_CACHE_DIR": "sglang",
         "SGLANG_JIT_CACHE_DIR": "sglang/jit",
@@ -105,6 +111,12 @@ class Sglang(Engine):
             for name, value in flags.items()
             if name != "enable-dp-attention"
         }
+
+    def profiler_settings(self, tool: ProfilerTool, folder: str) -> tuple[Flags, dict[str, str]]:
+        return {}, {"SGLANG_TORCH_PROFILER_DIR": folder}
+
+    def profile_request(self, tool: ProfilerTool) -> dict[str, Any]:
+        return {"activities": ["CUDA_PROFILER"]} if tool == "nsys" else {}
 
     def client_command(self, dialect: Dialect) -> tuple[str, ...]:
         module = "sglang.benchmark.serving" if MOVED_CLIENT in dialect else "sglang.bench_serving"

@@ -10,6 +10,7 @@ from sweep.engines.base import (
     Fetch,
     Flags,
     Layout,
+    ProfilerTool,
     Rendezvous,
     Role,
     Site,
@@ -70,6 +71,11 @@ class Vllm(Engine):
         "transferred_bytes": "vllm:nixl_bytes_transferred_sum",
         "transfer_failures": "vllm:nixl_num_failed_transfers_total",
     }
+    gauges: ClassVar = {
+        "running": "vllm:num_requests_running",
+        "waiting": "vllm:num_requests_waiting",
+        "kv_use": "vllm:kv_cache_usage_perc",
+    }
     compile_caches: ClassVar = {"VLLM_CACHE_ROOT": "vllm"}
     parser_program = _PARSER
 
@@ -103,6 +109,11 @@ class Vllm(Engine):
     def transfer_settings(self, role: Role, site: Site, first_rank: Site) -> tuple[Flags, dict[str, str]]:
         channel = {"HOST": site.address, "PORT": str(site.transfer_port)} if role != "aggregated" else {}
         return {}, {f"VLLM_NIXL_SIDE_CHANNEL_{name}": value for name, value in channel.items()}
+
+    def profiler_settings(self, tool: ProfilerTool, folder: str) -> tuple[Flags, dict[str, str]]:
+        if tool == "nsys":  # Nsight Systems follows spawned workers better than forked ones
+            return {"profiler-config.profiler": "cuda"}, {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+        return {"profiler-config.profiler": "torch", "profiler-config.torch_profiler_dir": folder}, {}
 
     def client_command(self, dialect: Dialect) -> tuple[str, ...]:
         return ("vllm", "bench", "serve")

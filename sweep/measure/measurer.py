@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
@@ -21,11 +21,13 @@ from sweep.load.sessions.prepared import PreparedSessions
 from sweep.measure.client_runner import client_runner
 from sweep.measure.commands import eval_command, load_command
 from sweep.measure.counters import cache_warnings, checked_counters
+from sweep.measure.sampler import Sampler
 from sweep.measure.workers import Workers
 from sweep.plan.values import PlannedEval, Point, Timeouts
 from sweep.serve.deployment import Front
 from sweep.serve.gpu_health import GpuErrors
 from sweep.serve.telemetry import GpuWindow
+from sweep.status import Status
 from sweep.store.schema import ANSWERS
 from sweep.tokenizer import Tokenizer
 
@@ -35,6 +37,8 @@ class Result:
     row: dict[str, Any]
     details: pa.Table | None = None  # a point's requests, or an eval's answers
     needs_fresh_boot: bool = False  # the server's cache cannot be emptied for the next point
+    samples: pa.Table | None = None
+    traces: Mapping[str, bytes] = field(default_factory=dict)  # a profiler's files, by name
 
 
 class Measurer(ExitStack):
@@ -58,7 +62,7 @@ class Measurer(ExitStack):
     def measure(self, point: Point, context: int | None) -> Result:
         """A fault of the point ends up in its row. Failure is raised if no point could work."""
         row: dict[str, Any] = point.columns() | {"started_at": datetime.now(UTC)}
-        requests, is_stuck = None, False
+        requests, is_stuck, sampler = None, False, self._workers.sampler(point)
         with _pinned(self._front.client_launch.cpus), GpuErrors(self._front.gpu_ids) as gpu_errors:
             prepared = self._prepared.pop(point.id, None) or self._prepare(point)
             kind = (point.load.api, point.load.prompt_format, point.load.chat_template)
@@ -69,15 +73,14 @@ class Measurer(ExitStack):
                 if isinstance(prepared, Failure):
                     raise prepared
                 with closing(prepared):
-                    columns, requests = self._timed(point, prepared, context)
+                    columns, requests = self._timed(point, prepared, context, sampler)
                     if isinstance(prepared, PreparedSessions) and point.server.prefix_cache:
                         is_stuck = not self._reset_empties_the_cache(point, prepared)
             except Failure as failure:
                 columns = {"status": failure.status, "error": failure.message}
         row |= {"finished_at": datetime.now(UTC)} | columns | gpu_errors.columns
-        return Result(
-            row | {"warnings": [*row.get("warnings", ()), *gpu_errors.warnings]}, requests, is_stuck
-        )
+        row["warnings"] = [*row.get("warnings", ()), *gpu_errors.warnings]
+        return Result(row, requests, is_stuck, sampler.table())
 
     def evaluate(self, planned: PlannedEval, prepared: PreparedEval, context: int | None) -> Result:
         row = planned.columns() | {"started_at": datetime.now(UTC)}
@@ -104,7 +107,7 @@ class Measurer(ExitStack):
             return failure
 
     def _timed(
-        self, point: Point, prepared: PreparedLoad | EngineClient, context: int | None
+        self, point: Point, prepared: PreparedLoad | EngineClient, context: int | None, sampler: Sampler
     ) -> tuple[dict[str, Any], pa.Table]:
         target, workers = self._target.with_headers(point.load.headers), self._workers
         prepared.warm_up(target)
@@ -114,7 +117,8 @@ class Measurer(ExitStack):
         # One node's share of the energy of a server that spans several would be a wrong figure.
         window = GpuWindow(self._front.gpu_ids if point.server.nodes == 1 else ())
         before, started = workers.read(), datetime.now(UTC)
-        measurement = prepared.measure(target, context, window)
+        profiler = workers.profiler(point, self._timeouts.stall_s)
+        measurement = prepared.measure(target, context, _together(sampler, profiler, window))
         requests, load = measurement.requests, point.load
         columns, warnings = without_buffered_metrics(measurement.metrics, requests, dict(load.goodput))
         columns |= {"started_at": started, "finished_at": datetime.now(UTC), "cache_reset": reset}
@@ -134,6 +138,8 @@ class Measurer(ExitStack):
             columns["load_command"] = load_command(point, target)
         columns |= judge(columns, requests, load)
         columns["warnings"] += warnings
+        if profiler.problem:
+            columns |= {"status": Status.PROFILE_FAILED, "error": profiler.problem}
         if reset and not reset.startswith("ok"):
             columns["warnings"].append(f"The prefix cache was not reset before this point ({reset}).")
         if point.server.url and point.load.file and point.load.file.kind == "prompts":
@@ -153,6 +159,14 @@ class Measurer(ExitStack):
                 return False
         after = self._workers.totals(self._workers.read())
         return all(after[name] == before.get(name, 0) for name in after if name.endswith("cached_tokens"))
+
+
+@contextmanager
+def _together(*observers: AbstractContextManager[Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for observer in observers:
+            stack.enter_context(observer)
+        yield
 
 
 @contextmanager

@@ -6,7 +6,9 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from sweep.engines import get_engine
-from sweep.plan.values import Server
+from sweep.measure.profiler import Profiler
+from sweep.measure.sampler import Sampled, Sampler
+from sweep.plan.values import Point, Server
 from sweep.serve.control import Control
 from sweep.serve.deployment import Front
 from sweep.status import Status
@@ -42,6 +44,16 @@ class Workers(ExitStack):
             if worker.prefix_cache
         ]
         return max(outcomes, key=lambda outcome: (not outcome.startswith("ok"), len(outcome)))
+
+    def sampler(self, point: Point) -> Sampler:
+        named = [(worker.name, worker.gpu_ids) for worker in self._workers] or [("", ())]
+        workers = [
+            Sampled(name, control, gpus) for (name, gpus), control in zip(named, self._controls, strict=True)
+        ]
+        return Sampler(point.id, 0 if point.server.simulated else point.load.sample_s, workers)
+
+    def profiler(self, point: Point, timeout_s: float) -> Profiler:
+        return Profiler(point, self._controls, timeout_s)
 
     def read(self) -> Readings:
         return [control.counters() for control in self._controls]

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, PrivateAttr, ValidationError, field_validator, model_validator
 
 from sweep.engines import engine_names
+from sweep.engines.base import ProfilerTool
 from sweep.errors import UsageError, suggest
 from sweep.plan.compose import Library
 from sweep.plan.config_errors import explain
@@ -73,6 +74,12 @@ class TuneSettings(ConfigBlock):
     parallel: Positive | None = None
 
 
+class ProfileSettings(ConfigBlock):
+    seconds: Annotated[Amount, Field(le=60)] | None = None
+    after_s: Annotated[float, Field(ge=0)] = 5
+    tool: ProfilerTool = "torch"
+
+
 class Config(Swept):
     experiment: str | None = None
     notes: tuple[str, ...] = ()
@@ -102,6 +109,7 @@ class Config(Swept):
     limits: dict[str, Amount] = {}
     search: bool
     tune: TuneSettings = TuneSettings()
+    profile: ProfileSettings = ProfileSettings()
     gpu_hour_price: dict[str, Amount] = {}
     verdict: VerdictSettings
 

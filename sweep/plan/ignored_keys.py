@@ -52,6 +52,8 @@ def _ignored_on_the_command_line(config: Config) -> Iterator[tuple[str, str]]:
         yield from ((f"cluster.{name}", "it needs cluster=ray") for name in ("address", "nodes"))
     if not config.tune.boots:
         yield from ((key, "it needs tune.boots") for key in ("tune.seed", "tune.parallel"))
+    if not config.profile.seconds:
+        yield from ((key, "it needs profile.seconds") for key in ("profile.after_s", "profile.tool"))
     if not config.simulated:
         yield "cluster.virtual_nodes", "it needs cluster=rehearsal or simulate=true"
     elif config.loadgen != "builtin":

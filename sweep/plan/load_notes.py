@@ -75,7 +75,7 @@ def _unsuited(cell: Cell, config: Config) -> Reasons:
         ),
         ("image_size", not load.images, "load.images is 0"),
         (
-            "client_processes running_usage max_prompt_error",
+            "client_processes running_usage max_prompt_error sample_s",
             config.loadgen != "builtin",
             f"loadgen={config.loadgen} has no such setting",
         ),

@@ -73,6 +73,7 @@ class LoadSettings(ConfigBlock):
     max_failed_fraction: Fraction = 0.05
     max_prompt_error: Amount = 0.1
     client_processes: Annotated[Positive, Field(le=256)] | None = None
+    sample_s: Annotated[float, Field(ge=0, le=3600)] = 1
     body: Body = {}
     headers: Headers = {}
     images: Annotated[Count, Field(le=256)] = 0

@@ -144,6 +144,7 @@ class Loads:
             max_prompt_error=settings.max_prompt_error,
             loadgen="builtin" if self.config.simulated else self.config.loadgen,
             client_processes=settings.client_processes,
+            sample_s=settings.sample_s,
             body=json.dumps(settings.body),
             headers=settings.sent_headers,
             images=settings.images,

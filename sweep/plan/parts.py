@@ -99,4 +99,7 @@ def _worker_additions(part: Part, site: Site, head: Site, discovery: Site | None
     if worker.nodes > 1 and worker.layout:
         meeting = Rendezvous(part.rank, worker.nodes, head.address, head.port + 1)
         flags = {**flags, **engine.rank_flags(worker.layout, meeting)}
+    if worker.profiler:
+        profiler_flags, profiler_env = engine.profiler_settings(worker.profiler, site.profile_folder)
+        flags, env = {**flags, **profiler_flags}, env | profiler_env
     return Additions({**own.flags, **flags}, own.env | env)

@@ -19,6 +19,7 @@ from sweep.plan.compose import Library
 from sweep.plan.config import ENDPOINT, Config, every_option, validate
 from sweep.plan.grid import Grid, Origins
 from sweep.plan.ignored_keys import ignored_keys
+from sweep.plan.profiling import profiled
 from sweep.plan.schema import Hardware, Model
 from sweep.plan.server_notes import server_notes
 from sweep.plan.tuning import tuning_candidates
@@ -125,6 +126,8 @@ def plan_of(data: dict[str, Any], overrides: Sequence[str], library: Library) ->
         raise UsageError("server.acceptance_length needs speculative decoding, and no server has it.")
     workers = (worker for work in works for worker in work.server.workers)
     notes = (*grid.notes, *ignored_keys(config, works, written), *server_notes(workers))
+    if config.profile.seconds:
+        works = profiled(works, config)
     if config.tune.boots:
         works = tuning_candidates(grid, works)
     options = ["--config-dir", str(library.user_dir)] if library.user_dir else []

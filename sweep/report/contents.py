@@ -7,7 +7,7 @@ from sweep.report.commands import boots_to_show
 from sweep.report.document import Document
 from sweep.report.matching import between_arms, of_arm
 from sweep.report.names import Names
-from sweep.report.rows import failed_an_eval, succeeded, warned
+from sweep.report.rows import failed, failed_an_eval, succeeded, warned
 from sweep.report.sections.accuracy import accuracy_section
 from sweep.report.sections.best import best_lines
 from sweep.report.sections.changes import changes_section, tally
@@ -50,6 +50,7 @@ def describe_run(results: Results, verdicts: Verdicts, names: Names) -> Document
             *tuning_lines(results),
             *(best + judged if ranking_first else judged + best),
             *progress(results),
+            *_profile_lines(results),
             names.in_common,
         ],
         opening=[answer, problems_section(results, names)],
@@ -75,6 +76,16 @@ def progress(results: Results) -> list[str]:
     if doubtful := sum(map(warned, results.points)):
         lines.append(f"⚠ There are warnings on {counted(doubtful, 'point')}.")
     return lines
+
+
+def _profile_lines(results: Results) -> list[str]:
+    names = Names(results.profiled)
+    return [
+        f"⚠ The profile of {names.point([row])} failed: {row['error']}"
+        if failed([row])
+        else f"The profile of {names.point([row])} is in profiles/{row['row_id']}."
+        for row in results.profiled
+    ]
 
 
 def _count(rows: Sequence[ServerRow], noun: str, verb: str) -> str:

@@ -18,7 +18,16 @@ from sweep.store.schema import POINTS
 from sweep.words import counted
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
-_THE_RUNS_OWN = {"journal.jsonl", "config.yaml", "report.md", "report.html", "requests", "answers", "logs"}
+_THE_RUNS_OWN = {
+    "journal.jsonl",
+    "config.yaml",
+    "report.md",
+    "report.html",
+    "requests",
+    "answers",
+    "logs",
+    "profiles",
+}
 
 
 def export(results: Results, format: Literal["arrow", "csv", "inferencex"], out: Path) -> str:
@@ -76,11 +85,11 @@ def _write_csv(results: Results, path: Path) -> str:
         writer = csv.writer(file)
         axes = distinct(axis for row in results.points for axis in row["axes"] or ())
         writer.writerow([*POINTS.names, *(f"axes.{axis}" for axis in axes)])
-        for row in results.points:
+        for row in (rows := [*results.points, *results.profiled]):
             writer.writerow(
                 map(_csv_cell, [*map(row.get, POINTS.names), *map((row["axes"] or {}).get, axes)])
             )
-    return counted(len(results.points), "point")
+    return counted(len(rows), "point")
 
 
 def _csv_cell(cell: object) -> object:

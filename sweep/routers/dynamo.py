@@ -8,9 +8,10 @@ from sweep.engines.base import Engine, Fetch, Flags, Role, Site
 from sweep.routers.base import Additions, Router, Workers
 
 _PARSER = """
-import sys
-from dynamo.frontend.main import parse_args
+import logging, sys
+from dynamo.frontend.main import logger, parse_args
 def parse(words):
+    logger.handlers = [logging.StreamHandler()]  # it logs an unknown flag, and exits
     sys.argv[1:] = words
     parse_args()
 """

@@ -73,7 +73,11 @@ class Boot(Deployment):
         observer.describe(origin | await self.actor.run(describe_gpus, gpu_ids))
         cpus = sorted({cpu for each in self._local for cpu in each.slot.load_cpus})
         client_launch = replace(local.launch, cpus=cpus)
-        workers = tuple(WorkerApi(each.part.name, each.part.server, each.target) for each in self._workers)
+        at_hand = {each: each.slot.real_gpu_ids for each in self._local if each.part.server.nodes == 1}
+        workers = tuple(
+            WorkerApi(each.part.name, each.part.server, each.target, at_hand.get(each, ()))
+            for each in self._workers
+        )
         return Front(self._front.target, self._server.engine, local.staged, client_launch, gpu_ids, workers)
 
     async def ready(self) -> int | None:
@@ -109,6 +113,14 @@ class Boot(Deployment):
             return None
         await asyncio.wait(_exits(ill), timeout=_EXIT_WAIT_S)
         return await self._failure_of(await self._first_exited(ill) or ill[0])
+
+    async def traces(self) -> dict[str, bytes]:
+        found = await asyncio.gather(*(each.remote.call(RunningPart.traces) for each in self._ranks))
+        return {
+            ".".join(filter(None, [each.part.log_name, name])): content
+            for each, files in zip(self._ranks, found, strict=True)
+            for name, content in files.items()
+        }
 
     async def exited(self) -> None:
         """Waits until the part that takes the requests has exited."""

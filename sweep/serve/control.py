@@ -9,11 +9,12 @@ import httpx
 
 from sweep.engines.base import Engine
 from sweep.errors import Failure
-from sweep.serve.telemetry import read_counters
+from sweep.serve.telemetry import read_metrics
 from sweep.status import Status
 from sweep.target import Target
 
 _TIMEOUT_S = 10
+_SAMPLED = {"running", "waiting", "kv_use", "preemptions"}
 _REFUSAL = re.compile(r'"success": *false|"status": *"error"')
 
 
@@ -58,12 +59,21 @@ class Control:
 
     def counters(self) -> dict[str, float]:
         """The engine's Prometheus counters under our names, or none if they cannot be read."""
-        if not (self.engine and (reply := self._get("/metrics"))):
-            return {}
+        names = {**self.engine.counters, **self.engine.worker_counters} if self.engine else {}
+        return {name: sum(values) for name, values in self._metrics(names).items()}
+
+    def gauges(self) -> dict[str, list[float]]:
+        """What the engine is doing now, and its preemptions so far. Each of its ranks may give a value."""
+        names = {**self.engine.counters, **self.engine.gauges} if self.engine else {}
+        return self._metrics({name: names[name] for name in _SAMPLED & names.keys()})
+
+    def command(self, path: str, body: Mapping[str, Any], timeout_s: float) -> str | None:
+        """Returns None if the server obeyed, or else why it did not."""
         try:
-            return read_counters(reply.text, {**self.engine.counters, **self.engine.worker_counters})
-        except ValueError:
-            return {}
+            reply = self._http.post(path, json=body, timeout=timeout_s)
+        except httpx.HTTPError as error:
+            return f"{path} failed: {str(error) or 'no answer'}."
+        return None if reply.is_success else f"{path} answered HTTP {reply.status_code}: {reply.text[:200]}"
 
     def reset_cache(self, path: str, query: Mapping[str, str], wait_s: float) -> str:
         """Resets the prefix cache, and returns the value for the `cache_reset` column.
@@ -84,6 +94,12 @@ class Control:
             if time.monotonic() > deadline:
                 return "refused"
             time.sleep(min(0.1 * tries, 1))
+
+    def _metrics(self, names: Mapping[str, str]) -> dict[str, list[float]]:
+        try:
+            return read_metrics(reply.text, names) if names and (reply := self._get("/metrics")) else {}
+        except ValueError:
+            return {}
 
     def _get(self, path: str) -> httpx.Response | None:
         try:

@@ -23,6 +23,7 @@ class WorkerApi:
     name: str
     server: Server
     target: Target
+    gpu_ids: tuple[str, ...] = ()  # its real GPUs, if all of them are on the measuring node
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,10 @@ class Deployment(AbstractAsyncContextManager["Deployment"]):
     @abstractmethod
     async def diagnose(self) -> Failure | None:
         """Called after requests have failed. Says why the deployment has stopped serving, if it has."""
+
+    async def traces(self) -> dict[str, bytes]:
+        """The files that the workers' profilers have written, by name."""
+        return {}
 
     async def while_up(self, step: Coroutine[Any, Any, T]) -> T:
         """Runs a step, and cuts it short if a part of the deployment is lost."""

@@ -10,6 +10,7 @@ from sweep.gpus import count_numa_nodes
 from sweep.plan.parts import LOOPBACK, Wiring
 from sweep.plan.values import Server
 from sweep.serve.node import Slot
+from sweep.serve.profiles import nsys_command
 from sweep.serve.runtimes.base import Launch
 from sweep.serve.staging import Staged
 
@@ -20,7 +21,10 @@ def launch_for(wiring: Wiring, slot: Slot, staged: Staged) -> Launch:
     return Launch(
         name=f"sweep-{server.id[:8]}-{uuid.uuid4().hex[:8]}",
         runtime=replace(server.runtime, mounts=(*staged.mounts, *server.runtime.mounts)),
-        argv=wiring.command(staged.dialect),
+        argv=(
+            *(nsys_command(wiring.site) if server.profiler == "nsys" else ()),
+            *wiring.command(staged.dialect),
+        ),
         env=server.env | wiring.additions.env,
         private_env=private | _engine_env(wiring, staged),
         gpu_ids=slot.gpu_ids,

@@ -20,6 +20,7 @@ from sweep.serve.control import Control
 from sweep.serve.launch import launch_for
 from sweep.serve.node import Slot
 from sweep.serve.process import Process
+from sweep.serve.profiles import finished_files
 from sweep.serve.runtimes.base import Launch
 from sweep.serve.staging import Staged
 from sweep.status import Status
@@ -58,6 +59,8 @@ class RunningPart(ExitStack):
         launch, scratch = launch_for(wiring, self._slot, self._staged), self._site.scratch
         command, self._name = self._staged.installed.command(launch, self._environ), launch.name
         Path(scratch).mkdir(mode=0o700)
+        if self._server.profiler:
+            Path(self._site.profile_folder).mkdir()
         process = Process(command, self._timeouts.stop_s, launch.cpus, self._claim.locks, scratch)
         self._process = self.enter_context(process)
         return launch, list(command.shown)
@@ -94,6 +97,9 @@ class RunningPart(ExitStack):
             raise Failure(Status.LAYOUT_MISMATCH, f"The server's layout is not the plan's: {difference}.")
         models: list[dict[str, Any]] = (fetch("/v1/models") or {}).get("data") or [{}]
         return models[0].get("max_model_len") or self._server.context, self._engine.version(fetch)
+
+    def traces(self) -> dict[str, bytes]:
+        return finished_files(self._site, self._timeouts.stall_s)
 
     def stop(self) -> str:
         """Returns the end of its log."""

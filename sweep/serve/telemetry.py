@@ -76,20 +76,20 @@ class GpuWindow:
         return [] if None in readings else readings
 
 
-def read_counters(exposition: str, names: Mapping[str, str]) -> dict[str, float]:
-    """Sums each counter over its labels. `names` maps ours to the engine's, such as `name{label="x"}`."""
+def read_metrics(exposition: str, names: Mapping[str, str]) -> dict[str, list[float]]:
+    """Each metric's values, one for each set of labels. `names` maps ours to ones like `name{label="x"}`."""
     from prometheus_client.parser import text_string_to_metric_families
 
     ours = {theirs: name for name, theirs in names.items()}
     families = tuple(name.partition("{")[0] for name in ours)
     wanted = "".join(line for line in exposition.splitlines(keepends=True) if line.startswith(families))
-    totals: Counter[str] = Counter()
+    values: dict[str, list[float]] = {}
     for family in text_string_to_metric_families(wanted):
         for sample in family.samples:
             labelled = (f'{sample.name}{{{label}="{value}"}}' for label, value in sample.labels.items())
             for name in ours.keys() & {sample.name, *labelled}:
-                totals[ours[name]] += sample.value  # type: ignore[assignment]
-    return dict(totals)
+                values.setdefault(ours[name], []).append(sample.value)
+    return values
 
 
 def counter_metrics(before: Mapping[str, float], after: Mapping[str, float]) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -11,14 +11,14 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 
 from sweep.errors import UsageError
-from sweep.store.files import DamagedFile, Row, read_table, rows_of, write_table, write_text
+from sweep.store.files import DamagedFile, Row, read_table, rows_of, write_bytes, write_table, write_text
 from sweep.store.journal import append_to_journal, read_journal
 from sweep.store.results import RunInfo
 from sweep.store.schema import BOOTS, EVALS, POINTS
 
 SCHEMAS = {"points": POINTS, "evals": EVALS, "boots": BOOTS}
 _DETAILS = {"points": "requests", "evals": "answers"}
-_SUPERSEDED = "superseded"
+_SAMPLES, _PROFILES, _SUPERSEDED = "samples", "profiles", "superseded"
 BEST_FILE, BEST_CONFIG_DIR = "best.yaml", "conf"
 
 
@@ -50,6 +50,14 @@ class ResultsDirectory(ExitStack):
             append_to_journal(self._journal, table, rows)
         for row in rows:
             self._remember(table, row)
+
+    def save_observations(self, row_id: str, samples: pa.Table | None, traces: Mapping[str, bytes]) -> None:
+        """Saves what was seen of the workers during a point, before the point's row is saved."""
+        with self._saving():
+            if samples is not None:
+                write_table(self.path / _SAMPLES / f"{row_id}.parquet", samples)
+            for name, content in traces.items():
+                write_bytes(self.path / _PROFILES / row_id / name, content)
 
     def is_whole(self, table: str, row: Row) -> bool:
         """Whether the requests or answers behind a row can still be read."""
@@ -104,13 +112,14 @@ class ResultsDirectory(ExitStack):
                 older = [row for row_id, row in self.rows[table].items() if row_id not in kept]
                 if older or (self.path / _SUPERSEDED / f"{table}.parquet").exists():
                     self._write(f"{_SUPERSEDED}/{table}.parquet", table, older)
-                self._file_details(table, kept)
+                for folder in (_DETAILS[table], *[_SAMPLES] * (table == "points")):
+                    self._file_details(folder, kept)
                 self._write(f"{table}.parquet", table, current, run)
         self.publish_seconds = time.monotonic() - began
 
     def _lock(self) -> None:
         ours = self._journal.exists() or (self.path / "points.parquet").exists()
-        written = ("config.yaml", "report.md", "report.html", "requests", "answers", BEST_FILE)
+        written = ("config.yaml", "report.md", "report.html", "requests", "answers", _SAMPLES, BEST_FILE)
         for name in () if ours else written:
             if (self.path / name).exists():
                 raise UsageError(f"{self.path} holds someone else's {name}. Choose another results_dir.")
@@ -154,9 +163,9 @@ class ResultsDirectory(ExitStack):
             self.path / name, pa.Table.from_pylist(list(rows), SCHEMAS[table]), asdict(run) if run else None
         )
 
-    def _file_details(self, table: str, current: set[str]) -> None:
-        """Moves request or answer files to or from superseded/, so that each follows its row."""
-        here, aside = self.path / _DETAILS[table], self.path / _SUPERSEDED / _DETAILS[table]
+    def _file_details(self, name: str, current: set[str]) -> None:
+        """Moves a folder's files to or from superseded/, so that each follows its row."""
+        here, aside = self.path / name, self.path / _SUPERSEDED / name
         moves = [(path, aside) for path in here.glob("[!.]*.parquet") if path.stem not in current]
         moves += [(path, here) for path in aside.glob("[!.]*.parquet") if path.stem in current]
         for path, folder in moves:

@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -101,13 +101,21 @@ class Ledger:
         evals = tuple(each for each in self.strategy.evals(work, self.done) if each.id not in self.done)
         return Work(work.server, points, evals) if points or evals else None
 
-    def record(self, table: str, row: Row, details: pa.Table | None = None) -> Row:
+    def record(
+        self,
+        table: str,
+        row: Row,
+        details: pa.Table | None = None,
+        samples: pa.Table | None = None,
+        traces: Mapping[str, bytes] | None = None,
+    ) -> Row:
         key = _KEYS[table]
         row = row | {"row_id": f"{row[key]}-{secrets.token_hex(4)}", **self._stamp()}
         if details is not None:
             for name in (key, "simulated"):
                 index = details.schema.get_field_index(name)
                 details = details.set_column(index, details.field(name), pa.repeat(row[name], len(details)))
+        self.directory.save_observations(row["row_id"], samples, traces or {})
         self.directory.save(table, [row], details)
         if self._deserves_another_try(row):
             self._tried_again.add(row[key])

@@ -7,11 +7,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from sweep.columns import AnswerRow, BootRow, EvalRow, PointRow
+from sweep.columns import AnswerRow, BootRow, EvalRow, PointRow, SampleRow
 from sweep.errors import UsageError
 from sweep.store.files import read_table, rows_of
 from sweep.store.newest import newest_in_each_place
-from sweep.store.schema import ANSWERS, BOOTS, EVALS, POINTS
+from sweep.store.schema import ANSWERS, BOOTS, EVALS, POINTS, SAMPLES
 from sweep.tuning_outcome import TuningOutcome
 
 
@@ -40,6 +40,7 @@ class Results:
     points: list[PointRow]
     evals: list[EvalRow]
     boots: list[BootRow]
+    profiled: list[PointRow] = field(default_factory=list)  # apart from `points`, as a profiler slowed them
 
     @classmethod
     def open(cls, directory: Path | str) -> "Results":
@@ -48,11 +49,13 @@ class Results:
             raise UsageError(f"{directory} is not a results directory: it has no points.parquet.")
         points = read_table(directory / "points.parquet")
         if b"run" not in points.schema.metadata:
-            return cls._superseded(directory, _complete(points, POINTS))
+            return cls._superseded(directory, [r for r in _complete(points, POINTS) if not r["profiled"]])
         stored = json.loads(points.schema.metadata[b"run"])
         run = RunInfo(**{item.name: stored[item.name] for item in fields(RunInfo) if item.name in stored})
         evals, boots = _rows(directory / "evals.parquet", EVALS), _rows(directory / "boots.parquet", BOOTS)
-        return cls(directory, run, _complete(points, POINTS), evals, boots)
+        rows = _complete(points, POINTS)
+        measured, profiled = [r for r in rows if not r["profiled"]], [r for r in rows if r["profiled"]]
+        return cls(directory, run, measured, evals, boots, profiled)
 
     @classmethod
     def _superseded(cls, directory: Path, rows: list[Any]) -> "Results":
@@ -70,6 +73,10 @@ class Results:
     def requests(self, point: PointRow, columns: list[str] | None = None) -> pa.Table:
         """A point's timed requests, one a row."""
         return read_table(self.directory / "requests" / f"{point['row_id']}.parquet", columns)
+
+    def samples(self, point: PointRow) -> list[SampleRow]:
+        """What the workers were doing during a point. There are none if the server has no /metrics."""
+        return _rows(self.directory / "samples" / f"{point['row_id']}.parquet", SAMPLES)
 
     def answers(self, check: EvalRow) -> list[AnswerRow]:
         """An eval's answers. There are none if it never reached its server."""

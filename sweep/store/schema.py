@@ -6,7 +6,7 @@ from typing import Any, get_args, get_origin, get_type_hints, is_typeddict
 
 import pyarrow as pa
 
-from sweep.columns import AnswerRow, BootRow, EvalRow, PointRow, RequestRow
+from sweep.columns import AnswerRow, BootRow, EvalRow, PointRow, RequestRow, SampleRow
 from sweep.columns.column import columns_of
 from sweep.columns.points import Float32
 
@@ -36,3 +36,4 @@ def _schema(row_type: type) -> pa.Schema:
 
 
 POINTS, REQUESTS, EVALS, ANSWERS, BOOTS = map(_schema, (PointRow, RequestRow, EvalRow, AnswerRow, BootRow))
+SAMPLES = _schema(SampleRow)

@@ -18,7 +18,7 @@ from sweep.serve.claim import Claim
 from sweep.serve.gpu_health import GpuErrors, gpu_limits
 from sweep.serve.launch import server_cpus
 from sweep.serve.node import Slot
-from sweep.serve.telemetry import GpuWindow, counter_metrics, read_counters
+from sweep.serve.telemetry import GpuWindow, counter_metrics, read_metrics
 from sweep.status import Status
 
 METRICS = Path(__file__).parents[1] / "data" / "metrics"
@@ -219,7 +219,8 @@ def test_a_gpu_with_no_energy_counter_gives_no_energy(nvml):
     ],
 )
 def test_recorded_engine_counters(engine, expected):
-    after = read_counters((METRICS / f"{engine}.txt").read_text(), get_engine(engine).counters)
+    read = read_metrics((METRICS / f"{engine}.txt").read_text(), get_engine(engine).counters)
+    after = {name: sum(values) for name, values in read.items()}
     metrics = counter_metrics({"output_tokens": 0}, after)
     assert metrics.items() >= expected.items()
     assert ("acceptance_length" in metrics) == (engine == "vllm")

@@ -59,6 +59,8 @@ class Load:
     max_idle_s: float = MAX_IDLE_S
     max_session_idle_s: float = MAX_SESSION_IDLE_S
     session_headers: tuple[str, ...] = SESSION_HEADERS
+    sample_s: float = 1
+    profile: tuple[float, float] | None = None  # after how many seconds the profiler starts, and for how many
 
     @property
     def plays_sessions(self) -> bool:

@@ -106,6 +106,7 @@ class Point:
             "loadgen": self.load.loadgen,
             "load": json.dumps(self._load_content),
             "search": self.search is not None,
+            "profiled": self.load.profile is not None,
             "evals": [evaluation.name for evaluation in self.evals],
         }
 

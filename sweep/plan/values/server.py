@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from sweep.command_line import split_at_flags
 from sweep.engines import get_engine
-from sweep.engines.base import WORKER_ROLES, Flags, Layout, Role
+from sweep.engines.base import WORKER_ROLES, Flags, Layout, ProfilerTool, Role
 from sweep.plan.values.ids import digest, set_fields
 from sweep.redact import hide_argv, hide_text, hide_values
 from sweep.routers import get_router
@@ -100,6 +100,7 @@ class Server:
     axes: tuple[tuple[str, str], ...] = ()  # (axis, value) labels; no part of any id
     files: tuple[EngineFile, ...] = ()
     twin: int = 0
+    profiler: ProfilerTool | None = None
     # The command and environment of an old row. They replace the shown ones, to work out that row's id.
     stored_as: tuple[list[str], dict[str, str]] | None = field(default=None, repr=False)
 
@@ -164,7 +165,7 @@ class Server:
         endpoint = self.url and (hide_text(self.url), self.served_name, self.tokenizer, self.gpus)
         usual = (flags, self.shown_env, self.runtime.content, self.hardware, self.simulated, endpoint)
         members = [(member.role, member.recipe_id) for member in self.own_members]
-        return digest(*usual, *filter(None, (self.file_digests, self.twin, members)))
+        return digest(*usual, *filter(None, (self.file_digests, self.twin, members, self.profiler)))
 
     def has_the_values_of(self, other: "Server") -> bool:
         """Unlike `recipe_id`, this compares their secrets too."""

@@ -1,36 +1,69 @@
 """What happened during each point, over time. The page draws it in the point's panel."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 
-from sweep.columns import PointRow
+from sweep.columns import PointRow, SampleRow
+from sweep.report.causes import cause_of
 from sweep.report.charts.chart import Json, short
-from sweep.report.rows import run_of
+from sweep.report.rows import grouped, run_of
 from sweep.store.files import DamagedFile
 from sweep.store.results import Results
+from sweep.store.schema import SAMPLES
 
 _MAX_POINTS = 400  # more would make the page slow to write and to open
 _MAX_MARKS = 150  # in one line of one chart
+_SAMPLED = {  # each plot's title, and its columns
+    "Requests in the worker": ("running", "waiting"),
+    "Share of the KV cache in use": ("kv_use",),
+    "Preemptions so far": ("preemptions",),
+    "Power, W": ("power_w",),
+}
 
 
 def during_points(results: Results) -> dict[str, Json]:
     """By row id, for the newest run only. If it has too many points, those that preempted come first."""
     newest = [row for row in results.points if run_of(row) == run_of(results.points[0]) and row["started_at"]]
     chosen = sorted(newest, key=lambda row: (not row["preemptions"], row["repeat"]))[:_MAX_POINTS]
-    return {row["row_id"]: {"plots": plots} for row in chosen if (plots := _plots(results, row))}
+    return {row["row_id"]: found for row in chosen if (found := _during(results, row))["plots"]}
 
 
-def _plots(results: Results, row: PointRow) -> list[Json]:
+def _during(results: Results, row: PointRow) -> Json:
     """A report needs only the tables of points, so a missing file of details costs just its plots."""
     plots: list[Json] = []
+    samples: list[SampleRow] = []
+    with suppress(DamagedFile):
+        samples = results.samples(row)
     with suppress(DamagedFile):
         requests = results.requests(row, ["start_s", "ttft_ms", "e2el_ms"])
         lines = [_line(name, requests, "start_s", f"{name.lower()}_ms") for name in ("TTFT", "E2EL")]
         plots.append({"title": "Requests, by when they began, ms", "mode": "markers", "lines": lines})
+    plots += _worker_plots(samples)
+    drawn = [
+        plot | {"lines": lines}
+        for plot in plots
+        if (lines := [one for one in plot["lines"] if any(one["y"])])
+    ]
+    return {"plots": drawn, "cause": cause_of(row, samples)}
+
+
+def _worker_plots(samples: Sequence[SampleRow]) -> list[Json]:
+    by_worker = grouped(samples, lambda sample: sample["worker"])
+    tables = {worker: pa.Table.from_pylist(own, SAMPLES) for worker, own in by_worker.items()}
     return [
-        plot | {"lines": lines} for plot in plots if (lines := [one for one in plot["lines"] if one["x"]])
+        {
+            "title": title,
+            "mode": "lines",
+            "lines": [
+                _line(f"{worker} {column * (len(columns) > 1)}".strip(), table, "time_s", column)
+                for worker, table in tables.items()
+                for column in columns
+            ],
+        }
+        for title, columns in _SAMPLED.items()
     ]
 
 

@@ -1,0 +1,36 @@
+"""Samples and profiles of real engines on the CPU."""
+
+import gzip
+import json
+
+import pytest
+
+from sweep.report.charts.during import during_points
+from tests.engines.sweeps import SMALL, sweep
+
+pytestmark = [pytest.mark.engines, pytest.mark.slow, pytest.mark.timeout(900)]
+
+
+def test_a_kv_cache_that_is_too_small_shows_its_queue_and_preemptions(tmp_path):
+    load = ("isl=64", "osl=64", "concurrency=8", "num_requests=8", "warmup_requests=0", "+load.sample_s=0.25")
+    small_cache = ("+server.args.max-total-tokens=400", "+server.args.schedule-conservativeness=0.1")
+    results = sweep(tmp_path, "+exp=quickstart", *SMALL, *load, *small_cache)
+    [row] = results.points
+    samples = results.samples(row)
+    assert max(sample["waiting"] for sample in samples) > 0 and max(s["kv_use"] for s in samples) > 0.7
+    assert samples[-1]["preemptions"] == row["preemptions"] > 0
+    cause = during_points(results)[row["row_id"]]["cause"]
+    assert "The KV cache was full" in cause and cause in (tmp_path / "report.html").read_text()
+
+
+def test_a_profile_is_saved_and_its_row_is_kept_apart(tmp_path, vllm_cpu):
+    profile = ("concurrency=2", "osl=64", "profile.seconds=0.3", "profile.after_s=0.5")
+    results = sweep(tmp_path, "+exp=quickstart", *vllm_cpu, *SMALL, *profile)
+    [row] = results.profiled
+    assert row["status"] == "ok" and not results.points
+    traces = (tmp_path / "profiles" / row["row_id"]).glob("*.json.gz")
+    events = [
+        event for trace in traces for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    ]
+    assert any(event.get("name", "").startswith("aten::") for event in events)
+    assert f"profiles/{row['row_id']}" in (tmp_path / "report.md").read_text()

@@ -1,0 +1,35 @@
+import pytest
+
+from sweep.errors import UsageError
+from sweep.plan.parts import example_wiring
+from sweep.plan.plan import make_plan
+
+ONE_POINT = ["+exp=quickstart", "concurrency=4"]
+
+
+def test_a_profiled_point_has_a_place_of_its_own():
+    [plain], [profiled] = (make_plan([*ONE_POINT, *more]).points for more in ([], ["profile.seconds=2"]))
+    assert plain.id != profiled.id and plain.cell_id != profiled.cell_id
+    assert (plain.columns()["profiled"], profiled.columns()["profiled"]) == (False, True)
+
+
+@pytest.mark.parametrize(("tool", "profiler"), [("torch", "torch"), ("nsys", "cuda")])
+def test_every_vllm_worker_is_told_of_the_profiler(tool, profiler):
+    split = "+grid.split={prefill: {tp: 1}, decode: {tp: 1}}"
+    overrides = [*ONE_POINT, "engine=vllm", split, "+only.grid_row=split", "profile.seconds=2"]
+    [point] = make_plan([*overrides, f"profile.tool={tool}"]).points
+    told = [wiring.additions.flags.get("profiler-config.profiler") for wiring in example_wiring(point.server)]
+    assert told == [profiler, profiler, None]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("concurrency=[1,4]", "this plan has 2"),
+        ("simulate=true", "no profiler"),
+        ("profile.seconds=61", "60"),
+    ],
+)
+def test_what_cannot_be_profiled_is_refused(override, message):
+    with pytest.raises(UsageError, match=message):
+        make_plan([*ONE_POINT, "profile.seconds=2", override])
