@@ -30,7 +30,7 @@ def _causes(samples: Sequence[SampleRow]) -> Iterator[str]:
         yield f"the KV cache was full, and there {verb} {counted(preempted, 'preemption')}"
     elif len(queued) > max(_MOSTLY * len(samples), 2):
         batches = [sample["running"] or 0 for sample in queued]
-        if sum((sample["kv_use"] or 0) >= _FULL for sample in queued) > _MOSTLY * len(queued):
+        if any((sample["kv_use"] or 0) >= _FULL for sample in queued):
             yield f"the KV cache was full, so up to {longest} waited"
         elif max(batches) and batches.count(max(batches)) > _MOSTLY * len(queued):
             yield f"the batch never grew past {counted(max(batches), 'request')}, so up to {longest} waited"
