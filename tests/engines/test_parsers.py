@@ -61,9 +61,11 @@ def test_the_real_parser_accepts_every_shipped_command(shipped, engine):
 def test_dynamos_parsers_accept_the_disaggregated_experiment():
     like = cpu_server("vllm")
     servers = [work.server for work in make_plan(["+exp=minimax_m3_disagg"]).works]
-    runtime = replace(like.runtime, packages=servers[0].runtime.packages)
-    installed = finish(stage_runtime(replace(like, runtime=runtime), os.environ))
-    for roles in (("prefill", "decode"), ("router",)):
+    # The frontend of the experiment's own release imports a module that only its image's older vLLM has.
+    newest = make_plan(["+exp=quickstart", "router=dynamo"]).works[0].server
+    for roles, release in ((("prefill", "decode"), servers[0]), (("router",), newest)):
+        runtime = replace(like.runtime, packages=release.runtime.packages)
+        installed = finish(stage_runtime(replace(like, runtime=runtime), os.environ))
         members = [(server, m) for server in servers for m in server.members if m.role in roles]
         first = members[0][1]
         misspelt = replace(first, flags={**first.flags, "no-such-flag": True})

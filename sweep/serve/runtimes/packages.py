@@ -42,10 +42,10 @@ def lacks_packages(runtime: Runtime, environ: Mapping[str, str], architecture: s
 def download_packages(
     runtime: Runtime, environ: Mapping[str, str], architecture: str
 ) -> Generator[str, None, None]:
-    from uv import find_uv_bin
-
     if not lacks_packages(runtime, environ, architecture):
         return
+    from uv import find_uv_bin
+
     folder, names = packages_folder(runtime, environ, architecture), " ".join(hide_argv(runtime.packages))
     with alone_with(folder):
         if folder.exists():
