@@ -96,3 +96,11 @@ def test_the_cause_of_a_death_is_the_first_error_not_its_echo():
     ) as process:
         assert process.exit_status(wait_s=60) == 1
         assert process.cause() == "(EngineCore) ValueError: No available memory for the cache blocks."
+
+
+def test_a_wrapper_on_the_host_runs_the_python_that_the_users_shell_would():
+    server = server_of("runtime=host", "+server.command=[env,python3,-c,'import sys; print(sys.prefix)']")
+    environ = os.environ | {"PATH": f"{sys.prefix}/bin:/usr/bin"}
+    installed = finish(stage_runtime(server, environ))
+    command = installed.command(Launch("wrapped", server.runtime, server.program, {}, {}), environ)
+    assert subprocess.check_output(command.argv, env=command.env, text=True).strip() == sys.prefix

@@ -29,7 +29,7 @@ print(next((found.version for found in metadata.distributions() if found.name in
 
 @dataclass(frozen=True)
 class Environment(Installed):
-    programs: str  # the folder that goes first on PATH
+    programs: str  # what goes first on PATH
     kind: str = field(default="host", kw_only=True)
 
     def command(self, launch: Launch, environ: Mapping[str, str]) -> Command:
@@ -73,7 +73,11 @@ def stage_host(server: Server, environ: Mapping[str, str]) -> Installed:
         version = _version(python, package, environ)
         runs_the_package = is_python and " ".join(arguments[:2]).startswith((module, "-m dynamo."))
         if version or not runs_the_package or server.runtime.source:
-            return Environment(f"{package} {version or 'of unknown version'}", str(folder))
+            # With /usr/bin first, `numactl python3 ...` would get the system's Python in place of the user's.
+            is_wrapper = not is_python and program != package and "/" not in program
+            return Environment(
+                f"{package} {version or 'of unknown version'}", path if is_wrapper else str(folder)
+            )
     remedy = "Add runtime=venv to have it installed in a cached environment, or install "
     remedy += f"the [{package}] extra." if package == server.engine else "it beside the runner."
     if server.role == "discovery":
