@@ -58,12 +58,14 @@ def test_the_real_parser_accepts_every_shipped_command(shipped, engine):
     assert assert_only_a_misspelt_flag_is_refused(shipped, cpu_server(engine)) == set()
 
 
-def test_dynamos_parsers_accept_the_disaggregated_experiment():
-    like = cpu_server("vllm")
+def test_dynamos_parsers_accept_the_disaggregated_experiment(vllm_cpu):
     servers = [work.server for work in make_plan(["+exp=minimax_m3_disagg"]).works]
-    # The frontend of the experiment's own release imports a module that only its image's older vLLM has.
+    # With `dyn-chat-processor: vllm`, each release of the frontend needs a vLLM of its own age.
     newest = make_plan(["+exp=quickstart", "router=dynamo"]).works[0].server
-    for roles, release in ((("prefill", "decode"), servers[0]), (("router",), newest)):
+    for roles, release, like in (
+        (("prefill", "decode"), servers[0], cpu_server("vllm")),
+        (("router",), newest, cpu_server("vllm", *vllm_cpu[1:])),
+    ):
         runtime = replace(like.runtime, packages=release.runtime.packages)
         installed = finish(stage_runtime(replace(like, runtime=runtime), os.environ))
         members = [(server, m) for server in servers for m in server.members if m.role in roles]

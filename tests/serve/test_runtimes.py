@@ -99,7 +99,7 @@ def test_the_cause_of_a_death_is_the_first_error_not_its_echo():
 
 
 def test_a_wrapper_on_the_host_runs_the_python_that_the_users_shell_would():
-    server = server_of("runtime=host", "+server.command=[env,python3,-c,'import sys; print(sys.prefix)']")
+    server = server_of("runtime=host", "+server.command=env python3 -c 'import sys; print(sys.prefix)'")
     environ = os.environ | {"PATH": f"{sys.prefix}/bin:/usr/bin"}
     installed = finish(stage_runtime(server, environ))
     command = installed.command(Launch("wrapped", server.runtime, server.program, {}, {}), environ)
