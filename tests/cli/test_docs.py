@@ -13,7 +13,7 @@ from sweep.plan.config import Config
 from sweep.plan.schema import LoadSettings
 from sweep.status import Status
 from sweep.store.results import Results
-from sweep.store.schema import ANSWERS, BOOTS, EVALS, POINTS, REQUESTS
+from sweep.store.schema import ANSWERS, BOOTS, EVALS, POINTS, REQUESTS, SAMPLES
 
 ROOT = Path(__file__).parents[2]
 
@@ -57,6 +57,12 @@ def test_the_python_example_reads_the_example(tmp_path):
     assert "output_throughput" in paste("python example.py", tmp_path)
 
 
+def test_the_notebook_example_reads_many_runs(tmp_path):
+    pytest.importorskip("duckdb")
+    (tmp_path / "example.py").write_text(blocks("history", "python")[0])
+    assert paste("python example.py", tmp_path).count("example") == 2
+
+
 def documented_columns(*headings):
     """The lines of the tables under these headings of the results page."""
     sections = dict(re.findall(r"^#+ (.*)\n((?:(?!#).*\n)*)", page("results"), re.MULTILINE))
@@ -88,6 +94,7 @@ POINT_SECTIONS = (
         pytest.param(EVALS, (*SHARED, "Columns of `evals.parquet`"), id="evals"),
         pytest.param(BOOTS, (*SHARED, "Columns of `boots.parquet`"), id="boots"),
         pytest.param(REQUESTS, ("Columns of `requests/`",), id="requests"),
+        pytest.param(SAMPLES, ("Columns of `samples/`",), id="samples"),
         pytest.param(ANSWERS, ("Columns of `answers/`",), id="answers"),
     ],
 )
