@@ -73,9 +73,9 @@ class Dynamo(Router):
 
     def launch_worker(self, engine: Engine, site: Site, discovery: Site | None) -> Additions:
         """A worker has no OpenAI server. Its system server answers /health and /metrics."""
-        env = {"DYN_SYSTEM_HOST": site.host, "DYN_SYSTEM_PORT": str(site.port)} | _network_env(
-            site, discovery
-        )
+        env = {"DYN_SYSTEM_HOST": site.host, "DYN_SYSTEM_PORT": str(site.port)}
+        # Without this, a worker that has no probe request of its own never says that it is healthy.
+        env |= {"DYN_SYSTEM_USE_ENDPOINT_HEALTH_STATUS": '["generate"]'} | _network_env(site, discovery)
         if engine.name != "sglang":
             return Additions(env=env)
         flags = {"host": site.host, "port": site.port + _SGLANG_PORT_OFFSET}

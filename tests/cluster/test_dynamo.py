@@ -1,5 +1,6 @@
 """Dynamo's real frontend, etcd and mock workers, on two Ray nodes that share no loopback."""
 
+import platform
 import subprocess
 from pathlib import Path
 
@@ -12,6 +13,7 @@ pytestmark = [pytest.mark.deployments, pytest.mark.timeout(900)]
 
 MOCK_WORKERS = (
     *("router=dynamo", "runtime=venv", "hardware=gb200", "concurrency=[2,4]"),
+    f"hardware.gb200.cpu_architecture={platform.machine()}",
     f"server.command=python3 {Path(__file__).with_name('dynamo_mock_worker.py')}",
     "server.requirements=aiohttp msgspec prometheus-client pydantic pyyaml pyzmq transformers uvloop",
     *(f"+grid.short.{size}" for size in ("tp=1", "prefill.tp=4", "decode.replicas=2", "decode.tp=2")),
