@@ -2,4 +2,8 @@
 name: dynamo
 recipe:
   release:
-    packages: [ai-dynamo==1.6.1, ai-dynamo-runtime==1.6.1]
+    # Its workers import the last of these, and packages come without their dependencies.
+    packages: [ai-dynamo==1.6.1, ai-dynamo-runtime==1.6.1, redis==8.2.1]
+  on_sglang:
+    when: {engine: sglang}
+    packages: [ai-dynamo==1.6.1, ai-dynamo-runtime==1.6.1, redis==8.2.1, blake3==1.0.12]
