@@ -96,9 +96,13 @@ class Control:
             time.sleep(min(0.1 * tries, 1))
 
     def _metrics(self, names: Mapping[str, str]) -> dict[str, list[float]]:
+        """It streams the page: a reply that held it would not be freed while a point pauses the GC."""
+        if not names:
+            return {}
         try:
-            return read_metrics(reply.text, names) if names and (reply := self._get("/metrics")) else {}
-        except ValueError:
+            with self._http.stream("GET", "/metrics") as reply:
+                return read_metrics("".join(reply.iter_text()), names) if reply.is_success else {}
+        except (httpx.HTTPError, ValueError):
             return {}
 
     def _get(self, path: str) -> httpx.Response | None:
