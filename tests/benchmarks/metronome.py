@@ -65,15 +65,16 @@ class Metronome:
         cost = self._run([*program, *where, f"--output-file={result}", *flags], Path(extension).parent)
         return Run(json.loads(result.read_text()), self.truth(), *cost)
 
-    def _run(self, argv, folder=None):
+    def _run(self, argv, folder=None, expected_error=None):
         with tempfile.TemporaryFile("w+") as log:
             began = time.monotonic()
             pinned = ["taskset", "-c", str(CLIENT_CORE), *argv]
             child = subprocess.Popen(pinned, cwd=folder, stdout=log, stderr=log)
             _, child.returncode, used = os.wait4(child.pid, 0)
-            if child.returncode:
-                log.seek(0)
-                sys.exit(f"{argv[0]} failed:\n{log.read()[-2000:]}")
+            log.seek(0)
+            said = log.read()
+            if child.returncode and not (expected_error and expected_error in said):
+                sys.exit(f"{argv[0]} failed:\n{said[-2000:]}")
         return time.monotonic() - began, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024 / 1e6
 
 

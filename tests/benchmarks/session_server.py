@@ -85,7 +85,8 @@ class RunningServer(Metronome):
         """Runs agentx-harness, and returns its records. It asks for no other address, and no download."""
         output = Path(tempfile.mkdtemp(dir=self._folder))
         argv = [
-            *("env", f"AIPERF_DATASET_MMAP_CACHE_DIR={output}", program, "profile"),
+            # When it is told to stay offline, it takes the tokenizer's folder for a name on the hub.
+            *("env", "--unset=HF_HUB_OFFLINE", f"AIPERF_DATASET_MMAP_CACHE_DIR={output}", program, "profile"),
             *(f"--url={self.url}", "--model=model", f"--tokenizer={tokenizer}", "--endpoint-type=chat"),
             *(f"--input-file={traces}", "--custom-dataset-type=weka_trace", f"--artifact-dir={output}"),
             *("--no-gpu-telemetry", "--no-server-metrics", "--ui=none", "--use-server-token-count"),
@@ -93,7 +94,8 @@ class RunningServer(Metronome):
             *("--scenario=inferencex-agentx-mvp", "--unsafe-override", "--streaming", "--random-seed=42"),
             *("--trace-idle-gap-cap-seconds=300", *flags),
         ]
-        cost = self._run(argv)
+        # Sessions that are played once end before its timed window does, which it reports as an error.
+        cost = self._run(argv, expected_error="ProfileMetricCoverageError")
         records = list(map(json.loads, (output / "profile_export.jsonl").read_text().splitlines()))
         return Run({"records": records}, self.truth(), *cost)
 

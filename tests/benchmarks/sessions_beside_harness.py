@@ -18,11 +18,12 @@ from tests.benchmarks.metronome import TOKENIZER, Targets, tokenizer_folder
 from tests.benchmarks.session_server import session_server
 
 FIRST_TOKEN_S, TOKEN_S = 0.3, 0.0005
-TIMES = ("t", "api_time", "think_time", "ttft", "duration_ms")
+TIMES = ("t", "api_time", "think_time", "ttft")
 
 
 def hastened(entry, speed):
     changed = {key: entry[key] / speed for key in TIMES if entry.get(key)}
+    changed |= {"duration_ms": int(entry["duration_ms"] / speed)} if entry.get("duration_ms") else {}
     inner = [hastened(each, speed) for each in entry.get("requests", ())]
     return entry | changed | ({"requests": inner} if inner else {})
 
