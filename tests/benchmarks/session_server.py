@@ -81,6 +81,10 @@ class RunningServer(Metronome):
     def truth(self):
         return httpx.get(f"{self.url}/truth", trust_env=False, timeout=120).json()
 
+    def sweep(self, tokenizer, *overrides):
+        """Counting spaces suits the words of a session, but not the test request's random text."""
+        return super().sweep(tokenizer, *overrides, "load.max_prompt_error=0.5")
+
     def harness(self, program, tokenizer, traces, *flags):
         """Runs agentx-harness, and returns its records. It asks for no other address, and no download."""
         output = Path(tempfile.mkdtemp(dir=self._folder))
