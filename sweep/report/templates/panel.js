@@ -29,7 +29,7 @@ function drawDuring(frame, { title, mode, lines }, end) {
     width: frame.clientWidth,
     height: PLOT_HEIGHT,
     margin: { l: 44, r: 8, t: 26, b: 24 },
-    showlegend: true,
+    showlegend: lines.some((line) => line.name),
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
     font: { family: "system-ui, sans-serif", size: 11, color: "--ink" },
     paper_bgcolor: "--panel",
