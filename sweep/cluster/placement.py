@@ -76,7 +76,8 @@ def place(queue: Iterable[Job], nodes: Collection[Node], busy: Mapping[str, Set[
         if (shape := (job.gpu_type, job.gpus, job.nodes, job.uneven, job.exclusive, job.avoid)) in no_room:
             continue
         # Prefer the fullest domain and nodes that have room, so that empty ones stay free for large jobs.
-        pools = sorted(([node for node in pool if node in free] for pool in job.pools(nodes)), key=len)
+        domains = job.pools(nodes if job.nodes > 1 else free)
+        pools = sorted(([node for node in domain if node in free] for domain in domains), key=len)
         if not (chosen := next(filter(None, (_choose(job, pool, free) for pool in pools)), None)):
             no_room.add(shape)
             continue
