@@ -83,6 +83,8 @@ def _answer(trend: Trend, names: Names) -> str:
     if not lasting:
         metrics = ", ".join(distinct(title_of(track.metric) for track in trend.followed))
         span = f"{counted(len(trend.runs), 'run')}, from {trend.runs[0].name} to {trend.runs[-1].name}"
+        if trend.regressed:
+            return f"⚠ The newest run failed in whole or in part. Otherwise, {metrics} held over {span}."
         return f"No lasting change in {metrics} was found over {span}."
     largest, *others = (change for change in lasting if change.first.run is lasting[0].first.run)
     run, step = largest.first.run, largest.step

@@ -35,7 +35,9 @@ def best_lines(results: Results, names: Names) -> list[str]:
             lines.append(
                 f"Best for {workload}: {name(most.rows)}, with {rounded(most.y)} {unit} at "
                 f"{rounded(most.x)} tok/s/user."
-                + f" Fastest for each user: {name(fastest.rows)}, with {rounded(fastest.x)}."
+                + f" Fastest for each user: {name(fastest.rows)}, with {rounded(fastest.x)} tok/s."
                 * (len(line) > 1)
             )
+    if lines and len(results.run.arms) > 1:
+        lines[0] += " This ranks the means. Only a verdict says whether one arm really beats another."
     return lines[:_MAX_WORKLOADS] + ["The charts show the other workloads."] * (len(lines) > _MAX_WORKLOADS)
