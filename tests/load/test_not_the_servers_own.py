@@ -102,13 +102,13 @@ class Counting(Server):
     ],
 )
 def test_counters_that_did_not_count_this_point_alone(readings, cause, serve, measure):
-    row, _ = measure(serve(kind=Counting, readings=readings), engine=VLLM)
+    row, _ = measure(serve(kind=Counting, readings=readings), engine=VLLM, sample_s=0)
     assert row["status"] == "ok" and warns(row, cause)
     assert (row.get("server_output_tokens"), row.get("preemptions")) == (None, None)
 
 
 def test_counters_that_agree_are_kept(serve, measure):
-    row, _ = measure(serve(kind=Counting, readings=(100, 116)), engine=VLLM)
+    row, _ = measure(serve(kind=Counting, readings=(100, 116)), engine=VLLM, sample_s=0)
     assert row["server_output_tokens"] == 16 and not warns(row, "/metrics")
 
 
