@@ -118,8 +118,11 @@ class _NodeEnviron:
 
 def _node_environ(cache: str | None) -> dict[str, str]:
     """The environment that the node was started in. Ray changes an actor's: OMP_NUM_THREADS, visible GPUs."""
-    raylet = next(parent for parent in psutil.Process().parents() if parent.name() == "raylet")
-    environ = {name: value for name, value in raylet.environ().items() if not name.startswith("RAY_")}
+    try:
+        started_in = next(each for each in psutil.Process().parents() if each.name() == "raylet").environ()
+    except (StopIteration, psutil.NoSuchProcess):
+        os._exit(1)  # its node has just died; Ray would end this actor too, and an error would blame our code
+    environ = {name: value for name, value in started_in.items() if not name.startswith("RAY_")}
     if home := environ.pop(REAL_HOME, None):
         environ["HOME"] = os.environ["HOME"] = home
     return environ | ({CACHE_VARIABLE: cache} if cache else {})
