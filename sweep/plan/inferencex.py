@@ -5,6 +5,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,6 +87,7 @@ class _Experiment:
         self, library: Library, entries: dict[str, MasterEntry], rows: dict[str, list[ImportedRow]]
     ) -> None:
         self._library, self._entries = library, entries
+        self._bundled = cache(lambda experiment: library.compose([f"+exp={experiment}"]))
         self._known = {model.checkpoint: model for model in every_option(library, "model").model.values()}
         self._own_models: dict[str, dict[str, str]] = {}
         self.notes: list[str] = []
@@ -116,7 +118,7 @@ class _Experiment:
             kind = space.spec_decoding if row.line.lengths else f"agentic_{space.spec_decoding}"
             if known and space.tp and (recipe := known.inferencex_recipes.get(kind)):
                 self._rows_of_recipe[recipe].append(name)
-                yield from _other_image(entry, known, recipe, self._library)
+                yield from _other_image(entry, known, recipe, self._bundled(recipe))
                 continue
             speculation = "" if space.spec_decoding == "none" else ", and with no speculative decoding"
             yield f"there is no recipe for {entry.model}, so it runs with layout flags only{speculation}."
@@ -152,7 +154,7 @@ class _Experiment:
     def _recipe(self) -> dict[str, Any]:
         recipe = {}
         for experiment, rows in self._rows_of_recipe.items():
-            bundled = self._library.compose([f"+exp={experiment}"])
+            bundled = self._bundled(experiment)
             for name, block in bundled["recipe"].items():
                 when = block.get("when", {})
                 reached = [r for r in rows if all(self._places[r][a] == when[a] for a in _AXES if a in when)]
@@ -219,10 +221,9 @@ def _settings_of(row: ImportedRow) -> list[_Setting]:
     return list(dict.fromkeys(map(widest, found)))
 
 
-def _other_image(entry: MasterEntry, model: Model, recipe: str, library: Library) -> Iterator[str]:
+def _other_image(entry: MasterEntry, model: Model, recipe: str, bundled: dict[str, Any]) -> Iterator[str]:
     """An entry holds no flags, so a newer image may have come with flags that we do not know."""
-    own = library.compose([f"+exp={recipe}"])["recipe"].values()
-    ours = [block["image"] for block in own if "image" in block] or [
+    ours = [block["image"] for block in bundled["recipe"].values() if "image" in block] or [
         block.image for block in model.recipe.values() if block.image and entry.engine in block.when.engine
     ]
     if entry.image and entry.image.replace("#", "/") not in ours:

@@ -86,10 +86,9 @@ def _fixed_length_result(row: PointRow) -> dict[str, Any]:
 
 def _agentic_result(row: PointRow, layout: Mapping[str, Any]) -> dict[str, Any]:
     def by_statistic(column: str, divisor: int = 1) -> dict[str, float | None]:
-        values = {theirs: row.get(column.format(ours)) for theirs, ours in _AGENTIC_STATISTICS.items()}
         return {
-            name: value / divisor if isinstance(value, float | int) else None
-            for name, value in values.items()
+            theirs: _ratio(metric_of(row, column.format(ours)), divisor)
+            for theirs, ours in _AGENTIC_STATISTICS.items()
         }
 
     latency = {name: by_statistic(f"{{}}_{name}_ms", 1000) for name in LATENCIES}
