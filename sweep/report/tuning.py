@@ -90,7 +90,9 @@ def _effects(outcome: TuningOutcome) -> str:
     ranked = sorted(known.items(), key=lambda item: -item[1])
     large = ", ".join(f"{_short(name)} {percent(effect)}" for name, effect in ranked if effect >= _NO_EFFECT)
     small = ", ".join(_short(name) for name, effect in ranked if effect < _NO_EFFECT)
-    mattered = large and f"What mattered, as the estimated gain from its worst value to its best: {large}."
+    mattered = (
+        large and f"What mattered, as the estimated gain from the worst value tried to the best: {large}."
+    )
     unknown = ", ".join(_short(name) for name in outcome["effects"] if name not in known)
     untold = unknown and f"Too few trials to tell the effect of: {unknown}."
     return " ".join(filter(None, [mattered, small and f"No clear effect: {small}.", untold]))

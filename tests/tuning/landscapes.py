@@ -1,7 +1,7 @@
 """Simulated landscapes: the true throughput of every combination of some flags. Nothing here is measured.
 
-The tuner was developed on `development()`, and judged once on `held_out(7)`. Editions up to 7 count as seen,
-so a change to the method has to be judged on a later one.
+The tuner was developed on `development()` and on editions 1 to 7 of `held_out`, and judged once on edition 8.
+All of those count as seen, so a change to the method has to be judged on a later one.
 """
 
 import random

@@ -25,7 +25,7 @@ def test_a_confirmed_winner_is_given_the_speed_of_its_fresh_boots_not_of_its_tri
     text = opening([100, 100.1], [120, 120.1])
     assert text.startswith("Winner: a=2, with 120.0 output tok/s per GPU at c=8.")
     assert "(a=1): +20.0% (95% interval +19.6% to +20.3%, from 2 fresh boots against 2).\n" in text
-    assert "its best: a +20.0%. No clear effect: b. Too few trials to tell the effect of: c." in text
+    assert "the best: a +20.0%. No clear effect: b. Too few trials to tell the effect of: c." in text
 
 
 @pytest.mark.parametrize(

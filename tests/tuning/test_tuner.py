@@ -176,9 +176,10 @@ def test_the_start_is_the_recipe_as_it_stands_even_if_the_axes_miss_it():
     assert (outcome["start"]["scores"], outcome["winner"]["scores"]) == ([50, 50], [600, 600])
 
 
-def test_it_finds_a_good_recipe_on_a_simulated_landscape():
-    [landscape] = landscapes.development(1)
-    assert tune_on(landscape, seed=0)[0] in landscape.good
+@pytest.mark.parametrize("at_once", [1, 4])
+def test_it_mostly_finds_a_good_recipe_where_random_search_mostly_does_not(at_once):
+    runs = [(each, seed) for each in landscapes.development(4) for seed in range(3)]
+    assert sum(tune_on(each, seed, at_once)[0] in each.good for each, seed in runs) >= 10
 
 
 @pytest.mark.parametrize(

@@ -29,8 +29,9 @@ class Belief:
         model = self._model
         if pending and not self._scores:  # any one score gives a flat model, which spreads the trials out
             model = ThroughputModel(self._hypotheses, {pending[0]: 1})
-        # A candidate that fails looks ever better, as no score contradicts it. So the unlikely ones go last.
-        gain = model.expected_improvement(pending) * self._chances
+        # A candidate that fails looks ever better, as no score contradicts it. So its chance counts twice,
+        # and the unlikely ones go last.
+        gain = model.expected_improvement(pending) * self._chances**2
         return np.where(self._chances < _WORTH_A_BOOT, self._chances - 1, gain)
 
     def effects(self) -> dict[str, float | None]:

@@ -25,12 +25,13 @@ class Hypotheses:
         def around(typical: float, spread: float) -> Floats:
             return rng.lognormal(np.log(typical), spread, _HYPOTHESES)
 
-        effects = [around(0.12, 1.0) ** 2 for _ in dimensions]
+        effects = [around(0.18, 1.0) ** 2 for _ in dimensions]
+        # The reach is short, because throughput often peaks at a middle value and falls steeply beside it.
         self._kernels = [
-            (dimension.levels, effect[:, None, None] * _centred(dimension.similarity(around(1.2, 0.4))))
+            (dimension.levels, effect[:, None, None] * _centred(dimension.similarity(around(0.5, 0.4))))
             for dimension, effect in zip(dimensions, effects, strict=True)
         ]
-        self._interaction = around(0.3, 0.8) ** 2 / np.mean(effects, axis=0)
+        self._interaction = around(0.2, 1.1) ** 2 / np.mean(effects, axis=0)
         self._noise = around(0.012, 0.5) ** 2
         self.power = rng.uniform(0.01, 1, (_HYPOTHESES, 1))  # effects multiply near 0, and add up at 1
         self.candidates = np.arange(len(dimensions[0].levels))
