@@ -1,6 +1,6 @@
 """How accurate steady points are, and how long they take beside InferenceX's protocol.
 
-python -m tests.benchmarks.steady [--seeds N] [--sockets]
+python -m tests.benchmarks.steady [--seeds N] [--sockets | --stream-interval TOKENS]
 
 The server is a stand-in with continuous batching, whose steady throughput is known. It runs in virtual time,
 or with --sockets behind a real socket, where the whole command measures it.
@@ -30,13 +30,13 @@ def loads(isl, osl, users):
     return counted, replace(counted, measure="steady", num_requests=10**7, warmup_requests=0)
 
 
-def in_virtual_time(seeds):
+def in_virtual_time(seeds, speed):
     for isl, osl in SHAPES:
         for users in USERS:
             counted, steady = loads(isl, osl, users)
-            runs = [simulate(steady, Speed(), seed) for seed in range(seeds)]
+            runs = [simulate(steady, speed, seed) for seed in range(seeds)]
             throughputs, seconds = zip(*((row["output_throughput"], took) for row, took in runs), strict=True)
-            yield steady, np.array(throughputs), np.mean(seconds), simulate(counted, Speed())[1]
+            yield steady, np.array(throughputs), np.mean(seconds), simulate(counted, speed)[1]
 
 
 def through_sockets(seeds):
@@ -66,13 +66,16 @@ def _tokenizer(folder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--seeds", type=int, default=20)
-    parser.add_argument("--sockets", action="store_true")
+    way = parser.add_mutually_exclusive_group()
+    way.add_argument("--sockets", action="store_true")
+    way.add_argument("--stream-interval", type=int, default=1)
     options = parser.parse_args()
-    cases = list((through_sockets if options.sockets else in_virtual_time)(options.seeds))
+    speed = Speed(stream_interval=options.stream_interval)
+    cases = list(through_sockets(options.seeds) if options.sockets else in_virtual_time(options.seeds, speed))
     print("Simulated. isl, osl, users: share within 2%, worst error, share of the protocol's time")
     within = []
     for load, throughputs, seconds, protocol_s in cases:
-        errors = abs(throughputs / Speed().throughput(load) - 1)
+        errors = abs(throughputs / speed.throughput(load) - 1)
         within.append((errors <= TOLERANCE).mean())
         shape = f"{load.input_tokens[1]:5} {load.output_tokens[1]:5} {load.concurrency:4}"
         print(f"{shape}: {within[-1]:6.1%} {errors.max():6.2%} {seconds / protocol_s:6.1%}")

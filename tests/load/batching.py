@@ -5,7 +5,7 @@ The same engine runs in virtual time (`simulate`) and behind a real socket (`Bat
 
 import asyncio
 from array import array
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from itertools import islice
 from math import inf
@@ -37,6 +37,7 @@ class Speed:
     max_streams: int = 1024
     jitter: float = 0.05  # of each step
     slowing: float = 0  # the share by which steps grow longer each second
+    stream_interval: int = 1  # tokens in each chunk after the first; in virtual time only
 
     def throughput(self, load):
         """A user's cycle is a step for each token, and the step that was under way when it sent."""
@@ -65,10 +66,12 @@ class Engine:
     def __init__(self, speed, seed=0):
         self.speed, self.random = speed, np.random.default_rng(seed)
         self.queue, self.running, self._ending, self.steps = deque(), set(), defaultdict(list), 0
+        self.streamed = 0  # the tokens that the last step sent
+        self._phases = Counter()  # the running requests, by the steps in which they send a chunk
 
     def step(self, now_s):
         """Returns the step's length, and the requests that get their first token and their last."""
-        speed, begun, read = self.speed, [], 0
+        speed, begun, read, interval = self.speed, [], 0, self.speed.stream_interval
         while self.queue and read < speed.batch_tokens and len(self.running) < speed.max_streams:
             job = self.queue[0]
             part = min(job.inputs - job.read, speed.batch_tokens - read)
@@ -77,10 +80,14 @@ class Engine:
                 job.first_step = self.steps
                 begun.append(self.queue.popleft())
                 self.running.add(job)
+                self._phases[self.steps % interval] += 1
                 self._ending[self.steps + job.outputs - 1].append(job)
         seconds = speed.step_s + speed.per_stream_s * len(self.running) + speed.per_prompt_token_s * read
         ended = self._ending.pop(self.steps, [])
+        chunks = self._phases[self.steps % interval] - len(begun)
+        self.streamed = len(begun) + chunks * interval + sum((job.outputs - 1) % interval for job in ended)
         self.running.difference_update(ended)
+        self._phases.subtract(job.first_step % interval for job in ended)
         self.steps += 1
         return seconds * self.random.normal(1, speed.jitter) * (1 + speed.slowing * now_s), begun, ended
 
@@ -134,7 +141,7 @@ def _run(load, engine, specs, schedule_s=None):
         now = sent_s = now + seconds
         free_users = 0 if schedule_s else len(finished)
         _, outputs, inputs = totals[-3:]
-        outputs += len(engine.running) + len(finished)
+        outputs += engine.streamed
         totals.extend((now, outputs, inputs + sum(job.inputs for job in begun)))
         for job in finished:
             ended.append(job)
@@ -146,20 +153,22 @@ def _run(load, engine, specs, schedule_s=None):
         if watched and now - looked_s >= max(ATTEND_EVERY_S, now / 100):
             tokens, requests = TokenCounts(*_rows(totals, 3).T), EndedRequests(*_rows(ends, 7).T)
             known, looked_s = estimate(load, Progress(tokens, requests, np.empty((0, 2)))), now
-    return _table(ended, _rows(totals, 3)[1:, 0]), known, now
+    return _table(ended, _rows(totals, 3)[1:, 0], engine.speed.stream_interval), known, now
 
 
 def _rows(values, width):
     return np.array(values).reshape(-1, width)
 
 
-def _table(jobs, step_ends_s):
+def _table(jobs, step_ends_s, interval):
     rows = []
     for job in jobs:
-        times_ms = (step_ends_s[job.first_step : job.first_step + job.outputs] - job.start_s) * 1000
+        steps = job.first_step + np.append(np.arange(0, job.outputs - 1, interval), job.outputs - 1)
+        times_ms = (step_ends_s[steps] - job.start_s) * 1000
         tokens = {"input_tokens": job.inputs, "output_tokens": job.outputs, "max_tokens": job.outputs}
         times = {"ttft_ms": times_ms[0], "e2el_ms": times_ms[-1], "itl_ms": np.diff(times_ms).astype("f4")}
-        rows.append({"status": "ok", "start_s": job.start_s, "send_delay_ms": 0} | tokens | times)
+        sent = {"status": "ok", "start_s": job.start_s, "send_delay_ms": 0, "first_chunk_tokens": 1}
+        rows.append(sent | tokens | times)
     return pa.Table.from_pylist(rows, REQUESTS)
 
 

@@ -32,6 +32,14 @@ def test_a_steady_point_finds_the_known_throughput_in_a_fraction_of_the_time(use
     assert seconds < 0.45 * long_seconds
 
 
+@pytest.mark.parametrize("users", [1, 64])
+def test_a_steady_point_counts_every_token_of_a_server_that_streams_in_chunks(users):
+    steady, speed = replace(STEADY, concurrency=users), Speed(stream_interval=20)
+    row, _ = simulate(steady, speed)
+    assert row["settled"] and row["median_itl_ms"] > 15 * row["median_tpot_ms"]
+    assert row["output_throughput"] == pytest.approx(speed.throughput(steady), rel=0.02)
+
+
 def test_the_opening_burst_stays_in_a_counted_rows_own_columns_alone():
     (steady, _), (counted, _) = simulate(STEADY, Speed()), simulate(COUNTED, Speed())
     assert counted["p99_ttft_ms"] > 1200
