@@ -9,7 +9,7 @@ import pytest
 
 from sweep.load.tails import Side, side_of
 from sweep.plan.values import Load
-from tests.load.batching import BatchingServer, Speed, simulate
+from tests.load.batching import BatchingServer, Engine, Job, Speed, simulate
 from tests.load.server import frozen, healthy
 
 COUNTED = Load((819, 1024), (102, 128), 640, 64, 128, prompt_format="ids")
@@ -33,11 +33,21 @@ def test_a_steady_point_finds_the_known_throughput_in_a_fraction_of_the_time(use
 
 
 @pytest.mark.parametrize("users", [1, 64])
-def test_a_steady_point_counts_every_token_of_a_server_that_streams_in_chunks(users):
+def test_a_steady_point_finds_the_throughput_of_a_server_that_streams_in_chunks(users):
     steady, speed = replace(STEADY, concurrency=users), Speed(stream_interval=20)
     row, _ = simulate(steady, speed)
     assert row["settled"] and row["median_itl_ms"] > 15 * row["median_tpot_ms"]
     assert row["output_throughput"] == pytest.approx(speed.throughput(steady), rel=0.02)
+
+
+@pytest.mark.parametrize(("outputs", "chunks"), [(1, [1]), (21, [1, 20]), (45, [1, 20, 20, 4])])
+def test_the_simulated_engine_streams_every_token_once(outputs, chunks):
+    engine, streamed = Engine(Speed(stream_interval=20)), []
+    engine.queue.append(Job(inputs=8, outputs=outputs, start_s=0))
+    for _ in range(100):
+        engine.step(0)
+        streamed.append(engine.streamed)
+    assert list(filter(None, streamed)) == chunks
 
 
 def test_the_opening_burst_stays_in_a_counted_rows_own_columns_alone():
