@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import pyarrow as pa
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def read_results(*paths: str | os.PathLike[str]) -> "pa.Table":

@@ -57,6 +57,14 @@ class _LoadColumns(TypedDict):
 
 
 class _PointOutcome(OutcomeColumns):
+    valid: Annotated[
+        bool,
+        Column(
+            "Whether the row counts: the point succeeded, its figures are the server's own, and its "
+            "throughput is known as well as was asked."
+        ),
+    ]
+    invalid_reason: Annotated[str | None, Column("Why the row does not count.")]
     warnings: Annotated[list[str] | None, Column("Reasons to be wary of a point that succeeded.")]
     checks_passed: Annotated[
         bool | None,

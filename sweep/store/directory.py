@@ -15,6 +15,7 @@ from sweep.store.files import DamagedFile, Row, read_table, rows_of, write_bytes
 from sweep.store.journal import append_to_journal, read_journal
 from sweep.store.results import RunInfo
 from sweep.store.schema import BOOTS, EVALS, POINTS
+from sweep.store.upgrade import upgraded_point
 
 SCHEMAS = {"points": POINTS, "evals": EVALS, "boots": BOOTS}
 _DETAILS = {"points": "requests", "evals": "answers"}
@@ -156,7 +157,7 @@ class ResultsDirectory(ExitStack):
 
     def _remember(self, table: str, row: Row) -> None:
         self.rows[table].pop(row["row_id"], None)
-        self.rows[table][row["row_id"]] = row
+        self.rows[table][row["row_id"]] = upgraded_point(row) if table == "points" else row
 
     def _write(self, name: str, table: str, rows: Iterable[Row], run: RunInfo | None = None) -> None:
         write_table(

@@ -24,6 +24,7 @@ from sweep.store.newest import newest_in_each_place
 from sweep.store.replacements import Replacements
 from sweep.store.results import RunInfo
 from sweep.store.reuse import why_measure_again, why_not_the_servers
+from sweep.store.upgrade import upgraded_point
 from sweep.strategy import strategy_for
 from sweep.strategy.grid import GridStrategy, ServerKey
 
@@ -111,6 +112,8 @@ class Ledger:
     ) -> Row:
         key = _KEYS[table]
         row = row | {"row_id": f"{row[key]}-{secrets.token_hex(4)}", **self._stamp()}
+        if table == "points":
+            row = upgraded_point(row)
         if details is not None:
             for name in (key, "simulated"):
                 index = details.schema.get_field_index(name)

@@ -12,6 +12,7 @@ from sweep.errors import UsageError
 from sweep.store.files import read_table, rows_of
 from sweep.store.newest import newest_in_each_place
 from sweep.store.schema import ANSWERS, BOOTS, EVALS, POINTS, SAMPLES
+from sweep.store.upgrade import upgraded_point
 from sweep.tuning_outcome import TuningOutcome
 
 
@@ -48,12 +49,12 @@ class Results:
         if not (directory / "points.parquet").exists():
             raise UsageError(f"{directory} is not a results directory: it has no points.parquet.")
         points = read_table(directory / "points.parquet")
+        rows: list[Any] = list(map(upgraded_point, _complete(points, POINTS)))
         if b"run" not in points.schema.metadata:
-            return cls._superseded(directory, [r for r in _complete(points, POINTS) if not r["profiled"]])
+            return cls._superseded(directory, [row for row in rows if not row["profiled"]])
         stored = json.loads(points.schema.metadata[b"run"])
         run = RunInfo(**{item.name: stored[item.name] for item in fields(RunInfo) if item.name in stored})
         evals, boots = _rows(directory / "evals.parquet", EVALS), _rows(directory / "boots.parquet", BOOTS)
-        rows = _complete(points, POINTS)
         measured, profiled = [r for r in rows if not r["profiled"]], [r for r in rows if r["profiled"]]
         return cls(directory, run, measured, evals, boots, profiled)
 

@@ -1,0 +1,25 @@
+"""Whether a point's row counts. Only a valid row can win, meet a limit, pass a gate or be exported."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from sweep.status import Status
+
+AnyRow = TypeVar("AnyRow", bound=Mapping[str, Any])
+
+
+def validity_columns(row: Mapping[str, Any], flaws: Iterable[str] = ()) -> dict[str, Any]:
+    """A point's `valid` and `invalid_reason`. Each flaw is a sentence on what spoiled its figures."""
+    if row["status"] != Status.OK:
+        return {"valid": False, "invalid_reason": f"The point failed with the status {row['status']}."}
+    reason = None if row.get("simulated") else " ".join(flaws) or None
+    return {"valid": reason is None, "invalid_reason": reason}
+
+
+def valid_rows(points: Iterable[AnyRow]) -> list[AnyRow]:
+    return [row for row in points if row["valid"]]
+
+
+def is_spoiled(point: Mapping[str, Any]) -> bool:
+    """Whether a point ran to its end and has figures, which do not count."""
+    return point["status"] == Status.OK and not point["valid"]
