@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from sweep.analysis.rows import SEE_WARNINGS, grouped, measure_of, method_of, status_label, warned
 from sweep.columns import EvalRow, PointRow
 from sweep.metrics import metric_of, title_of
 from sweep.plan.labels import lengths_label, load_label, server_label
@@ -11,7 +12,6 @@ from sweep.report.contents import progress
 from sweep.report.document import Numeric, Record, Table
 from sweep.report.formatting import any_thin
 from sweep.report.limits import Capacity, capacities, undecided_cause
-from sweep.report.rows import SEE_WARNINGS, grouped, measure_of, method_of, status_label, warned
 from sweep.report.tuning import tuning_lines, winners_command
 from sweep.store.failures import failures_among
 from sweep.store.results import Results

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from sweep.analysis.rows import grouped
 from sweep.columns import PointRow, SampleRow
-from sweep.report.rows import grouped
 from sweep.words import counted
 
 _FULL = 0.9  # of the KV cache; a request that needs more than the rest has to wait

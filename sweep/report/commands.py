@@ -3,11 +3,11 @@
 import shlex
 from collections.abc import Sequence
 
+from sweep.analysis.rows import grouped, in_grid_order
 from sweep.columns import EvalRow, PointRow, ServerRow
 from sweep.redact import hide_argv
 from sweep.report.document import BootCommands
 from sweep.report.names import Names, arm_label, joined
-from sweep.report.rows import grouped, in_grid_order
 from sweep.status import Status
 from sweep.store.results import Results, RunInfo
 

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 
+from sweep.analysis.matching import Compared, Match, match, of_arm
+from sweep.analysis.rows import distinct, in_grid_order, measure_of
+from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
 from sweep.columns import EvalRow, PointRow
 from sweep.errors import UsageError
 from sweep.report.across import ACROSS, aligned, value_of
@@ -11,9 +14,7 @@ from sweep.report.contents import progress
 from sweep.report.document import Document, ReportSection, Table
 from sweep.report.gate import Gate, Objection
 from sweep.report.markdown import render_markdown
-from sweep.report.matching import Compared, Match, match, of_arm
 from sweep.report.names import Names
-from sweep.report.rows import distinct, in_grid_order, measure_of
 from sweep.report.sections.accuracy import accuracy_section
 from sweep.report.sections.changes import changes_section, tally
 from sweep.report.sections.differences import differences_section
@@ -25,7 +26,6 @@ from sweep.report.sections.frontiers import (
 )
 from sweep.report.sections.problems import problems_section
 from sweep.report.sections.speed import speed_section
-from sweep.report.statistics import SINGLE_RUN_THRESHOLD
 from sweep.report.verdicts import judge
 from sweep.store.results import Results
 from sweep.words import counted

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+from sweep.analysis.matching import between_arms, of_arm
+from sweep.analysis.rows import failed, failed_an_eval, succeeded, warned
+from sweep.analysis.statistics import Verdict
 from sweep.columns import ServerRow
 from sweep.report.commands import boots_to_show
 from sweep.report.document import Document
-from sweep.report.matching import between_arms, of_arm
 from sweep.report.names import Names
-from sweep.report.rows import failed, failed_an_eval, succeeded, warned
 from sweep.report.sections.accuracy import accuracy_section
 from sweep.report.sections.best import best_lines
 from sweep.report.sections.changes import changes_section, tally
@@ -17,7 +18,6 @@ from sweep.report.sections.ranking import ranking_section
 from sweep.report.sections.sessions import sessions_section
 from sweep.report.sections.speed import speed_section
 from sweep.report.sections.versions import versions_section
-from sweep.report.statistics import Verdict
 from sweep.report.tuning import tuning_lines, winners_command
 from sweep.report.verdicts import Verdicts
 from sweep.store.failures import failures_among

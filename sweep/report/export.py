@@ -8,10 +8,10 @@ from typing import Literal
 
 import pyarrow as pa
 
+from sweep.analysis.rows import distinct, failed_an_eval, measure_of, played_sessions, succeeded
 from sweep.columns import PointRow
 from sweep.errors import UsageError
 from sweep.report.inferencex import inferencex_result
-from sweep.report.rows import distinct, failed_an_eval, measure_of, played_sessions, succeeded
 from sweep.store.files import read_table, replacing
 from sweep.store.results import Results
 from sweep.store.schema import POINTS

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from sweep.analysis.rows import distinct, metric_values
 from sweep.columns import PointRow
-from sweep.report.rows import distinct, metric_values
 
 NOT_MEASURED = "\N{EN DASH}"
 THIN_NOTE = "A value marked * rests on too few requests for that percentile."

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from sweep.analysis.rows import average, failed_an_eval, grouped, played_sessions, run_of
 from sweep.columns import PointRow
 from sweep.report.formatting import or_whole_server
-from sweep.report.rows import average, failed_an_eval, grouped, played_sessions, run_of
 
 
 @dataclass(frozen=True)

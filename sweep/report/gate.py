@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from sweep.analysis.fairness import dropped_share, drops_more
+from sweep.analysis.matching import Match
+from sweep.analysis.rows import curve_of, distinct, failed, grouped, metric_values, succeeded
+from sweep.analysis.statistics import Standard, Verdict
 from sweep.columns import EvalRow, PointRow
 from sweep.metrics import fault_of, title_of
-from sweep.report.fairness import dropped_share, drops_more
 from sweep.report.formatting import any_thin, percent
 from sweep.report.limits import Capacity, capacities, undecided_cause
-from sweep.report.matching import Match
 from sweep.report.names import Names
-from sweep.report.rows import curve_of, distinct, failed, grouped, metric_values, succeeded
-from sweep.report.statistics import Standard, Verdict
 from sweep.report.verdicts import AccuracyChange, SpeedChange, Verdicts
 from sweep.status import Fault
 from sweep.store.failures import failures_among

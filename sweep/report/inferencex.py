@@ -6,11 +6,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from sweep.analysis.rows import played_sessions
 from sweep.columns import PointRow
 from sweep.columns.metrics import LATENCIES
 from sweep.command_line import flags_in
 from sweep.metrics import metric_of
-from sweep.report.rows import played_sessions
 
 _PRECISIONS = {"mxfp8": "fp8", "mxfp4": "fp4", "nvfp4": "fp4"}
 _FAMILIES = {  # InferenceX names a family and its version, and leaves out sizes, dates and editions

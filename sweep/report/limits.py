@@ -3,9 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from sweep.columns import PointRow
-from sweep.metrics import fault_of, is_undecided, within_limits
-from sweep.report.rows import (
+from sweep.analysis.rows import (
     average,
     curve_of,
     failed_an_eval,
@@ -13,6 +11,8 @@ from sweep.report.rows import (
     load_level,
     succeeded,
 )
+from sweep.columns import PointRow
+from sweep.metrics import fault_of, is_undecided, within_limits
 from sweep.status import Status
 
 _SECONDS_AN_HOUR = 3600

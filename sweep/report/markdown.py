@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from sweep.analysis.statistics import Verdict
 from sweep.report.commands import script, shell_line
 from sweep.report.document import Code, Document
-from sweep.report.statistics import Verdict
 
 MAX_CHARACTERS = 65_536  # the limit of a pull request's description on GitHub
 

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 
+from sweep.analysis.rows import curve_of, distinct, grouped, load_level, method_of
 from sweep.columns import EvalRow, PointRow, ServerRow
 from sweep.columns.server import WorkerColumns
-from sweep.report.rows import curve_of, distinct, grouped, load_level, method_of
 from sweep.store.results import RunInfo
 
 

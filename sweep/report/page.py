@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from sweep.analysis.statistics import Verdict
 from sweep.report.charts.chart import Chart, Json
 from sweep.report.charts.curves import Curves
 from sweep.report.charts.during import during_points
@@ -16,7 +17,6 @@ from sweep.report.formatting import THIN_NOTE
 from sweep.report.names import Names
 from sweep.report.overlay import Published
 from sweep.report.page_points import PagePoints
-from sweep.report.statistics import Verdict
 from sweep.store.results import Results
 
 _TEMPLATES = Path(__file__).with_name("templates")

@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sweep.columns import EvalRow, PointRow
-from sweep.metrics import fault_of, higher_is_better, metric_of
-from sweep.report import statistics
-from sweep.report.fairness import drops_more, load_differences
-from sweep.report.formatting import or_whole_server
-from sweep.report.matching import Match, between_arms
-from sweep.report.rows import (
+from sweep.analysis import statistics
+from sweep.analysis.fairness import drops_more, load_differences
+from sweep.analysis.matching import Match, between_arms
+from sweep.analysis.rows import (
     average,
     distinct,
     in_grid_order,
     metric_values,
     succeeded,
 )
-from sweep.report.statistics import Estimate, Standard, Verdict
+from sweep.analysis.statistics import Estimate, Standard, Verdict
+from sweep.columns import EvalRow, PointRow
+from sweep.metrics import fault_of, higher_is_better, metric_of
+from sweep.report.formatting import or_whole_server
 from sweep.status import Fault, Status
 from sweep.store.results import Results
 

@@ -9,8 +9,8 @@ from statistics import mean
 
 import optuna
 
+from sweep.analysis.statistics import unpaired
 from sweep.plan.tuning import confirming_boots
-from sweep.report.statistics import unpaired
 from tests.tuning import landscapes
 from tests.tuning.simulation import starting_combination, tune_on
 

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import numpy as np
 
-from sweep.report.history.steps import find_steps
+from sweep.analysis.steps import find_steps
 from tests.report.runs import START, point, save
 
 

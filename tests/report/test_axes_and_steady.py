@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from sweep.analysis.statistics import Verdict
 from sweep.cli.closing import closing_lines
 from sweep.errors import UsageError
 from sweep.report.charts.curves import Curves
@@ -14,7 +15,6 @@ from sweep.report.export import export
 from sweep.report.markdown import render_markdown
 from sweep.report.names import Names
 from sweep.report.sections.ranking import ranking_section
-from sweep.report.statistics import Verdict
 from sweep.report.verdicts import judge_arms
 from tests.report.runs import point, repeats, save
 

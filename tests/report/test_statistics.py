@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from sweep.analysis.statistics import Standard, Verdict, paired, unpaired
 from sweep.mcnemar import mcnemar
-from sweep.report.statistics import Standard, Verdict, paired, unpaired
 from sweep.report.verdicts import judge_arms
 from sweep.store.results import Results, RunInfo
 

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from sweep.report.history.steps import find_steps
+from sweep.analysis.steps import find_steps
 from tests.report.histories import night, noisy_points, save_nights, share_right
 from tests.report.runs import point, save
 

@@ -4,13 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import product
 
-from sweep.columns import PointRow
-from sweep.metrics import title_of
-from sweep.report.charts.chart import BAD, COLOURS, INK, MUTED, WARY, Chart, Json, axis, layout, plain, short
-from sweep.report.frontier import Dot, dots_of, frontier, frontier_axes
-from sweep.report.names import Names, arm_label, joined, workload_and_gpu_type
-from sweep.report.overlay import Published, beside
-from sweep.report.rows import (
+from sweep.analysis.rows import (
     FAILED_EVAL,
     SEE_WARNINGS,
     cap_of,
@@ -22,6 +16,12 @@ from sweep.report.rows import (
     succeeded,
     warned,
 )
+from sweep.columns import PointRow
+from sweep.metrics import title_of
+from sweep.report.charts.chart import BAD, COLOURS, INK, MUTED, WARY, Chart, Json, axis, layout, plain, short
+from sweep.report.frontier import Dot, dots_of, frontier, frontier_axes
+from sweep.report.names import Names, arm_label, joined, workload_and_gpu_type
+from sweep.report.overlay import Published, beside
 from sweep.store.results import Results
 
 _SHAPES = [("circle", "solid"), ("diamond", "dot"), ("square", "dash"), ("triangle-up", "dashdot")]

@@ -6,10 +6,10 @@ from contextlib import suppress
 import numpy as np
 import pyarrow as pa
 
+from sweep.analysis.rows import grouped, run_of
 from sweep.columns import PointRow, SampleRow
 from sweep.report.causes import cause_of
 from sweep.report.charts.chart import Json, short
-from sweep.report.rows import grouped, run_of
 from sweep.store.files import DamagedFile
 from sweep.store.results import Results
 from sweep.store.schema import SAMPLES

@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sweep.analysis.fairness import work_of
+from sweep.analysis.matching import place_of
+from sweep.analysis.rows import average, distinct, grouped, in_grid_order, succeeded
+from sweep.analysis.steps import Step, find_steps
 from sweep.columns import EvalRow, PointRow
 from sweep.metrics import fault_of, higher_is_better, metric_of
-from sweep.report.fairness import work_of
 from sweep.report.formatting import or_whole_server
-from sweep.report.history.steps import Step, find_steps
-from sweep.report.matching import place_of
-from sweep.report.rows import average, distinct, grouped, in_grid_order, succeeded
 from sweep.store.failures import failures_among
 from sweep.store.runs import Run
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from sweep.analysis.rows import distinct, succeeded
+from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
+from sweep.analysis.steps import ENOUGH_RUNS
 from sweep.metrics import title_of
 from sweep.report.document import Code, Document, Numeric, ReportSection, Table
 from sweep.report.formatting import percent, rounded
-from sweep.report.history.steps import ENOUGH_RUNS
 from sweep.report.history.trend import Change, Track, Trend
 from sweep.report.names import Names, joined
-from sweep.report.rows import distinct, succeeded
 from sweep.report.sections.differences import differences
-from sweep.report.statistics import SINGLE_RUN_THRESHOLD
 from sweep.store.failures import failures_among
 from sweep.store.runs import Run
 from sweep.words import counted, some

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
+from sweep.analysis.matching import place_of
+from sweep.analysis.rows import grouped
 from sweep.columns import EvalRow
 from sweep.report.document import ReportSection, Table
 from sweep.report.formatting import NOT_MEASURED
-from sweep.report.matching import place_of
 from sweep.report.names import Names, eval_name
-from sweep.report.rows import grouped
 from sweep.status import Status
 
 _OUTCOMES: dict[str, str] = {Status.OK: "passed", Status.CHECK_FAILED: "⚠ FAILED"}

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from sweep.analysis.rows import SEE_WARNINGS, average, grouped, run_of, succeeded, warned
 from sweep.columns import PointRow
 from sweep.report.formatting import rounded
 from sweep.report.frontier import dots_of, frontier, frontier_axes
 from sweep.report.limits import capacities
 from sweep.report.names import Names, arm_label, joined, load_name, workload_name
-from sweep.report.rows import SEE_WARNINGS, average, grouped, run_of, succeeded, warned
 from sweep.store.results import Results
 
 _MAX_WORKLOADS = 6

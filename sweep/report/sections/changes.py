@@ -3,21 +3,21 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from sweep.columns import EvalRow, PointRow
-from sweep.mcnemar import mcnemar
-from sweep.metrics import title_of
-from sweep.report.document import Numeric, Record, ReportSection, Table
-from sweep.report.fairness import dropped_share
-from sweep.report.formatting import THIN_NOTE, any_thin, percent, shown
-from sweep.report.names import Names, eval_name
-from sweep.report.rows import (
+from sweep.analysis.fairness import dropped_share
+from sweep.analysis.rows import (
     SEE_WARNINGS,
     grouped,
     succeeded,
     troubles,
     warned,
 )
-from sweep.report.statistics import MAX_FURTHER_REPEATS, Standard, Verdict
+from sweep.analysis.statistics import MAX_FURTHER_REPEATS, Standard, Verdict
+from sweep.columns import EvalRow, PointRow
+from sweep.mcnemar import mcnemar
+from sweep.metrics import title_of
+from sweep.report.document import Numeric, Record, ReportSection, Table
+from sweep.report.formatting import THIN_NOTE, any_thin, percent, shown
+from sweep.report.names import Names, eval_name
 from sweep.report.verdicts import AccuracyChange, SpeedChange, Verdicts
 from sweep.words import counted
 

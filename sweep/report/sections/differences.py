@@ -4,12 +4,12 @@ import json
 import shlex
 from collections.abc import Sequence
 
+from sweep.analysis.matching import Match
+from sweep.analysis.rows import distinct, grouped, succeeded
 from sweep.columns import PointRow
 from sweep.command_line import flags_in
 from sweep.redact import hide_argv, hide_values
 from sweep.report.document import Code, Numeric, ReportSection, Table
-from sweep.report.matching import Match
-from sweep.report.rows import distinct, grouped, succeeded
 
 _COLUMNS = "model image source runtime engine_version engine_build gpu_name driver_version sweep_version"
 

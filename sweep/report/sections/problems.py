@@ -4,11 +4,11 @@ import glob
 from collections.abc import Sequence
 from pathlib import Path
 
+from sweep.analysis.rows import distinct, failed, grouped, run_of, succeeded
 from sweep.columns import BootRow, EvalRow, PointRow
 from sweep.redact import hide_text
 from sweep.report.document import Code, Record, ReportSection, Table
 from sweep.report.names import Names, arm_label, joined, load_name, workload_name
-from sweep.report.rows import distinct, failed, grouped, run_of, succeeded
 from sweep.store.failures import failures_among
 from sweep.store.results import Results
 from sweep.words import some

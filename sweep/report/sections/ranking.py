@@ -2,13 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from sweep.columns import PointRow
-from sweep.metrics import failures_reach, title_of
-from sweep.report.document import Numeric, ReportSection, Table
-from sweep.report.formatting import THIN_NOTE, any_thin, or_whole_server, rounded, shown
-from sweep.report.limits import Capacity, capacities, undecided_cause
-from sweep.report.names import Names, arm_label, load_name, workload_name
-from sweep.report.rows import (
+from sweep.analysis.rows import (
     FAILED_EVAL,
     SEE_WARNINGS,
     average,
@@ -18,6 +12,12 @@ from sweep.report.rows import (
     succeeded,
     warned,
 )
+from sweep.columns import PointRow
+from sweep.metrics import failures_reach, title_of
+from sweep.report.document import Numeric, ReportSection, Table
+from sweep.report.formatting import THIN_NOTE, any_thin, or_whole_server, rounded, shown
+from sweep.report.limits import Capacity, capacities, undecided_cause
+from sweep.report.names import Names, arm_label, load_name, workload_name
 from sweep.status import Status
 from sweep.store.results import Results, RunInfo
 

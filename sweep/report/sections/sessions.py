@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from statistics import fmean
 
+from sweep.analysis.rows import average, grouped, in_grid_order, metric_values, played_sessions, succeeded
 from sweep.columns import PointRow
 from sweep.metrics import title_of
 from sweep.report.document import Numeric, Record, ReportSection, Table
 from sweep.report.formatting import NOT_MEASURED, rounded
 from sweep.report.frontier import frontier_axes
 from sweep.report.names import Names, arm_label, workload_and_gpu_type
-from sweep.report.rows import average, grouped, in_grid_order, metric_values, played_sessions, succeeded
 from sweep.store.results import Results
 
 _MAX_SHORTFALL = 0.05

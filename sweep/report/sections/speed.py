@@ -2,13 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from sweep.columns import PointRow
-from sweep.metrics import title_of
-from sweep.report.document import MAX_OPEN_ROWS, Numeric, Record, ReportSection, Table
-from sweep.report.formatting import HEADLINE, THIN_NOTE, any_thin, measured, shown
-from sweep.report.matching import place_of
-from sweep.report.names import Names, load_name, workload_and_gpu_type
-from sweep.report.rows import (
+from sweep.analysis.matching import place_of
+from sweep.analysis.rows import (
     SEE_WARNINGS,
     average,
     grouped,
@@ -17,6 +12,11 @@ from sweep.report.rows import (
     troubles,
     warned,
 )
+from sweep.columns import PointRow
+from sweep.metrics import title_of
+from sweep.report.document import MAX_OPEN_ROWS, Numeric, Record, ReportSection, Table
+from sweep.report.formatting import HEADLINE, THIN_NOTE, any_thin, measured, shown
+from sweep.report.names import Names, load_name, workload_and_gpu_type
 
 
 def speed_section(sides: Mapping[str, Sequence[PointRow]], names: Names) -> ReportSection:

@@ -1,9 +1,9 @@
 """Which software ran, and on which hardware."""
 
+from sweep.analysis.rows import distinct, grouped
 from sweep.columns import ServerRow
 from sweep.report.document import Code, Record, ReportSection, Table
 from sweep.report.names import arm_label
-from sweep.report.rows import distinct, grouped
 from sweep.status import Status
 from sweep.store.results import Results
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from sweep.analysis.rows import grouped, method_of
 from sweep.columns import EvalRow, PointRow
-from sweep.report.rows import grouped, method_of
 
 Compared = TypeVar("Compared", bound=PointRow | EvalRow, covariant=True)
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from functools import cache
 
+from sweep.analysis.rows import distinct
 from sweep.columns import PointRow
-from sweep.report.rows import distinct
 
 _MIN_EXTRA_DROPPED = 0.001
 # The settings that change what a server is asked to do. Others, such as the seed, only change the sample.

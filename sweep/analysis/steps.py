@@ -12,7 +12,7 @@ from statistics import median, median_low
 import numpy as np
 from numpy.typing import NDArray
 
-from sweep.report.statistics import SINGLE_RUN_THRESHOLD
+from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
 
 Values = NDArray[np.float64]
 

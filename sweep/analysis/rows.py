@@ -1,0 +1,126 @@
+"""Small questions about rows that several conclusions and reports ask."""
+
+import json
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cache
+from statistics import fmean, geometric_mean
+from typing import TypeVar
+
+from sweep.columns import PointRow, ServerRow
+from sweep.metrics import metric_of
+from sweep.status import Status
+
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+AnyRow = TypeVar("AnyRow", bound=ServerRow)
+
+FAILED_EVAL = "⚠ failed an eval"
+SEE_WARNINGS = "see warnings"
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def distinct(items: Iterable[Key | None]) -> list[Key]:
+    """In order of first appearance, without nulls and empty text."""
+    return [item for item in dict.fromkeys(items) if item is not None and item != ""]
+
+
+def succeeded(rows: Iterable[AnyRow]) -> list[AnyRow]:
+    return [row for row in rows if row["status"] == Status.OK]
+
+
+def failed(rows: Iterable[AnyRow]) -> list[AnyRow]:
+    return [row for row in rows if row["status"] != Status.OK]
+
+
+def failed_an_eval(*points: PointRow) -> bool:
+    """Whether any of these points' servers did. A null means that no eval ran, which is not a failure."""
+    return any(row["checks_passed"] is False for row in points)
+
+
+def troubles(points: Sequence[PointRow]) -> list[str]:
+    """What went wrong with these points: the statuses of those that failed, and any failed eval."""
+    return distinct([*(row["status"] for row in failed(points)), FAILED_EVAL * failed_an_eval(*points)])
+
+
+def warned(*points: PointRow) -> bool:
+    return any(row["warnings"] for row in points)
+
+
+def played_sessions(point: PointRow) -> bool:
+    return bool(point.get("sessions_played"))
+
+
+def status_label(point: PointRow) -> str:
+    """A point's status, but a warning in place of `ok` if its server failed an eval."""
+    return FAILED_EVAL if point["status"] == Status.OK and failed_an_eval(point) else point["status"]
+
+
+def metric_values(rows: Iterable[PointRow], metric: str) -> list[float]:
+    return [number for row in rows if (number := metric_of(row, metric)) is not None]
+
+
+def average(rows: Iterable[PointRow], metric: str) -> float | None:
+    """The geometric mean, so that the ratio of two averages is the change that a verdict tests.
+
+    If any value is zero or negative, it is the arithmetic mean.
+    """
+    values = metric_values(rows, metric)
+    if len(values) <= 1:
+        return values[0] if values else None
+    return geometric_mean(values) if min(values) > 0 else fmean(values)
+
+
+def measure_of(row: PointRow) -> str:
+    """`steady` or `count`. Rows of the first release have no such column."""
+    return row.get("measure") or "count"
+
+
+def method_of(row: PointRow) -> str:
+    """How a point departs from a closed loop of a fixed count, such as `open loop, steady`.
+
+    Points that differ in this are never part of one curve, ranking or comparison.
+    """
+    open_loop = row["request_rate"] or _follows_a_trace(row.get("load") or "{}")
+    return ", ".join(["open loop"] * bool(open_loop) + ["steady"] * (measure_of(row) == "steady"))
+
+
+@cache
+def _follows_a_trace(load: str) -> bool:
+    return "trace_speed" in json.loads(load)
+
+
+def cap_of(row: PointRow) -> int | None:
+    """The most requests that an open loop may have in flight, if it has such a cap."""
+    return row["concurrency"] if row["request_rate"] and not row.get("search") else None
+
+
+def curve_of(row: PointRow) -> tuple[str, str, int | None]:
+    """A `series_id` alone would join closed and open loops, steady and fixed-count points, and all caps."""
+    return row["series_id"], method_of(row), cap_of(row)
+
+
+def run_of(row: ServerRow) -> str:
+    """The name of the row's run in a report of several runs. Otherwise it is empty."""
+    return str(row.get("run", ""))
+
+
+def load_level(row: PointRow) -> tuple[float, float]:
+    """Sorts the points of a series from the lightest load to the heaviest."""
+    return row["concurrency"] or 0, row["request_rate"] or 0
+
+
+def in_grid_order(points: Iterable[PointRow]) -> list[PointRow]:
+    series = grouped(points, curve_of).values()
+    return [row for rows in series for row in sorted(rows, key=lambda row: (load_level(row), row["repeat"]))]
+
+
+def newest_of_each_curve(points: Sequence[PointRow]) -> list[PointRow]:
+    """Of the rows of several runs, newest first, those from the newest run that has their curve."""
+    runs: dict[object, str] = {}
+    return [row for row in points if runs.setdefault((curve_of(row), row["arm"]), run_of(row)) == run_of(row)]
