@@ -32,7 +32,7 @@ def report(parser: ArgumentParser, argv: Sequence[str]) -> int:
     )
     parser.add_argument("--out", type=Path, metavar="DIR", help=f"by default the run's own, or {_COMBINED}")
     arguments = parser.parse_intermixed_args(argv)
-    files = [text for text in arguments.paths if text.endswith(".json") and not Path(text).is_dir()]
+    files = [text for text in arguments.paths if text.lower().endswith(".json") and not Path(text).is_dir()]
     if not (folders := [text for text in arguments.paths if text not in files]):
         raise UsageError("InferenceX's results are drawn beside a run, so give a results directory too.")
     published = [one for text in files for one in read_published(Path(text))]

@@ -3,9 +3,10 @@
 import codecs
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
 import msgspec
+from msgspec import Meta, Struct, field
 
 from sweep.columns import PointRow
 from sweep.errors import UsageError
@@ -16,37 +17,64 @@ from sweep.report.names import joined
 from sweep.report.rows import method_of, played_sessions
 from sweep.words import counted
 
+MAX_FILE_BYTES = 2**26
+MAX_RESULTS = 50_000  # in one file
 
-class Published(msgspec.Struct, frozen=True):
+_Name = Annotated[str, Meta(max_length=300)]
+_Count = Annotated[int, Meta(ge=0, le=10**9)]
+_Rate = Annotated[float, Meta(ge=0, le=1e12)]
+
+
+class _Interactivity(Struct):
+    p90: _Rate | None = None
+
+
+class _Latency(Struct):
+    e2e_norm_intvty: _Interactivity = field(default_factory=_Interactivity)
+
+
+class _PerGpu(Struct):
+    total_tput_tps: _Rate | None = None
+
+
+class _Throughput(Struct):
+    per_gpu: _PerGpu = field(default_factory=_PerGpu)
+
+
+class _RequestMetrics(Struct):
+    latency: _Latency = field(default_factory=_Latency)
+    throughput: _Throughput = field(default_factory=_Throughput)
+
+
+class Published(Struct):
     """The fields of one of InferenceX's results that a report uses."""
 
-    hw: str
-    model: str
-    framework: str
-    conc: int
-    isl: int | None = None
-    osl: int | None = None
-    output_tput_per_gpu: float | None = None
-    median_intvty: float | None = None
-    request_metrics: dict[str, Any] | None = None  # what a replay of sessions has in place of those four
-    precision: str | None = None
-    spec_decoding: str | None = None
-    tp: int | None = None
-    ep: int | None = None
+    hw: _Name
+    model: _Name
+    framework: _Name
+    conc: _Count
+    isl: _Count | None = None
+    osl: _Count | None = None
+    output_tput_per_gpu: _Rate | None = None
+    median_intvty: _Rate | None = None
+    request_metrics: _RequestMetrics | None = None  # what a replay of sessions has in place of those four
+    precision: _Name | None = None
+    spec_decoding: _Name | None = None
+    tp: _Count | None = None
+    ep: _Count | None = None
     dp_attention: bool | None = None
-    num_prefill_gpu: int | None = None
-    num_decode_gpu: int | None = None
+    num_prefill_gpu: _Count | None = None
+    num_decode_gpu: _Count | None = None
 
     def __post_init__(self) -> None:
-        try:
-            _ = self.per_gpu, self.per_user
-        except (KeyError, TypeError):
-            raise ValueError("a result lacks its throughput or its interactivity") from None
+        if self.request_metrics == _RequestMetrics():
+            self.request_metrics = None
+        _ = self.per_gpu, self.per_user
 
     @property
     def per_user(self) -> float:
         replay = self.request_metrics
-        return _number(replay["latency"]["e2e_norm_intvty"]["p90"] if replay else self.median_intvty)
+        return _required(replay.latency.e2e_norm_intvty.p90 if replay else self.median_intvty)
 
     @property
     def gpu_type(self) -> str:
@@ -57,9 +85,9 @@ class Published(msgspec.Struct, frozen=True):
     def per_gpu(self) -> float:
         """InferenceX divides a disaggregated server's output by its decode GPUs alone. We count them all."""
         if self.request_metrics:
-            return _number(self.request_metrics["throughput"]["per_gpu"]["total_tput_tps"])
+            return _required(self.request_metrics.throughput.per_gpu.total_tput_tps)
         prefill, decode = self.num_prefill_gpu or 0, self.num_decode_gpu
-        return _number(self.output_tput_per_gpu) * (decode / (prefill + decode) if decode else 1)
+        return _required(self.output_tput_per_gpu) * (decode / (prefill + decode) if decode else 1)
 
     @property
     def name(self) -> str:
@@ -78,22 +106,33 @@ class Published(msgspec.Struct, frozen=True):
         return same_load and model_prefix(self.model) == model_prefix(row["model"])
 
 
-def _number(value: Any) -> float:
-    return float(value)
+def _required(figure: float | None) -> float:
+    if figure is None:
+        raise ValueError("a result lacks its throughput or its interactivity")
+    return figure
 
 
 def read_published(path: Path) -> list[Published]:
     """A file holds one result, or an array of them."""
     try:
-        text = path.read_bytes().removeprefix(codecs.BOM_UTF8)
-        found: Published | list[Published] = msgspec.json.decode(
-            text, type=Published | list[Published], strict=False
-        )
+        with path.open("rb") as file:
+            text = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(text) > MAX_FILE_BYTES:
+        raise UsageError(f"{path} holds more than {MAX_FILE_BYTES >> 20} MiB, which is the limit.")
+    try:
+        found: Published | list[Published] = msgspec.json.decode(
+            text.removeprefix(codecs.BOM_UTF8), type=Published | list[Published], strict=False
+        )
+    except RecursionError:
+        raise UsageError(f"{path} is not InferenceX's result JSON: it is nested too deeply.") from None
     except ValueError as error:
         raise UsageError(f"{path} is not InferenceX's result JSON: {error}.") from None
-    return found if isinstance(found, list) else [found]
+    results = found if isinstance(found, list) else [found]
+    if len(results) > MAX_RESULTS:
+        raise UsageError(f"{path} holds more than {MAX_RESULTS:,} results, which is the limit.")
+    return results
 
 
 def beside(published: Sequence[Published], points: Sequence[PointRow]) -> list[Published]:
