@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 
-from sweep.cli.durations import Durations, Kind
+from sweep.cluster.durations import Durations, boot_task
 from sweep.errors import UsageError
 from sweep.plan.plan import Plan
 from sweep.plan.values import Work
@@ -15,35 +15,49 @@ from sweep.words import counted
 
 def describe_cost(plan: Plan, directories: Sequence[Path]) -> Iterator[str]:
     """Nothing is said if no earlier run has measured any of the plan's models on its GPU type."""
-    runs = list(_readable(directories))
-    kinds = dict.fromkeys(Kind.of(work.server) for work in plan.works)
-    if not (durations := {kind: found for kind in kinds if (found := Durations(runs, kind))}):
-        return
+    runs = [run for run in _readable(directories) if run.simulated == plan.config.simulated]
     own = next((run for run in runs if run.directory == plan.results_dir), None)
-    known = [work for work in plan.works if Kind.of(work.server) in durations]
-    left = _unsaved(known, own) if own else known
-    hours = sum(durations[Kind.of(w.server)].seconds(w) * (w.server.gpus or 1) for w in left) / 3600
-    boots = _boots_left(plan, own)
+    durations = _learned_from(runs)
+    if not (known := [work for work in plan.works if durations.knows_setup(work.server)]):
+        return
+    left, boots = _unsaved(known, own) if own else known, _boots_left(plan, own)
     if plan.config.tune.boots:
-        hours *= boots / max(len(left), 1)
+        for boot in own.boots if own and own.run.tuning else ():
+            durations.learn_candidate(boot)
+        hours = boots * fmean(durations.candidate_seconds(w) * (w.server.gpus or 1) for w in known) / 3600
+    else:
+        hours = sum(durations.work_seconds(work) * (work.server.gpus or 1) for work in left) / 3600
 
     figure = f"{hours:,.0f}" if hours >= 10 else f"{hours:.2g}"
     unit = "GPU-hours" if any(work.server.gpus for work in known) else "node-hours"
-    sources = sorted({str(directory) for each in durations.values() for directory in each.sources})
-    yield f"About {figure} {unit}{' (simulated)' * plan.config.simulated}, going by {', '.join(sources)}."
-    for kind, each in durations.items():
-        boot = f"A boot of {kind.model} with {kind.engine} on {kind.hardware}"
-        yield f"{boot} is taken to last {median(each.boots):,.0f} s, the median of {len(each.boots):,}."
-    yield "A point is timed from the most similar earlier one, scaled by its requests and their lengths."
+    setups = {(work.server.model, work.server.engine, work.server.hardware): work.server for work in known}
+    sources = sorted(
+        str(run.directory)
+        for run in runs
+        if any((row["model"], row["engine"], row["hardware"]) in setups for row in run.points)
+    )
+    simulated = " (simulated)" if plan.config.simulated else ""
+    yield f"About {figure} {unit}{simulated}, going by {', '.join(sources)}."
+    for (model, engine, hardware), server in setups.items():
+        seconds = durations.seconds(boot_task(server))
+        yield f"A boot of {model} with {engine} on {hardware} is taken to last {seconds:,.0f} s."
+    yield "A point or an eval is timed from the most similar earlier ones, by its rounds and its tokens."
     if plan.config.tune.boots:
-        yield f"It assumes {counted(boots, 'boot')} of an average candidate, none ended early."
+        yield f"It assumes {counted(boots, 'boot')} of an average candidate."
     elif left != known:
         yield f"It leaves out the rows that are saved in {plan.results_dir}."
     if unknown := len(plan.works) - len(known):
         yield f"It knows nothing of {counted(unknown, 'server')} of another model, engine or GPU type."
-    untimed = ({e.eval.name for e in w.evals} - durations[Kind.of(w.server)].evals.keys() for w in left)
-    if names := sorted(set[str]().union(*untimed)):
-        yield f"It leaves out {', '.join(names)}, which no earlier run has timed."
+
+
+def _learned_from(runs: Sequence[Results]) -> Durations:
+    durations = Durations()
+    for run in runs:
+        for boot in run.boots:
+            durations.learn_boot(boot)
+        for row in (*run.points, *run.evals):
+            durations.learn_row(row)
+    return durations
 
 
 def _readable(directories: Sequence[Path]) -> Iterator[Results]:

@@ -9,9 +9,10 @@ from functools import cache, cached_property
 from msgspec.structs import replace
 
 from sweep.cli.status_failures import failure_causes, row_label
-from sweep.cli.time_left import Task, TimeLeft, boot_task, eval_task, point_task, tasks_of
 from sweep.cli.tuning import with_tuning_progress
+from sweep.cluster.durations import Durations, boot_task, tasks_of
 from sweep.cluster.recorder import secrets_of
+from sweep.cluster.time_left import TimeLeft
 from sweep.plan.labels import lengths_label, server_label
 from sweep.plan.values import Work
 from sweep.redact import hide_text, scrub, secrets_in
@@ -26,6 +27,7 @@ class _OpenBoot:
     row: Row  # its recorder adds `ready_at` once the server is up
     work: Work
     ready: bool
+    began: float = field(default_factory=time.monotonic)
     task_began: float = field(default_factory=time.monotonic)
 
     def end_task(self) -> float:
@@ -38,11 +40,10 @@ class RunTracker:
         self._ledger, self._plan = ledger, (plan := ledger.plan)
         self._began = time.monotonic()
         self.on_endpoint = bool(plan.works[0].server.url)
-        self._tasks = {point.id: point_task(point) for point in plan.points if not point.search}
-        self._tasks |= {planned.id: eval_task(planned) for planned in plan.evals}
         self._boots: dict[str, _OpenBoot] = {}
         self._failed_boots: list[Row] = []
-        self._time_left = TimeLeft(plan)
+        self._durations = Durations()
+        self._time_left = TimeLeft(plan, self._durations)
         self._hide = cache(lambda text: scrub(hide_text(text), self._secrets))
         self._resumed = False
         self.state: RunState = "staging"
@@ -61,32 +62,32 @@ class RunTracker:
         if not self.on_endpoint:
             self.state, self.message = "running", None
         for row in self._ledger.done.values():
-            if row.get("started_at") and row.get("finished_at"):
-                self._learn(row, (row["finished_at"] - row["started_at"]).total_seconds())
+            self._durations.learn_row(row)
         works = self._works
         for row in self._ledger.directory.rows["boots"].values():
-            if row.get("ready_at") and (work := works.get(row["server_id"])):
-                seconds = (row["ready_at"] - row["started_at"]).total_seconds()
-                self._time_left.learn(boot_task(work.server), seconds)
+            if row["server_id"] in works and row["simulated"] == self._plan.config.simulated:
+                self._durations.learn_boot(row)
+                self._durations.learn_candidate(row)
 
     def booting(self, row: Row) -> None:
         if self.on_endpoint:
             self.state, self.message = "running", None
         self._boots[row["boot_id"]] = _OpenBoot(row, self._works[row["server_id"]], ready=self.on_endpoint)
-        self._time_left.saw_running(boot.work.server for boot in self._boots.values())
+        self._time_left.saw_running([boot.work.server for boot in self._boots.values()])
 
     def notice_ready_servers(self) -> None:
         for boot in self._boots.values():
             if not boot.ready and "ready_at" in boot.row:
                 boot.ready = True
-                self._time_left.learn(boot_task(boot.work.server), boot.end_task())
+                self._durations.learn(boot_task(boot.work.server), boot.end_task())
 
     def saved(self, row: Row) -> None:
         if boot := self._boots.get(row.get("boot_id", "")):
-            self._learn(row, boot.end_task())
+            self._durations.learn_row(row, boot.end_task())
 
     def ended(self, row: Row) -> None:
         del self._boots[row["boot_id"]]
+        self._durations.learn_candidate(row)
         if row.get("error"):
             self._failed_boots.append(row)
 
@@ -108,26 +109,25 @@ class RunTracker:
         if not self._resumed:  # which rows are done depends on the engine builds that staging finds
             return run
         left = {name: rest for name, work in self._works.items() if (rest := self._ledger.left(work))}
-        seconds_left, overdue_in_s = self._estimate(left, now) if run.is_live else (None, None)
         points, evals = len(plan.points), len(plan.evals)
         failed = [*self._failed_boots, *self._ledger.failures()]
         run = replace(
             run,
-            seconds_left=seconds_left,
-            overdue_in_s=overdue_in_s,
             points=Tally(points - sum(len(work.points) for work in left.values()), points),
             evals=Tally(evals - sum(len(work.evals) for work in left.values()), evals),
             servers=None if self.on_endpoint else Tally(len(self._works) - len(left), len(self._works)),
             running=[self._running(b, left.get(b.work.server.id), now) for b in self._boots.values()],
             failures=failure_causes(failed, len(plan.arms) > 1, self._hide),
         )
-        return with_tuning_progress(run, self._ledger)
-
-    def _learn(self, row: Row, seconds: float) -> None:
-        """A row that failed may have ended early, so it teaches nothing."""
-        if row["status"] in ("ok", "check_failed"):
-            task = self._tasks.get(row.get("point_id") or row["check_id"])
-            self._time_left.learn(task or Task(("search", row.get("series_id"))), seconds)
+        run = with_tuning_progress(run, self._ledger)
+        if not run.is_live:
+            return run
+        if plan.config.tune.boots and run.servers:
+            spent = [now - boot.began for boot in self._boots.values()]
+            boots = run.servers.total - run.servers.done
+            return replace(run, seconds_left=self._time_left.of_tuning(boots, spent))
+        seconds_left, overdue_in_s = self._estimate(left, now)
+        return replace(run, seconds_left=seconds_left, overdue_in_s=overdue_in_s)
 
     def _estimate(self, left: dict[str, Work], now: float) -> tuple[float | None, float | None]:
         ready = {boot.work.server.id for boot in self._boots.values() if boot.ready}

@@ -1,14 +1,13 @@
 """The parts of a run that only tuning has: its progress, its best.yaml and its exit status."""
 
 import shlex
-from statistics import mean
 
 from msgspec.structs import replace
 
 from sweep.metrics import fault_of
 from sweep.plan.best_experiment import best_experiment
 from sweep.plan.plan import Plan
-from sweep.status import Fault, Status
+from sweep.status import Fault
 from sweep.store.directory import BEST_CONFIG_DIR
 from sweep.store.ledger import Ledger
 from sweep.store.live import RunSnapshot, Tally
@@ -26,16 +25,11 @@ def with_tuning_progress(run: RunSnapshot, ledger: Ledger) -> RunSnapshot:
     evals = len(ledger.done) - points
     points_left = sum(len(work.points) for work in left)
     points_left += max(to_come - len(left), 0) * len(ledger.plan.works[0].points)
-    boots = [row for row in ledger.directory.rows["boots"].values() if row["status"] == Status.OK]
-    seconds = [(row["finished_at"] - row["started_at"]).total_seconds() for row in boots]
-    rounds = max(to_come / max(len(run.running), 1) - 0.5, 0)  # those that are running are about half done
     return replace(
         run,
         points=Tally(points, points + points_left),
         evals=Tally(evals, evals + sum(len(work.evals) for work in left)),
         servers=Tally(over, over + to_come),
-        seconds_left=rounds * mean(seconds) if seconds and run.is_live else None,
-        overdue_in_s=None,
     )
 
 

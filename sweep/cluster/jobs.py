@@ -1,33 +1,12 @@
-"""Groups servers into jobs, and guesses how long each takes."""
+"""Groups servers into jobs."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
+from sweep.cluster.durations import Durations
 from sweep.cluster.placement import Job
 from sweep.plan.parts import parts_of
-from sweep.plan.values import Point, Server, Work
-from sweep.strategy.search import MAX_STEPS
-
-# These are guesses. They order the queue and scale the time left, so only their proportions matter.
-_BOOT_S = 300
-_EVAL_S = 300
-_DECODE_STEP_S = 0.008
-_TOKEN_GPU_S = (1 / 6000, 1 / 1500)  # one GPU's time for an input token and for an output token
-
-
-def point_seconds(point: Point) -> float:
-    load = point.load
-    inputs, outputs = (sum(bounds or (1024, 1024)) / 2 for bounds in (load.input_tokens, load.output_tokens))
-    requests = load.expected_requests + load.warmup_requests
-    waiting = requests / load.request_rate if load.request_rate else 0
-    waiting = waiting or requests / (load.concurrency or requests) * outputs * _DECODE_STEP_S
-    computing = requests * (inputs * _TOKEN_GPU_S[0] + outputs * _TOKEN_GPU_S[1]) / (point.server.gpus or 1)
-    seconds = load.duration_s if load.duration_s and load.measure == "count" else waiting + computing
-    return seconds * (MAX_STEPS / 3 if point.search else 1)
-
-
-def work_seconds(work: Work, booted: bool = False) -> float:
-    return (0 if booted else _BOOT_S) + sum(map(point_seconds, work.points)) + _EVAL_S * len(work.evals)
+from sweep.plan.values import Server, Work
 
 
 def job_for(works: Sequence[Work], exclusive: bool) -> Job:
@@ -39,7 +18,7 @@ def job_for(works: Sequence[Work], exclusive: bool) -> Job:
         id=server.id,
         gpu_type=str(server.hardware),
         gpus=max(sizes.values()),
-        seconds=sum(map(work_seconds, works)),
+        seconds=sum(map(Durations().work_seconds, works)),  # it only orders the queue, so a guess will do
         nodes=len(sizes),
         exclusive=exclusive,
         uneven=tuple(sizes[node] for node in sorted(sizes)) if len(set(sizes.values())) > 1 else (),

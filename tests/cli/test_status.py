@@ -18,7 +18,6 @@ from sweep.cli.progress import Progress
 from sweep.cli.run import run_plan
 from sweep.cli.status import status
 from sweep.cli.status_text import counts_and_times
-from sweep.cli.time_left import TimeLeft, boot_task, point_task, tasks_of
 from sweep.cluster.recorder import Recorder, log_name
 from sweep.errors import Failure, UsageError
 from sweep.measure.measurer import Result
@@ -186,19 +185,6 @@ def test_a_folder_that_holds_no_sweep_is_refused(tmp_path):
         status([str(tmp_path / "nope")])
     with pytest.raises(UsageError, match="not a results directory"):
         status([str(tmp_path)])
-
-
-def test_the_time_left_follows_what_has_finished_and_the_servers_that_run_at_once():
-    plan = drill("concurrency=1", "repeats=4")
-    time_left, first = TimeLeft(plan), plan.works[0]
-    tasks = {work.server.id: [boot_task(work.server), *tasks_of(work, {})] for work in plan.works}
-    time_left.learn(boot_task(first.server), 600)
-    assert time_left.estimate(tasks, {}) == (None, None)
-    time_left.learn(point_task(first.points[0]), 100)
-    assert time_left.estimate(tasks, {})[0] == pytest.approx(4 * 700)
-    time_left.saw_running(work.server for work in plan.works[:2])
-    spent = {work.server.id: 200 for work in plan.works[:2]}
-    assert time_left.estimate(tasks, spent) == pytest.approx((500 + 700, 400))
 
 
 def test_the_time_left_stops_counting_down_once_a_point_is_overdue():

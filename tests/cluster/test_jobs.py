@@ -1,4 +1,4 @@
-from sweep.cluster.jobs import job_for, take_turns, work_seconds
+from sweep.cluster.jobs import job_for, take_turns
 from tests.cluster.sweeps import drill
 
 
@@ -29,7 +29,6 @@ def test_a_server_wider_than_a_node_asks_for_several():
 
 
 def test_more_work_is_guessed_to_take_longer():
-    plain, longer, wider = (
-        work_seconds(drill(*o).works[0]) for o in ([], ["osl=512"], ["concurrency=1..64"])
-    )
+    plans = [drill(*overrides) for overrides in ([], ["osl=512"], ["concurrency=1..64"])]
+    plain, longer, wider = (job_for(plan.works[:1], exclusive=False).seconds for plan in plans)
     assert plain < min(longer, wider)

@@ -1,0 +1,246 @@
+"""How long boots, points and evals take. Placement, the time left and `plan`'s estimate all ask here.
+
+A server answers requests in decode steps. A step has a fixed cost, which a batch shares, and a cost for each
+token in it. So the first points of a curve last about as long as each other, however many more requests they
+send, and only the last ones grow with the concurrency. Both costs are learned from whatever has finished.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from math import inf, log
+from statistics import fmean, median
+from typing import Any
+
+from sweep.plan.values import Load, PlannedEval, Point, Server, Work
+from sweep.status import Status
+from sweep.strategy.grid import Rows
+from sweep.strategy.search import next_concurrency, outcomes
+
+Row = Mapping[str, Any]
+Kind = tuple[object, ...]
+
+# These guesses hold until something has finished.
+_BOOT_S = 300
+_STEP_S = 0.008
+_TOKEN_COST = 1 / 200  # as a share of a step's fixed cost
+
+_TOKEN_COSTS = [_TOKEN_COST * 2 ** (n / 4) for n in range(-16, 29)]  # those that a fit chooses from
+_TIMING_NOISE = 0.03
+_UNKNOWN_LENGTHS = (1024, 1024)
+_EVAL_TOKENS = (1000, 150)  # of a question with its worked examples, and of a reply
+_GSM8K_QUESTIONS = 1319
+_LOAD_SIZES = ("concurrency", "request_rate", "warmup_requests", "duration_s", "measure", "trace_speed")
+
+
+@dataclass(frozen=True)
+class Task:
+    """A boot, a point or an eval. A boot counts as a single step."""
+
+    kinds: tuple[Kind, ...]  # the most particular first; tasks of one kind are taken to run at one speed
+    steps: float = 1
+    tokens_per_step: float = 0
+    guessed_step_s: float = _STEP_S
+    at_least_s: float = 0
+    at_most_s: float = inf
+    similar_kinds: tuple[Kind, ...] = ()  # it goes by these until one of its own kinds has finished
+
+
+class Durations:
+    def __init__(self) -> None:
+        self._speeds: dict[Kind, _Speed] = defaultdict(_Speed)
+
+    def learn(self, task: Task, seconds: float) -> None:
+        for kind in task.kinds:
+            self._speeds[kind].add(task.tokens_per_step, max(seconds, 1e-3) / task.steps)
+
+    def learn_row(self, row: Row, seconds: float | None = None) -> None:
+        """`seconds` is all that a point or an eval took. Without it, the row's own times are used."""
+        if row["status"] not in (Status.OK, Status.CHECK_FAILED):
+            return  # it may have ended early
+        with_warmup = seconds is not None  # a row's times cover only its timed requests
+        if seconds is None:
+            seconds = _seconds_until(row, "finished_at")
+        if seconds is not None:
+            self.learn(_task_of_row(row, with_warmup), seconds)
+
+    def learn_boot(self, row: Row) -> None:
+        if (seconds := _seconds_until(row, "ready_at")) is not None:
+            self.learn(_boot_task(_setup_of_row(row), row["recipe_id"]), seconds)
+
+    def learn_candidate(self, boot: Row) -> None:
+        """Learns how long a candidate of tuning held its GPUs."""
+        if boot.get("ready_at") and (seconds := _seconds_until(boot, "finished_at")) is not None:
+            self.learn(_candidate_task(_setup_of_row(boot)), seconds)
+
+    def knows(self, task: Task) -> bool:
+        """Whether `seconds` rests on more than a guess."""
+        return task.at_least_s == task.at_most_s or self._speed_for(task) is not None
+
+    def knows_setup(self, server: Server) -> bool:
+        """Whether a boot and a point of this model, engine and GPU type have finished."""
+        return all((noun, *_setup(server)[:-1]) in self._speeds for noun in ("boot", "point"))
+
+    def seconds(self, task: Task) -> float:
+        if speed := self._speed_for(task):
+            step_s = speed.step_s(task.tokens_per_step)
+        else:
+            step_s = task.guessed_step_s * (1 + _TOKEN_COST * task.tokens_per_step)
+        return min(max(task.steps * step_s, task.at_least_s), task.at_most_s)
+
+    def work_seconds(self, work: Work) -> float:
+        return sum(map(self.seconds, [boot_task(work.server), *tasks_of(work, {})]))
+
+    def candidate_seconds(self, work: Work) -> float:
+        """Tuning ends hopeless candidates early, so those that it has tried say more than their plan does."""
+        tried = self._speed_for(_candidate_task(_setup(work.server)))
+        return tried.mean_step_s if tried else self.work_seconds(work)
+
+    def _speed_for(self, task: Task) -> "_Speed | None":
+        known = (kind for kind in (*task.kinds, *task.similar_kinds) if kind in self._speeds)
+        return next((self._speeds[kind] for kind in known), None)
+
+
+class _Speed:
+    """The seconds that a step took in the finished tasks of one kind, by the tokens in it."""
+
+    def __init__(self) -> None:
+        self._seen: dict[float, list[float]] = defaultdict(list)
+        self._expected: dict[float, float] = {}
+        self._token_cost: float | None = None
+
+    def add(self, tokens: float, step_s: float) -> None:
+        self._seen[tokens].append(step_s)
+        self._expected, self._token_cost = {}, None
+
+    @property
+    def mean_step_s(self) -> float:
+        return fmean(step_s for each in self._seen.values() for step_s in each)
+
+    def step_s(self, tokens: float) -> float:
+        """The most similar step that was seen, corrected for the tokens that this one has more or fewer."""
+        if tokens not in self._expected:
+            cost = self._token_cost = self._token_cost or self._fit_token_cost()
+            nearest = min(self._seen, key=lambda seen: abs(log((1 + seen) / (1 + tokens))))
+            self._expected[tokens] = median(self._seen[nearest]) * (1 + cost * tokens) / (1 + cost * nearest)
+        return self._expected[tokens]
+
+    def _fit_token_cost(self) -> float:
+        """It stays near the guess until the steps that were seen differ by more than noise."""
+        typical = {tokens: median(each) for tokens, each in self._seen.items()}
+
+        def misfit(cost: float) -> float:
+            fixed_costs = [log(step_s / (1 + cost * tokens)) for tokens, step_s in typical.items()]
+            mean = fmean(fixed_costs)
+            error = sum((each - mean) ** 2 for each in fixed_costs)
+            return error / _TIMING_NOISE**2 + log(cost / _TOKEN_COST) ** 2
+
+        return min(_TOKEN_COSTS, key=misfit)
+
+
+def tasks_of(work: Work, rows: Rows) -> list[Task]:
+    """Its points and evals, in order. The finished `rows` tell how far each search has come."""
+    points = [step for point in work.points for step in _steps_left(point, rows)]
+    return [*map(point_task, points), *map(eval_task, work.evals)]
+
+
+def boot_task(server: Server) -> Task:
+    return _boot_task(_setup(server), server.recipe_id)
+
+
+def point_task(point: Point) -> Task:
+    return _point_task(_setup(point.server), point.series_id, point.load)
+
+
+def eval_task(planned: PlannedEval) -> Task:
+    asked = planned.eval
+    questions = asked.questions or (_GSM8K_QUESTIONS if asked.kind == "gsm8k" else asked.concurrency)
+    return _eval_task(_setup(planned.server), asked.name, asked.kind, questions, asked.concurrency)
+
+
+def _steps_left(point: Point, rows: Rows) -> list[Point]:
+    """Plays a search to its end, as if it passed and failed by turns."""
+    if not point.search:
+        return [point]
+    passed, steps = dict(outcomes(point, rows)), []
+    while concurrency := next_concurrency(point.search, passed):
+        passed[concurrency] = len(passed) % 2 == 0
+        steps.append(point.at_concurrency(concurrency))
+    return steps or [point]
+
+
+def _setup(server: Server) -> Kind:
+    return server.model, server.engine, server.hardware, server.gpus
+
+
+def _setup_of_row(row: Row) -> Kind:
+    return row["model"], row["engine"], row["hardware"], row["gpus"]
+
+
+def _ever_wider(kind: Kind, shortest: int = 1) -> tuple[Kind, ...]:
+    return tuple(kind[:length] for length in range(len(kind), shortest - 1, -1))
+
+
+def _boot_task(setup: Kind, recipe_id: str) -> Task:
+    return Task(_ever_wider(("boot", *setup, recipe_id)), guessed_step_s=_BOOT_S)
+
+
+def _candidate_task(setup: Kind) -> Task:
+    return Task((("candidate", *setup[:-1]),))
+
+
+def _point_task(setup: Kind, series_id: str, load: Load) -> Task:
+    inputs, outputs = (sum(ends or _UNKNOWN_LENGTHS) / 2 for ends in (load.input_tokens, load.output_tokens))
+    requests = max(load.expected_requests + load.warmup_requests, 1)
+    batch = min(load.concurrency or requests, requests)
+    kinds = _ever_wider(("point", *setup, series_id))
+    task = Task(kinds, requests / batch * outputs, batch * (inputs + outputs) / outputs)
+    if load.duration_s and load.measure == "steady":
+        task = replace(task, at_most_s=load.duration_s)
+    elif load.duration_s:
+        return Task((), at_least_s=load.duration_s, at_most_s=load.duration_s)
+    if not (load.request_rate or load.trace_speed):
+        return task
+    # An open loop waits for its arrivals, so its time says nothing about the speed of the server.
+    own_kind = ("open loop", *setup, series_id, load.request_rate, load.trace_speed, load.expected_requests)
+    return replace(task, kinds=(own_kind,), similar_kinds=kinds, at_least_s=_arrivals_s(load))
+
+
+def _arrivals_s(load: Load) -> float:
+    if load.trace_speed and load.file and load.file.prompts:
+        last = load.file.prompts[min(load.num_requests, len(load.file.prompts)) - 1]
+        return ((last.at_ms or 0) - (load.file.prompts[0].at_ms or 0)) / 1000 / load.trace_speed
+    return load.expected_requests / load.request_rate if load.request_rate else 0
+
+
+def _eval_task(setup: Kind, name: str, kind: str, questions: int, concurrency: int) -> Task:
+    inputs, outputs = _EVAL_TOKENS
+    asked, rounds = questions, max(questions / concurrency, 1)
+    if kind in ("canary", "image"):  # they also ask each question alone
+        asked, rounds = asked + questions, rounds + questions
+    return Task(
+        _ever_wider(("eval", name, *setup), shortest=2),
+        rounds * outputs,
+        asked / rounds * (inputs + outputs) / outputs,
+        similar_kinds=_ever_wider(("point", *setup)),
+    )
+
+
+def _task_of_row(row: Row, with_warmup: bool) -> Task:
+    setup = _setup_of_row(row)
+    if "check_id" in row:
+        return _eval_task(setup, row["eval"], row["kind"], row.get("questions") or 1, row["concurrency"] or 1)
+    stored = json.loads(row.get("load") or "{}")
+    load = Load(
+        stored.get("input_tokens"),
+        stored.get("output_tokens"),
+        stored.get("num_requests", 1),
+        **{name: stored[name] for name in _LOAD_SIZES if name in stored},
+    )
+    return _point_task(setup, row["series_id"], load if with_warmup else replace(load, warmup_requests=0))
+
+
+def _seconds_until(row: Row, column: str) -> float | None:
+    began, ended = row.get("started_at"), row.get(column)
+    return (ended - began).total_seconds() if began and ended else None
