@@ -6,6 +6,7 @@ from functools import cache
 from statistics import fmean, geometric_mean
 from typing import TypeVar
 
+from sweep.analysis.validity import valid_rows
 from sweep.columns import PointRow, ServerRow
 from sweep.metrics import metric_of
 from sweep.status import Status
@@ -38,9 +39,14 @@ def failed(rows: Iterable[AnyRow]) -> list[AnyRow]:
     return [row for row in rows if row["status"] != Status.OK]
 
 
+def rows_to_show(repeats: Sequence[PointRow]) -> list[PointRow]:
+    """The valid repeats of a point. If it has none, those that have figures, which must then be marked."""
+    return valid_rows(repeats) or succeeded(repeats)
+
+
 def failed_an_eval(*points: PointRow) -> bool:
     """Whether any of these points' servers did. A null means that no eval ran, which is not a failure."""
-    return any(row["checks_passed"] is False for row in points)
+    return any(row.get("checks_passed") is False for row in points)
 
 
 def troubles(points: Sequence[PointRow]) -> list[str]:
@@ -103,6 +109,11 @@ def cap_of(row: PointRow) -> int | None:
 def curve_of(row: PointRow) -> tuple[str, str, int | None]:
     """A `series_id` alone would join closed and open loops, steady and fixed-count points, and all caps."""
     return row["series_id"], method_of(row), cap_of(row)
+
+
+def line_of(row: PointRow) -> tuple[object, ...]:
+    """Equal for the points of one server along one curve. Two rows of a grid may share a curve, not flags."""
+    return curve_of(row), row["recipe_family_id"] or row["grid_row"], row["arm"], run_of(row)
 
 
 def run_of(row: ServerRow) -> str:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from sweep.analysis.capacity import Capacity, capacities
 from sweep.analysis.rows import SEE_WARNINGS, grouped, measure_of, method_of, status_label, warned
 from sweep.columns import EvalRow, PointRow
 from sweep.metrics import metric_of, title_of
@@ -11,7 +12,6 @@ from sweep.report.commands import shell_line
 from sweep.report.contents import progress
 from sweep.report.document import Numeric, Record, Table
 from sweep.report.formatting import any_thin
-from sweep.report.limits import Capacity, capacities, undecided_cause
 from sweep.report.tuning import tuning_lines, winners_command
 from sweep.store.failures import failures_among
 from sweep.store.results import Results
@@ -102,7 +102,7 @@ def _highest_loads(results: Results, with_arm: bool) -> list[Record]:
             "server": server_label(found.tried[0], with_arm),
             "in/out": lengths_label(found.tried[0]),
             "method": method_of(found.tried[0]),
-            "highest load within the limits": load_label(found.best[0]) if found.best else "none",
+            "highest load within the limits": load_label(found.highest[0]) if found.highest else "none",
             "note": _capacity_note(found),
         }
         for found in (capacities(results.points, results.run.limits) if results.run.limits else [])
@@ -110,9 +110,9 @@ def _highest_loads(results: Results, with_arm: bool) -> list[Record]:
 
 
 def _capacity_note(capacity: Capacity) -> str:
-    notes = [f"too few requests for {name}" for name in capacity.limits if any_thin(capacity.best, name)]
-    if row := capacity.undecided:
-        notes.append(f"the server may carry more: at {load_label(row)}, {undecided_cause(row)}")
+    notes = [f"too few requests for {name}" for name in capacity.limits if any_thin(capacity.highest, name)]
+    if level := capacity.undecided:
+        notes.append(f"the server may carry more: at {load_label(level.rows[0])}, {level.check.reason}")
     return "; ".join(notes + [SEE_WARNINGS] * warned(*capacity.deciding))
 
 

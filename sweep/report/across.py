@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from sweep.analysis.names import layout_name
 from sweep.analysis.rows import distinct, grouped, load_level, method_of
 from sweep.errors import UsageError
-from sweep.report.names import layout_name
 from sweep.store.results import Results
 
 ACROSS = ("hardware", "engine", "model")

@@ -3,13 +3,13 @@
 import shlex
 from collections.abc import Sequence
 
+from sweep.analysis.names import Names, joined
 from sweep.analysis.rows import grouped, in_grid_order
 from sweep.columns import EvalRow, PointRow, ServerRow
 from sweep.redact import hide_argv
 from sweep.report.document import BootCommands
-from sweep.report.names import Names, arm_label, joined
 from sweep.status import Status
-from sweep.store.results import Results, RunInfo
+from sweep.store.results import Results
 
 
 def shell_line(words: Sequence[str]) -> str:
@@ -35,16 +35,16 @@ def boots_to_show(results: Results, names: Names) -> list[BootCommands]:
         for repeats in grouped(rows, lambda row: (row["recipe_id"], row["cell_id"], row.get("eval"))).values()
     ]
     by_boot = grouped(shown, lambda row: (row["recipe_id"], row["boot_id"])).values()
-    boots = [_boot_commands(together, names, results.run) for together in by_boot]
+    boots = [_boot_commands(together, names) for together in by_boot]
     return [boot for boot in boots if boot.server or boot.loads or boot.evals]
 
 
-def _boot_commands(rows: Sequence[PointRow | EvalRow], names: Names, run: RunInfo) -> BootCommands:
+def _boot_commands(rows: Sequence[PointRow | EvalRow], names: Names) -> BootCommands:
     first, points = rows[0], [row for row in rows if "point_id" in row]
     name = names.series(points) if len({row["series_id"] for row in points}) == 1 else names.server(rows)
     never_booted = first["argv"] and not first["server_command"]
     return BootCommands(
-        title=joined(arm_label(first, run), name, "never booted" if never_booted else None),
+        title=joined(names.arm(first), name, "never booted" if never_booted else None),
         server=server_command(first),
         loads=[row["load_command"] for row in points if row["load_command"]],
         evals=[row["eval_command"] for row in rows if "eval" in row and row["eval_command"]],

@@ -5,6 +5,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 
 from sweep.analysis.matching import Compared, Match, match, of_arm
+from sweep.analysis.names import Names
 from sweep.analysis.rows import distinct, in_grid_order, measure_of
 from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
 from sweep.columns import EvalRow, PointRow
@@ -14,7 +15,6 @@ from sweep.report.contents import progress
 from sweep.report.document import Document, ReportSection, Table
 from sweep.report.gate import Gate, Objection
 from sweep.report.markdown import render_markdown
-from sweep.report.names import Names
 from sweep.report.sections.accuracy import accuracy_section
 from sweep.report.sections.changes import changes_section, tally
 from sweep.report.sections.differences import differences_section

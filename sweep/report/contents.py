@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from sweep.analysis.matching import between_arms, of_arm
+from sweep.analysis.names import Names
 from sweep.analysis.rows import failed, failed_an_eval, succeeded, warned
 from sweep.analysis.statistics import Verdict
 from sweep.columns import ServerRow
 from sweep.report.commands import boots_to_show
 from sweep.report.document import Document
-from sweep.report.names import Names
 from sweep.report.sections.accuracy import accuracy_section
 from sweep.report.sections.best import best_lines
 from sweep.report.sections.changes import changes_section, tally

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from sweep.analysis.capacity import Capacity, capacities
 from sweep.analysis.fairness import dropped_share, drops_more
 from sweep.analysis.matching import Match
+from sweep.analysis.names import Names
 from sweep.analysis.rows import curve_of, distinct, failed, grouped, metric_values, succeeded
 from sweep.analysis.statistics import Standard, Verdict
 from sweep.columns import EvalRow, PointRow
 from sweep.metrics import fault_of, title_of
 from sweep.report.formatting import any_thin, percent
-from sweep.report.limits import Capacity, capacities, undecided_cause
-from sweep.report.names import Names
 from sweep.report.verdicts import AccuracyChange, SpeedChange, Verdicts
 from sweep.status import Fault
 from sweep.store.failures import failures_among
@@ -130,7 +130,7 @@ class Gate:
             # One user is the smallest step that a search can take, so chance alone can cost that much.
             if _users(old) - _users(new) > max(threshold * _users(old), min(_users(new), 1)):
                 fell = f"The highest concurrency within the limits fell from {_users(old)} to {_users(new)}"
-                cause = f", because {undecided_cause(new.undecided)}" if new.undecided else ""
+                cause = f", because {new.undecided.check.reason}" if new.undecided else ""
                 yield Objection(f"{fell}{cause}.", subject, arm, is_regression=not cause)
 
 
@@ -139,4 +139,4 @@ def _failed_share(rows: Sequence[PointRow | EvalRow]) -> float:
 
 
 def _users(capacity: Capacity) -> int:
-    return (capacity.best[0]["concurrency"] or 0) if capacity.best else 0
+    return (capacity.highest[0]["concurrency"] or 0) if capacity.highest else 0

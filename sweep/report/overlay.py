@@ -8,13 +8,13 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct, field
 
+from sweep.analysis.names import joined
+from sweep.analysis.rows import method_of, played_sessions
 from sweep.columns import PointRow
 from sweep.errors import UsageError
 from sweep.report.document import Numeric, ReportSection, Table
 from sweep.report.formatting import rounded
 from sweep.report.inferencex import model_prefix
-from sweep.report.names import joined
-from sweep.report.rows import method_of, played_sessions
 from sweep.words import counted
 
 MAX_FILE_BYTES = 2**26

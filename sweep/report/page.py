@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from sweep.analysis.names import Names
 from sweep.analysis.statistics import Verdict
 from sweep.report.charts.chart import Chart, Json
 from sweep.report.charts.curves import Curves
@@ -14,7 +15,6 @@ from sweep.report.charts.sessions import hit_rate_charts, uncached_charts
 from sweep.report.commands import script, shell_line
 from sweep.report.document import Code, Document, Numeric
 from sweep.report.formatting import THIN_NOTE
-from sweep.report.names import Names
 from sweep.report.overlay import Published
 from sweep.report.page_points import PagePoints
 from sweep.store.results import Results

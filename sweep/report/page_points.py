@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 
+from sweep.analysis.names import Names, arm_name, axis_values, load_name, workload_name
 from sweep.analysis.rows import grouped, in_grid_order, run_of, status_label, succeeded
 from sweep.columns import PointRow, ServerRow
 from sweep.metrics import metric_of, title_of
@@ -10,7 +11,6 @@ from sweep.redact import hide_text
 from sweep.report.charts.chart import Json, short
 from sweep.report.commands import server_command, shell_line
 from sweep.report.formatting import HEADLINE, any_thin, measured
-from sweep.report.names import Names, arm_name, axis_values, load_name, workload_name
 from sweep.status import Status
 from sweep.store.results import Results
 
@@ -69,7 +69,7 @@ class PagePoints:
             "Run": run_of(row),
             "Workload": workload_name(row),
             "GPU type": row["hardware"] or "",
-            "Server": self._names.server([row], gpu_type=False),
+            "Server": self._names.server([row], without=["hardware"]),
             **{f"Axis {name}": axis_values(row).get(name, "") for name in self._names.axes},
             "Arm": arm_name(row),
             "Load": load_name(row),

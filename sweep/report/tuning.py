@@ -2,12 +2,12 @@
 
 from statistics import geometric_mean
 
+from sweep.analysis.names import load_name
 from sweep.analysis.statistics import ERROR_RATE, unpaired
 from sweep.columns import PointRow
 from sweep.metrics import metric_of
 from sweep.report.commands import server_command
 from sweep.report.formatting import percent, rounded
-from sweep.report.names import load_name
 from sweep.status import Status
 from sweep.store.results import Results
 from sweep.tuning_outcome import Finalist, TuningOutcome

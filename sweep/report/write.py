@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from sweep.analysis.names import Names
 from sweep.errors import UsageError
 from sweep.report.charts.chart import Chart
 from sweep.report.charts.history import history_charts
@@ -14,7 +15,6 @@ from sweep.report.document import Document
 from sweep.report.history.combined import combined, describe_runs
 from sweep.report.history.trend import Trend
 from sweep.report.markdown import render_markdown
-from sweep.report.names import Names
 from sweep.report.overlay import Published, beside, overlay_line, overlay_section
 from sweep.report.page import render_page
 from sweep.report.verdicts import judge_arms
@@ -25,7 +25,7 @@ from sweep.store.results import Results
 def write_reports(
     results: Results, out: Path | None = None, published: Sequence[Published] = ()
 ) -> list[Path]:
-    names, verdicts = Names(results.points, results.evals), judge_arms(results)
+    names, verdicts = Names(results.points, results.evals, results.run.arms), judge_arms(results)
     document = describe_run(results, verdicts, names)
     charts = {"Changes": interval_charts(verdicts, names), "Timeline": timeline_charts(results, names)}
     return _write(out or results.directory, document, results, names, charts, published)

@@ -17,9 +17,9 @@ HOSTILE = '</script><img src=x onerror="window.hacked=1"><b>bold</b> | [link](x)
 LAYOUTS = [(4, 1, False), (8, 1, False), (4, 4, False), (8, 8, False), (4, 4, True), (8, 8, True)]
 
 
-def server(arm="baseline", repeat=0, hardware="gpu-a", layout=LAYOUTS[0], isl=1024):
+def server(arm="baseline", repeat=0, hardware="gpu-a", layout=LAYOUTS[0]):
     tp, ep, dp_attention = layout
-    recipe = f"{hardware}-{tp}-{ep}-{dp_attention}-{isl}-{arm}"
+    recipe = f"{hardware}-{tp}-{ep}-{dp_attention}-{arm}"
     argv = ["vllm", "serve", "acme/Demo-1-MXFP8", "--tensor-parallel-size", str(tp), "--block-size", "128"]
     argv += ["--speculative-config", '{"method": "eagle3", "num_speculative_tokens": 3}']
     argv += [] if arm == "baseline" else ["--moe-backend", arm]
@@ -69,7 +69,7 @@ def point(
     url = f"url=http://127.0.0.1:{8000 + repeat}"
     return {
         **dict.fromkeys(POINTS.names),
-        **server(arm, repeat, hardware, layout, isl),
+        **server(arm, repeat, hardware, layout),
         "row_id": row_id,
         "point_id": row_id,
         "series_id": series,

@@ -1,8 +1,8 @@
 import json
 
+from sweep.analysis.names import Names
 from sweep.report.charts.curves import Curves
 from sweep.report.export import export
-from sweep.report.names import Names
 from sweep.report.overlay import read_published
 from tests.report.runs import LAYOUTS, point, save
 

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from sweep.analysis.names import Names
 from sweep.analysis.statistics import Verdict
 from sweep.cli.closing import closing_lines
 from sweep.errors import UsageError
@@ -13,7 +14,6 @@ from sweep.report.compare import compare
 from sweep.report.contents import describe_run
 from sweep.report.export import export
 from sweep.report.markdown import render_markdown
-from sweep.report.names import Names
 from sweep.report.sections.ranking import ranking_section
 from sweep.report.verdicts import judge_arms
 from tests.report.runs import point, repeats, save
@@ -33,8 +33,10 @@ BOTH = [point(), variant("steady", measure="steady")]
 
 def test_an_axis_that_varies_names_its_series(tmp_path):
     text = markdown(save(tmp_path, AXES, limits={"p99_ttft_ms": 1e6}))
-    assert text.count("| TP4 · max-num-seqs=64 |") == text.count("| TP4 · max-num-seqs=128 |") == 2
-    assert "· X=1." in text and "variant" not in text
+    assert (
+        text.count("| TP4 · max-num-seqs=64 · X=1 |") == text.count("| TP4 · max-num-seqs=128 · X=1 |") == 2
+    )
+    assert "variant" not in text
 
 
 def test_each_axis_is_a_column_of_the_csv(tmp_path):
@@ -85,8 +87,11 @@ def test_steady_rows_are_not_exported_as_inferencex_results(tmp_path):
 def test_a_percentile_of_too_few_requests_is_marked(tmp_path, columns, thin):
     results = save(tmp_path, [point(p99_ttft_ms=332, **columns)], limits={"p99_ttft_ms": 400})
     text = markdown(results)
-    assert text.count("| 332.0\\* |") == text.count("too few requests for that percentile") == 2 * thin
-    assert ("too few requests for p99_ttft_ms" in "".join(closing_lines(results))) == thin
+    assert ("| 332.0\\* |" in text) == ("too few requests for that percentile" in text) == thin
+    if "thin_percentiles" in columns:
+        assert "| not known |" in text and "too few requests for p99_ttft_ms" in "".join(
+            closing_lines(results)
+        )
 
 
 def test_a_warning_is_pointed_to_wherever_its_point_is_shown(tmp_path):
@@ -94,6 +99,6 @@ def test_a_warning_is_pointed_to_wherever_its_point_is_shown(tmp_path):
     results = save(tmp_path, [buffered], limits={"median_tpot_ms": 50})
     for text in (markdown(results), "".join(closing_lines(results))):
         assert "Replies were buffered." in text and text.count("see warnings") == 2
-    assert "has no value" in markdown(results)
+    assert "median_tpot_ms was not measured" in markdown(results)
     [chart] = Curves(results, Names(results.points)).throughput()
     assert "see warnings" in chart.traces[-1]["name"]

@@ -2,15 +2,15 @@ from datetime import timedelta
 
 import pytest
 
+from sweep.analysis.frontier import Dot, frontier
+from sweep.analysis.names import Names
 from sweep.report.charts.timeline import timeline_charts
-from sweep.report.frontier import Dot, frontier
-from sweep.report.names import Names
 from tests.report.runs import LAYOUTS, point, save, schedule
 
 
 def test_the_frontier_leaves_out_beaten_points_and_failed_evals():
     dots = [Dot([point()], x, y) for x, y in [(1, 9), (5, 5), (4, 5), (5, 4), (2, 2), (9, 1)]]
-    dots.append(Dot([point(checks_passed=False)], 10, 10))
+    dots.append(Dot([point()], 10, 10, counts=False))
     assert [(dot.x, dot.y) for dot in frontier(dots)] == [(9, 1), (5, 5), (1, 9)]
 
 

@@ -6,11 +6,11 @@ from functools import cache
 
 import pytest
 
+from sweep.analysis.frontier import dots_of, frontier, frontier_axes
+from sweep.analysis.names import Names, axis_values, layout_name
 from sweep.plan.plan import make_plan
 from sweep.report.export import export
-from sweep.report.frontier import dots_of, frontier, frontier_axes
 from sweep.report.inferencex import inferencex_result
-from sweep.report.names import Names, axis_values, layout_name
 from sweep.report.sections.differences import differences
 from tests.report.runs import point, save
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from sweep.analysis.matching import match
+from sweep.analysis.names import Names
 from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
 from sweep.errors import UsageError
 from sweep.report.compare import compare
 from sweep.report.gate import Gate
-from sweep.report.names import Names
 from sweep.report.verdicts import judge
 from sweep.store.results import Results, RunInfo
 from tests.report.runs import START, gsm8k, point, repeats, save

@@ -1,6 +1,7 @@
 import pytest
 
-from sweep.report.limits import capacities
+from sweep.analysis.capacity import capacities
+from sweep.store.upgrade import upgraded_point
 from tests.report.runs import LAYOUTS, line_with, point, report
 
 LIMITS = {"median_tpot_ms": 25}
@@ -24,8 +25,8 @@ def step(concurrency, tpot, **columns):
     ],
 )
 def test_capacity_is_the_highest_load_that_every_repeat_carried(rows, highest):
-    [capacity] = capacities(rows, LIMITS)
-    assert (capacity.best[0]["concurrency"] if capacity.best else None) == highest
+    [capacity] = capacities(list(map(upgraded_point, rows)), LIMITS)
+    assert (capacity.highest[0]["concurrency"] if capacity.highest else None) == highest
 
 
 def test_layouts_are_ranked_by_throughput_for_each_gpu_with_their_cost(tmp_path):
@@ -47,13 +48,13 @@ def test_layouts_are_ranked_by_throughput_for_each_gpu_with_their_cost(tmp_path)
 )
 def test_failed_requests_count_as_the_slowest(metric, failed, highest):
     rows = [point(1, **{metric: 5}), point(8, failed=failed, completed=1000 - failed, **{metric: 5})]
-    assert capacities(rows, {metric: 10})[0].best[0]["concurrency"] == highest
+    assert capacities(list(map(upgraded_point, rows)), {metric: 10})[0].highest[0]["concurrency"] == highest
 
 
 @pytest.mark.parametrize(
     ("columns", "note"),
     [
-        ({"client_saturated": True}, "the client could not keep up"),
+        ({"client_saturated": True}, "the row is not valid"),
         ({"status": "client_died"}, "the client failed (client_died)"),
     ],
 )

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from itertools import product
 
+from sweep.analysis.frontier import Dot, dots_of, frontier, frontier_axes
+from sweep.analysis.names import Names, joined, workload_and_gpu_type
 from sweep.analysis.rows import (
     FAILED_EVAL,
     SEE_WARNINGS,
@@ -19,8 +21,6 @@ from sweep.analysis.rows import (
 from sweep.columns import PointRow
 from sweep.metrics import title_of
 from sweep.report.charts.chart import BAD, COLOURS, INK, MUTED, WARY, Chart, Json, axis, layout, plain, short
-from sweep.report.frontier import Dot, dots_of, frontier, frontier_axes
-from sweep.report.names import Names, arm_label, joined, workload_and_gpu_type
 from sweep.report.overlay import Published, beside
 from sweep.store.results import Results
 
@@ -39,8 +39,8 @@ class Curves:
         self._current = {row["row_id"] for row in newest_of_each_curve(measured)}
         self._server_names = {
             row["row_id"]: joined(
-                names.server([row], gpu_type=False),
-                arm_label(row, results.run),
+                names.server([row], without=["hardware"]),
+                names.arm(row),
                 f"at most {cap_of(row)} at once" if cap_of(row) else None,
             )
             for row in self._points
@@ -88,13 +88,13 @@ class Curves:
             }
 
         hover = _hover(x, y)
-        trusted = [dot for dot in dots if dot.trusted]
+        trusted = [dot for dot in dots if dot.counts]
         lines = grouped(trusted, lambda dot: self.line_name(dot.rows[0]))
         traces = [trace(name, line, **self.style(line[0].rows[0])) for name, line in lines.items()]
         if doubtful := [dot for dot in trusted if warned(*dot.rows)]:
             ring = {"symbol": "circle-open", "size": 17, "color": WARY, "line": {"width": 2}}
             traces.append(trace(f"⚠ {SEE_WARNINGS}", doubtful, marker=ring))
-        if marked := [dot for dot in dots if not dot.trusted]:
+        if marked := [dot for dot in dots if not dot.counts]:
             traces.append(trace(FAILED_EVAL, marked, marker={"symbol": "x", "size": 8, "color": BAD}))
         return traces
 

@@ -3,12 +3,12 @@
 import math
 from itertools import cycle
 
+from sweep.analysis.names import Names
 from sweep.analysis.rows import average, grouped
 from sweep.metrics import title_of
 from sweep.report.charts.chart import COLOURS, MUTED, Chart, Json, axis, layout, plain
 from sweep.report.history.trend import Track, Trend
 from sweep.report.history.trend_text import track_name
-from sweep.report.names import Names
 
 _MAX_TICKS = 10
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from sweep.analysis.names import Names
 from sweep.analysis.rows import failed_an_eval, grouped, warned
 from sweep.analysis.statistics import Standard, Verdict
 from sweep.metrics import higher_is_better, title_of
 from sweep.report.charts.chart import BAD, GOOD, MUTED, Chart, Json, axis, layout, plain
 from sweep.report.formatting import any_thin, percent
-from sweep.report.names import Names
 from sweep.report.verdicts import SpeedChange, Verdicts
 
 _COLOURS = {Verdict.BETTER: GOOD, Verdict.WORSE: BAD, Verdict.EQUIVALENT: "#2563eb"}

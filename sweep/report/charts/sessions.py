@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from sweep.analysis.names import load_name, workload_and_gpu_type
 from sweep.analysis.rows import grouped, in_grid_order, played_sessions, succeeded
 from sweep.columns import PointRow
 from sweep.errors import UsageError
 from sweep.report.charts.chart import MUTED, Chart, Json, axis, layout, plain
 from sweep.report.charts.curves import Curves
-from sweep.report.names import load_name, workload_and_gpu_type
 from sweep.report.sections.sessions import hit_rates
 from sweep.store.results import Results
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from sweep.analysis.names import Names, arm_name, joined
 from sweep.analysis.rows import grouped
 from sweep.columns import BootRow, EvalRow, PointRow
 from sweep.report.charts.chart import BAD, CLOUD, GOOD, GRID, Chart, Json, axis, layout, plain
-from sweep.report.names import Names, arm_name, joined
 from sweep.store.results import Results
 
 # Later ones are drawn over earlier ones.

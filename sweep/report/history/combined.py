@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from sweep.analysis.matching import of_arm
+from sweep.analysis.names import Names
 from sweep.analysis.rows import distinct, newest_of_each_curve
 from sweep.report.commands import boots_to_show
 from sweep.report.contents import progress
 from sweep.report.document import Document
 from sweep.report.history.trend import Trend
 from sweep.report.history.trend_text import changes_over_time, runs_section, title_of_runs, trend_lines
-from sweep.report.names import Names
 from sweep.report.sections.accuracy import accuracy_section
 from sweep.report.sections.best import best_lines
 from sweep.report.sections.problems import problems_section

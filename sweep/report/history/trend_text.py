@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sweep.analysis.names import Names, joined
 from sweep.analysis.rows import distinct, succeeded
 from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
 from sweep.analysis.steps import ENOUGH_RUNS
@@ -14,7 +15,6 @@ from sweep.metrics import title_of
 from sweep.report.document import Code, Document, Numeric, ReportSection, Table
 from sweep.report.formatting import percent, rounded
 from sweep.report.history.trend import Change, Track, Trend
-from sweep.report.names import Names, joined
 from sweep.report.sections.differences import differences
 from sweep.store.failures import failures_among
 from sweep.store.runs import Run

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from sweep.analysis.matching import place_of
+from sweep.analysis.names import Names, eval_name
 from sweep.analysis.rows import grouped
 from sweep.columns import EvalRow
 from sweep.report.document import ReportSection, Table
 from sweep.report.formatting import NOT_MEASURED
-from sweep.report.names import Names, eval_name
 from sweep.status import Status
 
 _OUTCOMES: dict[str, str] = {Status.OK: "passed", Status.CHECK_FAILED: "⚠ FAILED"}

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from sweep.analysis.capacity import capacities
+from sweep.analysis.frontier import dots_of, frontier, frontier_axes
+from sweep.analysis.names import Names, joined, load_name, workload_name
 from sweep.analysis.rows import SEE_WARNINGS, average, grouped, run_of, succeeded, warned
 from sweep.columns import PointRow
 from sweep.report.formatting import rounded
-from sweep.report.frontier import dots_of, frontier, frontier_axes
-from sweep.report.limits import capacities
-from sweep.report.names import Names, arm_label, joined, load_name, workload_name
 from sweep.store.results import Results
 
 _MAX_WORKLOADS = 6
@@ -17,7 +17,7 @@ def best_lines(results: Results, names: Names) -> list[str]:
     """With limits, the most throughput within them. Without, the two ends of the frontier."""
 
     def name(rows: Sequence[PointRow]) -> str:
-        server = joined(names.server(rows), arm_label(rows[0], results.run))
+        server = joined(names.server(rows), names.arm(rows[0]))
         asides = ", ".join(filter(None, [run_of(rows[0]), f"⚠ {SEE_WARNINGS}" * warned(*rows)]))
         return f"{server} at {load_name(rows[0])}{f' ({asides})' if asides else ''}"
 
@@ -26,7 +26,7 @@ def best_lines(results: Results, names: Names) -> list[str]:
         interactivity, metric = frontier_axes(rows)
         unit = f"{metric.partition('_')[0]} tok/s" + " per GPU" * metric.endswith("_per_gpu")
         if limits := results.run.limits:
-            within = [found.best for found in capacities(rows, limits) if found.best]
+            within = [found.highest for found in capacities(rows, limits) if found.highest]
             best = max(within, key=lambda repeats: average(repeats, metric) or 0, default=None)
             answer = f"{name(best)}, with {rounded(average(best, metric))} {unit}" if best else "none"
             lines.append(f"Best within the limits for {workload}: {answer}.")

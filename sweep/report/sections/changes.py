@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from sweep.analysis.fairness import dropped_share
+from sweep.analysis.names import Names, eval_name
 from sweep.analysis.rows import (
     SEE_WARNINGS,
     grouped,
@@ -17,7 +18,6 @@ from sweep.mcnemar import mcnemar
 from sweep.metrics import title_of
 from sweep.report.document import Numeric, Record, ReportSection, Table
 from sweep.report.formatting import THIN_NOTE, any_thin, percent, shown
-from sweep.report.names import Names, eval_name
 from sweep.report.verdicts import AccuracyChange, SpeedChange, Verdicts
 from sweep.words import counted
 

@@ -3,18 +3,18 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from sweep.analysis.capacity import cost_of_a_million
 from sweep.analysis.fairness import load_differences
+from sweep.analysis.frontier import Dot, dots_of, frontier, frontier_axes, height_at
 from sweep.analysis.matching import of_arm
+from sweep.analysis.names import joined, layout_name, load_name, workload_name
 from sweep.analysis.rows import SEE_WARNINGS, grouped, succeeded, warned
 from sweep.columns import PointRow
 from sweep.metrics import title_of
 from sweep.report.across import ACROSS, value_of
 from sweep.report.document import Numeric, Record, ReportSection, Table
 from sweep.report.formatting import percent, rounded
-from sweep.report.frontier import Dot, dots_of, frontier, frontier_axes, height_at
 from sweep.report.gate import Objection
-from sweep.report.limits import cost_of_a_million
-from sweep.report.names import joined, layout_name, load_name, workload_name
 from sweep.store.results import Results
 
 _METHOD = (

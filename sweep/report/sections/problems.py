@@ -4,11 +4,11 @@ import glob
 from collections.abc import Sequence
 from pathlib import Path
 
+from sweep.analysis.names import Names, joined, load_name, workload_name
 from sweep.analysis.rows import distinct, failed, grouped, run_of, succeeded
 from sweep.columns import BootRow, EvalRow, PointRow
 from sweep.redact import hide_text
 from sweep.report.document import Code, Record, ReportSection, Table
-from sweep.report.names import Names, arm_label, joined, load_name, workload_name
 from sweep.store.failures import failures_among
 from sweep.store.results import Results
 from sweep.words import some
@@ -18,7 +18,7 @@ _MAX_CAUSE_LENGTH = 600
 
 def problems_section(results: Results, names: Names, title: str = "Failures and warnings") -> ReportSection:
     def where(rows: Sequence[PointRow | EvalRow | BootRow]) -> Record:
-        server = joined(names.server(rows), arm_label(rows[0], results.run))
+        server = joined(names.server(rows), names.arm(rows[0]))
         return {
             "Run": some(distinct(map(run_of, rows))),
             "Server": server,

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from sweep.analysis.capacity import Capacity, capacities, cost_of_a_million
+from sweep.analysis.names import Names, load_name, workload_name
 from sweep.analysis.rows import (
     FAILED_EVAL,
     SEE_WARNINGS,
@@ -16,8 +18,6 @@ from sweep.columns import PointRow
 from sweep.metrics import failures_reach, title_of
 from sweep.report.document import Numeric, ReportSection, Table
 from sweep.report.formatting import THIN_NOTE, any_thin, or_whole_server, rounded, shown
-from sweep.report.limits import Capacity, capacities, undecided_cause
-from sweep.report.names import Names, arm_label, load_name, workload_name
 from sweep.status import Status
 from sweep.store.results import Results, RunInfo
 
@@ -32,11 +32,11 @@ def ranking_section(results: Results, names: Names) -> ReportSection:
     found = capacities(results.points, run.limits) if run.limits else []
     limits = "; ".join(f"{column} at most {limit:,g}" for column, limit in run.limits.items())
     notes = [f"Limits: {limits}."]
-    if not any(capacity.best or capacity.undecided for capacity in found):
+    if not any(capacity.highest or capacity.undecided for capacity in found):
         notes.append("No load meets the limits on any server.")
     if prices := ", ".join(f"{gpu_type} {price:g}" for gpu_type, price in run.gpu_hour_price.items()):
         notes.append(f"Costs assume fully used GPUs, at these prices for a GPU-hour: {prices}.")
-    if any(any_thin(capacity.best, *run.limits) for capacity in found):
+    if any(any_thin(capacity.highest, *run.limits) for capacity in found):
         notes.append(THIN_NOTE)
     by_workload = grouped(found, lambda capacity: workload_name(capacity.tried[0]))
     return ReportSection(
@@ -46,21 +46,28 @@ def ranking_section(results: Results, names: Names) -> ReportSection:
 
 def _ranked(workload: str, found: Sequence[Capacity], run: RunInfo, names: Names) -> Table:
     throughput = or_whole_server("output_throughput_per_gpu", [row for one in found for row in one.tried])
-    ranked = sorted(found, key=lambda capacity: average(capacity.best, throughput) or -1, reverse=True)
+    ranked = sorted(found, key=lambda capacity: average(capacity.highest, throughput) or -1, reverse=True)
     metrics = (throughput, *run.limits)
     records = [
         {
-            "Rank": Numeric(rank) if capacity.best else None,
+            "Rank": Numeric(rank) if capacity.highest else None,
             "Server": names.server(capacity.tried),
             "Run": run_of(capacity.tried[0]),
-            "Arm": arm_label(capacity.tried[0], run),
+            "Arm": names.arm(capacity.tried[0]),
             "Highest load": _highest_load(capacity),
             **{
-                title_of(name): Numeric(shown(average(capacity.best, name), capacity.best, name))
+                title_of(name): Numeric(shown(average(capacity.highest, name), capacity.highest, name))
                 for name in metrics
             },
             **{
-                title: Numeric(rounded(capacity.cost_of_a_million(column, run.gpu_hour_price)))
+                title: Numeric(
+                    rounded(
+                        cost_of_a_million(
+                            run.gpu_hour_price.get(capacity.tried[0]["hardware"] or ""),
+                            average(capacity.highest, column),
+                        )
+                    )
+                )
                 for title, column in _COSTS.items()
             },
             "Note": "; ".join([_note(capacity)] + [SEE_WARNINGS] * warned(*capacity.deciding)),
@@ -71,20 +78,21 @@ def _ranked(workload: str, found: Sequence[Capacity], run: RunInfo, names: Names
 
 
 def _highest_load(capacity: Capacity) -> str:
-    if not capacity.best:
+    if not capacity.highest:
         return "not known" if capacity.undecided else "no load meets the limits"
-    return ("at least " if capacity.undecided else "") + load_name(capacity.best[0])
+    return ("at least " if capacity.undecided else "") + load_name(capacity.highest[0])
 
 
 def _note(capacity: Capacity) -> str:
     if failed_an_eval(*capacity.tried):
         return FAILED_EVAL
-    if row := capacity.undecided:
-        return f"⚠ at {load_name(row)}, {undecided_cause(row)}"
+    if level := capacity.undecided:
+        return f"⚠ at {load_name(level.rows[0])}, {level.check.reason}"
     if not succeeded(capacity.tried):
         return "every point failed"
-    if (missed := capacity.next_load) is None:
+    if capacity.next_level is None:
         return "no heavier load was tried"
+    missed = capacity.next_level.rows[0]
     return f"missed at {load_name(missed)}{_why_missed(missed, capacity.limits)}"
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from statistics import fmean
 
+from sweep.analysis.frontier import frontier_axes
+from sweep.analysis.names import Names, workload_and_gpu_type
 from sweep.analysis.rows import average, grouped, in_grid_order, metric_values, played_sessions, succeeded
 from sweep.columns import PointRow
 from sweep.metrics import title_of
 from sweep.report.document import Numeric, Record, ReportSection, Table
 from sweep.report.formatting import NOT_MEASURED, rounded
-from sweep.report.frontier import frontier_axes
-from sweep.report.names import Names, arm_label, workload_and_gpu_type
 from sweep.store.results import Results
 
 _MAX_SHORTFALL = 0.05
@@ -33,8 +33,8 @@ def sessions_section(results: Results, names: Names) -> ReportSection:
         ideal, measured = rates["ideal"], rates["measured"]
         has_fallen = ideal is not None and measured is not None and ideal - measured > _MAX_SHORTFALL
         return {
-            "Server": names.server(rows, gpu_type=False),
-            "Arm": arm_label(rows[0], results.run),
+            "Server": names.server(rows, without=["hardware"]),
+            "Arm": names.arm(rows[0]),
             "Sessions": Numeric(rows[0]["concurrency"]),
             **{title_of(name): Numeric(rounded(average(rows, name))) for name in metrics},
             **{f"Hits, {kind}": _share(rate) for kind, rate in rates.items()},

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from sweep.analysis.matching import place_of
+from sweep.analysis.names import Names, load_name, workload_and_gpu_type
 from sweep.analysis.rows import (
     SEE_WARNINGS,
     average,
@@ -16,7 +17,6 @@ from sweep.columns import PointRow
 from sweep.metrics import title_of
 from sweep.report.document import MAX_OPEN_ROWS, Numeric, Record, ReportSection, Table
 from sweep.report.formatting import HEADLINE, THIN_NOTE, any_thin, measured, shown
-from sweep.report.names import Names, load_name, workload_and_gpu_type
 
 
 def speed_section(sides: Mapping[str, Sequence[PointRow]], names: Names) -> ReportSection:
@@ -31,7 +31,7 @@ def speed_section(sides: Mapping[str, Sequence[PointRow]], names: Names) -> Repo
         by_side = {side: found.get(place_of(rows[0]), []) for side, found in cells_by_side.items()}
         good = [succeeded(side) for side in by_side.values()]
         return {
-            "Server": names.server(rows, gpu_type=False),
+            "Server": names.server(rows, without=["hardware"]),
             "Load": load_name(rows[0]),
             **{
                 title_of(name): _side_by_side([shown(average(s, name), s, name) for s in good])

@@ -1,9 +1,9 @@
 """Which software ran, and on which hardware."""
 
+from sweep.analysis.names import arm_name
 from sweep.analysis.rows import distinct, grouped
 from sweep.columns import ServerRow
 from sweep.report.document import Code, Record, ReportSection, Table
-from sweep.report.names import arm_label
 from sweep.status import Status
 from sweep.store.results import Results
 
@@ -16,7 +16,7 @@ def versions_section(results: Results) -> ReportSection:
     setups = grouped(rows, lambda row: tuple(_versions(row).items()))
     records = [
         {
-            "Arm": ", ".join(distinct(arm_label(row, results.run) for row in alike)),
+            "Arm": ", ".join(distinct(map(arm_name, alike))) if len(results.run.arms) > 1 else None,
             **dict(versions),
             "Nodes": ", ".join(sorted(distinct(row["node"] for row in alike))),
         }

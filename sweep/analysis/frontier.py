@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from sweep.analysis.rows import average, failed_an_eval, grouped, played_sessions, run_of
+from sweep.analysis.best import objective
+from sweep.analysis.capacity import capacities
+from sweep.analysis.limits import Meets
+from sweep.analysis.rows import average, played_sessions, rows_to_show
 from sweep.columns import PointRow
-from sweep.report.formatting import or_whole_server
 
 
 @dataclass(frozen=True)
@@ -16,30 +18,32 @@ class Dot:
     rows: list[PointRow]
     x: float
     y: float
-
-    @property
-    def trusted(self) -> bool:
-        return not failed_an_eval(*self.rows)
+    counts: bool = True  # it is valid, and its server neither failed at this load nor failed an eval
 
 
 def frontier_axes(rows: Sequence[PointRow]) -> tuple[str, str]:
     """The metrics of interactivity and of throughput. Sessions are ranked as InferenceX ranks them."""
-    if any(map(played_sessions, rows)):
-        return "p90_e2e_throughput_per_user", or_whole_server("total_token_throughput_per_gpu", rows)
-    return "output_throughput_per_user", or_whole_server("output_throughput_per_gpu", rows)
+    is_replay = any(map(played_sessions, rows))
+    return "p90_e2e_throughput_per_user" if is_replay else "output_throughput_per_user", objective(rows)
 
 
-def dots_of(rows: Sequence[PointRow], x: str, y: str) -> list[Dot]:
-    points = grouped(rows, lambda row: (row["cell_id"], row["arm"], run_of(row))).values()
-    found = [(repeats, average(repeats, x), average(repeats, y)) for repeats in points]
-    return [Dot(repeats, x, y) for repeats, x, y in found if x is not None and y is not None]
+def dots_of(points: Sequence[PointRow], x: str, y: str) -> list[Dot]:
+    """Give it the failed points too, since one repeat that fails keeps the others off the frontier."""
+    dots = []
+    for capacity in capacities(points, {}):
+        for level in capacity.levels:
+            rows = rows_to_show(level.rows)
+            across, up = average(rows, x), average(rows, y)
+            if across is not None and up is not None:
+                dots.append(Dot(rows, across, up, counts=level.check.answer is Meets.YES))
+    return dots
 
 
 def frontier(dots: Sequence[Dot]) -> list[Dot]:
-    """The trusted dots that no other beats on both axes, from right to left."""
+    """Of the dots that count, those that no other beats on both axes, from right to left."""
     best: list[Dot] = []
     for dot in sorted(dots, key=lambda dot: (dot.x, dot.y), reverse=True):
-        if dot.trusted and (not best or dot.y > best[-1].y):
+        if dot.counts and (not best or dot.y > best[-1].y):
             best.append(dot)
     return best
 

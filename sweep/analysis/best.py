@@ -1,0 +1,100 @@
+"""Which server is best: the one with the most throughput, within the limits, among valid rows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from sweep.analysis.capacity import Capacity, capacities
+from sweep.analysis.names import workload_name
+from sweep.analysis.rows import average, grouped, metric_values, played_sessions
+from sweep.columns import PointRow
+from sweep.tuning_outcome import TuningOutcome
+
+
+def objective(rows: Sequence[PointRow]) -> str:
+    """The metric that ranks the servers of one workload.
+
+    Sessions are mostly input, so all their tokens count, as they do for InferenceX. A CPU or an endpoint has
+    no throughput for each GPU, so the whole server's takes its place.
+    """
+    metric = "total_token_throughput" if any(map(played_sessions, rows)) else "output_throughput"
+    return f"{metric}_per_gpu" if metric_values(rows, f"{metric}_per_gpu") else metric
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One server in a ranking."""
+
+    capacity: Capacity
+    metric: str
+
+    @cached_property
+    def peak(self) -> list[PointRow]:
+        """The repeats of its best load. There are none if it carries no load."""
+        return self.capacity.peak(self.metric)
+
+    @property
+    def score(self) -> float | None:
+        return average(self.peak, self.metric)
+
+    @property
+    def rows(self) -> list[PointRow]:
+        """The rows that stand for the server."""
+        return self.peak or self.capacity.tried
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The servers of one workload, best first."""
+
+    workload: str
+    metric: str
+    entries: list[Entry]
+    winner: Entry | None
+
+
+def rankings(
+    points: Sequence[PointRow], limits: Mapping[str, float], tuning: TuningOutcome | None = None
+) -> list[Ranking]:
+    if tuning and points:
+        return [_tuning_ranking(points, limits, tuning)]
+    found = []
+    for workload, rows in grouped(points, workload_name).items():
+        metric = objective(rows)
+        entries = _by_score([Entry(capacity, metric) for capacity in capacities(rows, limits)])
+        found.append(Ranking(workload, metric, entries, entries[0] if entries[0].peak else None))
+    return found
+
+
+def entry_of(rows: Sequence[PointRow], limits: Mapping[str, float]) -> Entry:
+    """For the rows of one server."""
+    return Entry(Capacity(list(rows), limits), objective(rows))
+
+
+def candidate_entry(rows: Sequence[PointRow], limits: Mapping[str, float], *, is_start: bool) -> Entry:
+    """Luck flatters the trial of a chosen candidate, so the boots that confirm it count instead."""
+    confirmed = entry_of([row for row in rows if row["repeat"]], limits)
+    return confirmed if confirmed.peak and not is_start else entry_of(rows, limits)
+
+
+def _tuning_ranking(
+    points: Sequence[PointRow], limits: Mapping[str, float], tuning: TuningOutcome
+) -> Ranking:
+    """The winner leads, even if the one trial of a candidate that was not confirmed has a higher score."""
+    start, by_recipe = tuning["start"]["recipe_id"], grouped(points, lambda row: row["recipe_id"])
+    entries = {
+        recipe_id: candidate_entry(rows, limits, is_start=recipe_id == start)
+        for recipe_id, rows in by_recipe.items()
+    }
+    winner = None
+    if tuning["winner"] and (chosen := tuning["winner"]["recipe_id"]) in entries:
+        # A confirming boot that was cut off may have missed at a heavy load, and not reached the others.
+        trial = entry_of([row for row in by_recipe[chosen] if not row["repeat"]], limits)
+        if winner := next((entry for entry in (entries[chosen], trial) if entry.peak), None):
+            del entries[chosen]
+    ranked = [*filter(None, [winner]), *_by_score(list(entries.values()))]
+    return Ranking(" and ".join(grouped(points, workload_name)), objective(points), ranked, winner)
+
+
+def _by_score(entries: list[Entry]) -> list[Entry]:
+    return sorted(entries, key=lambda entry: entry.score or 0, reverse=True)

@@ -1,0 +1,267 @@
+"""What a server, a workload and a load are called, in the terminal, the logs, the reports and the exports."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from sweep.analysis.rows import curve_of, distinct, grouped, load_level, method_of
+from sweep.command_line import flags_in
+from sweep.redact import hide_argv, hide_values
+
+Row = Mapping[str, Any]  # a stored row, or the columns of a planned one
+Facet = Callable[[Row], str | None]
+
+_MAX_SETTING_LENGTH = 48  # a longer one, such as a flag's JSON, would drown the rest of a name
+
+
+def joined(*parts: str | None) -> str:
+    return " · ".join(part for part in parts if part)
+
+
+def layout_name(row: Row) -> str | None:
+    """For example `TP8+EP8`, `2xTP4+PP2`, or `3P2D TP2/TP4` with prefill before the slash."""
+    workers = row["workers"] or []
+    if prefill := sum(worker["role"] == "prefill" for worker in workers):
+        return f"{prefill}P{len(workers) - prefill}D {_sizes(workers[0])}/{_sizes(workers[-1])}"
+    if row["tp"] is None:
+        return None
+    return f"{len(workers)}x{_sizes(row)}" if len(workers) > 1 else _sizes(row)
+
+
+def _sizes(worker: Row) -> str:
+    sizes = [f"TP{worker['tp']}"]
+    sizes += [f"{name.upper()}{worker[name]}" for name in ("ep", "pp", "dp") if (worker[name] or 1) > 1]
+    if worker["dp_attention"]:
+        sizes.append("DPA")
+    return "+".join(sizes)
+
+
+def axis_name(axis: str) -> str:
+    """Drops `args.` or `env.` and keeps the role, so `decode.args.block-size` is `decode.block-size`."""
+    return re.sub(r"^((?:prefill\.|decode\.)?)(?:args|env)\.", r"\1", axis)
+
+
+def axis_values(row: Row) -> dict[str, str]:
+    return {axis_name(axis): text for axis, text in (row["axes"] or {}).items()}
+
+
+def lengths_name(row: Row) -> str | None:
+    return f"{row['isl']}/{row['osl']}" if row["isl"] and row["osl"] else None
+
+
+def workload_name(row: Any) -> str:
+    method = method_of(row)
+    return " ".join(distinct([row["workload"], lengths_name(row), method and f"({method})"]))
+
+
+def workload_and_gpu_type(row: Row) -> str:
+    return joined(workload_name(row), row["hardware"])
+
+
+def load_name(row: Row) -> str:
+    users = f"c={row['concurrency']}" if row["concurrency"] else None
+    rate = f"{row['request_rate']:g} req/s" if row["request_rate"] else None
+    return joined(rate, users) or "trace clock"
+
+
+def eval_name(row: Row) -> str:
+    protocol = row["protocol"] and f"{row['protocol']} protocol"
+    return joined(row["eval"], protocol, f"c={row['concurrency']}" if row["concurrency"] else None)
+
+
+def task_name(row: Row) -> str:
+    """What a server is asked to do: a point, as in `1024/1024 c=8`, or an eval."""
+    return str(row["eval"]) if "eval" in row else f"{lengths_name(row) or row['workload']} {load_name(row)}"
+
+
+def arm_name(row: Row) -> str:
+    return " = ".join(row["arms"])
+
+
+def _speculation(row: Row) -> str | None:
+    if row["fixed_acceptance_length"]:
+        return f"speculative, fixed at {row['fixed_acceptance_length']:g}"
+    return "speculative" if row["speculative"] else None
+
+
+_FACETS: dict[str, Facet] = {
+    "model": lambda row: row["model"],
+    "precision": lambda row: row["precision"],
+    "engine": lambda row: row["engine"],
+    "hardware": lambda row: row["hardware"],
+    "layout": layout_name,
+    "router": lambda row: None if row["router"] == "native" else row["router"],
+    "speculation": _speculation,
+    "axes": lambda row: joined(*(f"{name}={text}" for name, text in axis_values(row).items())),
+}
+_ALWAYS_SHOWN = {"layout", "axes"}
+
+
+class Names:
+    """Names the servers of a plan or of some results, so that two servers of one arm never share a name.
+
+    A name leaves out what all the servers have in common. If that leaves two alike, each also gets the name
+    of its grid row, or a setting in which they differ.
+    """
+
+    def __init__(self, points: Sequence[Any], evals: Sequence[Row] = (), arms: Collection[str] = ()) -> None:
+        rows = [*points, *evals]
+        varying = {name for name, facet in _FACETS.items() if len(set(map(facet, rows))) > 1}
+        methods = set(map(method_of, points))
+        common = joined(
+            *(_values(facet, rows) for name, facet in _FACETS.items() if name not in varying),
+            methods.pop() if len(methods) == 1 else None,
+        )
+        self.in_common = common and f"Throughout: {common}."
+        self.axes = distinct(name for row in rows for name in axis_values(row))
+        # A checkpoint's name is long, and often says no more than its precision.
+        precisions = grouped(rows, lambda row: row["precision"]).values()
+        if all(len({row["model"] for row in alike}) == 1 for alike in precisions):
+            varying.discard("model")
+        self._shown = varying | _ALWAYS_SHOWN
+        self._several_arms = len({*arms, *(arm for row in rows for arm in row["arms"])}) > 1
+        self._several_workloads = len(set(map(workload_name, points))) > 1
+        self._grid_rows: dict[str, str] = {}  # these two are by recipe_id
+        self._settings: dict[str, list[str]] = {}
+        self._variants: dict[object, str] = {}
+        self._tell_servers_apart(rows)
+        self._tell_series_apart(points)
+
+    def server(self, rows: Sequence[Row], *, without: Collection[str] = ()) -> str:
+        """Names one server, or what the servers of one curve or one comparison share.
+
+        `without` names the parts that a title already gives, such as `hardware`.
+        """
+        shown = self._shown - set(without)
+        if not all(map(_speculation, rows)):  # or the name would claim it for an arm without it
+            shown.discard("speculation")
+        name = joined(*(_values(facet, rows) for name, facet in _FACETS.items() if name in shown))
+        first, *others = (self._qualifiers(row, "settings" not in without) for row in rows)
+        shared = [text for text in first if all(text in other for other in others)]
+        return joined(name or rows[0]["model"] or "endpoint", *shared)
+
+    def arm(self, row: Row) -> str | None:
+        """The row's arm, or None if there is only one."""
+        return arm_name(row) if self._several_arms else None
+
+    def server_and_arm(self, rows: Sequence[Row]) -> str:
+        return joined(self.server(rows), self.arm(rows[0]))
+
+    def boot(self, row: Row) -> str:
+        """The server, its arm and, after the first, its repeat."""
+        return joined(self.server_and_arm([row]), f"#{row['repeat'] + 1}" if row["repeat"] else None)
+
+    def series(self, rows: Sequence[Row]) -> str:
+        return joined(self.server(rows), workload_name(rows[0]) if self._several_workloads else None)
+
+    def point(self, rows: Sequence[Row]) -> str:
+        return joined(self.series(rows), load_name(rows[0]))
+
+    def point_or_eval(self, row: Row) -> str:
+        return joined(self.server([row]), eval_name(row)) if "eval" in row else self.point([row])
+
+    def _qualifiers(self, row: Row, with_settings: bool) -> list[str]:
+        recipe_id = row["recipe_id"]
+        variant = self._variants.get((row.get("series_id"), row.get("grid_row")))
+        settings = self._settings.get(recipe_id, []) if with_settings else []
+        return distinct([variant or self._grid_rows.get(recipe_id), *settings])
+
+    def _tell_servers_apart(self, rows: Sequence[Row]) -> None:
+        by_recipe = grouped(rows, lambda row: row["recipe_id"])
+        sides = _sides(rows)
+
+        def grid_row(recipe_id: str) -> str:
+            measured = by_recipe.get(by_recipe[recipe_id][0].get("vouches_for"), by_recipe[recipe_id])
+            return " / ".join(sorted(distinct(row.get("grid_row") for row in measured)))
+
+        def rivals(alike: Sequence[str]) -> list[list[str]]:
+            pairs = grouped(((side, each) for each in alike for side in sides[each]), lambda pair: pair[0])
+            return [[each for _, each in found] for found in pairs.values() if len(found) > 1]
+
+        def plain_name(recipe_id: str) -> str:
+            # An eval's own server lacks only the fixed acceptance length, and must match the one it checks.
+            return self.server(by_recipe[recipe_id][:1], without=["speculation"])
+
+        for alike in grouped(by_recipe, plain_name).values():
+            groups = [alike]
+            if any(len(set(map(grid_row, recipes))) > 1 for recipes in rivals(alike)):
+                self._grid_rows |= {recipe_id: grid_row(recipe_id) for recipe_id in alike}
+                groups = list(grouped(alike, grid_row).values())
+            for group in groups:
+                if undivided := rivals(group):
+                    self._settings |= _telling_settings({r: by_recipe[r][0] for r in group}, undivided)
+
+    def _tell_series_apart(self, points: Sequence[Any]) -> None:
+        """One server may have several series that share their loads, and differ in a load setting."""
+        curves = grouped(points, lambda row: (curve_of(row), row["grid_row"]))
+        for alike in grouped(curves.values(), self.series).values():
+            loads = [load for rows in alike for load in set(map(load_level, rows))]
+            if len(set(loads)) < len(loads) and len({rows[0]["series_id"] for rows in alike}) > 1:
+                labels = distinct(rows[0]["grid_row"] for rows in alike)
+                if len(labels) < len(alike):
+                    labels = [f"variant {n}" for n in range(1, len(alike) + 1)]
+                for rows, label in zip(alike, labels, strict=True):
+                    self._variants[rows[0]["series_id"], rows[0]["grid_row"]] = label
+
+
+def _values(facet: Facet, rows: Iterable[Row]) -> str:
+    return " / ".join(distinct(map(facet, rows)))
+
+
+def _sides(rows: Sequence[Row]) -> dict[str, set[object]]:
+    """For each `recipe_id`, the groups within which its name must be its own.
+
+    Servers that take each other's place, in another arm or another run, are known by that arm or run.
+    """
+    places: dict[object, dict[str, int]] = {}
+    versions: dict[str, int] = {}
+    for row in rows:
+        for arm in row["arms"]:
+            at_place = places.setdefault((row["cell_id"], arm), {})
+            version = at_place.setdefault(row["recipe_id"], len(at_place))
+            versions[row["recipe_id"]] = max(version, versions.get(row["recipe_id"], 0))
+    sides: dict[str, set[object]] = {recipe_id: set() for recipe_id in versions}
+    for row in rows:
+        recipe_id = row["recipe_id"]
+        sides[recipe_id].update((arm, versions[recipe_id], _speculation(row)) for arm in row["arms"])
+    return sides
+
+
+def _telling_settings(servers: Mapping[str, Row], rivals: list[list[str]]) -> dict[str, list[str]]:
+    """For each server, its values of the few settings that split every list of rivals."""
+    settings = {recipe_id: _short_settings(row) for recipe_id, row in servers.items()}
+
+    def split_by(name: str) -> list[list[str]]:
+        parts = (grouped(recipes, lambda each: settings[each].get(name)) for recipes in rivals)
+        return [part for found in parts for part in found.values() if len(part) > 1]
+
+    def still_alike(parts: list[list[str]]) -> int:
+        return sum(len(part) - 1 for part in parts)
+
+    chosen, names = [], sorted({name for own in settings.values() for name in own}, key=lambda n: (len(n), n))
+    while rivals:
+        best = min(names, key=lambda name: still_alike(split_by(name)), default="")
+        if still_alike(split_by(best)) == still_alike(rivals):
+            break
+        chosen.append(best)
+        rivals = split_by(best)
+    told = {each: distinct(own.get(name) for name in chosen) for each, own in settings.items()}
+    for recipe_id in {recipe_id for recipes in rivals for recipe_id in recipes}:
+        told[recipe_id].append(f"recipe {recipe_id}")
+    return told
+
+
+def _short_settings(row: Row) -> dict[str, str]:
+    """Each flag and variable that could be part of a name, written as an axis is."""
+    workers = row["workers"] or []
+    roles = {f"{w['role']}.": (w["argv"], w["env"]) for w in workers if w["role"] != "aggregated"}
+    roles = roles or {"": (row["argv"], row["env"])}
+    roles["router."] = row["router_argv"], row["router_env"]
+    values = {"image": row["image"]} if row["image"] else {}
+    for role, (argv, env) in roles.items():
+        flags = flags_in(hide_argv(argv or []))
+        flags.pop("command", None)
+        values |= {role + flag.removeprefix("--"): " ".join(words) for flag, words in flags.items()}
+        values |= {role + name: text for name, text in hide_values(env or {}).items()}
+    texts = {name: f"{name}={value}" if value else name for name, value in values.items()}
+    return {name: text for name, text in texts.items() if len(text) <= _MAX_SETTING_LENGTH}
