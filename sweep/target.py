@@ -9,7 +9,12 @@ from urllib.parse import quote, urlsplit
 import httpx
 
 import sweep
+from sweep.redact import secrets_in
 
+HOW_TO_SEND_A_KEY = (
+    "An API key is sent only if you give one: add api_key_env=NAME, where NAME is the environment variable "
+    "that holds it."
+)
 _OWN_ROUTE = re.compile(r"(.*?)((?:/v\d\w*)?)(?:/chat)?/completions")
 
 
@@ -30,6 +35,10 @@ class Target:
         usual = {"User-Agent": f"inference-sweep/{sweep.__version__}"}
         key = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
         return _overridden(usual | key, dict(self.own_headers))
+
+    @property
+    def secrets(self) -> set[str]:
+        return secrets_in((), {f"headers.{name}": value for name, value in self.headers.items()})
 
     @property
     def address(self) -> tuple[str, int]:
@@ -62,7 +71,10 @@ class Target:
         return f"POST {self.path(route)} HTTP/1.1\r\n{lines}Content-Length: ".encode()
 
     def client(self, timeout_s: float) -> httpx.Client:
-        """Returns a client for requests that are not timed. Like the timed ones, they use no proxy."""
+        """Returns a client for requests that are not timed. Like the timed ones, they use no proxy.
+
+        Nor do they follow a redirect, which would take the key and the headers to another server.
+        """
 
         def reroute(request: httpx.Request) -> None:
             request.url = request.url.copy_with(path=self.path(request.url.path))

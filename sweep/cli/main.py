@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from sweep import __version__
 from sweep.errors import UsageError, suggest
 from sweep.paths import CACHE_VARIABLE, absolute, cache_dir
+from sweep.redact import scrub, secrets_in
 
 if TYPE_CHECKING:
     from sweep.plan.plan import Plan
@@ -44,7 +45,7 @@ def main(argv: Sequence[str]) -> int:
         status = command(argv[1:]) if command else _run(argv)
         sys.stdout.flush()
     except UsageError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {scrub(str(error), secrets_in(argv, {}))}", file=sys.stderr)  # Hydra quotes overrides
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

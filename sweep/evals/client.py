@@ -12,7 +12,7 @@ import msgspec
 
 from sweep.evals.protocols import EvalProtocol, Question
 from sweep.redact import scrub
-from sweep.target import Target
+from sweep.target import HOW_TO_SEND_A_KEY, Target
 
 # Replies are not streamed, so a server is given the time to write a whole token budget at this pace.
 SLOWEST_TOKENS_PER_S = 5
@@ -105,6 +105,9 @@ class EvalClient:
         request = self._protocol.request(question, self._target.model, self._max_tokens)
         try:
             response = client.post(self._protocol.route, json=request)
+            if response.status_code == 401:
+                refusal = self._failed(f"HTTP 401: {response.text}").error
+                return Completion(error=f"{refusal} {HOW_TO_SEND_A_KEY}")
             if not response.is_success:
                 return self._failed(f"HTTP {response.status_code}: {response.text}")
             choice = msgspec.json.decode(response.content, type=_ResponseBody).choices[0]
@@ -119,5 +122,4 @@ class EvalClient:
         return Completion(next((text for text in texts if text and text.strip()), ""), choice.finish_reason)
 
     def _failed(self, why: str) -> Completion:
-        secrets = [self._target.api_key] if self._target.api_key else []
-        return Completion(error=" ".join(scrub(why, secrets).split())[:_MAX_ERROR_LENGTH])
+        return Completion(error=" ".join(scrub(why, self._target.secrets).split())[:_MAX_ERROR_LENGTH])

@@ -6,6 +6,7 @@ import httptools
 
 from sweep.load import events
 from sweep.load.events import MAX_EVENT_BYTES, NOT_A_CHUNK, Chunk, decode_chunk, error_message
+from sweep.target import HOW_TO_SEND_A_KEY
 
 _GAVE_UP = frozenset({"abort", "aborted", "error", "cancelled", "timeout"})
 _MAX_ERROR_BYTES = 65_536
@@ -171,4 +172,6 @@ class StreamedReply:
         code, message = self._parser.get_status_code(), error_message(bytes(body))
         if code == 200:
             self.fail("not_a_stream", f"The reply is not text/event-stream: {message}")
+        if code == 401:
+            message = f"{message} {HOW_TO_SEND_A_KEY}"
         self.fail(f"http_{code}", f"HTTP {code}: {message}")

@@ -11,8 +11,13 @@ from sweep.serve.process import Process
 from sweep.serve.runtimes.base import Installed, Launch
 from sweep.status import Status
 
+_KEY_VARIABLES = ("OPENAI_API_KEY", "API_KEY")  # the engines' clients send these to any server
+_NO_PROXY = {"no_proxy": "*", "NO_PROXY": "*"}  # vLLM's would send the load, and the key, through a proxy
+
 
 def client_runner(installed: Installed, like: Launch, environ: Mapping[str, str]) -> RunInRuntime:
+    environ = {name: value for name, value in environ.items() if name not in _KEY_VARIABLES} | _NO_PROXY
+
     def run(
         argv: Sequence[str], env: Mapping[str, str], folders: Sequence[str], patience_s: float
     ) -> list[str]:

@@ -2,7 +2,7 @@
 
 from sweep.engines.base import as_word
 from sweep.plan.values import PlannedEval, Point, Server
-from sweep.redact import HIDDEN, hide_values
+from sweep.redact import HIDDEN, hide_argv
 from sweep.target import Target
 
 
@@ -29,12 +29,14 @@ def eval_command(planned: PlannedEval, target: Target) -> list[str]:
     if evaluation.kind == "canary":
         settings |= {"protocol": evaluation.protocol, "questions": evaluation.questions or "null"}
     given = [f"eval.{bundled}.{name}={as_word(value)}" for name, value in settings.items()]
-    given += [f"load.headers.{name}={text}" for name, text in hide_values(dict(target.own_headers)).items()]
+    given += hide_argv([f"load.headers.{name}={text}" for name, text in target.own_headers])
     return [*_endpoint(planned.server, target), "checks_only=true", f"eval={bundled}", *given]
 
 
 def _endpoint(server: Server, target: Target) -> list[str]:
     key = [f"api_key={HIDDEN}"] if target.api_key else []
+    if server.api_key_env:
+        key = [f"api_key_env={server.api_key_env}"]
     model = [f"model={server.served_name}"] if server.url and server.served_name else []
     # A folder for each server, or one arm's command would resume from the other's rows.
     results = f"results_dir=results/by_hand/{server.id}"

@@ -1,12 +1,13 @@
 """The config of a whole run, and its validation."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import Field, PrivateAttr, ValidationError, field_validator, model_validator
+from pydantic import Field, PrivateAttr, ValidationError, ValidationInfo, field_validator, model_validator
 
 from sweep.engines import engine_names
 from sweep.engines.base import ProfilerTool
@@ -117,6 +118,7 @@ class Config(Swept):
     tokenizer: str | None = None
     served_model: str | None = None
     api_key: str | None = None
+    api_key_env: str | None = None
     gpus: Count | None = None
 
     results_dir: Annotated[str, Field(min_length=1)] | None = None
@@ -162,7 +164,7 @@ class Config(Swept):
         if not usable:
             raise ValueError("should look like http://HOST:PORT")
         if parts.username or parts.query:
-            raise ValueError("should have no login or query in it. Give a key as api_key=KEY")
+            raise ValueError("should have no login or query in it. Give a key with api_key_env=NAME")
         path = re.sub(r"(/v1((/chat)?/completions)?)?/*$", "", parts.path, count=1)
         return f"{parts.scheme}://{parts.netloc}{path}"
 
@@ -172,6 +174,21 @@ class Config(Swept):
         if not (key.strip().isascii() and key.strip().isprintable()):
             raise ValueError("should have only printable ASCII characters, because it is sent in a header")
         return key.strip()
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _names_a_key(cls, variable: str, info: ValidationInfo) -> str:
+        """No message quotes the value, which is the key itself if the user's shell has expanded it."""
+        if info.data.get("api_key"):
+            raise ValueError("cannot be used together with api_key")
+        if not (key := os.environ.get(variable, "").strip()):
+            raise ValueError("should be the name of an environment variable that is set, without a $")
+        cls._fits_a_header(key)
+        return variable
+
+    @property
+    def key_to_send(self) -> str | None:
+        return os.environ[self.api_key_env].strip() if self.api_key_env else self.api_key
 
 
 def validate(data: Mapping[str, Any], library: Library) -> Config:

@@ -7,7 +7,7 @@ from sweep.plan.schema import Sizes
 from sweep.plan.values import Work
 from sweep.plan.written import Written
 
-_ENDPOINT_KEYS = ("gpus", "api_key", "served_model")
+_ENDPOINT_KEYS = ("gpus", "api_key", "api_key_env", "served_model")
 _BOOT_KEYS = (
     "exclusive",
     "cluster",

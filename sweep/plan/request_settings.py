@@ -50,7 +50,9 @@ def _header_name(name: str) -> str:
 
 
 def _headers(value: Any) -> Any:
-    headers = _parsed(value) if isinstance(value, Typed) else value
+    headers = (
+        _parsed(Typed(value)) if isinstance(value, str) else value
+    )  # best.yaml reads them from a variable
     if not isinstance(headers, dict):
         return headers
     checked = {}

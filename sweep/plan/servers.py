@@ -140,7 +140,8 @@ def endpoint_server(cell: Cell, recipe: Recipe, config: Config) -> Server:
         gpus=config.gpus,
         runtime=runtime_for(recipe.settings, config),
         url=config.url,
-        api_key=config.api_key,
+        api_key=config.key_to_send,
+        api_key_env=config.api_key_env,
         headers=cell.load.sent_headers,
     )
 

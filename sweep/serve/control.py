@@ -11,7 +11,7 @@ from sweep.engines.base import Engine
 from sweep.errors import Failure
 from sweep.serve.telemetry import read_metrics
 from sweep.status import Status
-from sweep.target import Target
+from sweep.target import HOW_TO_SEND_A_KEY, Target
 
 _TIMEOUT_S = 10
 _SAMPLED = {"running", "waiting", "kv_use", "preemptions"}
@@ -50,8 +50,10 @@ class Control:
         if reply.status_code in (502, 503, 504):  # a gateway answered, but the server behind it did not
             raise Failure(Status.UNREACHABLE, f"{self.target.url} answered HTTP {reply.status_code}.")
         if reply.status_code in (401, 403):
-            message = f"{self.target.url} answered HTTP {reply.status_code}: check api_key and load.headers."
-            raise Failure(Status.PROBE_FAILED, message)
+            advice = "It refused the API key." if self.target.api_key else HOW_TO_SEND_A_KEY
+            raise Failure(
+                Status.PROBE_FAILED, f"{self.target.url} answered HTTP {reply.status_code}. {advice}"
+            )
         try:
             return [dict(model, id=str(model["id"])) for model in reply.json()["data"]]
         except (ValueError, LookupError, TypeError):

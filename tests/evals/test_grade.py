@@ -223,7 +223,7 @@ def test_a_server_that_turns_every_question_away_has_not_failed_the_eval_itself(
 def test_an_echoed_key_is_not_stored(serve):
     server = serve(lambda request: (401, b"bad key sk-12345678"))
     server.target = replace(server.target, api_key="sk-12345678")
-    assert grade(EOS, server).answers[0]["error"] == "HTTP 401: bad key <hidden>"
+    assert grade(EOS, server).answers[0]["error"].startswith("HTTP 401: bad key <hidden> An API key")
 
 
 def test_a_frozen_server_is_sent_nothing_more(serve, monkeypatch):

@@ -1,4 +1,3 @@
-import os
 from copy import deepcopy
 
 import pytest
@@ -16,7 +15,7 @@ def compose_the_bundled_files_once(monkeypatch):
     def remembering(library, overrides):
         if library.user_dir:
             return ask_hydra(library, overrides)
-        key = (*overrides, os.environ.get("OPENAI_API_KEY"))  # the one variable that a bundled file reads
+        key = tuple(overrides)
         if key not in COMPOSED:
             COMPOSED[key] = ask_hydra(library, overrides)
         return deepcopy(COMPOSED[key])

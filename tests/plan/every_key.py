@@ -17,6 +17,7 @@ WORDS = {
     "router": ["dynamo"],
     "url": ["http://127.0.0.1:9"],
     "metrics": ["median_ttft_ms"],
+    "api_key_env": ["HOME"],
 }
 
 

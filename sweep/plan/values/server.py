@@ -96,6 +96,7 @@ class Server:
     fixed_acceptance_length: float | None = None
     url: str | None = None
     api_key: str | None = field(default=None, repr=False)
+    api_key_env: str | None = None  # the variable that `api_key` was read from
     headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # which a gateway may need
     axes: tuple[tuple[str, str], ...] = ()  # (axis, value) labels; no part of any id
     files: tuple[EngineFile, ...] = ()

@@ -38,8 +38,9 @@ def assignments(launch: Launch, env: Mapping[str, str]) -> list[str]:
     """A secret is passed by name, which keeps it out of the list of processes."""
     if launch.runtime.source:
         env = {**env, "PYTHONPATH": ":".join(filter(None, [_SOURCE, env.get("PYTHONPATH")]))}
-    return [name if is_secret(name) else f"{name}={value}" for name, value in env.items()]
+    return [name if is_secret(name, value) else f"{name}={value}" for name, value in env.items()]
 
 
 def secrets(launch: Launch) -> dict[str, str]:
-    return {name: value for name, value in {**launch.private_env, **launch.env}.items() if is_secret(name)}
+    env = {**launch.private_env, **launch.env}
+    return {name: value for name, value in env.items() if is_secret(name, value)}
