@@ -62,12 +62,12 @@ class Control:
     def counters(self) -> dict[str, float]:
         """The engine's Prometheus counters under our names, or none if they cannot be read."""
         names = {**self.engine.counters, **self.engine.worker_counters} if self.engine else {}
-        return {name: sum(values) for name, values in self._metrics(names).items()}
+        return {name: sum(values) for name, values in self.metrics(names).items()}
 
     def gauges(self) -> dict[str, list[float]]:
         """What the engine is doing now, and its preemptions so far. Each of its ranks may give a value."""
         names = {**self.engine.counters, **self.engine.gauges} if self.engine else {}
-        return self._metrics({name: names[name] for name in _SAMPLED & names.keys()})
+        return self.metrics({name: names[name] for name in _SAMPLED & names.keys()})
 
     def command(self, path: str, body: Mapping[str, Any], timeout_s: float) -> str | None:
         """Returns None if the server obeyed, or else why it did not."""
@@ -97,7 +97,7 @@ class Control:
                 return "refused"
             time.sleep(min(0.1 * tries, 1))
 
-    def _metrics(self, names: Mapping[str, str]) -> dict[str, list[float]]:
+    def metrics(self, names: Mapping[str, str]) -> dict[str, list[float]]:
         """It streams the page: a reply that held it would not be freed while a point pauses the GC."""
         if not names:
             return {}
