@@ -20,6 +20,13 @@ class Status(StrEnum):
         status._value_, status.fault = text, fault
         return status
 
+    @classmethod
+    def _missing_(cls, text: object) -> Self:
+        """A later release may store a status that this one does not know. It is then nobody's fault."""
+        status = str.__new__(cls, text)
+        status._name_, status._value_, status.fault = "UNKNOWN", str(text), None
+        return status
+
     OK = "ok"
     INTERRUPTED = "interrupted"
 

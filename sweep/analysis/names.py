@@ -22,15 +22,21 @@ def layout_name(row: Row) -> str | None:
     """For example `TP8+EP8`, `2xTP4+PP2`, or `3P2D TP2/TP4` with prefill before the slash."""
     workers = row["workers"] or []
     if prefill := sum(worker["role"] == "prefill" for worker in workers):
-        return f"{prefill}P{len(workers) - prefill}D {_sizes(workers[0])}/{_sizes(workers[-1])}"
-    if row["tp"] is None:
-        return None
-    return f"{len(workers)}x{_sizes(row)}" if len(workers) > 1 else _sizes(row)
+        return split_layout(prefill, workers[0], len(workers) - prefill, workers[-1])
+    return None if row["tp"] is None else aggregated_layout(len(workers), row)
+
+
+def split_layout(prefills: int, prefill: Row, decodes: int, decode: Row) -> str:
+    return f"{prefills}P{decodes}D {_sizes(prefill)}/{_sizes(decode)}"
+
+
+def aggregated_layout(replicas: int, worker: Row) -> str:
+    return f"{replicas}x{_sizes(worker)}" if replicas > 1 else _sizes(worker)
 
 
 def _sizes(worker: Row) -> str:
     sizes = [f"TP{worker['tp']}"]
-    sizes += [f"{name.upper()}{worker[name]}" for name in ("ep", "pp", "dp") if (worker[name] or 1) > 1]
+    sizes += [f"{name.upper()}{worker[name]}" for name in ("ep", "pp", "dp") if (worker.get(name) or 1) > 1]
     if worker["dp_attention"]:
         sizes.append("DPA")
     return "+".join(sizes)

@@ -15,9 +15,6 @@ Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 AnyRow = TypeVar("AnyRow", bound=ServerRow)
 
-FAILED_EVAL = "⚠ failed an eval"
-SEE_WARNINGS = "see warnings"
-
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
     groups: dict[Key, list[Item]] = {}
@@ -49,22 +46,8 @@ def failed_an_eval(*points: PointRow) -> bool:
     return any(row.get("checks_passed") is False for row in points)
 
 
-def troubles(points: Sequence[PointRow]) -> list[str]:
-    """What went wrong with these points: the statuses of those that failed, and any failed eval."""
-    return distinct([*(row["status"] for row in failed(points)), FAILED_EVAL * failed_an_eval(*points)])
-
-
-def warned(*points: PointRow) -> bool:
-    return any(row["warnings"] for row in points)
-
-
 def played_sessions(point: PointRow) -> bool:
     return bool(point.get("sessions_played"))
-
-
-def status_label(point: PointRow) -> str:
-    """A point's status, but a warning in place of `ok` if its server failed an eval."""
-    return FAILED_EVAL if point["status"] == Status.OK and failed_an_eval(point) else point["status"]
 
 
 def metric_values(rows: Iterable[PointRow], metric: str) -> list[float]:
@@ -72,14 +55,23 @@ def metric_values(rows: Iterable[PointRow], metric: str) -> list[float]:
 
 
 def average(rows: Iterable[PointRow], metric: str) -> float | None:
+    return mean_of(metric_values(rows, metric))
+
+
+def mean_of(values: Sequence[float]) -> float | None:
     """The geometric mean, so that the ratio of two averages is the change that a verdict tests.
 
     If any value is zero or negative, it is the arithmetic mean.
     """
-    values = metric_values(rows, metric)
     if len(values) <= 1:
         return values[0] if values else None
     return geometric_mean(values) if min(values) > 0 else fmean(values)
+
+
+def hit_rate(point: PointRow) -> float | None:
+    """The share of the input that the server found in its cache, in GPU memory or offloaded."""
+    on_gpu = point["gpu_cache_hit_rate"]
+    return point["prefix_cache_hit_rate"] if on_gpu is None else on_gpu + (point["cpu_cache_hit_rate"] or 0)
 
 
 def measure_of(row: PointRow) -> str:

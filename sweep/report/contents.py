@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 
+from sweep.analysis.limits import overload
 from sweep.analysis.matching import between_arms, of_arm
 from sweep.analysis.names import Names
-from sweep.analysis.rows import failed, failed_an_eval, succeeded, warned
+from sweep.analysis.rows import failed, failed_an_eval, succeeded
 from sweep.analysis.statistics import Verdict
+from sweep.analysis.validity import is_spoiled
 from sweep.columns import ServerRow
 from sweep.report.commands import boots_to_show
-from sweep.report.document import Document
+from sweep.report.document import Alert, Document
+from sweep.report.marks import warned
 from sweep.report.sections.accuracy import accuracy_section
 from sweep.report.sections.best import best_lines
 from sweep.report.sections.changes import changes_section, tally
@@ -40,14 +43,14 @@ def describe_run(results: Results, verdicts: Verdicts, names: Names) -> Document
         differences_section(between_arms(results.points, run.arms), titles),
         accuracy_section({arm: of_arm(results.evals, arm) for arm in run.arms}, names),
         sessions_section(results, names),
-        speed_section({arm: of_arm(results.points, arm) for arm in run.arms}, names),
+        speed_section({arm: of_arm(results.points, arm) for arm in run.arms}, names, run.limits),
         versions_section(results),
     ]
     return Document(
         title=run.experiment,
         simulated=results.simulated,
         summary=[
-            *tuning_lines(results),
+            *tuning_lines(results, names),
             *(best + judged if ranking_first else judged + best),
             *progress(results),
             *_profile_lines(results),
@@ -62,26 +65,38 @@ def describe_run(results: Results, verdicts: Verdicts, names: Names) -> Document
 
 
 def progress(results: Results) -> list[str]:
-    """The sentences that say how much of a run succeeded, failed or is still to do."""
-    run = results.run
-    counts = [_count(results.points, "point", "measured"), _count(results.evals, "eval", "passed")]
+    """The sentences that say how much of a run counts, failed or is still to do."""
+    run, points = results.run, results.points
+    counts = [_count(points, "point", "measured"), _count(results.evals, "eval", "passed")]
     lines = [" ".join(filter(None, counts)) or "Nothing has been measured."]
-    if run.unfinished_points or run.unfinished_checks:
+    if spoiled := sum(map(is_spoiled, points)):
         lines.append(
-            f"⚠ Unfinished: {counted(run.unfinished_points, 'point')} and "
-            f"{counted(run.unfinished_checks, 'eval')} have yet to run. Run the same command to resume."
+            Alert(
+                f"Not valid: {counted(spoiled, 'point')}. Such a point wins nothing, meets no limit and is "
+                "on no frontier. Run the same command to measure it again."
+            )
         )
-    if marked := sum(map(failed_an_eval, results.points)):
-        lines.append(f"⚠ A server failed an eval, so the frontier leaves out {counted(marked, 'point')}.")
-    if doubtful := sum(map(warned, results.points)):
-        lines.append(f"⚠ There are warnings on {counted(doubtful, 'point')}.")
+    if run.unfinished_points or run.unfinished_checks:
+        left = f"{counted(run.unfinished_points, 'point')} and {counted(run.unfinished_checks, 'eval')}"
+        lines.append(Alert(f"Unfinished: {left} have yet to run. Run the same command to resume."))
+    if marked := sum(map(failed_an_eval, points)):
+        lines.append(
+            Alert(f"A server failed an eval, so the frontier leaves out {counted(marked, 'point')}.")
+        )
+    if overloaded := sum(overload(row) is not None for row in points):
+        where = counted(overloaded, "point")
+        lines.append(Alert(f"Overloaded: at {where}, the server served fewer requests than it was offered."))
+    if doubtful := sum(map(warned, points)):
+        lines.append(Alert(f"There are warnings on {counted(doubtful, 'point')}."))
     return lines
 
 
 def _profile_lines(results: Results) -> list[str]:
-    names = Names(results.profiled)
+    if not results.profiled:
+        return []
+    names = Names([*results.points, *results.profiled], results.evals)
     return [
-        f"⚠ The profile of {names.point([row])} failed: {row['error']}"
+        Alert(f"The profile of {names.point([row])} failed: {row['error']}")
         if failed([row])
         else f"The profile of {names.point([row])} is in profiles/{row['row_id']}."
         for row in results.profiled
@@ -89,7 +104,12 @@ def _profile_lines(results: Results) -> list[str]:
 
 
 def _count(rows: Sequence[ServerRow], noun: str, verb: str) -> str:
-    good, bad = len(succeeded(rows)), len(failures_among(rows))
-    others = {"failed": bad, "overloaded the server in a search": len(rows) - good - bad}
+    spoiled = sum(is_spoiled(row) for row in rows if "point_id" in row)
+    good, bad = len(succeeded(rows)) - spoiled, len(failed(failures_among(rows)))
+    others = {
+        "not valid": spoiled,
+        "failed": bad,
+        "overloaded the server in a search": len(failed(rows)) - bad,
+    }
     parts = [f"{counted(good, noun)} {verb}", *(f"{n:,} {what}" for what, n in others.items() if n)]
     return f"{', '.join(parts)}." if rows else ""

@@ -1,6 +1,6 @@
 """A report's content, which is then written as Markdown or HTML. Every string here is plain text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from sweep.columns import ServerRow
@@ -17,6 +17,21 @@ class Code(str):
 
 class Numeric(str):
     """A cell that holds numbers, and so is aligned right."""
+
+
+class Alert(str):
+    """A cell or a sentence that must not be overlooked. A report puts a sign before it."""
+
+
+def signed(text: str) -> str:
+    return f"⚠ {text}" if isinstance(text, Alert) else text
+
+
+def note_of(parts: Iterable[str | None], separator: str = "; ") -> str:
+    """Joins the parts that are not empty. The whole is an alert if any of them is."""
+    kept = [part for part in parts if part]
+    text = separator.join(kept)
+    return Alert(text) if any(isinstance(part, Alert) for part in kept) else text
 
 
 @dataclass(frozen=True)

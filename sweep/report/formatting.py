@@ -1,13 +1,19 @@
 """Which metrics a report shows, and how it writes numbers."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from sweep.analysis.rows import distinct, metric_values
+from sweep.analysis.limits import judged_value
+from sweep.analysis.rows import average, distinct, mean_of, metric_values
 from sweep.columns import PointRow
+from sweep.metrics import metric_of, title_of
 
 NOT_MEASURED = "\N{EN DASH}"
 THIN_NOTE = "A value marked * rests on too few requests for that percentile."
+JUDGED_NOTE = (
+    "A judged value is what its limit is compared with. It leaves out the opening burst of requests."
+)
 _PERCENTILE = re.compile(r"p([\d.]+)_(?!itl)")  # a request has many inter-token latencies
 
 HEADLINE = (
@@ -57,6 +63,41 @@ def _is_thin(row: PointRow, metric: str) -> bool:
 def shown(number: float | None, rows: Iterable[PointRow], metric: str) -> str:
     """The rows' average of a metric, with a mark if it is a percentile that they cannot support."""
     return rounded(number) + ("*" if number is not None and any_thin(rows, metric) else "")
+
+
+class Figure(NamedTuple):
+    """A column of numbers: a metric as it was measured, or as its limit judges it."""
+
+    metric: str
+    is_judged: bool = False
+
+    @property
+    def title(self) -> str:
+        return f"{title_of(self.metric)}, judged" if self.is_judged else title_of(self.metric)
+
+    def value(self, repeats: Sequence[PointRow]) -> float | None:
+        if not self.is_judged:
+            return average(repeats, self.metric)
+        values = [judged_value(row, self.metric) for row in repeats]
+        return mean_of([value for value in values if value is not None])
+
+    def text(self, repeats: Sequence[PointRow]) -> str:
+        return shown(self.value(repeats), repeats, self.metric)
+
+
+def figures(
+    metrics: Iterable[str], rows: Sequence[PointRow], limits: Mapping[str, float], *, with_burst: bool = False
+) -> list[Figure]:
+    """A limited metric is shown as it is judged. `with_burst` also keeps it whole, if the two differ."""
+    found = []
+    for metric in distinct(metrics):
+        differs = metric in limits and any(
+            judged_value(row, metric) != metric_of(row, metric) for row in rows
+        )
+        if differs and with_burst:
+            found.append(Figure(metric))
+        found.append(Figure(metric, differs))
+    return found
 
 
 def percent(change: float | None) -> str:

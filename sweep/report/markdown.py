@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from sweep.analysis.statistics import Verdict
 from sweep.report.commands import script, shell_line
-from sweep.report.document import Code, Document
+from sweep.report.document import Code, Document, signed
 
 MAX_CHARACTERS = 65_536  # the limit of a pull request's description on GitHub
 
@@ -64,7 +64,7 @@ def _tag_text(text: str) -> str:
 
 
 def _text(text: str) -> str:
-    escaped = _MARKUP.sub(lambda mark: "\\" + mark[0], _tag_text(text))
+    escaped = _MARKUP.sub(lambda mark: "\\" + mark[0], _tag_text(signed(text)))
     return _NUMBERED_ITEM.sub(r"\1\\\2", escaped).replace("|", "&#124;")
 
 

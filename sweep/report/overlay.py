@@ -1,18 +1,18 @@
 """InferenceX's published results, to be shown beside ours. They are never part of a frontier or a verdict."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct, field
 
-from sweep.analysis.names import joined
-from sweep.analysis.rows import method_of, played_sessions
+from sweep.analysis.names import aggregated_layout, joined, split_layout
+from sweep.analysis.rows import grouped, method_of, played_sessions
 from sweep.columns import PointRow
 from sweep.errors import UsageError
-from sweep.report.document import Numeric, ReportSection, Table
+from sweep.report.document import Alert, Numeric, ReportSection, Table
 from sweep.report.formatting import rounded
 from sweep.report.inferencex import model_prefix
 from sweep.words import counted
@@ -46,7 +46,7 @@ class _RequestMetrics(Struct):
     throughput: _Throughput = field(default_factory=_Throughput)
 
 
-class Published(Struct):
+class Published(Struct, eq=False):
     """The fields of one of InferenceX's results that a report uses."""
 
     hw: _Name
@@ -60,9 +60,23 @@ class Published(Struct):
     request_metrics: _RequestMetrics | None = None  # what a replay of sessions has in place of those four
     precision: _Name | None = None
     spec_decoding: _Name | None = None
+    kv_offloading: _Name | None = None
+    image: _Name | None = None
+    recipe_fingerprint: _Name | None = None
     tp: _Count | None = None
     ep: _Count | None = None
+    pp: _Count | None = None
     dp_attention: bool | None = None
+    prefill_num_workers: _Count | None = None
+    prefill_tp: _Count | None = None
+    prefill_ep: _Count | None = None
+    prefill_pp: _Count | None = None
+    prefill_dp_attention: bool | None = None
+    decode_num_workers: _Count | None = None
+    decode_tp: _Count | None = None
+    decode_ep: _Count | None = None
+    decode_pp: _Count | None = None
+    decode_dp_attention: bool | None = None
     num_prefill_gpu: _Count | None = None
     num_decode_gpu: _Count | None = None
 
@@ -90,12 +104,18 @@ class Published(Struct):
         return _required(self.output_tput_per_gpu) * (decode / (prefill + decode) if decode else 1)
 
     @property
-    def name(self) -> str:
-        layout = f"TP{self.tp}" + f"+EP{self.ep}" * ((self.ep or 1) > 1) + "+DPA" * bool(self.dp_attention)
-        if self.num_prefill_gpu:
-            layout = f"{self.num_prefill_gpu} prefill and {self.num_decode_gpu} decode GPUs"
-        speculation = None if self.spec_decoding == "none" else self.spec_decoding
-        return joined(f"InferenceX: {self.hw}", self.framework, self.precision, layout, speculation)
+    def layout(self) -> str | None:
+        def sizes(role: str) -> dict[str, object]:
+            return {name: getattr(self, role + name) for name in ("tp", "ep", "pp", "dp_attention")}
+
+        prefills, decodes = self.prefill_num_workers, self.decode_num_workers
+        if prefills and self.prefill_tp and decodes and self.decode_tp:
+            return split_layout(prefills, sizes("prefill_"), decodes, sizes("decode_"))
+        if self.num_prefill_gpu and self.num_decode_gpu:
+            return f"{self.num_prefill_gpu} prefill and {self.num_decode_gpu} decode GPUs"
+        if prefills and self.prefill_tp:  # aggregated workers count as prefill workers
+            return aggregated_layout(prefills, sizes("prefill_"))
+        return aggregated_layout(1, sizes("")) if self.tp else None
 
     def goes_with(self, row: PointRow) -> bool:
         """Whether it has the point's model family and lengths. InferenceX measures fixed counts, closed."""
@@ -143,16 +163,43 @@ def beside(published: Sequence[Published], points: Sequence[PointRow]) -> list[P
     return [one for one in published if any(map(one.goes_with, kinds))]
 
 
+def published_names(published: Sequence[Published]) -> dict[Published, str]:
+    """Results that would share a name and a chart are told apart by their checkpoint, image or recipe."""
+    names = {one: _plain_name(one) for one in published}
+    details: list[Callable[[Published], str | None]] = [
+        lambda one: one.model,
+        lambda one: one.image,
+        lambda one: one.recipe_fingerprint and f"recipe {one.recipe_fingerprint[:8]}",
+    ]
+    for detail in details:
+        for alike in grouped(published, lambda one: (names[one], _chart_of(one))).values():
+            if len(set(map(detail, alike))) > 1:
+                names.update({one: joined(names[one], detail(one)) for one in alike})
+    return names
+
+
+def _chart_of(one: Published) -> tuple[object, ...]:
+    return model_prefix(one.model), one.isl, one.osl
+
+
+def _plain_name(one: Published) -> str:
+    speculation = None if one.spec_decoding == "none" else one.spec_decoding
+    offload = None if one.kv_offloading in (None, "none") else f"KV offload to {one.kv_offloading}"
+    return joined(f"InferenceX: {one.hw}", one.framework, one.precision, one.layout, speculation, offload)
+
+
 def overlay_line(published: Sequence[Published], shown: Sequence[Published]) -> str:
     line = f"Shown for comparison: {counted(len(shown), 'result')} that InferenceX measured, not we."
-    left_out = len(published) - len(shown)
-    return line + f" ⚠ Left out, as no point has their model and lengths: {left_out:,}." * bool(left_out)
+    if left_out := len(published) - len(shown):
+        return Alert(f"{line} Left out, as no counted point has their model and lengths: {left_out:,}.")
+    return line
 
 
 def overlay_section(shown: Sequence[Published]) -> ReportSection:
+    names = published_names(shown)
     fixed = [
         {
-            "Server": one.name,
+            "Server": names[one],
             "Model": one.model,
             "Lengths": f"{one.isl}/{one.osl}",
             "Load": f"c={one.conc}",
@@ -164,7 +211,7 @@ def overlay_section(shown: Sequence[Published]) -> ReportSection:
     ]
     replayed = [
         {
-            "Server": one.name,
+            "Server": names[one],
             "Model": one.model,
             "Sessions": Numeric(str(one.conc)),
             "Total tok/s/GPU": Numeric(rounded(one.per_gpu)),

@@ -13,8 +13,7 @@ from sweep.report.charts.curves import Curves
 from sweep.report.charts.during import during_points
 from sweep.report.charts.sessions import hit_rate_charts, uncached_charts
 from sweep.report.commands import script, shell_line
-from sweep.report.document import Code, Document, Numeric
-from sweep.report.formatting import THIN_NOTE
+from sweep.report.document import Code, Document, Numeric, signed
 from sweep.report.overlay import Published
 from sweep.report.page_points import PagePoints
 from sweep.store.results import Results
@@ -60,12 +59,13 @@ def render_page(
     templates.filters |= {
         "script": script,
         "shell_line": shell_line,
+        "signed": signed,
         "style": _style,
         "places": points.behind,
     }
     return templates.get_template("report.html.j2").render(
         document=document,
-        thin_note=THIN_NOTE if any(point["thin"] for point in data["rows"]) else "",
+        table_notes=points.notes(),
         charts={title: group for title, group in charts.items() if group},
         data=data,
         stylesheet=(_TEMPLATES / "report.css").read_text(encoding="utf-8"),

@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from functools import cache
 
+from sweep.analysis.best import objective
+from sweep.analysis.limits import overload
 from sweep.analysis.names import Names, arm_name, axis_values, load_name, workload_name
-from sweep.analysis.rows import grouped, in_grid_order, run_of, status_label, succeeded
+from sweep.analysis.rows import grouped, in_grid_order, run_of, succeeded
+from sweep.analysis.validity import is_spoiled
 from sweep.columns import PointRow, ServerRow
-from sweep.metrics import metric_of, title_of
 from sweep.redact import hide_text
 from sweep.report.charts.chart import Json, short
 from sweep.report.commands import server_command, shell_line
-from sweep.report.formatting import HEADLINE, any_thin, measured
-from sweep.status import Status
+from sweep.report.document import Alert, note_of, signed
+from sweep.report.formatting import HEADLINE, JUDGED_NOTE, THIN_NOTE, any_thin, figures, measured
+from sweep.report.marks import limits_label, status_label, troubles
 from sweep.store.results import Results
 
 
@@ -23,6 +26,13 @@ class PagePoints:
         self.rows = in_grid_order(results.points)
         self.places = {row["row_id"]: place for place, row in enumerate(self.rows)}
         self._by_server = grouped(self.rows, lambda row: (run_of(row), row["recipe_id"]))
+        metrics = [*HEADLINE, objective(self.rows), *self._run.deciding_metrics, *self._run.limits]
+        self._metrics = measured(metrics, succeeded(self.rows))
+        self._figures = figures(self._metrics, self.rows, self._run.limits, with_burst=True)
+
+    def notes(self) -> list[str]:
+        notes = [JUDGED_NOTE] if any(figure.is_judged for figure in self._figures) else []
+        return [*notes, THIN_NOTE] if any_thin(self.rows, *self._metrics) else notes
 
     def behind(self, rows: Sequence[ServerRow]) -> str:
         """The places of these points. An eval or a boot stands for the points of its server."""
@@ -33,7 +43,6 @@ class PagePoints:
         return " ".join(map(str, sorted({self.places[row["row_id"]] for row in points})))
 
     def data(self) -> Json:
-        metrics = measured([*HEADLINE, *self._run.deciding_metrics, *self._run.limits], succeeded(self.rows))
         texts: dict[str, int] = {}
         line = cache(shell_line)
 
@@ -44,10 +53,11 @@ class PagePoints:
             {
                 "labels": stored(*self._labels(row).values()),
                 "arms": stored(*row["arms"]),
-                "values": [
-                    short(metric_of(row, name)) if row["status"] == Status.OK else None for name in metrics
+                "values": [short(figure.value(succeeded([row]))) for figure in self._figures],
+                "thin": [
+                    place for place, figure in enumerate(self._figures) if any_thin([row], figure.metric)
                 ],
-                "thin": [place for place, name in enumerate(metrics) if any_thin([row], name)],
+                "troubles": stored(signed(Alert(note)) if (note := note_of(troubles([row]))) else ""),
                 "panel": stored(
                     _problems(row),
                     line(tuple(server_command(row))),
@@ -61,7 +71,7 @@ class PagePoints:
             "rows": points,
             "texts": list(texts),
             "labels": list(self._labels(self.rows[0])) if self.rows else [],
-            "metrics": list(map(title_of, metrics)),
+            "metrics": [figure.title for figure in self._figures],
         }
 
     def _labels(self, row: PointRow) -> dict[str, str]:
@@ -74,10 +84,13 @@ class PagePoints:
             "Arm": arm_name(row),
             "Load": load_name(row),
             "Repeat": str(row["repeat"]),
-            "Status": status_label(row),
+            "Status": signed(status_label(row)),
+            **({"Within the limits": answer} if (answer := limits_label([row], self._run.limits)) else {}),
         }
 
 
 def _problems(row: PointRow) -> str:
-    text = "\n".join(filter(None, [row["error"], *(row["warnings"] or ())]))
+    invalid = f"Not valid: {row['invalid_reason']}" if is_spoiled(row) else None
+    overloaded = f"Overloaded: {clause}." if (clause := overload(row)) else None
+    text = "\n".join(filter(None, [row["error"], invalid, overloaded, *(row["warnings"] or ())]))
     return text and hide_text(text)

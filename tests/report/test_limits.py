@@ -37,9 +37,10 @@ def test_layouts_are_ranked_by_throughput_for_each_gpu_with_their_cost(tmp_path)
         step(1, 30, layout=LAYOUTS[2]),
     ]
     text = report(tmp_path, points, limits=LIMITS, gpu_hour_price={"gpu-a": 3.6})
-    assert "| 1 | TP4 | c=32 | 1,000 | 20.00 | 1.00 | 0.5000 | missed at c=48 |" in text
+    first = line_with(text, "| 1 | TP4 | c=32 | 1,000 | 20.00 | 1.00 | 0.5000 |")
+    assert first.endswith("| missed at c=48, where median_tpot_ms is 30, over 25 |")
     assert "no heavier load was tried" in line_with(text, "| 2 | TP8 | c=64 | 750.0 |")
-    assert "| TP4+EP4 | no load meets the limits |" in text
+    assert "| TP4+EP4 | none |" in text
 
 
 @pytest.mark.parametrize(
@@ -64,4 +65,6 @@ def test_a_load_that_the_client_could_not_send_leaves_the_capacity_open(tmp_path
 
 
 def test_it_says_when_no_load_meets_the_limits(tmp_path):
-    assert "No load meets the limits on any server." in report(tmp_path, [step(1, 30)], limits=LIMITS)
+    assert "No load that was tried meets the limits on any server." in report(
+        tmp_path, [step(1, 30)], limits=LIMITS
+    )

@@ -55,7 +55,7 @@ def test_a_rerun_boots_nothing_and_opens_with_the_winner_as_the_reports_do(folde
     assert run(*RUN, *TUNE, f"results_dir={folder}") == 0
     assert len(Results.open(folder).boots) == 6
     closing = capsys.readouterr().out.partition("not measured\n")[2]
-    assert closing.startswith("Winner: SWEEP_STAND_IN=token_ms=1, with")
+    assert closing.startswith("Winner: TP1 · SWEEP_STAND_IN=token_ms=1 at c=2, with")
     for text in (closing, (folder / "report.md").read_text(), (folder / "report.html").read_text()):
         places = [text.index(part) for part in ("Winner: ", "95% interval", "What mattered", "command:")]
         assert places == sorted(places) and places[-1] < text.index("boot_failed")

@@ -23,6 +23,13 @@ class Chart:
     layout: Json
     wide: bool = False
 
+    def leaving_out(self, what: str) -> "Chart":
+        """Says under the title what the chart does not show, if there is anything."""
+        if what:
+            font = {"size": 11, "weight": 400, "color": WARY}
+            self.layout["title"]["subtitle"] = {"text": plain(f"Not drawn: {what}"), "font": font}
+        return self
+
     def mark_as_simulated(self) -> None:
         font = {"size": 44, "color": "rgba(201, 48, 44, 0.16)"}
         centre = {"xref": "paper", "yref": "paper", "x": 0.5, "y": 0.5}

@@ -25,10 +25,13 @@ _SAMPLED = {  # each plot's title, and its columns
 
 
 def during_points(results: Results) -> dict[str, Json]:
-    """By row id, for the newest run only. If it has too many points, those that preempted come first."""
+    """By row id. Only the newest run is drawn. If it has too many points, those that preempted come first."""
     newest = [row for row in results.points if run_of(row) == run_of(results.points[0]) and row["started_at"]]
     chosen = sorted(newest, key=lambda row: (not row["preemptions"], row["repeat"]))[:_MAX_POINTS]
-    return {row["row_id"]: found for row in chosen if (found := _during(results, row))["plots"]}
+    drawn = {row["row_id"]: found for row in chosen if (found := _during(results, row))["plots"]}
+    ids = {row["row_id"] for row in chosen}
+    others = (row["row_id"] for row in results.points if row["started_at"] and row["row_id"] not in ids)
+    return drawn | {row_id: {"omitted": True} for row_id in others}
 
 
 def _during(results: Results, row: PointRow) -> Json:

@@ -1,15 +1,18 @@
 """Replayed sessions: the cache's hit rate against the ideal one, and TTFT against the uncached tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from sweep.analysis.names import load_name, workload_and_gpu_type
-from sweep.analysis.rows import grouped, in_grid_order, played_sessions, succeeded
+from sweep.analysis.rows import grouped, hit_rate, in_grid_order, played_sessions
+from sweep.analysis.validity import valid_rows
 from sweep.columns import PointRow
 from sweep.errors import UsageError
 from sweep.report.charts.chart import MUTED, Chart, Json, axis, layout, plain
 from sweep.report.charts.curves import Curves
+from sweep.report.document import note_of
+from sweep.report.marks import exclusion, tally_of
 from sweep.report.sections.sessions import hit_rates
 from sweep.store.results import Results
 
@@ -19,13 +22,14 @@ _MAX_REQUESTS = 300  # of each point, so that the page stays small
 def hit_rate_charts(results: Results, curves: Curves) -> list[Chart]:
     charts = []
     for title, rows in _panels(results).items():
-        traces = []
+        traces, left_out, rows = [], [_why_no_rate(row) for row in rows], valid_rows(rows)
         for name, line in grouped(rows, curves.line_name).items():
             points = list(grouped(line, lambda row: row["cell_id"]).values())
             style = curves.style(line[0])
             faint = style | {"opacity": 0.45, "line": style["line"] | {"dash": "dot"}}
-            traces += [_rates(name, "measured", points, style)]
-            traces += [_rates(name, "on the GPU", points, faint)] * any(r["cpu_cache_hit_rate"] for r in line)
+            traces.append(_rates(name, "measured", points, style))
+            if any(row["cpu_cache_hit_rate"] for row in line):
+                traces.append(_rates(name, "on the GPU", points, faint))
         ideal = {
             "mode": "lines+markers",
             "line": {"color": MUTED, "dash": "dash"},
@@ -35,8 +39,15 @@ def hit_rate_charts(results: Results, curves: Curves) -> list[Chart]:
         traces.append(_rates("", "ideal", [level for _, level in levels], ideal))
         y = axis("Hit rate", range=[0, 1.02], tickformat=".0%")
         x = axis("Sessions", type="log", tickvals=[count for count, _ in levels])
-        charts.append(Chart([trace for trace in traces if trace["x"]], layout(title, x, y, showlegend=True)))
+        chart = Chart([trace for trace in traces if trace["x"]], layout(title, x, y, showlegend=True))
+        charts.append(chart.leaving_out(tally_of(left_out)))
     return charts
+
+
+def _why_no_rate(row: PointRow) -> str | None:
+    if not row["valid"]:
+        return exclusion(row)
+    return "whose hit rate was not measured" if hit_rate(row) is None else None
 
 
 def uncached_charts(results: Results, curves: Curves) -> list[Chart]:
@@ -44,18 +55,32 @@ def uncached_charts(results: Results, curves: Curves) -> list[Chart]:
     charts = []
     for title, rows in _panels(results).items():
         for name, line in grouped(rows, curves.line_name).items():
-            shown = [row for row in line if not row["repeat"]]
-            found = [trace for row in shown if (trace := _requests(results, row))]
-            if found:
+            firsts = [repeats[0] for repeats in grouped(valid_rows(line), lambda r: r["cell_id"]).values()]
+            traces = {row["row_id"]: trace for row in firsts if (trace := _requests(results, row))}
+            if found := list(traces.values()):
                 known = all(trace["meta"] == "cached_tokens" for trace in found)
                 x = axis("Uncached tokens" if known else "Tokens that an ideal cache would lack", type="log")
                 frame = layout(f"{title} · {name}", x, axis("TTFT, ms", type="log"), showlegend=True)
-                charts.append(Chart(found, frame))
+                charts.append(Chart(found, frame).leaving_out(_requests_left_out(line, firsts, traces)))
     return charts
 
 
+def _requests_left_out(line: Sequence[PointRow], firsts: Sequence[PointRow], drawn: Collection[str]) -> str:
+    def reason(row: PointRow) -> str | None:
+        if not row["valid"]:
+            return exclusion(row)
+        if row not in firsts:
+            return "of a later repeat"
+        return None if row["row_id"] in drawn else "with no file of requests"
+
+    is_sampled = any((row["completed"] or 0) > _MAX_REQUESTS for row in firsts)
+    sample = f"all but {_MAX_REQUESTS} requests of a point" if is_sampled else None
+    return note_of([sample, tally_of(map(reason, line))])
+
+
 def _panels(results: Results) -> dict[str, list[PointRow]]:
-    return grouped(filter(played_sessions, in_grid_order(succeeded(results.points))), workload_and_gpu_type)
+    panels = grouped(in_grid_order(results.points), workload_and_gpu_type)
+    return {title: rows for title, rows in panels.items() if any(map(played_sessions, rows))}
 
 
 def _rates(server: str, kind: str, points: Sequence[Sequence[PointRow]], style: Json) -> Json:

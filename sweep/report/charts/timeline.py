@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from sweep.analysis.names import Names, arm_name, joined
+from sweep.analysis.names import Names, joined
 from sweep.analysis.rows import grouped
 from sweep.columns import BootRow, EvalRow, PointRow
 from sweep.report.charts.chart import BAD, CLOUD, GOOD, GRID, Chart, Json, axis, layout, plain
@@ -29,6 +29,7 @@ class Span:
     activity: str
     row: _TimedRow
     node: str
+    gpu_ids: Sequence[str]  # empty if the server has no GPUs, or if they are not known
     start: datetime
     end: datetime
 
@@ -57,9 +58,7 @@ def timeline_charts(results: Results, names: Names) -> list[Chart]:
         return []
     clock = Clock(spans)
     gpus = {
-        node: sorted(
-            {gpu for span in on_node for gpu in span.row["gpu_ids"] or ()}, key=lambda g: (len(g), g)
-        )
+        node: sorted({gpu for span in on_node for gpu in span.gpu_ids}, key=lambda gpu: (len(gpu), gpu))
         for node, on_node in sorted(grouped(spans, lambda span: span.node).items())
     }
     end = clock.minutes(max(span.end for span in spans))
@@ -99,13 +98,18 @@ def _spans(results: Results) -> Iterator[Span]:
 
 
 def _span(activity: str, row: _TimedRow, start: datetime | None, end: datetime | None) -> list[Span]:
-    return [Span(activity, row, row["node"], start, end)] if row["node"] and start and end else []
+    """One for each of the server's nodes. A row names its GPUs only on the first, so it fills the others."""
+    if not (row["node"] and start and end):
+        return []
+    first, *others = row["node"].split(",")
+    spans = [Span(activity, row, first, row["gpu_ids"] or (), start, end)]
+    return spans + [Span(activity, row, node, (), start, end) for node in others]
 
 
 def _place(span: Span, gpus: dict[str, list[str]]) -> tuple[float, float]:
     """The centre and width of a server's share of its node's lane."""
     lane, on_node = list(gpus).index(span.node), gpus[span.node]
-    held = [on_node.index(gpu) for gpu in span.row["gpu_ids"] or ()]
+    held = [on_node.index(gpu) for gpu in span.gpu_ids]
     low, high = (min(held) / len(on_node), (max(held) + 1) / len(on_node)) if held else (0, 1)
     return lane + _LANE * ((low + high) / 2 - 0.5), _LANE * (high - low)
 
@@ -118,4 +122,4 @@ def _hover(span: Span, names: Names) -> str:
     row = span.row
     subject = names.server([row]) if "ready_at" in row else names.point_or_eval(row)
     took = f"{span.activity}: {(span.end - span.start).total_seconds():,.0f} s"
-    return plain(joined(subject, arm_name(row)), took, f"{span.start:from %F %T} UTC")
+    return plain(joined(subject, names.arm(row)), took, f"{span.start:from %F %T} UTC")

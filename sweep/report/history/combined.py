@@ -57,7 +57,7 @@ def combined(runs: Sequence[Run]) -> Results:
     prices = {gpu_type: price for run in runs for gpu_type, price in run.results.run.gpu_hour_price.items()}
     return Results(
         each[0].directory,
-        replace(each[0].run, arms=arms, gpu_hour_price=prices),
+        replace(each[0].run, arms=arms, gpu_hour_price=prices, tuning=None),
         [row for results in each for row in results.points],
         [row for results in each for row in results.evals],
         [row for results in each for row in results.boots],
@@ -86,7 +86,7 @@ def describe_runs(trend: Trend, everything: Results, names: Names) -> Document:
             runs_section(trend.runs),
             accuracy_section({arm: of_arm(newest.results.evals, arm) for arm in arms}, names),
             sessions_section(current, names),
-            speed_section({arm: of_arm(current.points, arm) for arm in arms}, names),
+            speed_section({arm: of_arm(current.points, arm) for arm in arms}, names, current.run.limits),
         ],
         boots=boots_to_show(newest.results, names),
         reruns={f"To repeat {newest.name}:": command} if (command := newest.results.run.command) else {},

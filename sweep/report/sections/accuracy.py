@@ -6,11 +6,11 @@ from sweep.analysis.matching import place_of
 from sweep.analysis.names import Names, eval_name
 from sweep.analysis.rows import grouped
 from sweep.columns import EvalRow
-from sweep.report.document import ReportSection, Table
+from sweep.report.document import Alert, ReportSection, Table, note_of
 from sweep.report.formatting import NOT_MEASURED
 from sweep.status import Status
 
-_OUTCOMES: dict[str, str] = {Status.OK: "passed", Status.CHECK_FAILED: "⚠ FAILED"}
+_OUTCOMES: dict[str, str] = {Status.OK: "passed", Status.CHECK_FAILED: Alert("FAILED")}
 _DETAILS = {
     "correct": "{correct} of {questions}",
     "flexible_score": "flexible {flexible_score:.3f}",
@@ -43,10 +43,10 @@ def accuracy_section(sides: Mapping[str, Sequence[EvalRow]], names: Names) -> Re
 def _outcome(row: EvalRow | None) -> str:
     if row is None:
         return NOT_MEASURED
-    outcome = _OUTCOMES.get(row["status"], f"⚠ {row['status']}")
+    outcome = _OUTCOMES.get(row["status"], Alert(row["status"]))
     if row["score"] is None:
         return outcome
     interval = "" if row["score_low"] is None else " ({score_low:.3f} to {score_high:.3f})".format_map(row)
     parts = [text.format_map(row) for column, text in _DETAILS.items() if row.get(column) is not None]
     parts += [f"{row.get(count)} {count}" for count in ("truncated", "unparsed", "failed") if row.get(count)]
-    return ", ".join([f"{outcome}: {row['score']:.3f}{interval}", *parts])
+    return note_of([outcome, ", ".join([f"{row['score']:.3f}{interval}", *parts])], ": ")

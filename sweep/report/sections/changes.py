@@ -6,18 +6,16 @@ from collections.abc import Sequence
 from sweep.analysis.fairness import dropped_share
 from sweep.analysis.names import Names, eval_name
 from sweep.analysis.rows import (
-    SEE_WARNINGS,
     grouped,
     succeeded,
-    troubles,
-    warned,
 )
 from sweep.analysis.statistics import MAX_FURTHER_REPEATS, Standard, Verdict
 from sweep.columns import EvalRow, PointRow
 from sweep.mcnemar import mcnemar
 from sweep.metrics import title_of
-from sweep.report.document import Numeric, Record, ReportSection, Table
+from sweep.report.document import Alert, Numeric, Record, ReportSection, Table, note_of
 from sweep.report.formatting import THIN_NOTE, any_thin, percent, shown
+from sweep.report.marks import troubles
 from sweep.report.verdicts import AccuracyChange, SpeedChange, Verdicts
 from sweep.words import counted
 
@@ -99,17 +97,15 @@ def _speed_record(change: SpeedChange, standard: Standard, names: Names, paired:
     notes = troubles(match.rows)
     for side, rows in (("baseline", match.baseline), ("candidate", match.candidate)):
         if share := dropped_share(succeeded(rows)):
-            notes.append(f"⚠ the {side} dropped {share:.1%} of its requests")
+            notes.append(Alert(f"the {side} dropped {share:.1%} of its requests"))
     if change.other_load:
-        notes.append(f"⚠ {', '.join(change.other_load)} differed")
-    if warned(*match.rows):
-        notes.append(SEE_WARNINGS)
+        notes.append(Alert(f"{', '.join(change.other_load)} differed"))
     if estimate and verdict == Verdict.INCONCLUSIVE:
         further = standard.further_repeats(estimate)
         amount = counted(further or MAX_FURTHER_REPEATS, "more repeat")
         notes.append(f"{'about' if further else 'over'} {amount} to settle")
     if paired and any(len(set(map(_placement, succeeded(pair)))) > 1 for pair in match.pairs()):
-        notes.append("⚠ not on the same node and GPUs")
+        notes.append(Alert("not on the same node and GPUs"))
     return {
         "Point": names.point(match.rows),
         "Baseline": Numeric(shown(change.baseline, match.baseline, change.metric)),
@@ -118,7 +114,7 @@ def _speed_record(change: SpeedChange, standard: Standard, names: Names, paired:
         "95% interval": Numeric(" to ".join(map(percent, interval))),
         "Repeats": Numeric(change.repeats),
         "Verdict": verdict,
-        "Note": "; ".join(notes),
+        "Note": note_of(notes),
     }
 
 

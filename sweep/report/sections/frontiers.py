@@ -7,14 +7,15 @@ from sweep.analysis.capacity import cost_of_a_million
 from sweep.analysis.fairness import load_differences
 from sweep.analysis.frontier import Dot, dots_of, frontier, frontier_axes, height_at
 from sweep.analysis.matching import of_arm
-from sweep.analysis.names import joined, layout_name, load_name, workload_name
-from sweep.analysis.rows import SEE_WARNINGS, grouped, succeeded, warned
+from sweep.analysis.names import Names, joined, load_name, workload_name
+from sweep.analysis.rows import distinct, grouped
 from sweep.columns import PointRow
 from sweep.metrics import title_of
 from sweep.report.across import ACROSS, value_of
-from sweep.report.document import Numeric, Record, ReportSection, Table
+from sweep.report.document import Alert, Numeric, Record, ReportSection, Table, note_of
 from sweep.report.formatting import percent, rounded
 from sweep.report.gate import Objection
+from sweep.report.marks import exclusion, tally_of, troubles
 from sweep.store.results import Results
 
 _METHOD = (
@@ -55,9 +56,7 @@ def frontiers_of(a: Results, b: Results, arms: Mapping[str, str], across: Sequen
 
     found = []
     for arm, old in arms.items():
-        before, after = (
-            grouped(succeeded(of_arm(r.points, name)), title) for r, name in ((a, old), (b, arm))
-        )
+        before, after = (grouped(of_arm(r.points, name), title) for r, name in ((a, old), (b, arm)))
         for name in filter(after.__contains__, before):
             sides = before[name], after[name]
             axes = min(map(frontier_axes, sides))
@@ -73,13 +72,12 @@ def frontier_line(pair: Frontiers, a: str, b: str) -> str:
         spans = [_span(side[-1].x, side[0].x) for side in (pair.a, pair.b)]
         return f"{pair.title}: {a} ({spans[0]} tok/s/user) and {b} ({spans[1]}) do not overlap."
     low, high = (f"{1 + change:.2f}x" for change in (min(changes.values()), max(changes.values())))
-    return (
+    line = (
         f"{pair.title}: {b} gives {low if low == high else f'{low} to {high}'} the "
         f"{title_of(pair.metric)} of {a} at equal interactivity "
         f"({_span(min(changes), max(changes))} tok/s/user)."
-        + f" ⚠ Their loads differ in {', '.join(pair.other_load)}."
-        * bool(pair.other_load)
     )
+    return Alert(f"{line} Their loads differ in {', '.join(pair.other_load)}.") if pair.other_load else line
 
 
 def frontier_objections(pair: Frontiers, threshold: float) -> list[Objection]:
@@ -94,11 +92,16 @@ def frontier_objections(pair: Frontiers, threshold: float) -> list[Objection]:
 
 def frontiers_section(pairs: Sequence[Frontiers], a: Results, b: Results) -> ReportSection:
     prices = b.run.gpu_hour_price | a.run.gpu_hour_price, a.run.gpu_hour_price | b.run.gpu_hour_price
-    tables = [Table.of(pair.title, [_record(pair, x, prices) for x in pair.changes]) for pair in pairs]
-    return ReportSection("At equal interactivity", [_METHOD], tables)
+    names = [Names(side.points, side.evals) for side in (a, b)]
+    tables = [Table.of(pair.title, [_record(pair, x, prices, names) for x in pair.changes]) for pair in pairs]
+    left_out = {side: tally_of(map(exclusion, run.points)) for side, run in (("A", a), ("B", b))}
+    notes = [f"Points of {side} left out: {reasons}." for side, reasons in left_out.items() if reasons]
+    return ReportSection("At equal interactivity", [_METHOD, *notes], tables)
 
 
-def _record(pair: Frontiers, level: float, prices: Sequence[Mapping[str, float]]) -> Record:
+def _record(
+    pair: Frontiers, level: float, prices: Sequence[Mapping[str, float]], names: Sequence[Names]
+) -> Record:
     sides = dict(zip("AB", (height_at(pair.a, level), height_at(pair.b, level)), strict=True))
     costs = {
         side: cost_of_a_million(price.get(dots[0].rows[0]["hardware"] or ""), height)
@@ -110,13 +113,14 @@ def _record(pair: Frontiers, level: float, prices: Sequence[Mapping[str, float]]
         **{f"{title_of(pair.metric)}, {side}": Numeric(rounded(y)) for side, (y, _) in sides.items()},
         "Change": Numeric(percent(sides["B"][0] / sides["A"][0] - 1)),
         **{f"Cost, 1M output tokens, {side}": Numeric(rounded(cost)) for side, cost in costs.items()},
-        **{f"Read from, {side}": " to ".join(map(_name, dots)) for side, (_, dots) in sides.items()},
-        "Note": SEE_WARNINGS * any(warned(*dot.rows) for _, dots in sides.values() for dot in dots),
+        **{
+            f"Read from, {side}": " to ".join(joined(own.server(d.rows), load_name(d.rows[0])) for d in dots)
+            for (side, (_, dots)), own in zip(sides.items(), names, strict=True)
+        },
+        "Note": note_of(
+            distinct(note for _, dots in sides.values() for d in dots for note in troubles(d.rows))
+        ),
     }
-
-
-def _name(dot: Dot) -> str:
-    return joined(layout_name(dot.rows[0]), load_name(dot.rows[0]))
 
 
 def _span(low: float, high: float) -> str:

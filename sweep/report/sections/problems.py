@@ -1,11 +1,12 @@
-"""Failures with their causes, and warnings. Rows with one cause and one log share a line."""
+"""Failures, invalid points and warnings, with their causes. Rows with one cause and one log share a line."""
 
 import glob
 from collections.abc import Sequence
 from pathlib import Path
 
-from sweep.analysis.names import Names, joined, load_name, workload_name
+from sweep.analysis.names import Names, load_name, workload_name
 from sweep.analysis.rows import distinct, failed, grouped, run_of, succeeded
+from sweep.analysis.validity import is_spoiled
 from sweep.columns import BootRow, EvalRow, PointRow
 from sweep.redact import hide_text
 from sweep.report.document import Code, Record, ReportSection, Table
@@ -18,7 +19,7 @@ _MAX_CAUSE_LENGTH = 600
 
 def problems_section(results: Results, names: Names, title: str = "Failures and warnings") -> ReportSection:
     def where(rows: Sequence[PointRow | EvalRow | BootRow]) -> Record:
-        server = joined(names.server(rows), names.arm(rows[0]))
+        server = names.server_and_arm(rows)
         return {
             "Run": some(distinct(map(run_of, rows))),
             "Server": server,
@@ -41,15 +42,24 @@ def problems_section(results: Results, names: Names, title: str = "Failures and 
     broken: list[PointRow | EvalRow | BootRow] = [*failed(results.points), *failed(results.evals)]
     explained = {row["boot_id"] for row in broken}
     broken += [boot for boot in failed(results.boots) if boot["boot_id"] not in explained]
-    failures = failures_among([*succeeded(results.points), *broken])
+    failures = failed(failures_among([*succeeded(results.points), *broken]))
     counted_as_failed = {row["row_id"] for row in failures}
     overloads = [row for row in broken if row["row_id"] not in counted_as_failed]
     warned = [(warning, row) for row in results.points for warning in row["warnings"] or ()]
     groups = grouped(warned, lambda item: (item[0], item[1]["recipe_id"]))
     about = {key: [row for _, row in group] for key, group in groups.items()}
     warnings = [{**where(rows), "Warning": _shortened(warning)} for (warning, _), rows in about.items()]
-    tables = [by_cause("Failures", failures), by_cause("Overloads that a search found", overloads)]
-    return ReportSection(title, tables=[*tables, Table.of("Warnings", warnings, about=list(about.values()))])
+    spoiled = grouped(
+        filter(is_spoiled, results.points), lambda row: (row["invalid_reason"], row["recipe_id"])
+    )
+    reasons = [{**where(rows), "Reason": hide_text(reason or "")} for (reason, _), rows in spoiled.items()]
+    tables = [
+        by_cause("Failures", failures),
+        Table.of("Points that are not valid", reasons, about=list(spoiled.values())),
+        by_cause("Overloads that a search found", overloads),
+        Table.of("Warnings", warnings, about=list(about.values())),
+    ]
+    return ReportSection(title, tables=tables)
 
 
 def _logs(directory: Path, log: str) -> list[str]:

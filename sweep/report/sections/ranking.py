@@ -1,24 +1,12 @@
 """Servers ranked by their throughput within the user's limits."""
 
-from collections.abc import Iterable, Sequence
-
-from sweep.analysis.capacity import Capacity, capacities, cost_of_a_million
-from sweep.analysis.names import Names, load_name, workload_name
-from sweep.analysis.rows import (
-    FAILED_EVAL,
-    SEE_WARNINGS,
-    average,
-    failed_an_eval,
-    grouped,
-    run_of,
-    succeeded,
-    warned,
-)
-from sweep.columns import PointRow
-from sweep.metrics import failures_reach, title_of
-from sweep.report.document import Numeric, ReportSection, Table
-from sweep.report.formatting import THIN_NOTE, any_thin, or_whole_server, rounded, shown
-from sweep.status import Status
+from sweep.analysis.best import Entry, Ranking, rankings
+from sweep.analysis.capacity import Capacity, cost_of_a_million
+from sweep.analysis.names import Names, load_name
+from sweep.analysis.rows import average, failed_an_eval, run_of, succeeded
+from sweep.report.document import Alert, Numeric, Record, ReportSection, Table, note_of
+from sweep.report.formatting import JUDGED_NOTE, figures, rounded
+from sweep.report.marks import FAILED_EVAL, SEE_WARNINGS, warned
 from sweep.store.results import Results, RunInfo
 
 _COSTS = {
@@ -29,78 +17,75 @@ _COSTS = {
 
 def ranking_section(results: Results, names: Names) -> ReportSection:
     run = results.run
-    found = capacities(results.points, run.limits) if run.limits else []
+    found = rankings(results.points, run.limits, run.tuning) if run.limits else []
+    entries = [entry for ranking in found for entry in ranking.entries]
     limits = "; ".join(f"{column} at most {limit:,g}" for column, limit in run.limits.items())
     notes = [f"Limits: {limits}."]
-    if not any(capacity.highest or capacity.undecided for capacity in found):
-        notes.append("No load meets the limits on any server.")
+    if not any(entry.capacity.highest or entry.capacity.undecided for entry in entries):
+        notes.append("No load that was tried meets the limits on any server.")
+    peaks = [row for entry in entries for row in entry.peak]
+    if any(figure.is_judged for figure in figures(run.limits, peaks, run.limits)):
+        notes.append(JUDGED_NOTE)
     if prices := ", ".join(f"{gpu_type} {price:g}" for gpu_type, price in run.gpu_hour_price.items()):
         notes.append(f"Costs assume fully used GPUs, at these prices for a GPU-hour: {prices}.")
-    if any(any_thin(capacity.highest, *run.limits) for capacity in found):
-        notes.append(THIN_NOTE)
-    by_workload = grouped(found, lambda capacity: workload_name(capacity.tried[0]))
-    return ReportSection(
-        "Within the limits", notes, [_ranked(*item, run, names) for item in by_workload.items()]
-    )
+    return ReportSection("Within the limits", notes, [_table(ranking, run, names) for ranking in found])
 
 
-def _ranked(workload: str, found: Sequence[Capacity], run: RunInfo, names: Names) -> Table:
-    throughput = or_whole_server("output_throughput_per_gpu", [row for one in found for row in one.tried])
-    ranked = sorted(found, key=lambda capacity: average(capacity.highest, throughput) or -1, reverse=True)
-    metrics = (throughput, *run.limits)
-    records = [
-        {
-            "Rank": Numeric(rank) if capacity.highest else None,
-            "Server": names.server(capacity.tried),
-            "Run": run_of(capacity.tried[0]),
-            "Arm": names.arm(capacity.tried[0]),
-            "Highest load": _highest_load(capacity),
+def _table(ranking: Ranking, run: RunInfo, names: Names) -> Table:
+    peaks = [row for entry in ranking.entries for row in entry.peak]
+    columns = figures([ranking.metric, *run.limits], peaks, run.limits)
+
+    def record(rank: int, entry: Entry) -> Record:
+        first, peak = entry.rows[0], entry.peak
+        price = run.gpu_hour_price.get(first["hardware"] or "")
+        return {
+            "Rank": Numeric(rank) if peak and ranking.winner else None,
+            "Server": names.server(entry.rows),
+            "Run": run_of(first),
+            "Arm": names.arm(first),
+            "Highest load": _highest_load(entry.capacity),
+            "Fastest at": load_name(first) if peak and peak != entry.capacity.highest else None,
+            **{figure.title: Numeric(figure.text(peak)) for figure in columns},
             **{
-                title_of(name): Numeric(shown(average(capacity.highest, name), capacity.highest, name))
-                for name in metrics
+                title: Numeric(rounded(cost_of_a_million(price, average(peak, metric))))
+                for title, metric in _COSTS.items()
             },
-            **{
-                title: Numeric(
-                    rounded(
-                        cost_of_a_million(
-                            run.gpu_hour_price.get(capacity.tried[0]["hardware"] or ""),
-                            average(capacity.highest, column),
-                        )
-                    )
-                )
-                for title, column in _COSTS.items()
-            },
-            "Note": "; ".join([_note(capacity)] + [SEE_WARNINGS] * warned(*capacity.deciding)),
+            "Note": _note(entry, ranking.winner),
         }
-        for rank, capacity in enumerate(ranked, 1)
-    ]
-    return Table.of(workload, records, about=[capacity.tried for capacity in ranked])
+
+    records = [record(rank, entry) for rank, entry in enumerate(ranking.entries, 1)]
+    return Table.of(ranking.workload, records, about=[entry.capacity.tried for entry in ranking.entries])
 
 
 def _highest_load(capacity: Capacity) -> str:
-    if not capacity.highest:
-        return "not known" if capacity.undecided else "no load meets the limits"
-    return ("at least " if capacity.undecided else "") + load_name(capacity.highest[0])
+    if capacity.highest:
+        load = load_name(capacity.highest[0])
+        return f"at least {load}" if capacity.undecided else load
+    if capacity.undecided:
+        return "not known"
+    lightest = capacity.levels[0].rows[0]
+    has_lighter_loads = lightest["request_rate"] or (lightest["concurrency"] or 0) > 1
+    if has_lighter_loads and lightest in succeeded(capacity.tried) and not failed_an_eval(lightest):
+        return f"below {load_name(lightest)}, if any"
+    return "none"
 
 
-def _note(capacity: Capacity) -> str:
+def _note(entry: Entry, winner: Entry | None) -> str:
+    notes = [_what_bounds(entry.capacity)]
+    if winner and (entry.score or 0) > (winner.score or 0):
+        notes.append("not confirmed by further boots")
+    if warned(*entry.capacity.deciding):
+        notes.append(SEE_WARNINGS)
+    return note_of(notes)
+
+
+def _what_bounds(capacity: Capacity) -> str:
     if failed_an_eval(*capacity.tried):
         return FAILED_EVAL
-    if level := capacity.undecided:
-        return f"⚠ at {load_name(level.rows[0])}, {level.check.reason}"
-    if not succeeded(capacity.tried):
-        return "every point failed"
-    if capacity.next_level is None:
+    if not (level := capacity.next_level):
         return "no heavier load was tried"
-    missed = capacity.next_level.rows[0]
-    return f"missed at {load_name(missed)}{_why_missed(missed, capacity.limits)}"
-
-
-def _why_missed(row: PointRow, limits: Iterable[str]) -> str:
-    """Empty in the ordinary case, in which a metric was over its limit."""
-    for name in limits:
-        if failures_reach(row, name):
-            return f", where {row['failed']:,} failed"
-        if row["status"] == Status.OK and row.get(name) is None:
-            return f", where {name} has no value"
-    return ""
+    load = load_name(level.rows[0])
+    if capacity.undecided:
+        return Alert(f"undecided at {load}, where {level.check.reason}")
+    missed = f"missed at {load}, where {level.check.reason}"
+    return missed if capacity.highest else f"{missed}; no lighter load was tried"

@@ -2,42 +2,46 @@
 
 from collections.abc import Mapping, Sequence
 
+from sweep.analysis.best import objective
 from sweep.analysis.matching import place_of
 from sweep.analysis.names import Names, load_name, workload_and_gpu_type
-from sweep.analysis.rows import (
-    SEE_WARNINGS,
-    average,
-    grouped,
-    in_grid_order,
-    succeeded,
-    troubles,
-    warned,
-)
+from sweep.analysis.rows import grouped, in_grid_order, rows_to_show, succeeded
+from sweep.analysis.validity import is_spoiled
 from sweep.columns import PointRow
-from sweep.metrics import title_of
-from sweep.report.document import MAX_OPEN_ROWS, Numeric, Record, ReportSection, Table
-from sweep.report.formatting import HEADLINE, THIN_NOTE, any_thin, measured, shown
+from sweep.report.document import MAX_OPEN_ROWS, Numeric, Record, ReportSection, Table, note_of
+from sweep.report.formatting import (
+    HEADLINE,
+    JUDGED_NOTE,
+    NOT_MEASURED,
+    THIN_NOTE,
+    any_thin,
+    figures,
+    measured,
+)
+from sweep.report.marks import limits_label, troubles
 
 
-def speed_section(sides: Mapping[str, Sequence[PointRow]], names: Names) -> ReportSection:
+def speed_section(
+    sides: Mapping[str, Sequence[PointRow]], names: Names, limits: Mapping[str, float] | None = None
+) -> ReportSection:
     """`sides` holds the points of each arm, or of each run."""
-    points = in_grid_order(row for rows in sides.values() for row in rows)
-    metrics = measured(HEADLINE, succeeded(points))
+    limits, points = limits or {}, in_grid_order(row for rows in sides.values() for row in rows)
+    metrics = measured([*HEADLINE, objective(points), *limits], succeeded(points))
+    columns = figures(metrics, points, limits, with_burst=True)
     cells = grouped(points, place_of)
     cells_by_side = {side: grouped(rows, place_of) for side, rows in sides.items()}
     repeated = any(row["repeat"] for row in points)
 
     def record(rows: list[PointRow]) -> Record:
         by_side = {side: found.get(place_of(rows[0]), []) for side, found in cells_by_side.items()}
-        good = [succeeded(side) for side in by_side.values()]
+        shown = [rows_to_show(side) for side in by_side.values()]
+        answers = [limits_label(side, limits) or NOT_MEASURED for side in by_side.values()]
         return {
             "Server": names.server(rows, without=["hardware"]),
             "Load": load_name(rows[0]),
-            **{
-                title_of(name): _side_by_side([shown(average(s, name), s, name) for s in good])
-                for name in metrics
-            },
-            "Repeats": _side_by_side([str(len(side)) for side in good]) if repeated else None,
+            **{figure.title: _side_by_side([figure.text(side) for side in shown]) for figure in columns},
+            "Within the limits": " / ".join(answers) if limits else None,
+            "Repeats": _side_by_side([str(len(side)) for side in shown]) if repeated else None,
             "Note": _note(by_side),
         }
 
@@ -47,7 +51,11 @@ def speed_section(sides: Mapping[str, Sequence[PointRow]], names: Names) -> Repo
     ]
     notes = [f"Each cell reads {' / '.join(sides)}. No verdict is implied."] if len(sides) > 1 else []
     if repeated:
-        notes.append("Values are geometric means over the repeats that succeeded.")
+        notes.append("Values are geometric means over the valid repeats.")
+    if any(map(is_spoiled, points)):
+        notes.append("A point with no valid repeat shows its figures, but they do not count.")
+    if any(figure.is_judged for figure in columns):
+        notes.append(JUDGED_NOTE)
     if any_thin(succeeded(points), *metrics):
         notes.append(THIN_NOTE)
     return ReportSection("Speed", notes, tables)
@@ -58,8 +66,7 @@ def _side_by_side(cells: Sequence[str]) -> Numeric:
 
 
 def _note(by_side: Mapping[str, Sequence[PointRow]]) -> str:
-    notes = []
-    for side, rows in by_side.items():
-        if found := troubles(rows) + [SEE_WARNINGS] * warned(*rows):
-            notes.append((f"{side}: " if len(by_side) > 1 else "") + ", ".join(found))
-    return "; ".join(notes)
+    found = {side: note_of(troubles(rows), ", ") for side, rows in by_side.items()}
+    if len(found) == 1:
+        return note_of(found.values())
+    return note_of(note_of([side, note], ": ") for side, note in found.items() if note)

@@ -55,7 +55,7 @@ function withoutCrowding(traces) {
 }
 
 function hoverText(place) {
-  return place === null ? "" : escaped(nameOf(points[place])) + (points[place].problems ? "<br>⚠ see warnings" : "");
+  return place === null ? "" : [nameOf(points[place]), points[place].troubles].filter(Boolean).map(escaped).join("<br>");
 }
 
 const lineCount = (text) => text.split("<br>").length;
@@ -69,7 +69,8 @@ function narrow({ data: traces, layout }) {
   const plotHeight = Math.max(230, 50 * rows.length);
   title.text = wrapped(title.text, 36);
   Object.assign(title, { y: 1, yanchor: "top", pad: { l: 10, t: 24 } });
-  layout.margin = { l: rows.length ? 12 : 58, r: 12, t: 24 + 20 * lineCount(title.text), b: 64 + legendHeight, autoexpand: false };
+  const top = 24 + 20 * lineCount(title.text) + (title.subtitle ? 16 * lineCount(title.subtitle.text) : 0);
+  layout.margin = { l: rows.length ? 12 : 58, r: 12, t: top, b: 64 + legendHeight, autoexpand: false };
   layout.height = layout.margin.t + plotHeight + layout.margin.b;
   Object.assign(layout.legend, { x: rows.length ? 0 : -0.18, y: -60 / plotHeight, yanchor: "top", maxheight: legendHeight + 10 });
   if (!rows.length) return;
@@ -84,6 +85,12 @@ async function plot(frame, traces, layout) {
   for (const trace of figure.data) if (trace.hovertemplate && trace.customdata) trace.text = trace.customdata.map(hoverText);
   const isNarrow = frame.clientWidth < NARROW;
   for (const trace of figure.data) trace.name = wrapped(trace.name, isNarrow ? 40 : Math.round(frame.clientWidth / 26));
+  const { subtitle } = figure.layout.title;
+  if (subtitle) {
+    subtitle.text = wrapped(subtitle.text, Math.round(frame.clientWidth / 7));
+    figure.layout.margin.t += 16 * lineCount(subtitle.text);
+    Object.assign(figure.layout.title, { y: 1, yanchor: "top", pad: { l: 16, t: 18 } });
+  }
   if (isNarrow) narrow(figure);
   figure.layout.width = frame.clientWidth;
   const isNew = !frame.data;

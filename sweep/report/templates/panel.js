@@ -41,7 +41,7 @@ function drawDuring(frame, { title, mode, lines }, end) {
 
 function showPanel(point) {
   if (!point) return panel.close();
-  const { cause, plots = [] } = data.during[point.place] ?? {};
+  const { cause, omitted, plots = [] } = data.during[point.place] ?? {};
   const asides = [varies("Repeat") && `repeat ${point.labels.Repeat}`, point.labels.Status, data.simulated && "simulated"];
   const block = (name, text) => (text ? [element("p", name, "note"), element("pre", text)] : []);
   const plotFrames = plots.map(() => element("div", "", "during"));
@@ -50,6 +50,7 @@ function showPanel(point) {
   panel.lastElementChild.replaceChildren(
     ...(cause ? [element("p", cause, "cause")] : []),
     ...block("Problems", point.problems),
+    ...(omitted ? [element("p", "This point's timeline is left out, to keep the page small.", "note")] : []),
     ...plotFrames,
     ...block("Server", point.server),
     ...block("Load", point.load),

@@ -7,11 +7,11 @@ const points = data.rows.map((row, place) => {
   const [problems, server, load, log] = row.panel.map((text) => data.texts[text]);
   const labels = {};
   data.labels.forEach((name, n) => (labels[name] = data.texts[row.labels[n]]));
-  return { place, labels, arms: row.arms.map((text) => data.texts[text]), values: row.values, thin: row.thin, problems, server, load, log, shown: true };
+  return { place, labels, arms: row.arms.map((text) => data.texts[text]), values: row.values, thin: row.thin, troubles: data.texts[row.troubles[0]], problems, server, load, log, shown: true };
 });
 const labelValues = Object.fromEntries(data.labels.map((name) => [name, [...new Set(points.map((point) => point.labels[name]))]]));
 const varies = (name) => labelValues[name].length > 1;
-const namingLabels = data.labels.filter((name) => ["Server", "Load"].includes(name) || (varies(name) && !/^(Axis |Repeat|Status)/.test(name)));
+const namingLabels = data.labels.filter((name) => ["Server", "Load"].includes(name) || (varies(name) && !/^(Axis |Repeat|Status|Within)/.test(name)));
 
 function element(tag, text, className = "") {
   return Object.assign(document.createElement(tag), { textContent: text, className });

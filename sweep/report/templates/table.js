@@ -26,7 +26,7 @@ function metricColumn(name, n) {
 }
 
 const columns = [
-  ...data.labels.filter((name) => ["Server", "Load", "Status"].includes(name) || varies(name)).map(labelColumn),
+  ...data.labels.filter((name) => ["Server", "Load", "Status", "Within the limits"].includes(name) || varies(name)).map(labelColumn),
   ...data.metrics.map(metricColumn),
 ];
 
