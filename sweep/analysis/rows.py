@@ -54,6 +54,11 @@ def metric_values(rows: Iterable[PointRow], metric: str) -> list[float]:
     return [number for row in rows if (number := metric_of(row, metric)) is not None]
 
 
+def or_whole_server(metric: str, rows: Sequence[PointRow]) -> str:
+    """A CPU or an endpoint has no throughput per GPU, so the whole server's takes its place."""
+    return metric if metric_values(rows, metric) else metric.removesuffix("_per_gpu")
+
+
 def average(rows: Iterable[PointRow], metric: str) -> float | None:
     return mean_of(metric_values(rows, metric))
 

@@ -25,7 +25,7 @@ class Verdict(StrEnum):
     TOO_FEW = "too few questions to tell"
     WITHIN_THRESHOLD = "within the threshold"
     NOT_COMPARABLE = "not comparable"
-    CLIENT_LIMITED = "no verdict (client too slow)"
+    INVALID = "no verdict (invalid rows)"
     ONE_REPEAT = "no verdict (one repeat)"
     SAME_SERVER = "same server"
     NOT_MEASURED = "not measured"

@@ -4,7 +4,6 @@ import json
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from sweep.errors import UsageError, suggest
@@ -12,14 +11,13 @@ from sweep.metrics import METRIC_NAMES
 from sweep.report import compare as comparing
 from sweep.report import export as exporting
 from sweep.report.across import ACROSS
-from sweep.report.history.combined import labelled
-from sweep.report.history.trend import Trend, find_trend
+from sweep.report.history.history import read_history
 from sweep.report.history.trend_text import describe_trend, names_over, trend_json
 from sweep.report.markdown import render_markdown
 from sweep.report.overlay import read_published
 from sweep.report.write import write_history, write_reports
 from sweep.store.results import Results
-from sweep.store.runs import Found, find_runs, open_runs
+from sweep.store.runs import find_runs
 
 _RUNS = "a run, a folder of runs or a glob"
 _COMBINED = Path("combined_report")
@@ -38,7 +36,7 @@ def report(parser: ArgumentParser, argv: Sequence[str]) -> int:
     published = [one for text in files for one in read_published(Path(text))]
     found = find_runs(folders)
     if len(found.directories) > 1 or found.notes:
-        written = write_history(_trend_of(found), arguments.out or _COMBINED, published)
+        written = write_history(read_history(found), arguments.out or _COMBINED, published)
     else:
         written = write_reports(Results.open(*found.directories.values()), arguments.out, published)
     print(*written, sep="\n")
@@ -67,11 +65,11 @@ def trend(parser: ArgumentParser, argv: Sequence[str]) -> int:
     parser.add_argument("paths", nargs="+", metavar="DIR", help=_RUNS)
     parser.add_argument("--out", type=Path, metavar="DIR", help="also write the report there, with its chart")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead")
-    _add_gate(parser, "exit 1 if a point is still worse than it was, or has begun to fail")
+    _add_gate(parser, "exit 1 unless the newest run is as good as the earlier ones")
     arguments = parser.parse_intermixed_args(argv)
     metrics = _chosen(arguments.metrics, METRIC_NAMES, "metric")
-    history = _trend_of(find_runs(arguments.paths), metrics, arguments.margin)
-    if absent := set(metrics) - {track.metric for track in history.tracks}:
+    history = read_history(find_runs(arguments.paths), metrics, arguments.margin)
+    if absent := set(metrics) - {track.metric for track in history.trend.tracks}:
         raise UsageError(f"No point of these runs has a value of {', '.join(sorted(absent))}.")
     if arguments.out:
         write_history(history, arguments.out)
@@ -80,7 +78,7 @@ def trend(parser: ArgumentParser, argv: Sequence[str]) -> int:
         print(json.dumps(trend_json(history, names)))
     else:
         print(render_markdown(describe_trend(history, names)))
-    return int(history.regressed and arguments.fail_on_regression)
+    return int(bool(history.findings) and arguments.fail_on_regression)
 
 
 def export(parser: ArgumentParser, argv: Sequence[str]) -> int:
@@ -91,10 +89,6 @@ def export(parser: ArgumentParser, argv: Sequence[str]) -> int:
     arguments = parser.parse_args(argv)
     print(exporting.export(Results.open(arguments.results_dir), arguments.format, arguments.out))
     return 0
-
-
-def _trend_of(found: Found, metrics: Sequence[str] = (), margin: float | None = None) -> Trend:
-    return replace(find_trend(labelled(open_runs(found)), metrics, margin), notes=found.notes)
 
 
 def _add_gate(parser: ArgumentParser, failing: str) -> None:

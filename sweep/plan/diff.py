@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from sweep.command_line import flags_in
+from sweep.analysis.settings import differences
 from sweep.errors import UsageError
 from sweep.plan.labels import lengths_label, load_label, server_label
 from sweep.plan.plan import Plan
@@ -78,27 +78,12 @@ def _by_place(lines: list[Line]) -> dict[tuple[str, int, str], Line]:
 
 
 def _changes(before: Line, after: Line) -> Iterator[str]:
-    old, new = _settings(before), _settings(after)
-    for name in old | new:
-        if name not in old:
-            yield f"+ {name} {new[name]}".rstrip()
-        elif name not in new:
-            yield f"- {name} {old[name]}".rstrip()
-        elif old[name] != new[name]:
-            yield f"~ {name} {old[name]} -> {new[name]}"
-
-
-def _settings(line: Line) -> dict[str, str]:
-    settings = {} if line.get("prefill_gpus") is not None else _command(line["argv"], line["env"])
-    for worker in line.get("workers") or ():
-        if worker["role"] != "aggregated":
-            settings |= _command(worker["argv"], worker["env"], f"{worker['role']} ")
-            settings |= {f"{worker['role']} image": worker["image"]} if worker["image"] else {}
-    settings |= _command(line.get("router_argv") or [], line.get("router_env") or {}, "router ")
-    settings |= {f"load {name}": str(value) for name, value in json.loads(line["load"]).items()}
-    return settings | {name: str(line[name]) for name in _COLUMNS if line[name]} | dict(line["settings"])
-
-
-def _command(argv: list[str], env: dict[str, str], prefix: str = "") -> dict[str, str]:
-    flags = {f"{prefix}{name}": " ".join(words) for name, words in flags_in(argv).items()} if argv else {}
-    return flags | {f"{prefix}env {name}": value for name, value in env.items()}
+    """A line's `settings` are those that no column holds."""
+    also = ["evals", *(before["settings"] | after["settings"])]
+    for name, old, new in differences([before | before["settings"]], [after | after["settings"]], also):
+        if not old:
+            yield f"+ {name} {new[0]}".rstrip()
+        elif not new:
+            yield f"- {name} {old[0]}".rstrip()
+        else:
+            yield f"~ {name} {old[0]} -> {new[0]}"

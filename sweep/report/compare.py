@@ -1,40 +1,40 @@
 """Compares two finished runs, such as last night's and tonight's."""
 
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import dataclass, replace
 
-from sweep.analysis.matching import Compared, Match, match, of_arm
+from sweep.analysis.gate import Finding, findings_of
+from sweep.analysis.matching import Compared, Match
 from sweep.analysis.names import Names
-from sweep.analysis.rows import distinct, in_grid_order, measure_of
-from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
+from sweep.analysis.rows import distinct, measure_of
+from sweep.analysis.verdicts import compare_sides, matching_arms
 from sweep.columns import EvalRow, PointRow
 from sweep.errors import UsageError
 from sweep.report.across import ACROSS, aligned, value_of
 from sweep.report.contents import progress
-from sweep.report.document import Document, ReportSection, Table
-from sweep.report.gate import Gate, Objection
+from sweep.report.document import Alert, Document, ReportSection, Table, note_of
 from sweep.report.markdown import render_markdown
 from sweep.report.sections.accuracy import accuracy_section
 from sweep.report.sections.changes import changes_section, tally
 from sweep.report.sections.differences import differences_section
-from sweep.report.sections.frontiers import (
-    frontier_line,
-    frontier_objections,
-    frontiers_of,
-    frontiers_section,
-)
+from sweep.report.sections.findings import findings_section
+from sweep.report.sections.frontiers import frontier_line, frontiers_of, frontiers_section
 from sweep.report.sections.problems import problems_section
 from sweep.report.sections.speed import speed_section
-from sweep.report.verdicts import judge
 from sweep.store.results import Results
+from sweep.store.runs import criteria_of, side_of
 from sweep.words import counted
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ComparisonReport:
     markdown: str
-    regressed: bool  # B is worse than A, or does not show that it is no worse
+    findings: list[Finding]
+
+    @property
+    def regressed(self) -> bool:
+        """Whether B is worse than A, or does not show that it is no worse."""
+        return bool(self.findings)
 
 
 def compare(
@@ -43,29 +43,20 @@ def compare(
     metrics: Sequence[str] = (),
     margin: float | None = None,
     across: Sequence[str] = (),
-) -> Comparison:
+) -> ComparisonReport:
     """`metrics` and `margin` replace run B's own. A margin that is given is also the threshold.
 
     `across` names the columns in which the runs are meant to differ. Their frontiers are then compared too.
     """
-    threshold = max(SINGLE_RUN_THRESHOLD, b.run.margin) if margin is None else margin
-    b = replace(
-        b,
-        run=replace(
-            b.run,
-            deciding_metrics=list(metrics or b.run.deciding_metrics),
-            margin=b.run.margin if margin is None else margin,
-        ),
-    )
     if (a.points or a.evals) and (b.points or b.evals) and a.simulated != b.simulated:
         simulated, real = (a.directory, b.directory) if a.simulated else (b.directory, a.directory)
         raise UsageError(f"{simulated} is simulated and {real} is not, so they cannot be compared.")
     if across:
         a, b = aligned(a, b, across)
-    arms = _arms(a, b)
+    arms = matching_arms(a.run.arms, b.run.arms)
     frontiers = frontiers_of(a, b, arms, across) if across else []
-    all_points = _matches(in_grid_order(a.points), in_grid_order(b.points), arms)
-    all_evals = _matches(a.evals, b.evals, arms)
+    comparison = compare_sides(side_of(a, "A"), side_of(b, "B"), criteria_of(b.run, metrics, margin))
+    all_points, all_evals, verdicts = comparison.points, comparison.evals, comparison.verdicts
     points = [one for one in all_points if one.two_sided]
     evals = [one for one in all_evals if one.two_sided]
     if not points and not evals and not frontiers:
@@ -75,28 +66,25 @@ def compare(
 
     names = Names([*a.points, *b.points], [*a.evals, *b.evals])
     titles = {arm: "B against A" if len(arms) == 1 else f"B against A, arm {arm}" for arm in arms}
-    verdicts = judge(points, evals, a, b, paired=False, threshold=threshold)
-    # Each GPU type or engine has layouts of its own, so B need not have A's.
-    required = [one for one in all_points if one.candidate] if across else all_points
-    ran_elsewhere = {row["eval"] for row in b.evals} if across else set()
-    required_evals = [one for one in all_evals if one.candidate or one.rows[0]["eval"] not in ran_elsewhere]
-    objections = Gate(a, b, names, verdicts).objections(required, required_evals)
-    objections += [found for pair in frontiers for found in frontier_objections(pair, threshold)]
+    findings = findings_of(replace(comparison, frontiers=frontiers) if across else comparison)
     sides = [value_of([*run.points, *run.evals][0], across) for run in (a, b)]
     unrun = sum(not one.candidate for one in all_evals)
     differences = differences_section(points, titles)
     summary = [
         *(frontier_line(pair, *sides) for pair in frontiers),
-        _headline(objections),
-        *(f"{side} is {run.directory}: {' '.join(progress(run))}" for side, run in (("A", a), ("B", b))),
+        _headline(findings),
+        *(
+            note_of([f"{side} is {run.directory}:", *progress(run)], " ")
+            for side, run in (("A", a), ("B", b))
+        ),
         names.in_common,
         *tally(verdicts, titles),
-        *([f"⚠ B did not run {counted(unrun, 'eval')} that A ran."] if unrun else []),
+        *([Alert(f"B did not run {counted(unrun, 'eval')} that A ran.")] if unrun else []),
         *([] if differences or across else ["Their commands and versions are the same."]),
     ]
     sections = [
         frontiers_section(frontiers, a, b),
-        _objections_section(objections, with_arm=len(arms) > 1),
+        findings_section("Why B does not pass", findings, names, with_arm=len(arms) > 1),
         changes_section(verdicts, names, titles, paired=False),
         differences,
         accuracy_section(_sides(evals), names),
@@ -115,21 +103,13 @@ def compare(
             f"To repeat {side}:": one.run.command for side, one in (("A", a), ("B", b)) if one.run.command
         },
     )
-    return Comparison(render_markdown(document), bool(objections))
+    return ComparisonReport(render_markdown(document), findings)
 
 
-def _headline(objections: Sequence[Objection]) -> str:
-    if any(objection.is_regression for objection in objections):
-        return "⚠ B regressed."
-    return "⚠ B does not show that it is as good as A." if objections else "No regression was shown."
-
-
-def _objections_section(objections: Sequence[Objection], with_arm: bool) -> ReportSection:
-    records = [
-        {"Where": one.subject, "Arm": one.arm if with_arm else None, "Reason": one.reason}
-        for one in sorted(objections, key=lambda one: not one.is_regression)
-    ]
-    return ReportSection("Why B does not pass", tables=[Table.of("", records)])
+def _headline(findings: Sequence[Finding]) -> str:
+    if any(finding.is_regression for finding in findings):
+        return Alert("B regressed.")
+    return Alert("B does not show that it is as good as A.") if findings else "No regression was shown."
 
 
 def _why_none_match(a: Results, b: Results, across: Sequence[str]) -> str:
@@ -141,26 +121,6 @@ def _why_none_match(a: Results, b: Results, across: Sequence[str]) -> str:
             hint = f" To compare those, add --across {column}." if column in ACROSS else ""
             return f"They differ in {column}: {', '.join(in_a)} against {', '.join(in_b)}.{hint}"
     return "Points are matched by their place in the grid, and by arm where a run has several."
-
-
-def _arms(a: Results, b: Results) -> dict[str, str]:
-    """For each arm in B, the arm in A that it is compared with."""
-    if len(a.run.arms) == len(b.run.arms) == 1:
-        return {b.run.arms[0]: a.run.arms[0]}
-    return {arm: arm for arm in (*a.run.arms, *b.run.arms)}
-
-
-def _matches(
-    before: Sequence[Compared], after: Sequence[Compared], arms: dict[str, str]
-) -> list[Match[Compared]]:
-    """Matches the rows arm by arm. A server that several arms share is compared only once."""
-    # Without copies, a run that is compared with itself would look like arms that share a server.
-    after = [copy(row) for row in after]
-    found = [one for arm, old in arms.items() for one in match(arm, of_arm(before, old), of_arm(after, arm))]
-    unique: dict[tuple[int, ...], Match[Compared]] = {}
-    for one in found:
-        unique.setdefault(tuple(map(id, one.rows)), one)
-    return list(unique.values())
 
 
 def _sides(matches: Sequence[Match[Compared]]) -> dict[str, list[Compared]]:

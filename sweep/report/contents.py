@@ -8,6 +8,7 @@ from sweep.analysis.names import Names
 from sweep.analysis.rows import failed, failed_an_eval, succeeded
 from sweep.analysis.statistics import Verdict
 from sweep.analysis.validity import is_spoiled
+from sweep.analysis.verdicts import Verdicts
 from sweep.columns import ServerRow
 from sweep.report.commands import boots_to_show
 from sweep.report.document import Alert, Document
@@ -22,7 +23,6 @@ from sweep.report.sections.sessions import sessions_section
 from sweep.report.sections.speed import speed_section
 from sweep.report.sections.versions import versions_section
 from sweep.report.tuning import tuning_lines, winners_command
-from sweep.report.verdicts import Verdicts
 from sweep.store.failures import failures_among
 from sweep.store.results import Results
 from sweep.words import counted

@@ -34,11 +34,6 @@ def measured(metrics: Iterable[str], rows: Sequence[PointRow]) -> list[str]:
     return [metric for metric in distinct(metrics) if metric_values(rows, metric)]
 
 
-def or_whole_server(metric: str, rows: Sequence[PointRow]) -> str:
-    """A CPU or an endpoint has no throughput per GPU, so the whole server's takes its place."""
-    return metric if metric_values(rows, metric) else metric.removesuffix("_per_gpu")
-
-
 def rounded(number: float | None) -> str:
     """Three significant digits or more, and no exponent."""
     if number is None:

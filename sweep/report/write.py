@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sweep.analysis.names import Names
+from sweep.analysis.verdicts import Criteria, Verdicts, compare_arms
 from sweep.errors import UsageError
 from sweep.report.charts.chart import Chart
 from sweep.report.charts.history import history_charts
@@ -13,13 +14,13 @@ from sweep.report.charts.timeline import timeline_charts
 from sweep.report.contents import describe_run
 from sweep.report.document import Document
 from sweep.report.history.combined import combined, describe_runs
-from sweep.report.history.trend import Trend
+from sweep.report.history.history import History
 from sweep.report.markdown import render_markdown
 from sweep.report.overlay import Published, beside, overlay_line, overlay_section
 from sweep.report.page import render_page
-from sweep.report.verdicts import judge_arms
 from sweep.store.files import write_text
 from sweep.store.results import Results
+from sweep.store.runs import side_of
 
 
 def write_reports(
@@ -31,15 +32,20 @@ def write_reports(
     return _write(out or results.directory, document, results, names, charts, published)
 
 
-def write_history(trend: Trend, out: Path, published: Sequence[Published] = ()) -> list[Path]:
-    """The trend's runs must be `labelled`."""
-    everything = combined(trend.runs)
+def judge_arms(results: Results) -> Verdicts:
+    """A report has no threshold, so it gives no verdict on a single repeat."""
+    criteria = Criteria(results.run.deciding_metrics, results.run.margin)
+    return compare_arms(side_of(results, results.run.experiment), criteria).verdicts
+
+
+def write_history(history: History, out: Path, published: Sequence[Published] = ()) -> list[Path]:
+    everything = combined(history.runs)
     names = Names(everything.points, everything.evals)
     charts = {
-        "Changes": history_charts(trend, names),
-        "Timeline": timeline_charts(trend.runs[-1].results, names),
+        "Changes": history_charts(history, names),
+        "Timeline": timeline_charts(history.runs[-1].results, names),
     }
-    return _write(out, describe_runs(trend, everything, names), everything, names, charts, published)
+    return _write(out, describe_runs(history, everything, names), everything, names, charts, published)
 
 
 def _write(

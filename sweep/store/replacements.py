@@ -4,15 +4,14 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from sweep.command_line import flags_in
+from sweep.analysis.settings import ALONG_A_CURVE, differences
 from sweep.plan.values import PlannedEval, Point
-from sweep.redact import HIDDEN, hide_argv, hide_values
+from sweep.redact import HIDDEN
 from sweep.store.current import places_of
 from sweep.store.files import Row
 from sweep.words import counted
 
 _MAX_NAMED = 6
-_SETTINGS = ("model", "image", "requirements", "source", "protocol", "floor")
 
 
 class Replacements:
@@ -44,36 +43,22 @@ class Replacements:
 
 def _what_was_dropped(earlier: Row, item: Point | PlannedEval) -> str | None:
     former = item.load.file.former_digest if isinstance(item, Point) and item.load.file else None
-    if former and former == _settings(earlier).get("load.file"):
+    if former and former == json.loads(earlier.get("load") or "{}").get("file"):
         return "the earlier release left out parts of the file's requests, such as tools or sampling settings"
     return None
 
 
 def _what_changed(earlier: Row, planned: Row) -> str:
-    """Empty for the next point of a search that only goes on."""
-    before, after = _settings(earlier), _settings(planned)
-    names = [name for name in before | after if before.get(name) != after.get(name)]
+    """Empty for the next point of a search that only goes on. Values may be long, so only names are shown."""
+    found = differences([earlier], [planned])
     if planned.get("search") and earlier["cell_id"] != planned["cell_id"]:
-        names = [
-            n for n in names if n not in ("load.concurrency", "load.num_requests", "load.warmup_requests")
-        ]
-        if not names:
+        found = [one for one in found if one.name not in ALONG_A_CURVE]
+        if not found:
             return ""
-    unrecorded = [
-        n for n in names if n in after and HIDDEN in str(before.get(n)) and HIDDEN not in str(after[n])
-    ]
-    if unrecorded:
-        return f"the earlier release took {unrecorded[0]} for a secret, and did not record its value"
+    for name, before, after in found:
+        if before and after and HIDDEN in before[0] and HIDDEN not in after[0]:
+            secret = name.removeprefix("env ")
+            return f"the earlier release took {secret} for a secret, and did not record its value"
+    names = [one.name for one in found]
     others = f" and {counted(len(names) - _MAX_NAMED, 'other setting')}" if len(names) > _MAX_NAMED else ""
     return f"{', '.join(names[:_MAX_NAMED]) or 'a setting or a file'}{others} changed"
-
-
-def _settings(row: Row) -> dict[str, object]:
-    """Only their names are ever shown, as a value may be long or secret."""
-    return {
-        **{name: row.get(name) for name in _SETTINGS},
-        **flags_in(hide_argv(row["argv"] or [])),
-        **hide_values(row["env"] or {}),
-        **{f"the file of --{flag}": digest for flag, digest in (row.get("files") or {}).items()},
-        **{f"load.{name}": item for name, item in json.loads(row.get("load") or "{}").items()},
-    }

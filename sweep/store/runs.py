@@ -3,21 +3,33 @@
 import glob
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
+from sweep.analysis.validity import is_spoiled
+from sweep.analysis.verdicts import Criteria, Side
 from sweep.errors import UsageError
-from sweep.store.files import read_table
-from sweep.store.results import Results
+from sweep.store.failures import failures_among
+from sweep.store.files import read_table, rows_of
+from sweep.store.journal import read_journal
+from sweep.store.live import HEARTBEAT_FILE
+from sweep.store.results import Results, RunInfo
 from sweep.store.schema import POINTS
+from sweep.store.upgrade import upgraded_point
 
+Opened = TypeVar("Opened")
 PathOrGlob = str | os.PathLike[str]
 _POINTS = "points.parquet"
+_JOURNAL = "journal.jsonl"
+_SIGNS_OF_A_RUN = (_POINTS, _JOURNAL, HEARTBEAT_FILE, "boots.parquet", "evals.parquet")
 _RUN = pa.field("run", pa.string(), metadata={"description": "The name of the run's directory."})
 
 
@@ -29,18 +41,31 @@ class Run:
 
 
 @dataclass(frozen=True)
+class DamagedRun:
+    """A run whose tables cannot be read, or which never saved any."""
+
+    name: str
+    cause: str
+    is_newest: bool  # no run that can be read began after it
+
+    @property
+    def note(self) -> str:
+        return f"The run {self.name} was left out. {self.cause}"
+
+
+@dataclass(frozen=True)
 class Found:
     directories: dict[str, Path]  # by the run's name
     notes: list[str]  # about the folders that were passed over
 
 
 def find_runs(paths: Iterable[PathOrGlob]) -> Found:
-    """A night that never saved a table is passed over with a note. A path that matches nothing is refused."""
+    """A folder in which no run began is passed over with a note. A path that matches nothing is refused."""
     folders: dict[Path, Path] = {}
     for path in paths:
         for folder in _folders(os.fspath(path)):
             folders.setdefault(folder.resolve(), folder)  # a link such as `latest` is no second run
-    runs = {real: folder for real, folder in folders.items() if (folder / _POINTS).exists()}
+    runs = {real: folder for real, folder in folders.items() if _holds_a_run(folder)}
     empty = [folder for real, folder in folders.items() if real not in runs]
     if not runs:
         given = empty[0] if empty else "The path"
@@ -49,29 +74,88 @@ def find_runs(paths: Iterable[PathOrGlob]) -> Found:
     return Found(dict(zip(_names(list(runs)), runs.values(), strict=True)), notes)
 
 
-def open_runs(found: Found) -> list[Run]:
-    """Oldest first. Simulated and real runs are refused together."""
-    runs = []
-    for name, directory in found.directories.items():
-        results = Results.open(directory)
-        runs.append(Run(name, _start(directory, (row["started_at"] for row in results.points)), results))
+def open_runs(found: Found) -> tuple[list[Run], list[DamagedRun]]:
+    """The readable runs, oldest first, and the others. Simulated and real runs are refused together."""
+    opened, causes = _open_each(found, Results.open)
+    runs = [
+        Run(name, _start(results.directory, (row["started_at"] for row in results.points)), results)
+        for name, results in opened.items()
+    ]
     kinds = {run.results.simulated: run.results.directory for run in runs if run.results.points}
     if len(kinds) > 1:
         raise UsageError(f"{kinds[True]} is simulated and {kinds[False]} is not, so they cannot be compared.")
-    return sorted(runs, key=lambda run: (run.started_at, run.name))
+    runs.sort(key=lambda run: (run.started_at, run.name))
+    damaged = [
+        DamagedRun(name, why, _began_after(found.directories[name], runs)) for name, why in causes.items()
+    ]
+    return runs, damaged
 
 
 def points_of_runs(paths: Iterable[PathOrGlob]) -> pa.Table:
-    """A column that a run's release did not have is null in its rows."""
+    """A column that a run's release did not have is null in its rows, unless an upgrade works it out."""
     found, tables = find_runs(paths), {}
-    for note in found.notes:
+    opened, causes = _open_each(found, _read_points)
+    for note in [
+        *found.notes,
+        *(DamagedRun(name, why, is_newest=False).note for name, why in causes.items()),
+    ]:
         warnings.warn(note, stacklevel=3)
-    for name, directory in found.directories.items():
-        table = read_table(directory / _POINTS)
-        start = _start(directory, [pc.min(table["started_at"]).as_py()])
+    for name, table in opened.items():
+        start = _start(found.directories[name], [pc.min(table["started_at"]).as_py()])
         tables[start, name] = table.add_column(0, _RUN, pa.repeat(name, len(table)))
     every_column = POINTS.insert(0, _RUN).empty_table()
     return pa.concat_tables([every_column, *map(tables.get, sorted(tables))], promote_options="default")
+
+
+def side_of(results: Results, name: str) -> Side:
+    """A run, as one side of a comparison."""
+    run = results.run
+    rows: list[Any] = [*results.points, *results.evals]
+    failures = {row["row_id"] for row in (*failures_among(rows), *filter(is_spoiled, results.points))}
+    unfinished = run.unfinished_points + run.unfinished_checks
+    return Side(
+        name, run.arms, results.points, results.evals, results.answers, failures, run.limits, unfinished
+    )
+
+
+def criteria_of(run: RunInfo, metrics: Sequence[str] = (), margin: float | None = None) -> Criteria:
+    """The criteria of a gate. `metrics` and `margin` replace the run's own, and such a margin is also the
+    threshold.
+    """
+    if margin is None:
+        return Criteria(metrics or run.deciding_metrics, run.margin, max(SINGLE_RUN_THRESHOLD, run.margin))
+    return Criteria(metrics or run.deciding_metrics, margin, margin)
+
+
+def _open_each(found: Found, read: Callable[[Path], Opened]) -> tuple[dict[str, Opened], dict[str, str]]:
+    """What could be read of each run, and why the others could not. It is an error only if none can."""
+    opened, causes = {}, {}
+    for name, directory in found.directories.items():
+        try:
+            opened[name] = read(directory)
+        except UsageError as error:
+            causes[name] = str(error) if (directory / _POINTS).exists() else f"{directory} has no {_POINTS}."
+        except (
+            ValueError,
+            TypeError,
+            KeyError,
+        ) as error:  # no checksum covers a table's description of itself
+            causes[name] = f"Cannot read {directory}: {error!r}"
+    if not opened:
+        raise UsageError(next(iter(causes.values())))
+    return opened, causes
+
+
+def _read_points(directory: Path) -> pa.Table:
+    table = read_table(directory / _POINTS)
+    if "valid" in table.column_names and not table["valid"].null_count:
+        return table
+    nulls = dict.fromkeys(POINTS.names)
+    return pa.Table.from_pylist([upgraded_point(nulls | row) for row in rows_of(table)], POINTS)
+
+
+def _holds_a_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _SIGNS_OF_A_RUN)
 
 
 def _folders(text: str) -> list[Path]:
@@ -83,7 +167,7 @@ def _folders(text: str) -> list[Path]:
     for match in (match.parent if match.name == _POINTS else match for match in matches):
         if match.name == "superseded" and not path.exists():
             continue  # it is part of its run, unless the user names it
-        if not (match / _POINTS).exists() and any(match.glob(f"*/{_POINTS}")):
+        if not _holds_a_run(match) and any(match.glob(f"*/{_POINTS}")):
             folders += sorted(filter(Path.is_dir, match.glob("[!.]*")))
         elif match.is_dir() or len(matches) == 1:
             folders.append(match)
@@ -100,9 +184,31 @@ def _names(directories: Sequence[Path]) -> list[str]:
 
 
 def _start(directory: Path, starts: Iterable[datetime | None]) -> datetime:
-    """When its first point began. If none did, the time is that of its first boot, or else of its table."""
-    if first := min(filter(None, starts), default=None):
-        return first
-    boots = directory / "boots.parquet"
-    booted: datetime | None = pc.min(read_table(boots)["started_at"]).as_py() if boots.exists() else None
-    return booted or datetime.fromtimestamp((directory / _POINTS).stat().st_mtime, UTC)
+    """When its first point began. If none did, the time is that of its other rows, or else of its files."""
+    return min(filter(None, starts), default=None) or _recorded_start(directory) or _first_written(directory)
+
+
+def _recorded_start(directory: Path) -> datetime | None:
+    for name in (_POINTS, "boots.parquet", "evals.parquet"):
+        with suppress(UsageError):
+            starts = read_table(directory / name, ["started_at"]).to_pydict().get("started_at", [])
+            if first := min(filter(None, starts), default=None):
+                return cast(datetime, first)
+    with suppress(UsageError, OSError):
+        return min(
+            filter(None, (row.get("started_at") for _, row in read_journal(directory / _JOURNAL))),
+            default=None,
+        )
+    return None
+
+
+def _first_written(directory: Path) -> datetime:
+    files = [directory / name for name in _SIGNS_OF_A_RUN]
+    return datetime.fromtimestamp(min(file.stat().st_mtime for file in files if file.exists()), UTC)
+
+
+def _began_after(directory: Path, runs: Sequence[Run]) -> bool:
+    """A copy gives files new times, so those are compared only with the times of the other runs' files."""
+    if start := _recorded_start(directory):
+        return start >= runs[-1].started_at
+    return _first_written(directory) >= max(_first_written(run.results.directory) for run in runs)

@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 
-from tests.report.histories import share_right
+from tests.report.histories import share_of_drifts_found, share_right
 
 CONDITIONS = {
     "1% noise at each point": {},
@@ -23,3 +23,6 @@ if __name__ == "__main__":
         print(
             f"{name}: 5% step named {named:.1%}, last night flagged {flagged:.1%}, false alarms {false:.1%}"
         )
+    for loss in (0.05, 0.1):
+        found, whole = share_of_drifts_found(histories, loss)
+        print(f"a drift of {loss:.0%} in all: found {found:.1%}, as one drift with its total {whole:.1%}")

@@ -52,3 +52,18 @@ def share_right(histories, loss=0.0, at=None, nights=30, noise=0.01, night_noise
         ]
         right += min(changed, default=None) == (step if loss else None)
     return right / histories
+
+
+def share_of_drifts_found(histories, loss, nights=30, noise=0.01):
+    """The shares of histories in which a steady loss at one of 20 points is found at all, and found as one
+    drift whose total is within a quarter of the truth.
+    """
+    random, found, whole = np.random.default_rng(0), 0, 0
+    for _ in range(histories):
+        logs = random.normal(size=(20, nights)) * noise
+        logs[0] += np.linspace(0, math.log1p(-loss), nights)
+        steps = [step for step in find_steps(logs, margin=0.01)[0] if step.stands]
+        found += any(step.after < step.before for step in steps)
+        if len(steps) == 1 and steps[0].drift_end:
+            whole += abs(math.expm1(steps[0].after - steps[0].before) + loss) < loss / 4
+    return found / histories, whole / histories

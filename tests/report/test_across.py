@@ -35,6 +35,19 @@ def test_frontiers_that_do_not_overlap_give_no_figure(tmp_path):
     assert comparison.regressed
 
 
+def test_frontiers_of_other_work_give_no_figure(tmp_path):
+    b = curve("gpu-b", {200: 100, 60: 600}, LAYOUTS[1], load='{"output_tokens": [8, 8]}')
+    comparison = compare(save(tmp_path / "a", A), save(tmp_path / "b", b), across=["hardware"])
+    assert "are not comparable" in comparison.markdown.splitlines()[2] and comparison.regressed
+    assert "x the Output" not in comparison.markdown and "## At equal" not in comparison.markdown
+
+
+def test_an_invalid_point_that_lowers_the_baselines_frontier_clears_nothing(tmp_path):
+    a = save(tmp_path / "a", A + curve("gpu-a", {60: 900}, LAYOUTS[2], client_saturated=True))
+    b = save(tmp_path / "b", curve("gpu-b", {200: 100, 60: 600}, LAYOUTS[1]))
+    assert [one.kind for one in compare(a, b, across=["hardware"]).findings] == ["invalid_baseline"]
+
+
 def test_equal_layouts_also_get_verdicts(cli, tmp_path):
     other = [row | {"engine": "sglang", "cell_id": "x"} for row in curve("gpu-a", {100: 50, 20: 500})]
     save(tmp_path, A + other)

@@ -89,8 +89,8 @@ def test_a_few_questions_are_too_few_to_tell(tmp_path):
     ("speed", "columns", "verdict"),
     [
         (2, {"completed": 96, "failed": 4}, "**worse** | ⚠ the candidate dropped 4.0% of its requests"),
-        (0.5, {"client_saturated": True}, "no verdict (client too slow)"),
-        (2, {"client_saturated": True}, "**better**"),
+        (0.5, {"client_saturated": True}, "no verdict (invalid rows)"),
+        (2, {"client_saturated": True}, "no verdict (invalid rows)"),
     ],
 )
 def test_an_arm_is_not_judged_by_what_its_client_or_its_dropped_requests_did(

@@ -15,7 +15,7 @@ from sweep.report.contents import describe_run
 from sweep.report.export import export
 from sweep.report.markdown import render_markdown
 from sweep.report.sections.ranking import ranking_section
-from sweep.report.verdicts import judge_arms
+from sweep.report.write import judge_arms
 from tests.report.runs import point, repeats, save
 
 

@@ -1,18 +1,17 @@
 """`compare --fail-on-regression` fails when it should, and only then."""
 
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from sweep.analysis.matching import match
-from sweep.analysis.names import Names
-from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
+from sweep.analysis.gate import Kind, findings_of
+from sweep.analysis.verdicts import Criteria, compare_arms, compare_sides
 from sweep.errors import UsageError
 from sweep.report.compare import compare
-from sweep.report.gate import Gate
-from sweep.report.verdicts import judge
 from sweep.store.results import Results, RunInfo
+from sweep.store.runs import criteria_of, side_of
 from tests.report.runs import START, gsm8k, point, repeats, save
 
 
@@ -47,7 +46,9 @@ FAILING = {
     "fails one repeat": (curve() + curve(repeat=1, status="server_died"), "It failed in B: server_died"),
     "fails at a new point": (curve() + curve(loads=[8], status="stalled"), "It failed in B: stalled"),
     "lacks the metric": ([*curve(loads=[1, 2]), point(4, output_throughput=None)], "and B does not."),
-    "has a slow client": (curve(0.5, client_saturated=True), "though the client was too slow"),
+    "has a slow client": (curve(0.5, client_saturated=True), "B has an invalid row. The load generator"),
+    "is faster with a slow client": (curve(2, client_saturated=True), "B has an invalid row."),
+    "has one invalid repeat": (curve() + curve(repeat=1, valid=False), "B has an invalid row."),
 }
 
 
@@ -55,6 +56,60 @@ FAILING = {
 def test_it_fails_and_says_why(gate, after, reason):
     status, text = gate(curve(), after)
     assert status == 1 and reason in text and "**better**" not in text
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "reason"),
+    [
+        (curve(0.5, client_saturated=True), curve(0.6), "because A has an invalid row"),
+        (curve(loads=[1]) + curve(loads=[2, 4], status="node_lost"), curve(), "because A has node_lost"),
+        (curve(loads=[1, 2]) + curve(loads=[4], valid=False),) * 2 + ("B has an invalid row",),
+        (
+            curve(loads=[1, 2]) + curve(loads=[4], status="node_lost"),
+            curve(loads=[1, 2]) + curve(loads=[4], status="server_died"),
+            "It failed in B: server_died",
+        ),
+        (curve(completed=96, failed=4), curve(0.5), "though the baseline dropped more requests"),
+    ],
+    ids=["invalid", "lost its node", "itself", "hides a crash", "dropped requests"],
+)
+def test_a_baseline_that_proves_nothing_clears_nothing(gate, before, after, reason):
+    status, text = gate(before, after)
+    assert status == 1 and reason in text and "**better**" not in text
+
+
+def test_a_baseline_is_judged_by_its_valid_repeats(gate):
+    before = curve() + curve(0.1, repeat=1, valid=False)
+    assert (gate(before, curve(0.99))[0], gate(before, curve(0.8))[0]) == (0, 1)
+
+
+def test_a_server_that_fails_as_it_did_is_no_worse(gate):
+    too_heavy = curve(loads=[8], status="server_died")
+    assert gate(curve() + too_heavy, curve(1.01) + too_heavy)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("columns", "speed", "kinds"),
+    [
+        ({}, 1.1, []),
+        ({}, 0.9, [Kind.SLOWER]),
+        ({"completed": 96, "failed": 4}, 1.1, [Kind.DROPS_REQUESTS]),
+        ({"valid": False}, 1.1, [Kind.INVALID]),
+    ],
+)
+def test_the_gate_judges_the_arms_of_one_run_and_any_two_parts_of_it(tmp_path, columns, speed, kinds):
+    arm = repeats([100 * speed, 110.1 * speed, 90 * speed], arm="patched", **columns)
+    run, criteria = (
+        side_of(save(tmp_path, repeats([100, 110, 90]) + arm), "run"),
+        Criteria(["output_throughput"], 0.01),
+    )
+    good = replace(run, name="baseline", arms=["baseline"], points=run.points[:3])
+    bad = replace(run, name="patched", arms=["patched"], points=run.points[3:])
+    for comparison in (compare_arms(run, criteria), compare_sides(good, bad, criteria, paired=True)):
+        findings = findings_of(comparison)
+        assert [finding.kind for finding in findings][:1] == kinds
+        if kinds == [Kind.SLOWER]:
+            assert (findings[0].match.arm, findings[0].change) == ("patched", pytest.approx(-0.1, abs=0.001))
 
 
 def test_a_large_loss_fails_however_much_its_repeats_vary(gate):
@@ -88,7 +143,6 @@ def test_doubtful_accuracy_fails(gate, before, after, reason):
         curve(1.5),
         curve(loads=[1, 2, 4, 8]),
         curve(load='{"seed": 1}'),
-        curve(client_saturated=True),
     ],
 )
 def test_noise_gains_and_further_points_pass(gate, after):
@@ -136,14 +190,14 @@ def test_a_rehearsed_eval_is_not_compared_with_a_real_one(tmp_path):
 def share_that_fails(loss, pairs=1000):
     """Two single runs of 20 points, each point with 1% noise. B loses `loss` at its first point."""
     chance, info, failures = random.Random(0), RunInfo("demo", [], ["baseline"]), 0
-    a, b = (Results(Path(), info, curve(loads=range(1, 21)), [], []) for _ in "ab")
-    names, points = Names(a.points), match("baseline", a.points, b.points)
+    a, b = (
+        side_of(Results(Path(), info, curve(loads=range(1, 21), valid=True), [], []), name) for name in "AB"
+    )
     for _ in range(pairs):
         for row in a.points + b.points:
             row["output_throughput"] = chance.gauss(1, 0.01)
         b.points[0]["output_throughput"] *= 1 - loss
-        verdicts = judge(points, [], a, b, paired=False, threshold=SINGLE_RUN_THRESHOLD)
-        failures += bool(Gate(a, b, names, verdicts).objections(points, []))
+        failures += bool(findings_of(compare_sides(a, b, criteria_of(info))))
     return failures / pairs
 
 

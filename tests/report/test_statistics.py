@@ -7,7 +7,7 @@ from scipy import stats
 
 from sweep.analysis.statistics import Standard, Verdict, paired, unpaired
 from sweep.mcnemar import mcnemar
-from sweep.report.verdicts import judge_arms
+from sweep.report.write import judge_arms
 from sweep.store.results import Results, RunInfo
 
 BEFORE, AFTER = [100, 103, 98, 101], [106, 107, 104, 108]
@@ -57,7 +57,7 @@ def simulated_reports(*, gain, boot_noise, point_noise, drift, repeats=5, report
     """The verdicts on five points. Each boot has its own luck, and the machine drifts from boot to boot."""
     chance = random.Random(0)
     order = [(n, arm) for n in range(repeats) for arm in ("ab" if n % 2 == 0 else "ba")]
-    shared = {"series_id": "s", "request_rate": None, "status": "ok"}
+    shared = {"series_id": "s", "request_rate": None, "status": "ok", "valid": True}
     for _ in range(reports):
         rows = []
         for boot, (repeat, arm) in enumerate(order):

@@ -1,11 +1,14 @@
 import json
 import math
 
+import numpy as np
 import pytest
 
 from sweep.analysis.steps import find_steps
-from tests.report.histories import night, noisy_points, save_nights, share_right
+from tests.report.histories import night, noisy_points, save_nights, share_of_drifts_found, share_right
 from tests.report.runs import point, save
+
+DRIFT = np.linspace(0, -0.15, 20).tolist()
 
 
 def trend(cli, *argv):
@@ -17,6 +20,27 @@ def test_steps_are_named_and_false_alarms_are_rare():
     assert share_right(100, loss=0.05) >= 0.95
     assert share_right(60, loss=0.1, at=29) >= 0.95
     assert share_right(100) > 0.95
+
+
+def test_a_drift_is_found_whole():
+    found, whole = share_of_drifts_found(40, loss=0.1)
+    assert found == 1 and whole >= 0.95
+
+
+@pytest.mark.parametrize(
+    ("logs", "expected"),
+    [
+        ([0] * 20 + DRIFT, [("drift", -0.15, True)]),
+        (DRIFT + [0] * 8, [("drift", -0.15, False), ("step", 0.15, True)]),
+        (DRIFT + [-0.45] * 3, [("drift", -0.15, True), ("step", -0.3, True)]),
+        ([0] * 8 + [-0.05] * 8 + [-0.1] * 8, [("step", -0.05, True)] * 2),
+    ],
+    ids=["late", "mended", "and then a step", "two steps"],
+)
+def test_drifts_and_steps_are_told_apart(logs, expected):
+    [steps] = find_steps([logs + np.random.default_rng(0).normal(0, 0.003, len(logs))], margin=0.01)
+    found = [("drift" if step.drift_end else "step", step.after - step.before, step.stands) for step in steps]
+    assert found == [(kind, pytest.approx(size, abs=0.01), stands) for kind, size, stands in expected]
 
 
 def test_the_first_paragraph_gives_the_run_the_size_and_what_differed(cli, tmp_path):
@@ -68,9 +92,9 @@ def test_a_change_stands_until_it_is_undone(losses, outcomes, stands):
         (noisy_points(9), 0, 0),
         (noisy_points(9, 0.2), 1, 1),
         (noisy_points(9, -0.2), 0, 1),
-        (noisy_points(9, 0.2, load='{"output_tokens": [8, 8]}'), 0, 0),
-        (noisy_points(9, 0.2, request_rate=2.0), 0, 0),
-        (noisy_points(9, 0.2, client_saturated=True), 0, 0),
+        (noisy_points(9, 0.2, load='{"output_tokens": [8, 8]}'), 1, 0),
+        (noisy_points(9, 0.2, request_rate=2.0), 1, 0),
+        (noisy_points(9, 0.2, client_saturated=True), 1, 0),
         ([point(4, status="server_died")], 1, 0),
         ([], 1, 0),
     ],

@@ -5,16 +5,18 @@ from itertools import cycle
 
 from sweep.analysis.names import Names
 from sweep.analysis.rows import average, grouped
+from sweep.analysis.trend import Track
 from sweep.metrics import title_of
 from sweep.report.charts.chart import COLOURS, MUTED, Chart, Json, axis, layout, plain
-from sweep.report.history.trend import Track, Trend
+from sweep.report.history.history import History
 from sweep.report.history.trend_text import track_name
 
 _MAX_TICKS = 10
 
 
-def history_charts(trend: Trend, names: Names) -> list[Chart]:
-    places = {run.name: place for place, run in enumerate(trend.runs)}
+def history_charts(history: History, names: Names) -> list[Chart]:
+    trend = history.trend
+    places = {run.name: place for place, run in enumerate(history.runs)}
     first_steps = {id(change.track): change.step for change in reversed(trend.changes)}
     colours = cycle(COLOURS)
 
@@ -25,7 +27,7 @@ def history_charts(trend: Trend, names: Names) -> list[Chart]:
         colour = next(colours) if step else MUTED
         return {
             "name": plain(track_name(track, names)),
-            "x": [places[reading.run.name] for reading in readings],
+            "x": [places[reading.run] for reading in readings],
             "y": [round(reading.value / level - 1, 4) for reading in readings],
             "customdata": [reading.rows[0]["row_id"] for reading in readings],
             "hovertemplate": "%{text}<br>%{y:+.1%}<extra></extra>",

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from sweep.analysis.names import Names
 from sweep.analysis.rows import grouped
 from sweep.analysis.statistics import Standard, Verdict
+from sweep.analysis.verdicts import SpeedChange, Verdicts
 from sweep.metrics import higher_is_better, title_of
 from sweep.report.charts.chart import BAD, GOOD, MUTED, Chart, Json, axis, layout, plain
+from sweep.report.document import Alert, signed
 from sweep.report.formatting import any_thin, percent
 from sweep.report.marks import troubles
-from sweep.report.verdicts import SpeedChange, Verdicts
 
 _COLOURS = {Verdict.BETTER: GOOD, Verdict.WORSE: BAD, Verdict.EQUIVALENT: "#2563eb"}
 _MAX_LABELS = 130
@@ -53,8 +54,8 @@ def interval_charts(verdicts: Verdicts, names: Names) -> list[Chart]:
 
 def _label(change: SpeedChange, names: Names) -> str:
     rows = change.match.rows
-    thin = " (too few requests)" * any_thin(rows, change.metric)
-    return plain(("⚠ " if troubles(rows) else "") + names.point(rows) + thin)
+    label = names.point(rows) + (" (too few requests)" if any_thin(rows, change.metric) else "")
+    return plain(signed(Alert(label)) if troubles(rows) else label)
 
 
 def _trace(verdict: Verdict, changes: Sequence[SpeedChange], standard: Standard, names: Names) -> Json:

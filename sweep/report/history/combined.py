@@ -2,16 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from sweep.analysis.matching import of_arm
 from sweep.analysis.names import Names
 from sweep.analysis.rows import distinct, newest_of_each_curve
 from sweep.report.commands import boots_to_show
 from sweep.report.contents import progress
-from sweep.report.document import Document
-from sweep.report.history.trend import Trend
-from sweep.report.history.trend_text import changes_over_time, runs_section, title_of_runs, trend_lines
+from sweep.report.document import Document, note_of
+from sweep.report.history.history import History
+from sweep.report.history.trend_text import (
+    changes_over_time,
+    gate_section,
+    runs_section,
+    title_of_runs,
+    trend_lines,
+)
 from sweep.report.sections.accuracy import accuracy_section
 from sweep.report.sections.best import best_lines
 from sweep.report.sections.problems import problems_section
@@ -20,34 +25,6 @@ from sweep.report.sections.sessions import sessions_section
 from sweep.report.sections.speed import speed_section
 from sweep.store.results import Results
 from sweep.store.runs import Run
-
-
-def labelled(runs: Sequence[Run]) -> list[Run]:
-    """Gives each row the name of its run, and the whole path of its log.
-
-    Runs may be copies of each other, so older rows get ids of their own. The newest run keeps its ids,
-    because they name its files.
-    """
-
-    def label(run: Run, rows: Sequence[Any]) -> list[Any]:
-        prefix, folder = "" if run is runs[-1] else f"{run.name}/", run.results.directory.absolute()
-        return [
-            row
-            | {
-                "run": run.name,
-                "row_id": prefix + row["row_id"],
-                "log": row["log"] and f"{folder}/{row['log']}",
-            }
-            for row in rows
-        ]
-
-    def relabelled(run: Run) -> Results:
-        old = run.results
-        return Results(
-            old.directory, old.run, *(label(run, rows) for rows in (old.points, old.evals, old.boots))
-        )
-
-    return [replace(run, results=relabelled(run)) for run in runs]
 
 
 def combined(runs: Sequence[Run]) -> Results:
@@ -64,26 +41,29 @@ def combined(runs: Sequence[Run]) -> Results:
     )
 
 
-def describe_runs(trend: Trend, everything: Results, names: Names) -> Document:
-    newest, arms = trend.runs[-1], everything.run.arms
+def describe_runs(history: History, everything: Results, names: Names) -> Document:
+    if not history.trend.followed:  # these are runs of different things, and none is a baseline for another
+        history = replace(history, trend=replace(history.trend, findings=[]))
+    newest, arms = history.runs[-1], everything.run.arms
     current = replace(everything, points=newest_of_each_curve(everything.points))
     return Document(
-        title=title_of_runs(trend.runs),
+        title=title_of_runs(history.runs),
         simulated=everything.simulated,
         summary=[
-            *trend_lines(trend, names),
+            *trend_lines(history, names),
             *best_lines(current, names),
-            f"The newest run is {newest.name}: {' '.join(progress(newest.results))}",
+            note_of([f"The newest run is {newest.name}:", *progress(newest.results)], " "),
             "Rankings and the table of speed use the newest run that has each server.",
             names.in_common,
         ],
         opening=[
-            changes_over_time(trend, names),
+            gate_section(history, names),
+            changes_over_time(history.trend, names),
             ranking_section(current, names),
             problems_section(everything, names),
         ],
         sections=[
-            runs_section(trend.runs),
+            runs_section(history.runs),
             accuracy_section({arm: of_arm(newest.results.evals, arm) for arm in arms}, names),
             sessions_section(current, names),
             speed_section({arm: of_arm(current.points, arm) for arm in arms}, names, current.run.limits),

@@ -3,20 +3,17 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from sweep.analysis.fairness import dropped_share
 from sweep.analysis.names import Names, eval_name
-from sweep.analysis.rows import (
-    grouped,
-    succeeded,
-)
+from sweep.analysis.rows import grouped, succeeded
 from sweep.analysis.statistics import MAX_FURTHER_REPEATS, Standard, Verdict
+from sweep.analysis.validity import valid_rows
+from sweep.analysis.verdicts import AccuracyChange, SpeedChange, Verdicts, dropped_share
 from sweep.columns import EvalRow, PointRow
 from sweep.mcnemar import mcnemar
 from sweep.metrics import title_of
 from sweep.report.document import Alert, Numeric, Record, ReportSection, Table, note_of
 from sweep.report.formatting import THIN_NOTE, any_thin, percent, shown
 from sweep.report.marks import troubles
-from sweep.report.verdicts import AccuracyChange, SpeedChange, Verdicts
 from sweep.words import counted
 
 _PAIRED = "Each repeat of an arm is compared with the same repeat of the baseline."
@@ -96,10 +93,10 @@ def _speed_record(change: SpeedChange, standard: Standard, names: Names, paired:
     interval = estimate.interval(standard.comparisons) if estimate else ()
     notes = troubles(match.rows)
     for side, rows in (("baseline", match.baseline), ("candidate", match.candidate)):
-        if share := dropped_share(succeeded(rows)):
+        if share := dropped_share(valid_rows(rows)):
             notes.append(Alert(f"the {side} dropped {share:.1%} of its requests"))
-    if change.other_load:
-        notes.append(Alert(f"{', '.join(change.other_load)} differed"))
+    if change.other_work:
+        notes.append(Alert(f"{', '.join(change.other_work)} differed"))
     if estimate and verdict == Verdict.INCONCLUSIVE:
         further = standard.further_repeats(estimate)
         amount = counted(further or MAX_FURTHER_REPEATS, "more repeat")

@@ -1,20 +1,18 @@
 """Two runs' best throughput for each GPU, and their cost, at equal interactivity."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from sweep.analysis.capacity import cost_of_a_million
-from sweep.analysis.fairness import load_differences
-from sweep.analysis.frontier import Dot, dots_of, frontier, frontier_axes, height_at
+from sweep.analysis.frontier import dots_of, frontier, frontier_axes, height_at
 from sweep.analysis.matching import of_arm
 from sweep.analysis.names import Names, joined, load_name, workload_name
 from sweep.analysis.rows import distinct, grouped
+from sweep.analysis.verdicts import FrontierChange
 from sweep.columns import PointRow
 from sweep.metrics import title_of
 from sweep.report.across import ACROSS, value_of
 from sweep.report.document import Alert, Numeric, Record, ReportSection, Table, note_of
 from sweep.report.formatting import percent, rounded
-from sweep.report.gate import Objection
 from sweep.report.marks import exclusion, tally_of, troubles
 from sweep.store.results import Results
 
@@ -24,35 +22,15 @@ _METHOD = (
 )
 
 
-@dataclass(frozen=True)
-class Frontiers:
-    """The frontiers of A and B for one workload."""
-
-    title: str
-    interactivity: str
-    metric: str
-    a: list[Dot]
-    b: list[Dot]
-
-    @property
-    def changes(self) -> dict[float, float]:
-        """B against A, at each measured interactivity that both sides span."""
-        low, high = max(self.a[-1].x, self.b[-1].x), min(self.a[0].x, self.b[0].x)
-        levels = sorted({dot.x for dot in self.a + self.b if low <= dot.x <= high})
-        return {x: height_at(self.b, x)[0] / height_at(self.a, x)[0] - 1 for x in levels}
-
-    @property
-    def other_load(self) -> list[str]:
-        return load_differences(*([dot.rows[0] for dot in side] for side in (self.a, self.b)))
-
-
-def frontiers_of(a: Results, b: Results, arms: Mapping[str, str], across: Sequence[str]) -> list[Frontiers]:
+def frontiers_of(
+    a: Results, b: Results, arms: Mapping[str, str], across: Sequence[str]
+) -> list[FrontierChange]:
     """`arms` gives, for each arm in B, the arm in A that it is compared with."""
     kept = [column for column in ACROSS if column not in across]
     several = len({value_of(row, kept) for row in a.points + b.points}) > 1
 
     def title(row: PointRow) -> str:
-        return joined(workload_name(row), value_of(row, kept) * several)
+        return joined(workload_name(row), value_of(row, kept) if several else None)
 
     found = []
     for arm, old in arms.items():
@@ -62,45 +40,42 @@ def frontiers_of(a: Results, b: Results, arms: Mapping[str, str], across: Sequen
             axes = min(map(frontier_axes, sides))
             lines = [frontier([dot for dot in dots_of(s, *axes) if dot.y > 0]) for s in sides]
             if all(lines):
-                found.append(Frontiers(joined(name, arm * (len(arms) > 1)), *axes, *lines))
+                found.append(FrontierChange(joined(name, arm if len(arms) > 1 else None), *axes, *lines))
     return found
 
 
-def frontier_line(pair: Frontiers, a: str, b: str) -> str:
+def frontier_line(pair: FrontierChange, a: str, b: str) -> str:
     """`a` and `b` name the sides, such as h100 and h200."""
+    if pair.other_work:
+        return Alert(
+            f"{pair.title}: {a} and {b} are not comparable, as {', '.join(pair.other_work)} differed."
+        )
     if not (changes := pair.changes):
         spans = [_span(side[-1].x, side[0].x) for side in (pair.a, pair.b)]
         return f"{pair.title}: {a} ({spans[0]} tok/s/user) and {b} ({spans[1]}) do not overlap."
     low, high = (f"{1 + change:.2f}x" for change in (min(changes.values()), max(changes.values())))
-    line = (
+    return (
         f"{pair.title}: {b} gives {low if low == high else f'{low} to {high}'} the "
         f"{title_of(pair.metric)} of {a} at equal interactivity "
         f"({_span(min(changes), max(changes))} tok/s/user)."
     )
-    return Alert(f"{line} Their loads differ in {', '.join(pair.other_load)}.") if pair.other_load else line
 
 
-def frontier_objections(pair: Frontiers, threshold: float) -> list[Objection]:
-    if not (changes := pair.changes):
-        return [Objection("The frontiers have no interactivity in common.", pair.title)]
-    if pair.other_load:
-        return [Objection(f"The loads differ in {', '.join(pair.other_load)}.", pair.title)]
-    level = min(changes, key=changes.__getitem__)
-    reason = f"At {rounded(level)} tok/s/user, {title_of(pair.metric)} changed by {percent(changes[level])}."
-    return [Objection(reason, pair.title, is_regression=True)] if changes[level] < -threshold else []
-
-
-def frontiers_section(pairs: Sequence[Frontiers], a: Results, b: Results) -> ReportSection:
+def frontiers_section(pairs: Sequence[FrontierChange], a: Results, b: Results) -> ReportSection:
     prices = b.run.gpu_hour_price | a.run.gpu_hour_price, a.run.gpu_hour_price | b.run.gpu_hour_price
     names = [Names(side.points, side.evals) for side in (a, b)]
-    tables = [Table.of(pair.title, [_record(pair, x, prices, names) for x in pair.changes]) for pair in pairs]
+    tables = [
+        Table.of(pair.title, [_record(pair, x, prices, names) for x in pair.changes])
+        for pair in pairs
+        if not pair.other_work
+    ]
     left_out = {side: tally_of(map(exclusion, run.points)) for side, run in (("A", a), ("B", b))}
     notes = [f"Points of {side} left out: {reasons}." for side, reasons in left_out.items() if reasons]
     return ReportSection("At equal interactivity", [_METHOD, *notes], tables)
 
 
 def _record(
-    pair: Frontiers, level: float, prices: Sequence[Mapping[str, float]], names: Sequence[Names]
+    pair: FrontierChange, level: float, prices: Sequence[Mapping[str, float]], names: Sequence[Names]
 ) -> Record:
     sides = dict(zip("AB", (height_at(pair.a, level), height_at(pair.b, level)), strict=True))
     costs = {

@@ -1,0 +1,249 @@
+"""Compares two sides, and gives each change its verdict.
+
+The changes are judged together, as each verdict depends on how many there are.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass
+
+from sweep.analysis import statistics
+from sweep.analysis.frontier import Dot, height_at
+from sweep.analysis.matching import Compared, Match, between_arms, match, of_arm
+from sweep.analysis.rows import average, distinct, in_grid_order, metric_values, or_whole_server
+from sweep.analysis.settings import work_differences
+from sweep.analysis.statistics import Estimate, Standard, Verdict
+from sweep.analysis.validity import is_spoiled, valid_rows
+from sweep.columns import AnswerRow, EvalRow, PointRow
+from sweep.metrics import higher_is_better, metric_of
+from sweep.status import Status
+
+_MIN_EXTRA_DROPPED = 0.001
+
+
+@dataclass(frozen=True)
+class Side:
+    """The rows on one side of a comparison. They may be a whole run, or any part of one or of several."""
+
+    name: str
+    arms: Sequence[str]
+    points: Sequence[PointRow]
+    evals: Sequence[EvalRow]
+    answers: Callable[[EvalRow], Sequence[AnswerRow]]
+    failures: Collection[str]  # the ids of the rows that failed or are invalid, unless a search excuses them
+    limits: Mapping[str, float]
+    unfinished: int = 0  # the points and evals that have yet to run
+
+
+@dataclass(frozen=True)
+class Criteria:
+    metrics: Sequence[str]
+    margin: float  # a relative change this small counts as equivalent
+    threshold: float | None = None  # judges a change that has no interval; without it there is no verdict
+    chosen_from: int = 1  # the best of so many baselines is flattered by luck, so a verdict needs more proof
+
+
+@dataclass(frozen=True)
+class SpeedChange:
+    match: Match[PointRow]
+    metric: str
+    baseline: float | None
+    candidate: float | None
+    repeats: int
+    estimate: Estimate | None
+    other_work: Sequence[str] = ()  # the load settings that differ
+
+    @property
+    def relative(self) -> float | None:
+        if self.match.same_server or not (self.baseline and self.candidate):
+            return None
+        return self.candidate / self.baseline - 1
+
+    def verdict(self, standard: Standard) -> Verdict:
+        if self.match.same_server:
+            return Verdict.SAME_SERVER
+        if not self.repeats:
+            return Verdict.INVALID if any(map(is_spoiled, self.match.rows)) else Verdict.NOT_MEASURED
+        before, after = valid_rows(self.match.baseline), valid_rows(self.match.candidate)
+        if self.other_work or drops_more(before, after):
+            return Verdict.NOT_COMPARABLE
+        # A server that drops requests looks faster for it.
+        if drops_more(after, before):
+            return Verdict.WORSE
+        if self.estimate is None:
+            return self.by_threshold(standard)
+        return standard.verdict(self.estimate, higher_is_better=higher_is_better(self.metric))
+
+    def by_threshold(self, standard: Standard) -> Verdict:
+        return standard.threshold_verdict(self.relative or 0, higher_is_better=higher_is_better(self.metric))
+
+
+@dataclass(frozen=True)
+class AccuracyChange:
+    match: Match[EvalRow]
+    questions: int = 0  # that both sides answered
+    lost: int = 0  # right only on the baseline
+    gained: int = 0  # right only on the candidate
+
+    def verdict(self, standard: Standard) -> Verdict:
+        if self.match.same_server:
+            return Verdict.SAME_SERVER
+        if not self.questions:
+            return Verdict.NOT_MEASURED
+        return standard.accuracy_verdict(self.lost, self.gained, self.questions)
+
+
+@dataclass(frozen=True)
+class FrontierChange:
+    """The two sides' frontiers for one workload."""
+
+    title: str
+    interactivity: str
+    metric: str
+    a: list[Dot]
+    b: list[Dot]
+
+    @property
+    def changes(self) -> dict[float, float]:
+        """B against A, at each measured interactivity that both sides span."""
+        low, high = max(self.a[-1].x, self.b[-1].x), min(self.a[0].x, self.b[0].x)
+        levels = sorted({dot.x for dot in self.a + self.b if low <= dot.x <= high})
+        return {x: height_at(self.b, x)[0] / height_at(self.a, x)[0] - 1 for x in levels}
+
+    @property
+    def other_work(self) -> list[str]:
+        return work_differences((dot.rows[0] for dot in self.a), (dot.rows[0] for dot in self.b))
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    speed: list[SpeedChange]
+    accuracy: list[AccuracyChange]
+    standard: Standard
+
+    def all(self) -> list[Verdict]:
+        return [change.verdict(self.standard) for change in self.speed + self.accuracy]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`points` and `evals` include those that only one side has."""
+
+    baseline: Side
+    candidate: Side
+    points: list[Match[PointRow]]
+    evals: list[Match[EvalRow]]
+    verdicts: Verdicts
+    paired: bool  # each repeat booted both sides in turn, on the same GPUs
+    # Those of two GPU types, engines or models. Each has layouts of its own, so neither needs the other's.
+    frontiers: Sequence[FrontierChange] | None = None
+
+
+def compare_arms(run: Side, criteria: Criteria) -> Comparison:
+    """Compares each later arm with the first."""
+    points, evals = between_arms(in_grid_order(run.points), run.arms), between_arms(run.evals, run.arms)
+    return Comparison(run, run, points, evals, _judge(points, evals, run, run, criteria, True), paired=True)
+
+
+def compare_sides(baseline: Side, candidate: Side, criteria: Criteria, *, paired: bool = False) -> Comparison:
+    arms = matching_arms(baseline.arms, candidate.arms)
+    points = _matches(in_grid_order(baseline.points), in_grid_order(candidate.points), arms)
+    evals = _matches(baseline.evals, candidate.evals, arms)
+    shared = [one for one in points if one.two_sided], [one for one in evals if one.two_sided]
+    verdicts = _judge(*shared, baseline, candidate, criteria, paired)
+    return Comparison(baseline, candidate, points, evals, verdicts, paired)
+
+
+def matching_arms(baseline: Sequence[str], candidate: Sequence[str]) -> dict[str, str]:
+    """For each arm of the candidate, the arm of the baseline that it is compared with."""
+    if len(baseline) == len(candidate) == 1:
+        return {candidate[0]: baseline[0]}
+    return {arm: arm for arm in (*baseline, *candidate)}
+
+
+def dropped_share(rows: Sequence[PointRow | EvalRow]) -> float:
+    """The share of the requests that failed, or did not fit the server's context."""
+    dropped = sum(row.get("failed") or 0 for row in rows)
+    dropped += sum(row.get("over_context") or 0 for row in rows if "eval" not in row)
+    answered = (row["questions"] if "eval" in row else row["completed"] for row in rows)
+    return dropped and dropped / (dropped + sum(filter(None, answered)))
+
+
+def drops_more(rows: Sequence[PointRow | EvalRow], others: Sequence[PointRow | EvalRow]) -> bool:
+    """Where both sides drop some, the counts vary by chance, so it takes half as many again."""
+    usual = dropped_share(others)
+    return dropped_share(rows) - usual > max(_MIN_EXTRA_DROPPED, usual / 2)
+
+
+def is_graded(row: EvalRow) -> bool:
+    """Whether an eval ran to its end, whatever its score."""
+    return row["status"] in (Status.OK, Status.CHECK_FAILED) and row["score"] is not None
+
+
+def _matches(
+    before: Sequence[Compared], after: Sequence[Compared], arms: Mapping[str, str]
+) -> list[Match[Compared]]:
+    """Matches the rows arm by arm. A server that several arms share is compared only once."""
+    # Without copies, a run that is compared with itself would look like arms that share a server.
+    after = [copy(row) for row in after]
+    found = [one for arm, old in arms.items() for one in match(arm, of_arm(before, old), of_arm(after, arm))]
+    unique: dict[tuple[int, ...], Match[Compared]] = {}
+    for one in found:
+        unique.setdefault(tuple(map(id, one.rows)), one)
+    return list(unique.values())
+
+
+def _judge(
+    points: Sequence[Match[PointRow]],
+    evals: Sequence[Match[EvalRow]],
+    a: Side,
+    b: Side,
+    criteria: Criteria,
+    paired: bool,
+) -> Verdicts:
+    metrics = distinct(or_whole_server(column, b.points) for column in criteria.metrics)
+    speed = [_speed_change(match, metric, paired) for match in points for metric in metrics]
+    accuracy = [_accuracy_change(match, a, b) for match in evals]
+    # Only a comparison that could end in a false verdict counts against the others.
+    comparisons = sum(change.estimate is not None for change in speed)
+    comparisons += sum(change.lost + change.gained > 0 for change in accuracy)
+    standard = Standard(criteria.margin, max(comparisons, 1) * criteria.chosen_from, criteria.threshold)
+    return Verdicts(speed, accuracy, standard)
+
+
+def _speed_change(match: Match[PointRow], metric: str, paired: bool) -> SpeedChange:
+    before, after = _with_value(match.baseline, metric), _with_value(match.candidate, metric)
+    repeats = min(len(before), len(after))
+    if paired:
+        pairs = Match(match.arm, before, after).pairs()
+        repeats = len(pairs)
+        if pairs:
+            before, after = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    estimate = None
+    if repeats > 1 and not match.same_server:
+        method = statistics.paired if paired else statistics.unpaired
+        estimate = method(metric_values(before, metric), metric_values(after, metric))
+    averages = average(before, metric), average(after, metric)
+    return SpeedChange(match, metric, *averages, repeats, estimate, work_differences(before, after, metric))
+
+
+def _with_value(rows: Sequence[PointRow], metric: str) -> list[PointRow]:
+    """The rows that can be part of a ratio: those that are valid and have a positive value."""
+    return [row for row in valid_rows(rows) if (metric_of(row, metric) or 0) > 0]
+
+
+def _accuracy_change(match: Match[EvalRow], a: Side, b: Side) -> AccuracyChange:
+    if match.same_server or not match.two_sided:
+        return AccuracyChange(match)
+    before, after = _correctness(a, match.baseline[0]), _correctness(b, match.candidate[0])
+    pairs = [(before[question], after[question]) for question in before.keys() & after.keys()]
+    return AccuracyChange(match, len(pairs), pairs.count((True, False)), pairs.count((False, True)))
+
+
+def _correctness(side: Side, row: EvalRow) -> dict[tuple[int, str], bool]:
+    """Whether each question was answered correctly. A request or an eval that broke off is left out."""
+    return {
+        (one["question"], one["expected"]): one["correct"]
+        for one in (side.answers(row) if is_graded(row) else [])
+        if one["phase"] == "batch" and one["error"] is None
+    }
