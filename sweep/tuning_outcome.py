@@ -4,7 +4,7 @@ from typing import TypedDict
 
 
 class Finalist(TypedDict):
-    """A score is the output throughput for each GPU, at the best load within the limits."""
+    """A score is the workload's objective, at the best load within the limits."""
 
     recipe_id: str
     settings: dict[str, str]  # those in which the candidates differ
@@ -23,6 +23,3 @@ class TuningOutcome(TypedDict):
     start: Finalist
     leader: Finalist | None  # the search's choice
     winner: Finalist | None  # the leader, unless the confirming boots favour the starting recipe
-    effects: dict[
-        str, float | None
-    ]  # by setting: how much more its best value gives than its worst, if known

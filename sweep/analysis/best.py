@@ -74,7 +74,9 @@ def entry_of(rows: Sequence[PointRow], limits: Mapping[str, float]) -> Entry:
 def candidate_entry(rows: Sequence[PointRow], limits: Mapping[str, float], *, is_start: bool) -> Entry:
     """Luck flatters the trial of a chosen candidate, so the boots that confirm it count instead."""
     confirmed = entry_of([row for row in rows if row["repeat"]], limits)
-    return confirmed if confirmed.peak and not is_start else entry_of(rows, limits)
+    if is_start or not confirmed.peak or confirmed.capacity.undecided:
+        return entry_of(rows, limits)
+    return confirmed
 
 
 def _tuning_ranking(

@@ -71,7 +71,9 @@ def _settings(candidates: Sequence[Entry]) -> list[dict[str, str]]:
 
 
 def _had_the_same_chance(a: Entry, b: Entry) -> bool:
-    """A trial that is given up skips its lighter loads, among which may be the other's best."""
+    """A score is too low if a heavier load is undecided, or if the trial was given up before a better one."""
+    if a.capacity.undecided or b.capacity.undecided:
+        return False
     slower, faster = sorted((a, b), key=lambda entry: entry.score or 0)
     return min(map(load_level, valid_rows(slower.capacity.tried))) <= load_level(faster.peak[0])
 

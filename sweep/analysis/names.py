@@ -5,8 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from sweep.analysis.rows import curve_of, distinct, grouped, load_level, method_of
-from sweep.command_line import flags_in
-from sweep.redact import hide_argv, hide_values
+from sweep.analysis.settings import process_settings
 
 Row = Mapping[str, Any]  # a stored row, or the columns of a planned one
 Facet = Callable[[Row], str | None]
@@ -259,15 +258,11 @@ def _telling_settings(servers: Mapping[str, Row], rivals: list[list[str]]) -> di
 
 def _short_settings(row: Row) -> dict[str, str]:
     """Each flag and variable that could be part of a name, written as an axis is."""
-    workers = row["workers"] or []
-    roles = {f"{w['role']}.": (w["argv"], w["env"]) for w in workers if w["role"] != "aggregated"}
-    roles = roles or {"": (row["argv"], row["env"])}
-    roles["router."] = row["router_argv"], row["router_env"]
-    values = {"image": row["image"]} if row["image"] else {}
-    for role, (argv, env) in roles.items():
-        flags = flags_in(hide_argv(argv or []))
-        flags.pop("command", None)
-        values |= {role + flag.removeprefix("--"): " ".join(words) for flag, words in flags.items()}
-        values |= {role + name: text for name, text in hide_values(env or {}).items()}
-    texts = {name: f"{name}={value}" if value else name for name, value in values.items()}
-    return {name: text for name, text in texts.items() if len(text) <= _MAX_SETTING_LENGTH}
+    values = process_settings(row) | ({"image": row["image"]} if row["image"] else {})
+    texts = {}
+    for setting, value in values.items():
+        name = re.sub(r"(^|(?<= ))(--|env )", "", setting).replace(" ", ".")
+        text = f"{name}={value}" if value else name
+        if len(text) <= _MAX_SETTING_LENGTH and not setting.endswith("command"):
+            texts[setting] = text
+    return texts

@@ -4,10 +4,9 @@ import shlex
 
 from msgspec.structs import replace
 
-from sweep.metrics import fault_of
 from sweep.plan.best_experiment import best_experiment
 from sweep.plan.plan import Plan
-from sweep.status import Fault
+from sweep.status import Fault, Status
 from sweep.store.directory import BEST_CONFIG_DIR
 from sweep.store.ledger import Ledger
 from sweep.store.live import RunSnapshot, Tally
@@ -48,4 +47,5 @@ def best_command(plan: Plan) -> str:
 
 def tuning_failed(ledger: Ledger, outcome: TuningOutcome) -> bool:
     """That some candidates do not work is what tuning finds out. It is a failure only if none does."""
-    return not outcome["winner"] or any(fault_of(row) is not Fault.RECIPE for row in ledger.failures())
+    faults = {Status(row["status"]).fault for row in ledger.failures()}  # a row that is not valid has none
+    return not outcome["winner"] or bool(faults - {Fault.RECIPE})

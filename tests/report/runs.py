@@ -91,6 +91,11 @@ def point(
     }
 
 
+def open_loop(offered, served):
+    """The columns of an open loop."""
+    return {"request_rate": offered, "request_throughput": served, "overloaded": served < 0.9 * offered}
+
+
 def gsm8k(correctness=(True,) * 10, *, arm="baseline", **columns):
     """A GSM8K row. `save` writes its `correctness` as answers, with None for a request that failed."""
     return {

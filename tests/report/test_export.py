@@ -8,15 +8,50 @@ from sweep.errors import UsageError
 from sweep.report.export import export
 from sweep.report.inferencex import inferencex_result, model_prefix
 from sweep.store.files import read_table
-from tests.report.runs import KINDS_OF_RUN, LAYOUTS, START, point, save
+from tests.report.runs import KINDS_OF_RUN, LAYOUTS, START, open_loop, point, save
 
 
 def test_arrow_is_the_points_table(tmp_path):
-    line = export(save(tmp_path, [point(simulated=True)]), "arrow", tmp_path / "new" / "points.arrow")
+    line = export(
+        save(tmp_path, [point(simulated=True, valid=True)]), "arrow", tmp_path / "new" / "points.arrow"
+    )
     table = pa.ipc.open_file(tmp_path / "new" / "points.arrow").read_all()
     stored = read_table(tmp_path / "points.parquet")
     assert table.equals(stored) and table.schema.metadata == stored.schema.metadata
     assert line.endswith("1 point (simulated).")
+
+
+def test_arrow_has_the_validity_of_a_row_that_was_stored_without_it(tmp_path):
+    line = export(save(tmp_path, [point(1), point(8, client_saturated=True)]), "arrow", tmp_path / "a.arrow")
+    assert pa.ipc.open_file(tmp_path / "a.arrow").read_all()["valid"].to_pylist() == [True, False]
+    assert line.endswith("2 points, of which 1 not valid.")
+
+
+def test_inferencex_gets_no_row_that_would_need_a_mark(tmp_path):
+    points = [
+        point(1),
+        point(2, client_saturated=True),
+        point(4, checks_passed=False),
+        point(8, arm="other"),
+        point(16, **open_loop(200, served=66)),
+        point(32, **open_loop(2, served=2)),
+    ]
+    results, out = save(tmp_path, points), tmp_path / "out.json"
+    line = export(results, "inferencex", out)
+    assert [result["conc"] for result in json.loads(out.read_text())] == [1]
+    reasons = [
+        "not valid",
+        "from a server that failed an eval",
+        "of an overloaded open loop",
+        "of an open loop",
+    ]
+    assert all(f"1 {reason} and left out" in line for reason in reasons)
+    assert "1 from an arm other than baseline" in line
+
+    export(results, "inferencex", out, arm="other")
+    assert [result["conc"] for result in json.loads(out.read_text())] == [8]
+    with pytest.raises(UsageError, match="no arm 'othr'"):
+        export(results, "inferencex", out, arm="othr")
 
 
 @pytest.mark.parametrize("formula", ["=1+1", "+1", "-1", "@SUM(A1)", " =1", "\t1", '=A1,"é"\n2'])
@@ -101,7 +136,12 @@ def test_the_model_prefix_is_derived_from_the_checkpoint(checkpoint, prefix):
 
 
 @pytest.mark.parametrize(
-    ("row", "message"), [(point(simulated=True), "simulated"), (point(status="stalled"), "no point")]
+    ("row", "message"),
+    [
+        (point(simulated=True), "simulated"),
+        (point(status="stalled"), "no point"),
+        (point(client_saturated=True), "1 not valid"),
+    ],
 )
 def test_inferencex_takes_only_measurements(tmp_path, row, message):
     with pytest.raises(UsageError, match=message):

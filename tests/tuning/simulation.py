@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 from itertools import count
 
+from sweep.analysis.validity import validity_columns
 from sweep.plan.plan import make_plan
 from sweep.strategy import strategy_for
 from sweep.strategy.grid import Circumstances, ServerKey
@@ -24,7 +25,8 @@ class Simulation:
             self.booted.append(work := self.running.pop(0))
             while left := self._left(work):
                 result = {"row_id": next(self._ids), "boot_id": work.server.id, "started_at": 1}
-                self.rows[left[0].id] = left[0].columns() | result | {"status": "ok"} | self.measure(left[0])
+                row = left[0].columns() | result | {"status": "ok"} | self.measure(left[0])
+                self.rows[left[0].id] = _completed(row) if "point_id" in row else row
         return self.strategy.outcome(self.rows)
 
     def _left(self, work):
@@ -41,6 +43,15 @@ class Simulation:
         placed = {ServerKey(work.server.recipe_id, work.server.repeat) for work in self.running}
         self.strategy = replace(self.strategy, circumstances=replace(known, placed=known.placed | placed))
         return self.running
+
+
+def _completed(row):
+    per_gpu = {
+        f"{name}_per_gpu": row[name] / row["gpus"]
+        for name in ("output_throughput", "total_token_throughput")
+        if row.get(name) and row["gpus"]
+    }
+    return validity_columns(row) | per_gpu | row
 
 
 def with_tune(plan, **settings):

@@ -43,7 +43,6 @@ def test_it_finds_the_best_and_confirms_it_beside_the_start(plan):
     assert booted(simulation)[0] == (1, 1, 0) and len(set(booted(simulation))) == 12
     assert sorted(booted(simulation)[-3:]) == [(1, 1, 1), (6, b, 1), (6, b, 2)]
     assert (outcome["start"]["scores"], outcome["winner"]["scores"]) == ([400, 400], [2400, 2400])
-    assert outcome["effects"]["args.a"] > 2 and outcome["effects"]["args.b"] < 0.1
 
 
 def test_only_a_setting_that_really_does_nothing_gets_a_note(plan):
@@ -81,9 +80,37 @@ def test_a_small_budget_still_has_two_trials(plan, boots, confirmations):
     assert (outcome["boots"], outcome["tried"], len(outcome["winner"]["scores"])) == (boots, 2, confirmations)
 
 
-def test_no_effect_is_given_for_settings_that_only_changed_together(plan):
-    outcome = (simulation := Simulation(with_tune(plan, boots=2), rising)).run()
-    assert 1 not in booted(simulation)[1] and outcome["effects"] == {"args.a": None, "args.b": None}
+SPOILED = {"valid": False, "invalid_reason": "The client fell behind.", "client_saturated": True}
+
+
+def test_a_row_that_is_not_valid_wins_nothing(plan):
+    def flattered(item):
+        return rising(item) | (SPOILED if rising(item) and values(item)[0] == 6 else {})
+
+    outcome = Simulation(with_tune(plan, boots=30), flattered).run()
+    assert (outcome["winner"]["settings"]["args.a"], outcome["failed"]) == ("5", 0)
+
+
+def test_a_trial_whose_heaviest_load_is_not_valid_teaches_nothing_and_gives_no_gain(plan):
+    def slow_client(item):
+        is_spoiled = rising(item) and values(item) == [1, 1] and item.load.concurrency == 16
+        return rising(item) | (SPOILED | {"output_throughput": 50} if is_spoiled else {})
+
+    outcome = (simulation := Simulation(plan, slow_client)).run()
+    optimiser = simulation.strategy._turn(simulation.rows).standings.optimiser
+    assert outcome["start"]["recipe_id"] not in (*optimiser.scores, *optimiser.failed)
+    assert outcome["start"]["scores"] == [] and outcome["winner"]["scores"][0] == 2400
+
+
+def test_sessions_are_tuned_for_all_their_tokens(plan):
+    def more_input_with_less_output(item):
+        if not rising(item):
+            return {}
+        total = 1000 * (7 - values(item)[0]) * item.load.concurrency
+        return rising(item) | {"sessions_played": 4, "total_token_throughput": total}
+
+    winner = Simulation(plan, more_input_with_less_output).run()["winner"]
+    assert (winner["settings"]["args.a"], winner["scores"][0]) == ("1", 96_000)
 
 
 def test_a_candidate_that_no_node_could_stage_costs_no_boot(plan):

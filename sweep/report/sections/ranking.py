@@ -3,10 +3,11 @@
 from sweep.analysis.best import Entry, Ranking, rankings
 from sweep.analysis.capacity import Capacity, cost_of_a_million
 from sweep.analysis.names import Names, load_name
-from sweep.analysis.rows import average, failed_an_eval, run_of, succeeded
+from sweep.analysis.rows import average, failed_an_eval, run_of
 from sweep.report.document import Alert, Numeric, Record, ReportSection, Table, note_of
 from sweep.report.formatting import JUDGED_NOTE, figures, rounded
 from sweep.report.marks import FAILED_EVAL, SEE_WARNINGS, warned
+from sweep.status import Status
 from sweep.store.results import Results, RunInfo
 
 _COSTS = {
@@ -65,7 +66,8 @@ def _highest_load(capacity: Capacity) -> str:
         return "not known"
     lightest = capacity.levels[0].rows[0]
     has_lighter_loads = lightest["request_rate"] or (lightest["concurrency"] or 0) > 1
-    if has_lighter_loads and lightest in succeeded(capacity.tried) and not failed_an_eval(lightest):
+    was_loaded = lightest["status"] == Status.OK or lightest["started_at"]
+    if has_lighter_loads and was_loaded and not failed_an_eval(lightest):
         return f"below {load_name(lightest)}, if any"
     return "none"
 

@@ -38,11 +38,3 @@ class Optimiser:
             elif name in self.failed:
                 study.tell(trial, state=TrialState.FAIL)
         return self.sampler.names[int(study.ask(self.sampler.space).params[CANDIDATE])]
-
-    def best(self, among: Sequence[str]) -> str:
-        """Goes by the model, not by the scores alone, so that one lucky boot counts for less."""
-        expected = self.sampler.belief(self.scores, self.failed).throughput
-        return max(among, key=lambda name: expected[self.sampler.places[name]])
-
-    def effects(self) -> dict[str, float | None]:
-        return self.sampler.belief(self.scores, self.failed).effects() if self.scores else {}

@@ -22,12 +22,6 @@ class Dimension:
     ordered: int  # how many of the values lie on a scale; two numbers alone are treated as names
     levels: Indices  # for each candidate, the place of its value in `values`
 
-    @property
-    def regressors(self) -> Floats:
-        """A row for each candidate, with one column for the scale and one for each name."""
-        on_scale = np.where(self.levels < self.ordered, self.levels, 0)
-        return np.column_stack([on_scale, np.eye(len(self.values))[self.levels, self.ordered :]])
-
     def similarity(self, reach: Floats) -> Floats:
         """For each reach, how alike any two values are taken to be, from 0 to 1.
 

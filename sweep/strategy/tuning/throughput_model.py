@@ -61,11 +61,6 @@ class ThroughputModel:
         self._weights = softmax(evidence[self._kept])
         self._means = (targets[self._kept, :, None] * self._influence(self._measured)[0]).sum(axis=1)
 
-    def throughput(self) -> Floats:
-        """Each candidate's expected throughput, as a fraction of the best that was measured."""
-        power = self._hypotheses.power[self._kept]
-        return np.asarray(self._weights @ np.maximum(1 + power * self._means, 0.01) ** (1 / power))
-
     def expected_improvement(self, pending: Sequence[int]) -> Floats:
         """A pending candidate is taken to score as predicted, so that parallel trials are not all alike."""
         known, everyone = np.array([*self._measured, *pending]), self._hypotheses.candidates

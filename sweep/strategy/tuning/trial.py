@@ -6,7 +6,11 @@ from functools import cached_property
 from math import inf
 from typing import Any
 
-from sweep.metrics import fault_of, metric_of, within_limits
+from sweep.analysis.best import Entry, entry_of, objective
+from sweep.analysis.capacity import is_crash
+from sweep.analysis.limits import Meets, check_limits, judged_value
+from sweep.analysis.validity import valid_rows
+from sweep.metrics import metric_of
 from sweep.plan.values import PlannedEval, Point, Work
 from sweep.status import Fault, Status
 from sweep.strategy.grid import Rows
@@ -16,7 +20,7 @@ _WORTH_AN_EVAL = 0.97
 _WORTH_MEASURING = 0.9
 _HOPELESS = 0.5
 
-Row = Mapping[str, Any]
+Row = Any  # as the ledger holds it: a column that was not measured may be missing
 
 
 @dataclass(frozen=True)
@@ -60,19 +64,26 @@ class Trial:
     @property
     def took_a_boot(self) -> bool:
         """A server that no node could stage, for example because its image does not exist, took none."""
-        unstaged = (not row.get("boot_id") and row["status"] != Status.NODE_LOST for row in self._measured)
+        unstaged = (not row.get("boot_id") and row["status"] != Status.NODE_LOST for row in self.measured)
         return not any(unstaged)
 
     @cached_property
-    def best_row(self) -> Row | None:
-        """The fastest point within the limits, among the loads below any that crashed the server."""
-        crashed_at = min(map(_weight, self._crashes), default=None)
-        safe = [row for row in self._served if crashed_at is None or _weight(row) < crashed_at]
-        return max((row for row in safe if within_limits(row, self.limits.items())), key=_speed, default=None)
+    def entry(self) -> Entry:
+        return entry_of(self.measured, self.limits)
 
     @cached_property
     def score(self) -> float | None:
-        return _speed(self.best_row) if self.best_row else None
+        return self.entry.score
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a load that might raise its score is undecided, for example as its row is not valid."""
+        return self.entry.capacity.undecided is not None
+
+    @cached_property
+    def misses(self) -> list[Row]:
+        """The valid rows that miss the limits."""
+        return [row for row in self._served if check_limits(row, self.limits).answer is Meets.NO]
 
     @property
     def can_win(self) -> bool:
@@ -83,33 +94,33 @@ class Trial:
     def failed(self) -> bool:
         """Whether the recipe itself does not work: it cannot boot, cannot serve, or fails an eval."""
         evals = [self.rows[each.id] for each in self.work.evals if each.id in self.rows]
-        blamed = [fault_of(row) is Fault.RECIPE for row in self._measured]
+        blamed = [Status(row["status"]).fault is Fault.RECIPE for row in self.measured]
         broken = self.score is None and bool(self._crashes or (blamed and all(blamed)))
-        return broken or any(fault_of(row) is Fault.RECIPE for row in evals)
+        return broken or any(Status(row["status"]).fault is Fault.RECIPE for row in evals)
 
     @property
     def lesson(self) -> float | None:
         """The score that the optimiser is told. Missing the limits narrowly costs less than by far."""
-        missed = [row for row in self._served if fault_of(row) is None]
-        if self.score or not missed:
+        if self.is_open:
+            return None
+        if self.score or not self.misses:
             return self.score
-        row = min(missed, key=_weight)
-        nearness = min((limit / (row.get(name) or inf) for name, limit in self.limits.items()), default=1)
+        row = min(self.misses, key=_weight)
+        nearness = min(limit / (judged_value(row, name) or inf) for name, limit in self.limits.items())
         return _WORTH_MEASURING * _speed(row) * min(max(nearness, 0.25), 1)
 
     @cached_property
-    def _measured(self) -> list[Row]:
+    def measured(self) -> list[Row]:
         return [self.rows[point.id] for point in self.loads if point.id in self.rows]
 
     @cached_property
     def _served(self) -> list[Row]:
-        return [row for row in self._measured if row["status"] == Status.OK and _speed(row)]
+        return [row for row in valid_rows(self.measured) if _speed(row)]
 
     @cached_property
     def _crashes(self) -> list[Row]:
         """The rows after which the server would need another boot."""
-        blamed = [row for row in self._measured if fault_of(row) is Fault.RECIPE]
-        return [row for row in blamed if row["status"] != Status.REQUESTS_FAILED]
+        return list(filter(is_crash, self.measured))
 
     def _has_no_more_to_give(self, upcoming: Point) -> bool:
         """Where throughput rises with the load, no lighter load can beat the next heavier one.
@@ -131,5 +142,4 @@ def _weight(load: Row) -> tuple[float, float]:
 
 
 def _speed(row: Row) -> float:
-    """Output tokens a second for each GPU. A server on a CPU counts as one."""
-    return (metric_of(row, "output_throughput") or 0) / (row["gpus"] or 1)
+    return metric_of(row, objective([row])) or 0
