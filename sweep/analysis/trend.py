@@ -82,6 +82,7 @@ class Trend:
     tracks: list[Track]
     changes: list[Change]  # in order of time, and the largest first within a run
     findings: list[Finding]  # why the newest run does not pass
+    has_baseline: bool  # an earlier run has a point or an eval in common with the newest
 
     @property
     def followed(self) -> list[Track]:
@@ -114,9 +115,10 @@ def find_trend(runs: Sequence[Side], criteria: Criteria) -> Trend:
         arm = finding.match.arm if by_arm else None
         return _track_key(finding.match.candidate[0], arm, finding.metric) in by_history
 
-    findings = [*map(_as_finding, standing)]
-    findings += [one for one in _Baselines(runs, by_arm).findings(criteria) if not is_left_to_history(one)]
-    return Trend(tracks, changes, sorted(findings, key=lambda finding: not finding.is_regression))
+    baselines, findings = _Baselines(runs, by_arm), list(map(_as_finding, standing))
+    findings += [one for one in baselines.findings(criteria) if not is_left_to_history(one)]
+    findings.sort(key=lambda finding: not finding.is_regression)
+    return Trend(tracks, changes, findings, has_baseline=bool(baselines.related))
 
 
 def _tracks(runs: Sequence[Side], metric: str, by_arm: bool) -> list[Track]:
@@ -176,15 +178,15 @@ class _Baselines:
         self._subjects = {run.name: _subjects(run, by_arm) for run in runs}
         self._now = self._subjects[self._newest.name]
         # Runs of other experiments may lie in the same folder.
-        self._related = [run for run in self._earlier if self._subjects[run.name].keys() & self._now.keys()]
+        self.related = [run for run in self._earlier if self._subjects[run.name].keys() & self._now.keys()]
 
     def findings(self, criteria: Criteria) -> list[Finding]:
         found = findings_of(compare_sides(self._side(self._latest), self._newest, criteria))
-        if self._earlier and self._now and not self._related:
+        if self._earlier and self._now and not self.related:
             reason = f"{self._newest.name} has no point or eval in common with an earlier run."
             found.append(Finding(Kind.MISSING, reason))
         # One bad run must not become the standard for the next. For speed, the steps see to that.
-        strict = replace(criteria, metrics=(), chosen_from=max(len(self._related), 1))
+        strict = replace(criteria, metrics=(), chosen_from=max(len(self.related), 1))
         known = set(map(_about, found))
         for finding in findings_of(compare_sides(self._side(self._good), self._newest, strict)):
             if finding.change is not None and _about(finding) not in known:
@@ -207,14 +209,14 @@ class _Baselines:
             evals=[row for row in rows if "eval" in row],
             answers=lambda row: self._runs[run_of(row)].answers(row),
             failures=failures,
-            limits=self._related[-1].limits if self._related else {},
+            limits=self.related[-1].limits if self.related else {},
         )
 
     @cached_property
     def _expected(self) -> list[Subject]:
         """What the newest run has, and what the runs before it had, back to the last that finished."""
         subjects = list(self._now)
-        for run in reversed(self._related):
+        for run in reversed(self.related):
             subjects += self._subjects[run.name]
             if not run.unfinished:
                 break

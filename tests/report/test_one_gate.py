@@ -117,6 +117,17 @@ def test_the_nights_of_two_gpu_types_may_share_a_folder(cli, tmp_path):
     assert trend(cli, tmp_path)[0] == 0
 
 
+@pytest.mark.parametrize(
+    ("columns", "opening"),
+    [({"client_saturated": True}, "does not show that it is as good"), ({"hardware": "gpu-b"}, "no trend")],
+)
+def test_a_report_of_many_runs_opens_with_the_gate_unless_they_are_unrelated(cli, tmp_path, columns, opening):
+    save(tmp_path / "runs/a", night(0, curve(0)))
+    save(tmp_path / "runs/b", night(1, curve(1, **columns)))
+    cli("report", tmp_path / "runs", "--out", tmp_path)
+    assert opening in (tmp_path / "report.md").read_text().splitlines()[2]
+
+
 def test_each_arm_is_judged_against_its_own_history(cli, tmp_path):
     for number, dropped in enumerate((0, 0, 4)):
         other = curve(number, 0.5, arm="other", completed=100 - dropped, failed=dropped)

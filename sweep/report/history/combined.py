@@ -42,7 +42,7 @@ def combined(runs: Sequence[Run]) -> Results:
 
 
 def describe_runs(history: History, everything: Results, names: Names) -> Document:
-    if not history.trend.followed:  # these are runs of different things, and none is a baseline for another
+    if not (history.trend.has_baseline or history.trend.followed):  # these are runs of different things
         history = replace(history, trend=replace(history.trend, findings=[]))
     newest, arms = history.runs[-1], everything.run.arms
     current = replace(everything, points=newest_of_each_curve(everything.points))
@@ -57,12 +57,12 @@ def describe_runs(history: History, everything: Results, names: Names) -> Docume
             names.in_common,
         ],
         opening=[
-            gate_section(history, names),
             changes_over_time(history.trend, names),
             ranking_section(current, names),
             problems_section(everything, names),
         ],
         sections=[
+            gate_section(history, names),
             runs_section(history.runs),
             accuracy_section({arm: of_arm(newest.results.evals, arm) for arm in arms}, names),
             sessions_section(current, names),
