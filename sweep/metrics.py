@@ -59,3 +59,19 @@ def failures_reach(row: Mapping[str, Any], metric: str) -> bool:
     if not (percentile and failed):
         return False
     return bool(100 * failed >= (100 - float(percentile[1])) * (failed + row["completed"]))
+
+
+def thin_percentiles(samples: Mapping[str, int]) -> list[str]:
+    """The percentiles above which not even one sample is expected. They only echo the largest sample."""
+    return [
+        f"{statistic}_{latency}_ms"
+        for latency, count in samples.items()
+        for statistic in STATISTICS
+        if 0 < count * share_above(statistic) < 1
+    ]
+
+
+def share_above(statistic: str) -> float:
+    """The share of samples that lie above a percentile: 0.01 for "p99". It is 0 for "mean" and "std"."""
+    rank = statistic.replace("median", "p50")
+    return round(1 - float(rank[1:]) / 100, 9) if rank.startswith("p") else 0

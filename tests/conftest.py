@@ -13,6 +13,14 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(autouse=True)
+def _forgive_a_busy_machine(request, monkeypatch):
+    """Other tests take this one's CPU, which would make its rows invalid and its points run twice."""
+    if not request.node.get_closest_marker("alone"):
+        monkeypatch.setattr("sweep.load.client_health._NOTICEABLE_S", float("inf"))
+        monkeypatch.setattr("sweep.serve.cpu_wait._MAX_WAIT", float("inf"))
+
+
 @pytest.fixture
 def shared_reference():
     if not REFERENCE.is_dir():

@@ -11,7 +11,6 @@ from sweep.status import Fault, Status
 Row = Mapping[str, Any]
 
 _PERCENTILE = re.compile(r"p([\d.]+)_\w+_ms$")
-_OVERLOADED = 0.9  # the share of the offered requests that were served
 
 
 class Meets(Enum):
@@ -48,17 +47,35 @@ def within_limits(row: Row, limits: Mapping[str, float]) -> bool:
     return check_limits(row, limits).answer is Meets.YES
 
 
+def looks_within(row: Row, limits: Mapping[str, float]) -> bool:
+    """Whether a row's figures are within the limits, however little they prove. A search steers by this."""
+    if row["status"] != Status.OK or overload(row):
+        return False
+    values = {metric: judged_value(row, metric) for metric in limits}
+    return all(
+        value is not None and value <= limits[metric] and not _failures_reach(row, metric)
+        for metric, value in values.items()
+    )
+
+
 def judged_value(row: Row, metric: str) -> float | None:
-    """The value that a limit on this metric is compared with."""
-    return metric_of(row, metric)
+    """The value that a limit on this metric is compared with. It leaves out a counted point's burst."""
+    whole = metric_of(row, metric)
+    return None if whole is None else (row.get("after_burst_ms") or {}).get(metric, whole)
 
 
 def overload(row: Row) -> str | None:
     """A clause for an open loop whose server did not keep up. Show it wherever its rate is shown."""
-    offered, served = row.get("request_rate"), row.get("request_throughput")
-    if offered and served is not None and served < _OVERLOADED * offered:
-        return f"the server served {served:.3g} of the {offered:g} requests a second that were offered"
-    return None
+    if not row.get("overloaded"):
+        return None
+    offered, served = row["request_rate"], row["request_throughput"]
+    return f"the server served {served:.3g} of the {offered:g} requests a second that were offered"
+
+
+def lacks_burst_figures(row: Row, limits: Mapping[str, float]) -> bool:
+    """Whether a row seems to miss a limit, in figures that a new measurement would give without the burst."""
+    over = (metric for metric, limit in limits.items() if (judged_value(row, metric) or 0) > limit)
+    return any(_includes_burst(row, metric) for metric in over) and row["completed"] > row["concurrency"]
 
 
 def _check(row: Row, metric: str, limit: float) -> LimitCheck:
@@ -67,11 +84,21 @@ def _check(row: Row, metric: str, limit: float) -> LimitCheck:
         return LimitCheck(Meets.UNDECIDED, f"{metric} was not measured")
     if _failures_reach(row, metric):
         return LimitCheck(Meets.NO, f"{metric} falls among the failed requests")
+    if value > limit and _includes_burst(row, metric):
+        return LimitCheck(Meets.UNDECIDED, f"{metric} is {value:,.5g}, but only with the opening burst")
     if value > limit:
         return LimitCheck(Meets.NO, f"{metric} is {value:,.5g}, over {limit:g}")
-    if metric in (row.get("thin_percentiles") or ()):
+    # The burst only adds to a latency, so its requests may make up the number if they are within it too.
+    burst_is_needed = metric in (row.get("after_burst_thin") or ())
+    if metric in (row.get("thin_percentiles") or ()) or (burst_is_needed and row[metric] > limit):
         return LimitCheck(Meets.UNDECIDED, f"there were too few requests for {metric}")
     return LimitCheck(Meets.YES)
+
+
+def _includes_burst(row: Row, metric: str) -> bool:
+    opens_at_once = (row.get("concurrency") or 0) > 1 and not row.get("request_rate")
+    is_counted = row.get("measure") != "steady" and bool(row.get("completed"))
+    return opens_at_once and is_counted and metric not in (row.get("after_burst_ms") or {})
 
 
 def _failures_reach(row: Row, metric: str) -> bool:

@@ -1,18 +1,25 @@
 """Whether a point's row counts. Only a valid row can win, meet a limit, pass a gate or be exported."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from sweep.status import Status
 
 AnyRow = TypeVar("AnyRow", bound=Mapping[str, Any])
 
 
-def validity_columns(row: Mapping[str, Any], flaws: Iterable[str] = ()) -> dict[str, Any]:
-    """A point's `valid` and `invalid_reason`. Each flaw is a sentence on what spoiled its figures."""
+class Flaw(NamedTuple):
+    """Something that spoiled a point's figures."""
+
+    reason: str  # a sentence
+    may_pass: bool = False  # whether measuring the point again could cure it
+
+
+def validity_columns(row: Mapping[str, Any], flaws: Iterable[Flaw] = ()) -> dict[str, Any]:
+    """A point's `valid` and `invalid_reason`. A rehearsal's figures mean nothing, so nothing spoils them."""
     if row["status"] != Status.OK:
         return {"valid": False, "invalid_reason": f"The point failed with the status {row['status']}."}
-    reason = None if row.get("simulated") else " ".join(flaws) or None
+    reason = None if row.get("simulated") else " ".join(flaw.reason for flaw in flaws) or None
     return {"valid": reason is None, "invalid_reason": reason}
 
 

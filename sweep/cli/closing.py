@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from sweep.analysis.best import objective
+from sweep.analysis.failures import failures_among
 from sweep.analysis.limits import overload
 from sweep.analysis.names import Names, eval_name, load_name, workload_name
 from sweep.analysis.rows import distinct, failed, grouped
@@ -18,7 +19,6 @@ from sweep.report.marks import SEE_WARNINGS, limits_label, status_label, warned
 from sweep.report.sections.best import best_lines
 from sweep.report.sections.ranking import ranking_section
 from sweep.report.tuning import tuning_lines, winners_command
-from sweep.store.failures import failures_among
 from sweep.store.results import Results
 from sweep.words import counted
 

@@ -34,7 +34,7 @@ def status(argv: Sequence[str]) -> int:
 
 def _from_tables(directory: Path) -> RunSnapshot:
     """For a folder that was written by an earlier release, or copied without its hidden files."""
-    from sweep.store.failures import failures_among
+    from sweep.analysis.failures import failures_among
     from sweep.store.results import Results
 
     results = Results.open(directory)

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from sweep.actors import Remote
+from sweep.analysis.validity import Flaw
 from sweep.cluster.recorder import Recorder
 from sweep.errors import Failure
 from sweep.evals.prepared import PreparedEval
 from sweep.measure.measurer import Measurer, Result
-from sweep.plan.values import Eval, Timeouts, Work
+from sweep.plan.values import Eval, Point, Timeouts, Work
+from sweep.serve.cpu_wait import cpu_wait
 from sweep.serve.deployment import Deployment
 from sweep.status import Status
 
@@ -57,7 +59,7 @@ async def _measure_next(
 ) -> Result:
     try:
         if work.points:
-            result = await measurer.call(Measurer.measure, work.points[0], context)
+            result = await _measure_point(deployment, measurer, work.points[0], context)
         else:
             planned = work.evals[0]
             result = await measurer.call(Measurer.evaluate, planned, prepared[planned.eval], context)
@@ -79,3 +81,25 @@ async def _measure_next(
         }
         return replace(result, row=result.row | outcome)
     return result
+
+
+async def _measure_point(
+    deployment: Deployment, measurer: Remote[Measurer], point: Point, context: int | None
+) -> Result:
+    """Also finds whether other programs kept the server from its CPUs, on any of its nodes."""
+    before = await deployment.read_cpus()
+    result = await measurer.call(Measurer.measure, point, context)
+    waits = list(filter(None, map(cpu_wait, before, await deployment.read_cpus())))
+    if not waits:
+        return result
+    # An engine's own client has ended by now, so its core would pass for another program's.
+    unseen_cores = 0 if point.load.loadgen == "builtin" else 1
+    waits = [wait._replace(other_cores=wait.other_cores - unseen_cores) for wait in waits]
+    flaws = list(result.flaws)
+    if starved := max((wait for wait in waits if wait.is_starved), default=None):
+        reason = (
+            f"The server waited for a CPU {starved.share:.0%} of the time, while other programs used "
+            f"{starved.other_cores:.1f} of its cores."
+        )
+        flaws.append(Flaw(reason, may_pass=True))
+    return replace(result, row=result.row | {"cpu_wait_fraction": max(waits).share}, flaws=flaws)

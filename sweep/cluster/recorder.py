@@ -54,6 +54,10 @@ def log_name(work: Work, boot_id: str) -> str:
     )
 
 
+def new_boot_id(server: Server) -> str:
+    return f"{server.id}-{secrets.token_hex(4)}"
+
+
 def record_failure(work: Work, failure: Failure, ledger: Ledger, watcher: Watcher) -> None:
     """Gives a failed row to all that is left of a server that never got as far as a boot."""
     outcome = {"status": failure.status, "error": scrub(failure.message, _secrets_of_work(work))}
@@ -80,7 +84,7 @@ class Recorder(AbstractContextManager["Recorder"]):
         self._was_shared, self._on_ready = was_shared, on_ready
         server, arms = work.server, work.first.arms
         self._secrets = _secrets_of_work(work)
-        self._origin = origin | {"boot_id": f"{server.id}-{secrets.token_hex(4)}"}
+        self._origin = {"boot_id": new_boot_id(server)} | origin
         if not server.url:
             self._log_stem = f"logs/{log_name(work, self._origin['boot_id'])}"
             self._origin["log"] = self._log_of(parts_of(server)[0].log_name)
@@ -128,7 +132,9 @@ class Recorder(AbstractContextManager["Recorder"]):
             index = details.schema.get_field_index("error")
             details = details.set_column(index, details.field("error"), [errors])
         table = "points" if is_point else "evals"
-        self._watcher.saved(self._ledger.record(table, row, details, result.samples, result.traces))
+        self._watcher.saved(
+            self._ledger.record(table, row, details, result.samples, result.traces, result.flaws)
+        )
         self.saved += 1
         self._ledger.publish()
 

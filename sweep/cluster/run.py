@@ -2,18 +2,22 @@
 
 import asyncio
 from contextlib import closing
+from datetime import UTC, datetime, timedelta
 
 from sweep.cluster.connect import connected
 from sweep.cluster.measuring import PreparedEvals, measure_on
 from sweep.cluster.nodes import require_room, this_machine
-from sweep.cluster.recorder import Recorder, Watcher, record_failure
+from sweep.cluster.recorder import Recorder, Watcher, new_boot_id, record_failure
 from sweep.cluster.scheduler import Scheduler
 from sweep.errors import Failure, UsageError
 from sweep.evals.prepared import prepare
 from sweep.load.clients import raise_file_limit
 from sweep.plan.plan import Plan
 from sweep.serve.endpoint import Endpoint
+from sweep.status import Status
 from sweep.store.ledger import Ledger
+
+_RESUME_WITHIN = timedelta(hours=1)
 
 
 def refuse_early(plan: Plan) -> None:
@@ -46,11 +50,13 @@ def _run_on_endpoint(ledger: Ledger, prepared: PreparedEvals, watcher: Watcher) 
     try:
         endpoint = Endpoint(work.server)
     except Failure as failure:
-        ledger.resume(work, builds=())
+        ledger.resume(work, builds=(), only_from=new_boot_id(work.server))
         watcher.resumed()
         record_failure(work, failure, ledger, watcher)
         return
-    ledger.resume(work, [endpoint.columns["engine_build"]])
+    boot_id = _stopped_run(ledger, endpoint) or new_boot_id(work.server)
+    origin = endpoint.columns | {"boot_id": boot_id, "endpoint_id": endpoint.start_id or boot_id}
+    ledger.resume(work, [endpoint.columns["engine_build"]], only_from=boot_id)
     watcher.resumed()
     if (left := ledger.left(work)) is None:
         return
@@ -62,9 +68,22 @@ def _run_on_endpoint(ledger: Ledger, prepared: PreparedEvals, watcher: Watcher) 
         raise UsageError(failure.message + hint) from None
     # Not asyncio.run, under which Ctrl-C would wait for the end of the point.
     with (
-        Recorder(work, endpoint.columns, ledger, watcher) as recorder,
+        Recorder(work, origin, ledger, watcher) as recorder,
         closing(asyncio.new_event_loop()) as loop,
     ):
         loop.run_until_complete(measure_on(endpoint, recorder, prepared, plan.timeouts))
     if recorder.failure:
         recorder.fail_the_rest()
+
+
+def _stopped_run(ledger: Ledger, endpoint: Endpoint) -> str | None:
+    """The `boot_id` of a run to resume. The server must not have restarted since, as far as can be known."""
+    last = ledger.unfinished_run()
+    if last is None or last["status"] == Status.UNREACHABLE:
+        return None
+    if endpoint.start_id:
+        is_same = last.get("endpoint_id") == endpoint.start_id
+    else:
+        is_recent = datetime.now(UTC) - last["finished_at"] < _RESUME_WITHIN
+        is_same = is_recent and last.get("endpoint_id") == last["boot_id"]
+    return last["boot_id"] if is_same else None

@@ -169,12 +169,17 @@ class ClientColumns(TypedDict):
     send_delay_p99_ms: Annotated[
         float | None, Column("The p99 of how late requests left, in an open loop or in sessions.", "ms")
     ]
-    client_saturated: Annotated[bool | None, Column("True if the load generator could not keep up.")]
+    client_saturated: Annotated[
+        bool | None, Column("True if the load generator's own delays spoiled the figures.")
+    ]
 
 
 class TelemetryColumns(TypedDict):
-    """What NVML and the engine's `/metrics` reported during the timed window."""
+    """What the kernel, NVML and the engine's `/metrics` reported during the timed window."""
 
+    cpu_wait_fraction: Annotated[
+        float | None, Column("The share of the time that the server's most delayed thread waited for a CPU.")
+    ]
     throttled_fraction: Annotated[
         float | None, Column("The share of samples in which power or heat held a GPU back.")
     ]

@@ -48,6 +48,10 @@ class _LoadColumns(TypedDict):
     chat_template: Annotated[bool | None, Column("Whether prompts go through the chat template.")]
     loadgen: Annotated[str | None, Column("The load generator: `builtin`, `vllm` or `sglang`.")]
     load: Annotated[str | None, Column("The load's settings, as JSON.")]
+    prompt_salt: Annotated[
+        str | None,
+        Column("What made the prompts new to the server, if anything. `load.prompt_salt` sends them again."),
+    ]
     search: Annotated[bool | None, Column("Whether the point is a step of a search.")]
     profiled: Annotated[
         bool | None,

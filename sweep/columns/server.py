@@ -94,7 +94,13 @@ class OutcomeColumns(TypedDict):
 class OriginColumns(TypedDict):
     """Where and when it ran."""
 
-    boot_id: Annotated[str | None, Column("Identifies one attempt to boot the server.")]
+    boot_id: Annotated[
+        str | None, Column("Identifies one attempt to boot the server, or one run on an endpoint.")
+    ]
+    endpoint_id: Annotated[
+        str | None,
+        Column("Identifies one start of an endpoint. It is the `boot_id` if the server shows no such thing."),
+    ]
     node: Annotated[str | None, Column("The nodes that ran the server, with commas between them.")]
     gpu_ids: Annotated[list[str] | None, Column("The server's GPUs on the first of those nodes.")]
     gpu_name: Annotated[str | None, Column("The GPUs' name, as their driver reports it.")]

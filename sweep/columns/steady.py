@@ -26,3 +26,16 @@ class SteadyColumns(TypedDict):
     steady_p99_ttft_ms: Annotated[float | None, _in_window("p99_ttft_ms", "Steady p99 TTFT, {unit}")]
     steady_median_tpot_ms: Annotated[float | None, _in_window("median_tpot_ms", "Steady median TPOT, {unit}")]
     steady_p99_tpot_ms: Annotated[float | None, _in_window("p99_tpot_ms", "Steady p99 TPOT, {unit}")]
+    after_burst_ms: Annotated[
+        dict[str, float] | None,
+        Column(
+            "A counted closed loop's latency metrics without its opening burst, by name. Limits are judged "
+            "on these. Null if there was no burst.",
+            "ms",
+        ),
+    ]
+    after_burst_thin: Annotated[list[str] | None, Column("The percentiles among them with too few samples.")]
+    overloaded: Annotated[
+        bool | None,
+        Column("Whether the server fell ever further behind a `request_rate`. Null if there is none."),
+    ]

@@ -110,6 +110,7 @@ class Engine(ABC):
     counters: ClassVar[Mapping[str, str]]  # our name -> its name in /metrics, with at most one label
     worker_counters: ClassVar[Mapping[str, str]] = {}  # likewise, for shares of requests and for KV transfers
     gauges: ClassVar[Mapping[str, str]] = {}  # likewise, for `running`, `waiting` and `kv_use`
+    start_gauges: ClassVar[Mapping[str, str]] = {}  # likewise, for those that hold the time of its start
     compile_caches: ClassVar[Mapping[str, str]]  # the engine's own cache variables -> their subfolders
     # The two programs below are Python source, which runs inside the engine's runtime.
     parser_program: ClassVar[str]  # defines `parse(words)` for the words that follow `command`
@@ -198,6 +199,10 @@ class Engine(ABC):
 
     @abstractmethod
     def version(self, fetch: Fetch) -> str | None: ...
+
+    def start_settings(self, fetch: Fetch) -> dict[str, Any]:
+        """Settings of the running server that are chosen anew each time it starts."""
+        return {}
 
     @abstractmethod
     def layout_difference(self, planned: Layout, fetch: Fetch, log: str) -> str | None:

@@ -179,6 +179,12 @@ class Sglang(Engine):
     def version(self, fetch: Fetch) -> str | None:
         return (fetch("/server_info") or {}).get("version")
 
+    def start_settings(self, fetch: Fetch) -> dict[str, Any]:
+        info = fetch("/server_info") or {}
+        return {
+            name: info[name] for name in ("random_seed", "startup_time", "launch_command") if name in info
+        }
+
     def layout_difference(self, planned: Layout, fetch: Fetch, log: str) -> str | None:
         info = fetch("/server_info") or {}
         running = {name: info[name] for name in ("tp_size", "ep_size", "pp_size") if name in info}

@@ -54,6 +54,7 @@ class Vllm(Engine):
     tokenizer_flag = "tokenizer"
     cache_reset_path = "/reset_prefix_cache"
     cache_reset_env: ClassVar = {"VLLM_SERVER_DEV_MODE": "1"}
+    start_gauges: ClassVar = {"counters": "vllm:prompt_tokens_created"}
     counters: ClassVar = {
         "input_tokens": "vllm:prompt_tokens_total",
         "output_tokens": "vllm:generation_tokens_total",

@@ -2,18 +2,20 @@
 
 import tempfile
 from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 
+from sweep.analysis.validity import Flaw
 from sweep.errors import Failure
 from sweep.load.client_health import client_columns
 from sweep.load.clients import Clients, processes_for
+from sweep.load.judge import PROMPT_SLACK_TOKENS
 from sweep.load.records import ClientReport, request_table
 from sweep.load.sources.request_list import RequestList
 from sweep.load.sources.spool import Spool
-from sweep.load.steady import counted_metrics, steady_metrics
+from sweep.load.steady import RAN_OUT, counted_metrics, steady_metrics, unsettled
 from sweep.load.summary import summarize
 from sweep.load.supervisor import Supervisor
 from sweep.load.supply import Supply, writing_prompts
@@ -23,14 +25,12 @@ from sweep.status import Status
 from sweep.target import Target
 from sweep.tokenizer import Tokenizer
 
-_PROMPT_SLACK_TOKENS = 4
-_RAN_OUT = "The requests ran out before the point was over. Give more prompts, or a higher num_requests."
-
 
 @dataclass(frozen=True)
 class Measurement:
     metrics: dict[str, Any]  # it may also hold `warnings`, and a `status` with its `error`
     requests: pa.Table
+    flaws: list[Flaw] = field(default_factory=list)
     cached_tokens: int = 0  # the prefix cache hits that the replies themselves reported
     span: tuple[float, float] | None = None  # the monotonic times of a steady point's window
 
@@ -68,7 +68,7 @@ class PreparedLoad:
             raise Failure(Status(reply.status), f"The test request failed. {reply.error}")
         if reply.status.startswith("http_4") and reply.status != "http_429":
             raise Failure(Status.PROBE_FAILED, f"The server refused the test request. {reply.error}")
-        allowed = max(self._load.max_prompt_error * intended, _PROMPT_SLACK_TOKENS)
+        allowed = max(self._load.max_prompt_error * intended, PROMPT_SLACK_TOKENS)
         if intended and reply.input_tokens and abs(reply.input_tokens - intended) > allowed:
             raise Failure(
                 Status.PROBE_FAILED,
@@ -94,11 +94,11 @@ class PreparedLoad:
             return self._measure_open_ended(target, self._timed, context, window)
         with window:
             reports = self._send(target, self._timed, context)
-        cached_tokens = _cached_tokens(reports)
+        cached_tokens, (client, flaws) = _cached_tokens(reports), client_outcome(reports)
         requests = request_table(reports, self._tokenizer, self._timed.requests, context)
         whole = summarize(requests, self._point.server.gpus, self._load.goodput)
-        client = client_columns(reports, whole.get("duration", 0), waited=False)
-        return Measurement(counted_metrics(whole, requests, self._load) | client, requests, cached_tokens)
+        metrics = counted_metrics(whole, requests, self._load) | client
+        return Measurement(metrics, requests, flaws, cached_tokens)
 
     def _measure_open_ended(
         self, target: Target, supply: Supply, context: int | None, window: AbstractContextManager[Any]
@@ -107,24 +107,33 @@ class PreparedLoad:
         with closing(Supervisor(load, supply, self._processes, context)) as supervisor, window:
             reports = self._clients.send(target, supervisor.source, self._processes, supervisor.attend)
         sent, cached_tokens = sum(len(report.sent) for report in reports), _cached_tokens(reports)
+        client, flaws = client_outcome(reports)
         requests = request_table(reports, self._tokenizer, supervisor.over_context(sent), context)
         whole = summarize(requests, gpus, load.goodput) | {"num_requests": sent}
-        client = client_columns(reports, whole.get("duration", 0), supervisor.fell_behind)
         if load.measure == "count":
             metrics = counted_metrics(whole, requests, load)
+            metrics["warnings"] = [RAN_OUT] if supervisor.ran_out(sent) else []
         else:
             metrics = steady_metrics(whole, requests, load, gpus, supervisor.estimate)
+            flaws += unsettled(metrics, load, supervisor.ran_out(sent))
             if "window_s" in metrics:
                 start = reports[0].origin + metrics["window_start_s"]
                 span = (start, start + metrics["window_s"])
-        client["warnings"] += metrics.get("warnings", [])
-        if supervisor.ran_out(sent):
-            client["warnings"].append(_RAN_OUT)
-        return Measurement(metrics | client, requests, cached_tokens, span)
+        return Measurement(metrics | client, requests, flaws, cached_tokens, span)
 
     def _send(self, target: Target, spool: Spool, context: int | None = None) -> list[ClientReport]:
-        source = RequestList(spool, self._load.concurrency, context)
+        source = RequestList(spool, self._load.concurrency, context, self._load.max_failed_fraction)
         return self._clients.send(target, source, self._processes)
+
+
+def client_outcome(reports: list[ClientReport]) -> tuple[dict[str, Any], list[Flaw]]:
+    """Call it before `request_table`, which empties the reports."""
+    columns, flaws = client_columns(reports)
+    if gave_up := next((report.gave_up for report in reports if report.gave_up), None):
+        errors = [sent.reply.error for report in reports for sent in report.sent if sent.reply.error]
+        error = f"The point was stopped early, after {len(errors):,} requests had failed. {errors[-1]}"
+        columns = {"status": gave_up, "error": error} | columns
+    return columns, flaws
 
 
 def _cached_tokens(reports: list[ClientReport]) -> int:

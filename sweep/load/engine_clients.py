@@ -16,10 +16,10 @@ from sweep.engines import get_engine
 from sweep.engines.base import Dialect
 from sweep.errors import Failure
 from sweep.load.builtin import Measurement
+from sweep.load.salt import Salt
 from sweep.load.summary import throughputs
-from sweep.load.tails import thin_percentiles
 from sweep.load.workloads import seed_of
-from sweep.metrics import METRIC_NAMES
+from sweep.metrics import METRIC_NAMES, thin_percentiles
 from sweep.plan.values import Load, Point
 from sweep.status import Status
 from sweep.store.schema import REQUESTS
@@ -95,7 +95,7 @@ class EngineClient:
             "num-prompts": load.num_requests,
             "max-concurrency": load.concurrency,
             "request-rate": load.request_rate,
-            "seed": seed_of(load, self._point.server.repeat) % 2**31,
+            "seed": (seed_of(load, self._point.server.repeat) + Salt(load).number) % 2**31,
         }
         flags |= (_vllm_flags if load.loadgen == "vllm" else _sglang_flags)(load, inputs, load.output_tokens)
         engine = get_engine(load.loadgen)

@@ -9,6 +9,7 @@ from math import inf
 from time import monotonic, sleep, thread_time, time
 
 from sweep.load.connection import Connection
+from sweep.load.giving_up import FailureCount
 from sweep.load.pool import Pool
 from sweep.load.records import PAUSE_S, ClientReport, SentRequest
 from sweep.load.reply import StreamedReply
@@ -32,13 +33,17 @@ class LoadGenerator:
         self._waiting: deque[SentRequest] = deque()  # for a connection
         self._streaming: dict[Connection, SentRequest] = {}
         self._ended: list[SentRequest] = []
-        self._lags_s = array("d", [0])
+        self._ticks_s, self._lags_s = array("d", [0]), array("d", [0])
+        self._freed_s: deque[float] = deque()  # when each place that is free again became so
+        self._stamp = 0.0  # of the read that ended the last reply
         self._progress_s = 0.0  # when any stream was last known to get a token
         self._may_gather = False
 
     def run(self, process: ClientProcess, start_clock: Callable[[], float] = monotonic) -> ClientReport:
         """Opens connections, calls `start_clock` for the monotonic time that counts as zero, and sends."""
         with closing(self._pool), self._source.start(process):
+            planned = process.part_of(self._source.planned_requests)
+            self._count = FailureCount(self._source.max_failed_fraction, planned)
             for _ in range(self._source.expected_in_flight):
                 self._pool.open_another()
             self._take_new_connections(wait=True)
@@ -47,7 +52,8 @@ class LoadGenerator:
                 self._origin, cpu_s = start_clock(), thread_time()
                 self._send_and_receive()
                 cpu = (thread_time() - cpu_s) / self._now()
-                return ClientReport(self._ended, self._lags_s, cpu, self._origin)
+                lags, stamped = (self._ticks_s, self._lags_s), self._stamp > 0
+                return ClientReport(self._ended, *lags, cpu, self._origin, stamped, self._count.gave_up)
             finally:
                 gc.enable()
 
@@ -68,6 +74,7 @@ class LoadGenerator:
             if self._pool.opening:
                 self._take_new_connections()
             if (now := self._now()) >= tick:
+                self._ticks_s.append(now)
                 self._lags_s.append(now - tick)
                 if now - tick >= PAUSE_S:  # the server is not to blame for that silence
                     self._progress_s += now - tick
@@ -75,7 +82,7 @@ class LoadGenerator:
                 self._source.on_tick(now, self._tokens_so_far())
                 tick = now + _TICK_S
                 if self._has_stalled(now):
-                    self._give_up()
+                    self._end_as_stalled()
                     break
 
     def _tokens_so_far(self) -> Iterator[tuple[Request, int]]:
@@ -92,7 +99,7 @@ class LoadGenerator:
     def _send_what_is_due(self) -> float:
         """Returns when there will be more to send, or infinity if a request has to end first."""
         for _ in range(_MAX_SENDS_PER_TURN):
-            if self._in_flight >= self._source.max_in_flight:
+            if self._in_flight >= self._source.max_in_flight or self._count.gave_up:
                 return inf
             request = self._source.next_request(self._now())
             if not isinstance(request, Request):
@@ -103,6 +110,10 @@ class LoadGenerator:
     def _dispatch(self, request: Request) -> None:
         pool, reply, now = self._pool, StreamedReply(request.max_tokens * request.replies), self._now()
         sent = SentRequest(request, reply, now if request.due_s is None else request.due_s, now)
+        self._count.sent += 1
+        is_first_in_its_place = self._count.sent <= self._source.max_in_flight
+        ready_s = sent.start_s if is_first_in_its_place else self._freed_s.popleft()
+        sent.held_s = now - max(ready_s, request.due_s or 0)
         if not self._in_flight:
             self._progress_s = now
         if pool.idle:
@@ -131,7 +142,7 @@ class LoadGenerator:
                 self._pool.keep(opened)
             elif len(self._waiting) > len(self._pool.opening):  # otherwise only a spare has failed
                 self._waiting[0].reply.fail("unreachable", opened)
-                self._record(self._waiting.popleft())
+                self._record(self._waiting.popleft(), self._now())
 
     def _receive(self, wait_s: float) -> None:
         reads = self._pool.read(wait_s)
@@ -143,7 +154,8 @@ class LoadGenerator:
                 arrived, reply = stamp - lead, sent.reply
                 reply.feed(data, arrived if sent.sent_s < arrived < now else now)
                 if reply.done:
-                    self._finish(connection)
+                    self._stamp = stamp
+                    self._finish(connection, arrived if sent.sent_s < arrived < now else now)
             elif data is not None:
                 self._lose(connection)
         # Waking for every chunk of many streams is costly, and a timestamped chunk can wait unharmed.
@@ -160,19 +172,20 @@ class LoadGenerator:
             self._pool.open_another()
         else:
             sent.reply.closed()
-            self._finish(connection)
+            self._finish(connection, self._now())
 
-    def _finish(self, connection: Connection) -> None:
+    def _finish(self, connection: Connection, ended_s: float) -> None:
         sent = self._streaming.pop(connection)
         # If the server replied before it had the whole request, it would read the next one as the rest.
         if sent.reply.keep_alive and not connection.unsent:
             self._pool.keep(connection)
         else:
             self._pool.drop(connection)
-        self._record(sent)
+        self._record(sent, ended_s)
 
-    def _record(self, sent: SentRequest) -> None:
+    def _record(self, sent: SentRequest, ended_s: float) -> None:
         reply = sent.reply
+        self._freed_s.append(ended_s)
         if reply.times:
             self._progress_s = max(self._progress_s, reply.times[-1])
         reply.release()
@@ -180,6 +193,8 @@ class LoadGenerator:
         ok, inputs = reply.status == "ok", reply.input_tokens or 0
         end = RequestEnd(ok, self._now(), reply.output_tokens, reply.times, inputs, reply.error)
         self._source.on_end(sent.request, end)
+        if not self._source.expects(end):
+            self._count.add(reply.status)
 
     def _has_stalled(self, now: float) -> bool:
         """A queued or preempted request may wait a long time, so a token on any stream is progress."""
@@ -189,7 +204,7 @@ class LoadGenerator:
         self._progress_s = max([self._progress_s, *(reply.times[-1] for reply in replies if reply.times)])
         return now - self._progress_s > self._stall_s
 
-    def _give_up(self) -> None:
+    def _end_as_stalled(self) -> None:
         for sent in (*self._streaming.values(), *self._waiting):
             sent.reply.fail("stalled", f"No request received a token for {self._stall_s:g} s.")
-            self._record(sent)
+            self._record(sent, self._now())

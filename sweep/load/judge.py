@@ -1,15 +1,20 @@
-"""Decides whether a point passed, and warns of anything that could make its metrics misleading."""
+"""Decides whether a point's requests succeeded, and whether they were the ones that its row names."""
 
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from sweep.analysis.validity import Flaw
 from sweep.columns.points import RequestRow
+from sweep.load.summary import numbers
 from sweep.plan.values import Load
 from sweep.status import Status
 
 _MAX_PROMPT_DRIFT = 0.02
+_MAX_SHORTFALL = 0.05  # of the output tokens that were asked for
+PROMPT_SLACK_TOKENS = 4  # a server may add a few special tokens
 _SERVER_LOST = (Status.STALLED, Status.UNREACHABLE)  # a request that fails so gives the point its status
 
 
@@ -34,6 +39,28 @@ def judge(metrics: dict[str, Any], requests: pa.Table, load: Load) -> dict[str, 
     status = next((kind for kind in _SERVER_LOST if kind in kinds), Status.REQUESTS_FAILED)
     error = f"{completed} of {len(rows)} requests succeeded ({counts or 'none was sent'}). {example}"
     return outcome | {"status": status, "error": error}
+
+
+def wrong_lengths(requests: pa.Table, load: Load, can_count_prompts: bool) -> list[Flaw]:
+    """A row must not be labelled with lengths that the server did not work on."""
+    flaws, ok = [], np.array(requests["status"].to_pylist()) == "ok"
+    asked, made = (numbers(requests, name)[ok] for name in ("max_tokens", "output_tokens"))
+    is_counted = np.array(requests["token_source"].to_pylist())[ok] == "server"
+    missing = np.maximum(asked - made, 0)[is_counted].sum()
+    if load.ignore_eos and missing > _MAX_SHORTFALL * asked.sum():
+        reason = (
+            f"The replies were {missing / asked.sum():.0%} shorter than was asked for, so the server does "
+            "not obey ignore_eos. To measure replies that end by themselves, add load.ignore_eos=false."
+        )
+        flaws.append(Flaw(reason))
+    intended, counted = (numbers(requests, name)[ok] for name in ("intended_input_tokens", "input_tokens"))
+    known = ~np.isnan(intended)
+    intended, counted = intended[known].sum(), counted[known].sum()
+    allowed = max(load.max_prompt_error * intended, PROMPT_SLACK_TOKENS * known.sum())
+    if can_count_prompts and load.input_tokens and abs(counted - intended) > allowed:
+        reason = f"The server counted {counted:,.0f} prompt tokens where {intended:,.0f} were intended."
+        flaws.append(Flaw(f"{reason} It may cut prompts short, or have another tokenizer."))
+    return flaws
 
 
 def _warnings(metrics: dict[str, Any], rows: list[RequestRow], load: Load) -> list[str]:

@@ -1,5 +1,6 @@
 """What the load generator keeps of each request, and the Arrow table that is made from it."""
 
+from array import array
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from msgspec import Struct
 
 from sweep.load.reply import StreamedReply
 from sweep.load.sources.base import Request
+from sweep.status import Status
 from sweep.store.schema import REQUESTS
 from sweep.tokenizer import Tokenizer
 
@@ -27,6 +29,7 @@ class SentRequest(Struct):
     reply: StreamedReply
     start_s: float  # latency is counted from here
     sent_s: float
+    held_s: float = 0  # from when it was due and had room, until the client got to it
     reconnects: int = 0
 
 
@@ -34,9 +37,12 @@ class ClientReport(NamedTuple):
     """What one client process sent, and how hard it had to work."""
 
     sent: list[SentRequest]
-    lags_s: Sequence[float]  # how late its loop was at each tick
+    ticks_s: "array[float]"  # when its loop got to each tick
+    lags_s: "array[float]"  # and how late that was
     cpu: float  # the fraction of one core that it used
     origin: float = 0  # the monotonic time that counts as zero
+    stamped: bool = False  # whether the kernel dated its reads
+    gave_up: Status | None = None  # why it stopped sending early
 
 
 def request_table(

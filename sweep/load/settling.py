@@ -5,11 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sweep.load.summary import tpot_of
 from sweep.load.tails import Mask, Numbers, unclear_limits
 from sweep.load.window import Window
+from sweep.metrics import thin_percentiles
 from sweep.plan.values import Load
 
 MAX_SECONDS, MAX_ROUNDS = 120, 12  # a point ends when it has passed both, unless it has a duration_s
+OVERTIME = 3  # times that, for a point that would otherwise be invalid or have too few requests for a limit
 
 _MIN_WINDOW_S = 1
 _MIN_ROUNDS = 2
@@ -18,7 +21,11 @@ _SLICES, _STUDENT_T = 8, 2.45  # the 95% quantile for a line through 8 values
 
 _OPEN_RAMP_ROUNDS, _MIN_OPEN_ROUNDS, _MIN_OPEN_REQUESTS = 2, 4, 50
 _MAX_LATENCY_GROWTH = 1.2  # from the first half of an open loop's window to the second
-_OVERLOADED = 0.6  # the share of the offered requests that were finished
+_SWAMPED = 0.6  # the share of the offered requests that were finished
+_MIN_BACKLOG_GROWTH, _NOTICEABLE_S = 0.02, 0.05  # the first is in seconds of latency for each second
+_WAVE = 0.25  # the share of the users by which the queue for a first token swells
+_CHANCE = 2.5  # times the root of the users is five standard deviations, if they are independent
+_WAVE_FORGOTTEN, _MAX_WAVE_GROWTH = 0.5, 1.1
 
 
 class TokenCounts(NamedTuple):
@@ -27,6 +34,7 @@ class TokenCounts(NamedTuple):
     times_s: Numbers
     output_tokens: Numbers
     input_tokens: Numbers
+    waiting: Numbers  # no total, but the requests that are waiting for a first token
 
 
 class EndedRequests(NamedTuple):
@@ -62,25 +70,72 @@ class Estimate(NamedTuple):
 
 
 def estimate(load: Load, progress: Progress) -> Estimate:
-    now, rate = float(progress.tokens.times_s[-1]), load.request_rate
+    tokens, rate, users = progress.tokens, load.request_rate, load.concurrency or 1
+    now = float(tokens.times_s[-1])
     ramp_s, rounds = _open_ramp(progress.ended, now) if rate else _closed_ramp(load, progress.ended)
-    at_limit = now >= load.duration_s if load.duration_s else now >= MAX_SECONDS and rounds >= MAX_ROUNDS
+    # How far the point is on its way to its time limit.
+    spent = now / load.duration_s if load.duration_s else min(now / MAX_SECONDS, rounds / MAX_ROUNDS)
+    out_of_time = spent >= (1 if load.duration_s else OVERTIME)
     window = Window(max(ramp_s, now * _FORGOTTEN), now)
     if window.seconds < _MIN_WINDOW_S:
-        return Estimate(Window(0, now), None, False, at_limit)
+        return Estimate(Window(0, now), None, False, out_of_time)
 
+    in_a_wave = not rate and _swell(tokens, window) > max(_WAVE * users, _CHANCE * sqrt(users))
+    if in_a_wave:  # the throughput changes slowly as a wave grows, so only its later part will last
+        window = Window(max(ramp_s, now * _WAVE_FORGOTTEN), now)
     succeeded = progress.ended.where(progress.ended.ok == 1)
     inside = succeeded.where(window.holds(succeeded.end_s))
     if rate:
-        error = _open_error(rate, window, progress.tokens, inside)
+        error = _open_error(rate, window, tokens, inside)
+        is_changing = _latency_grows(window, inside)
         offered = rate * window.seconds
-        overloaded = offered >= _MIN_OPEN_REQUESTS and len(inside.ok) < _OVERLOADED * offered
-        at_limit |= overloaded and rounds >= MAX_ROUNDS  # its queue would take ever longer to drain
+        swamped = offered >= _MIN_OPEN_REQUESTS and len(inside.ok) < _SWAMPED * offered
+        # More time would only lengthen an overloaded server's queue.
+        if spent >= 1 or (swamped and rounds >= MAX_ROUNDS):
+            out_of_time |= backlog_grows(succeeded.start_s, succeeded.first_token_s, succeeded.end_s)
     else:
-        error = _closed_error(load.concurrency or 1, window, progress.tokens, inside)
-    settled = error is not None and error <= load.tolerance and not (rate and _latency_grows(window, inside))
-    clear = settled and not unclear_limits(load.limits, _latencies(window, inside, progress.gaps))
-    return Estimate(window, error, settled, at_limit or clear)
+        error = _closed_error(users, window, tokens, inside)
+        is_changing = in_a_wave and (rounds < MAX_ROUNDS or _wave_grows(tokens, window))
+    if error is None or error > load.tolerance or is_changing:
+        return Estimate(window, error, False, out_of_time)
+
+    samples = _latencies(window, inside, progress.gaps)
+    unclear = unclear_limits(load.limits, samples)
+    too_few = unclear.keys() & thin_percentiles({name: len(values) for name, values in samples.items()})
+    return Estimate(window, error, True, out_of_time or not unclear or (spent >= 1 and not too_few))
+
+
+def backlog_grows(start_s: Numbers, first_token_s: Numbers, end_s: Numbers) -> bool:
+    """Whether an open loop's later requests clearly took longer, as they do on an overloaded server."""
+    if len(start_s) < 4:
+        return False
+    late = start_s > np.median(start_s)
+    if late.sum() < 2:
+        return False
+    apart_s = start_s[late].mean() - start_s[~late].mean()
+    ttft_s, e2el_s = first_token_s - start_s, end_s - start_s
+    # Until the first replies have ended, any server is still filling up, and its later requests take longer.
+    is_full = apart_s > e2el_s[start_s <= np.percentile(start_s, 10)].mean()
+    for latencies in (ttft_s, e2el_s) if is_full else (ttft_s,):
+        # The steps from one request to the next give the noise without the growth itself.
+        noise = np.diff(latencies[np.argsort(start_s)]).std() * sqrt(2 / len(latencies))
+        growth = latencies[late].mean() - latencies[~late].mean()
+        slower = (_MAX_LATENCY_GROWTH - 1) * latencies[~late].mean()
+        if growth > max(4 * noise, slower, _MIN_BACKLOG_GROWTH * apart_s, _NOTICEABLE_S):
+            return True
+    return False
+
+
+def _swell(tokens: TokenCounts, window: Window) -> float:
+    """How far the queue for a first token rose above its mean. Users that are in step make it swell."""
+    waiting = tokens.waiting[window.holds(tokens.times_s)]
+    return float(waiting.max() - waiting.mean()) if len(waiting) else 0
+
+
+def _wave_grows(tokens: TokenCounts, window: Window) -> bool:
+    middle_s = sum(window) / 2
+    early, late = Window(window.start_s, middle_s), Window(middle_s, window.end_s)
+    return _swell(tokens, late) > _MAX_WAVE_GROWTH * _swell(tokens, early)
 
 
 def _closed_ramp(load: Load, ended: EndedRequests) -> tuple[float, float]:
@@ -109,7 +164,7 @@ def _closed_error(users: int, window: Window, tokens: TokenCounts, inside: Ended
     if len(inside.ok) < _MIN_ROUNDS * users:
         return None
     edges = np.linspace(*window, _SLICES + 1)
-    outputs, inputs = (np.diff(np.interp(edges, tokens.times_s, totals)) for totals in tokens[1:])
+    outputs, inputs = (np.diff(np.interp(edges, tokens.times_s, totals)) for totals in tokens[1:3])
     if not (output := outputs.mean()):
         return None
     extra_inputs = inputs - inputs.mean()
@@ -146,9 +201,10 @@ def _latency_grows(window: Window, inside: EndedRequests) -> bool:
 def _latencies(window: Window, inside: EndedRequests, gaps: Numbers) -> dict[str, Numbers]:
     """The samples so far, in milliseconds, chosen as `WindowedRequests` will choose them."""
     begun, streamed = inside.where(window.holds(inside.start_s)), inside.where(inside.output_tokens > 1)
+    ttft, e2el = streamed.first_token_s - streamed.start_s, streamed.end_s - streamed.start_s
     return {
         "ttft": 1000 * (begun.first_token_s - begun.start_s),
-        "tpot": 1000 * (streamed.end_s - streamed.first_token_s) / (streamed.output_tokens - 1),
+        "tpot": 1000 * tpot_of(ttft, e2el, streamed.output_tokens),
         "e2el": 1000 * (inside.end_s - inside.start_s),
         "itl": 1000 * gaps[window.holds(gaps[:, 0]), 1],
     }

@@ -1,21 +1,19 @@
 """Turns the metrics of a whole point into those of its row, which may cover only the steady window."""
 
-from math import sqrt
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from sweep.analysis.validity import Flaw
 from sweep.columns.column import columns_of
 from sweep.columns.metrics import Metrics
-from sweep.load.settling import Estimate
-from sweep.load.sources.request_feed import gap_stride
-from sweep.load.tails import Numbers, unclear_limits
-from sweep.load.window import WindowedRequests, window_of
+from sweep.load.settling import Estimate, backlog_grows
+from sweep.load.summary import latency_metrics, numbers
+from sweep.load.window import Window, WindowedRequests, window_of
 from sweep.plan.values import Load
 
-_NO_WINDOW = "The point ended before it had a steady window, so its metrics include the ramp and the drain."
-_WAVE = 0.25  # the share of the users by which the queue for a first token swells
-_CHANCE = 2.5  # times the root of the users is five standard deviations, if they are independent
+RAN_OUT = "The requests ran out before the point was over. Give more prompts, or a higher num_requests."
 
 
 def counted_metrics(whole: dict[str, Any], requests: pa.Table, load: Load) -> dict[str, Any]:
@@ -29,46 +27,61 @@ def steady_metrics(
     whole: dict[str, Any], requests: pa.Table, load: Load, gpus: int | None, known: Estimate | None
 ) -> dict[str, Any]:
     """Replaces a steady point's metrics with those of its window. The counts of requests stay whole."""
-    if not whole["completed"]:
-        return whole | {"settled": False}
-    if not (known and known.window.start_s):
-        return whole | {"settled": False, "warnings": [_NO_WINDOW]}
+    whole = whole | {"settled": False} | overload_column(requests, load)
+    if not (whole["completed"] and known and known.window.start_s):
+        return whole
     windowed = WindowedRequests(requests, known.window)
     counts = {name: value for name, value in whole.items() if name not in columns_of(Metrics)}
     metrics = windowed.with_steady_columns(counts | windowed.metrics(gpus, load.goodput))
     if "median_ttft_ms" not in metrics or "median_e2el_ms" not in metrics:
-        return whole | {"settled": False, "warnings": [_NO_WINDOW]}
-    warnings = [] if known.settled else [_why_unsettled(known, metrics["request_throughput"], load)]
-    if load.concurrency and not load.request_rate:
-        warnings += _wave_warnings(windowed.waiting(), load.concurrency)
-    if load.limits:
-        samples = windowed.latencies()
-        samples["itl"] = samples["itl"][:: gap_stride(load.concurrency)]
-        warnings += [
-            f"{count} samples do not show whether {metric} is within its limit. "
-            "It is close to the limit, or the point needs a longer load.duration_s."
-            for metric, count in unclear_limits(load.limits, samples).items()
-        ]
-    return metrics | {"settled": known.settled, "throughput_error": known.error, "warnings": warnings}
+        return whole
+    overloaded = {"overloaded": False} if known.settled and load.request_rate else {}
+    return metrics | {"settled": known.settled, "throughput_error": known.error} | overloaded
 
 
-def _wave_warnings(waiting: Numbers, users: int) -> list[str]:
-    """Some servers pull users back into step, and their throughput changes slowly as the wave grows."""
-    if waiting.max() - waiting.mean() <= max(_WAVE * users, _CHANCE * sqrt(users)):
+def unsettled(metrics: dict[str, Any], load: Load, ran_out: bool) -> list[Flaw]:
+    """An overloaded open loop never settles, and that is its result."""
+    if metrics["settled"] or metrics.get("overloaded"):
         return []
-    return [
-        f"The users fell into step: up to {waiting.max():.0f} of {users} waited for a first token at once. "
-        "The throughput may not last, so check it with load.measure=count."
-    ]
+    if "window_s" in metrics:
+        what = f"The throughput did not settle within {load.tolerance * 100:g}%."
+    else:
+        what = "The point ended before it had a steady window, so its metrics include the ramp and the drain."
+    if ran_out:
+        return [Flaw(f"{what} {RAN_OUT}")]
+    if "window_s" not in metrics:
+        return [Flaw(f"{what} Give it a longer load.duration_s.")]
+    advice = "Give it a longer load.duration_s, or a wider load.tolerance."
+    return [Flaw(f"{what} The server's speed drifts or varies. {advice}")]
 
 
-def _why_unsettled(known: Estimate, request_throughput: float, load: Load) -> str:
-    lead = f"The throughput did not settle within {load.tolerance * 100:g}%"
-    if not known.over:
-        return f"{lead} before the point was cut short."
-    if load.request_rate:
-        return (
-            f"{lead}: the server finished {request_throughput:.3g} requests a second of the "
-            f"{load.request_rate:g} offered. It is overloaded, or the point needs a longer load.duration_s."
-        )
-    return f"{lead}. The server's speed drifts or varies, or the point needs a longer load.duration_s."
+def overload_column(requests: pa.Table, load: Load) -> dict[str, bool]:
+    if not load.request_rate:
+        return {}
+    start_s, ttft_ms, e2el_ms = (numbers(requests, name) for name in ("start_s", "ttft_ms", "e2el_ms"))
+    if np.isnan(start_s).all():  # SGLang's client gives no times, so take the requests as evenly spaced
+        start_s = numbers(requests, "index") / load.request_rate
+    times = np.array([start_s, start_s + ttft_ms / 1000, start_s + e2el_ms / 1000])
+    return {"overloaded": backlog_grows(*times[:, ~np.isnan(e2el_ms)])}
+
+
+def burst_columns(requests: pa.Table, load: Load) -> dict[str, Any]:
+    """A counted closed loop's latencies without its opening burst, in which all its users arrive at once.
+
+    They are those of its steady window or, if it has none, of the requests that followed the first round.
+    """
+    users = load.concurrency or 1
+    if users == 1 or load.request_rate or load.measure == "steady":
+        return {}
+    sent = requests.filter(np.array(requests["status"].to_pylist()) != "over_context")
+    has_times = not np.isnan(numbers(sent, "start_s")).all() and not np.isnan(numbers(sent, "e2el_ms")).all()
+    if has_times and not load.plays_sessions and (window := window_of(sent, users)):
+        after = WindowedRequests(sent, window)
+    else:
+        later = sent.slice(users)
+        start = later.schema.get_field_index("start_s")
+        undated = later.set_column(start, "start_s", pa.array(np.zeros(len(later))))
+        after = WindowedRequests(undated, Window(-np.inf, np.inf))
+    metrics = latency_metrics(after.latencies()) | {"mean_token_pace_ms": after.token_pace_ms()}
+    latencies = {name: ms for name, ms in metrics.items() if name.endswith("_ms") and ms is not None}
+    return {"after_burst_ms": latencies, "after_burst_thin": metrics["thin_percentiles"]}

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sweep.load.tails import Numbers, thin_percentiles
-from sweep.metrics import STATISTICS, THROUGHPUTS
+from sweep.load.tails import Numbers
+from sweep.metrics import STATISTICS, THROUGHPUTS, thin_percentiles
 
 
 def summarize(
@@ -36,8 +36,8 @@ def summarize(
     start, delay, ttft, e2el, inputs, outputs, asked = (numbers(requests, name)[ok] for name in names)
     end = start + e2el / 1000
     duration = float(end.max() - np.nanmin(numbers(requests, "start_s")))
-    tpot = (e2el - ttft) / np.maximum(outputs - 1, 1)
-    gaps = np.concatenate([chunk.flatten().to_numpy() for chunk in requests["itl_ms"].chunks])
+    tpot = tpot_of(ttft, e2el, outputs)
+    gaps = all_gaps(requests["itl_ms"])
     sources = set(requests["token_source"].to_pylist()) - {None}
 
     metrics |= {
@@ -75,13 +75,27 @@ def request_metrics(
 ) -> dict[str, float]:
     """The metrics that join several values of each request."""
     metrics = {"p90_e2e_throughput_per_user": float(1000 / np.percentile(e2el / outputs, 90))}
-    decoding, later_tokens = e2el - ttft, outputs - first_chunk
-    if (paced := later_tokens > 0).any():
-        metrics["mean_token_pace_ms"] = float((decoding[paced] / later_tokens[paced]).mean())
-    latencies = {"ttft_ms": ttft, "tpot_ms": decoding / np.maximum(outputs - 1, 1), "e2el_ms": e2el}
+    if (pace := token_pace_ms(ttft, e2el, outputs, first_chunk)) is not None:
+        metrics["mean_token_pace_ms"] = pace
+    latencies = {"ttft_ms": ttft, "tpot_ms": tpot_of(ttft, e2el, outputs), "e2el_ms": e2el}
     if within := [latencies[name] <= limit for name, limit in goodput]:
         metrics["request_goodput"] = float(np.all(within, axis=0).mean() * request_throughput)
     return metrics
+
+
+def tpot_of(ttft: Numbers, e2el: Numbers, outputs: Numbers) -> Numbers:
+    """Each request's time for a token after its first. It means nothing for a reply of one token."""
+    return (e2el - ttft) / np.maximum(outputs - 1, 1)
+
+
+def token_pace_ms(ttft: Numbers, e2el: Numbers, outputs: Numbers, first_chunk: Numbers) -> float | None:
+    later_tokens = outputs - first_chunk
+    paced = later_tokens > 0
+    return float(((e2el - ttft)[paced] / later_tokens[paced]).mean()) if paced.any() else None
+
+
+def all_gaps(itl_ms: pa.ChunkedArray) -> Numbers:
+    return np.concatenate([np.empty(0, np.float32), *(chunk.flatten().to_numpy() for chunk in itl_ms.chunks)])
 
 
 def throughputs(metrics: dict[str, Any], gpus: int | None) -> dict[str, float]:

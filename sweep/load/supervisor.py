@@ -16,7 +16,6 @@ from sweep.load.tails import Numbers
 from sweep.plan.values import Load
 
 _BATCHES_AHEAD = 4
-_MIN_FAILURES = 20  # before a point is given up for them
 
 
 class Supervisor:
@@ -29,7 +28,6 @@ class Supervisor:
         self.source = RequestFeed(self._channels, supply.path, load)
         self._too_long: list[Request] = []
         self.estimate: Estimate | None = None
-        self.fell_behind = False  # in making prompts, so that a client process had to wait for one
         self._offer_more(sent=0)
         if load.measure == "count":
             self._channels.orders.add([(load.duration_s or inf, inf)])
@@ -50,15 +48,14 @@ class Supervisor:
         reports = [progress[progress[:, 0] == rank, 1:] for rank in range(self._processes)]
         if self._stopped or not all(map(len, reports)):
             return
-        *_, sent, waits = np.sum([report[-1] for report in reports], axis=0)
-        self.fell_behind = bool(waits)
+        sent = int(sum(report[-1, -1] for report in reports))
         if self.ran_out(sent):  # the drain has begun, so the last estimate stands
             return
-        ended = EndedRequests(*self._channels.ends.so_far().T)
         if self._load.measure == "steady":
+            ended = EndedRequests(*self._channels.ends.so_far().T)
             so_far = Progress(_token_counts(reports), ended, self._channels.gaps.so_far())
             self.estimate = estimate(self._load, so_far)
-        if self._is_failing(ended, sent) or (self.estimate and self.estimate.over):
+        if self.estimate and self.estimate.over:
             self._channels.orders.add([(0, inf)])
             self._stopped = True
         else:
@@ -75,13 +72,9 @@ class Supervisor:
             if supply.exhausted:
                 self._channels.orders.add([(inf, self._offered)])
 
-    def _is_failing(self, ended: EndedRequests, sent: int) -> bool:
-        """A server that refuses every request would otherwise be sent them as fast as it can refuse."""
-        return bool((ended.ok == 0).sum() > max(_MIN_FAILURES, 2 * self._load.max_failed_fraction * sent))
-
 
 def _token_counts(reports: Sequence[Numbers]) -> TokenCounts:
     """Adds up the processes' running totals, until the time that they have all reached."""
     times_s = min(reports, key=lambda report: report[-1, 0])[:, 0]
-    totals = ([np.interp(times_s, one[:, 0], one[:, column]) for one in reports] for column in (1, 2))
+    totals = ([np.interp(times_s, one[:, 0], one[:, column]) for one in reports] for column in (1, 2, 3))
     return TokenCounts(times_s, *(np.sum(total, axis=0) for total in totals))

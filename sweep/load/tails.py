@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sweep.metrics import STATISTICS
+from sweep.metrics import share_above
 
 Numbers = NDArray[np.floating[Any]]
 Mask = NDArray[np.bool_]
@@ -23,16 +23,6 @@ class Side(Enum):
     WITHIN = auto()
     OVER = auto()
     UNCLEAR = auto()
-
-
-def thin_percentiles(samples: Mapping[str, int]) -> list[str]:
-    """The percentiles above which not even one sample is expected. They only echo the largest sample."""
-    return [
-        f"{statistic}_{latency}_ms"
-        for latency, count in samples.items()
-        for statistic in STATISTICS
-        if 0 < count * _share_above(statistic) < 1
-    ]
 
 
 def unclear_limits(limits: Iterable[tuple[str, float]], samples: Mapping[str, Numbers]) -> dict[str, int]:
@@ -56,7 +46,7 @@ def side_of(statistic: str, latencies: Numbers, limit: float) -> Side:
     from scipy.special import bdtr, bdtrc  # slow to import, and most points have no limits
 
     count = len(latencies)
-    if count and (share := _share_above(statistic)):
+    if count and (share := share_above(statistic)):
         over = int((latencies > limit).sum())
         if bdtr(over, count, share) <= _DOUBT_IF_WITHIN:
             return Side.WITHIN
@@ -68,9 +58,3 @@ def side_of(statistic: str, latencies: Numbers, limit: float) -> Side:
     if abs(latencies.mean() - limit) < _STANDARD_ERRORS * latencies.std(ddof=1) / sqrt(count):
         return Side.UNCLEAR
     return Side.OVER if latencies.mean() > limit else Side.WITHIN
-
-
-def _share_above(statistic: str) -> float:
-    """The share of samples that lie above a percentile: 0.01 for "p99". It is 0 for "mean" and "std"."""
-    rank = statistic.replace("median", "p50")
-    return round(1 - float(rank[1:]) / 100, 9) if rank.startswith("p") else 0

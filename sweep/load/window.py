@@ -8,12 +8,19 @@ import pyarrow as pa
 
 from sweep.columns.column import columns_of
 from sweep.columns.steady import SteadyColumns
-from sweep.load.summary import latency_metrics, numbers, request_metrics, throughputs
+from sweep.load.summary import (
+    all_gaps,
+    latency_metrics,
+    numbers,
+    request_metrics,
+    throughputs,
+    token_pace_ms,
+    tpot_of,
+)
 from sweep.load.tails import Mask, Numbers
 
 _STEADY_NAMES = [name for name in columns_of(SteadyColumns) if name.startswith("steady_")]
 _RAMP_ROUNDS = 2
-_WAITING_SAMPLES = 400
 
 
 class Window(NamedTuple):
@@ -51,22 +58,17 @@ class WindowedRequests:
 
     def latencies(self, with_gaps: bool = True) -> dict[str, Numbers]:
         """The samples of each latency, in milliseconds."""
-        tpot = (self._e2el - self._ttft) / np.maximum(self._outputs - 1, 1)
-        chunks = map(self._chunks, np.flatnonzero(self._shares) if with_gaps else ())
+        tpot = tpot_of(self._ttft, self._e2el, self._outputs)
         return {
             "ttft": self._ttft[self._window.holds(self._start)],
             "tpot": tpot[self._ended & (self._outputs > 1)],
             "e2el": self._e2el[self._ended],
-            "itl": np.concatenate(
-                [gaps[self._window.holds(times[1:])] for times, gaps in chunks] or [tpot[:0]]
-            ),
+            "itl": self._gaps_inside() if with_gaps else tpot[:0],
         }
 
-    def waiting(self) -> Numbers:
-        """How many requests were waiting for their first token, at even steps through the window."""
-        times = np.linspace(*self._window, _WAITING_SAMPLES)
-        sent, begun = (np.searchsorted(np.sort(each), times) for each in (self._start, self._first))
-        return (sent - begun).astype(float)
+    def token_pace_ms(self) -> float | None:
+        each = (self._ttft, self._e2el, self._outputs, self._first_chunk)
+        return token_pace_ms(*(values[self._ended] for values in each))
 
     def metrics(self, gpus: int | None, goodput: Iterable[tuple[str, float]]) -> dict[str, Any]:
         """The metrics that `summarize` gives for a whole point, for the window alone."""
@@ -94,6 +96,12 @@ class WindowedRequests:
         thin = [f"steady_{name}" for name in steady["thin_percentiles"] if f"steady_{name}" in columns]
         place = {"window_start_s": self._window.start_s, "window_s": self._window.seconds}
         return metrics | columns | place | {"thin_percentiles": metrics["thin_percentiles"] + thin}
+
+    def _gaps_inside(self) -> Numbers:
+        wholly = self._window.holds(self._first) & self._ended
+        partly = map(self._chunks, np.flatnonzero((self._shares > 0) & ~wholly))
+        cut = [gaps[self._window.holds(times[1:])] for times, gaps in partly]
+        return np.concatenate([all_gaps(self._gaps.take(self._rows[wholly])), *cut])
 
     def _share_inside(self, request: Any) -> float:
         """The table has no count of tokens for any chunk but the first, so the others count alike."""

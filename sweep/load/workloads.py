@@ -12,6 +12,7 @@ import numpy as np
 from sweep.errors import Failure
 from sweep.load.random_images import image_part
 from sweep.load.random_prompts import Draws, IdPrompts, TextPrompts
+from sweep.load.salt import Salt
 from sweep.plan.prompt_digests import text_turns
 from sweep.plan.request_fields import CHANGE_THE_PROMPT
 from sweep.plan.values import Load, Prompt, digest
@@ -41,7 +42,7 @@ class RequestMaker:
 
     def __init__(self, load: Load, repeat: int, tokenizer: Tokenizer) -> None:
         self.load, self._tokenizer = load, tokenizer
-        self._seed = seed_of(load, repeat)
+        self._seed, self.salt = seed_of(load, repeat), Salt(load)
         self._body: dict[str, Any] = json.loads(load.body)
         self._prompts: IdPrompts | TextPrompts
         if load.prompt_format == "ids":
@@ -129,6 +130,7 @@ class RequestMaker:
             fields.setdefault("messages", chat_turns([("user", prompt.text)]))
         elif not prompt.is_chat:
             fields.setdefault("prompt", prompt.text)
+        fields = self.salt.tagged(fields, self._tokenizer.encode)
         ids = self._ids_of(fields)
         if load.prompt_format == "ids":
             if not ids:
@@ -158,6 +160,7 @@ class RequestMaker:
         return []
 
     def _request(self, draws: Draws, max_tokens: int) -> RequestSpec:
+        draws = self.salt.drawn(draws)
         load, (prompt, length) = self.load, self._prompts.make(draws)
         if not self._chat:
             return self.with_body({"prompt": prompt}, length, max_tokens)
@@ -171,6 +174,7 @@ class RequestMaker:
     def with_body(self, fields: dict[str, Any], length: int, max_tokens: int) -> RequestSpec:
         """Lays `load.body` over a request's own fields."""
         content = _merged(fields, self._body)
+        content |= self.salt.fields(content)
         own_limit = content.pop("max_tokens", None)
         if self._body.get("max_tokens"):
             content.pop("max_completion_tokens", None)

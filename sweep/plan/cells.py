@@ -178,4 +178,18 @@ def _load_settings(config: Config, workload: LoadSettings, row: GridRow, swept: 
     short = {name: getattr(swept, name) for name in ("num_requests", "warmup_requests")}
     short["prompt_format"] = config.prompt_format
     given = {name: value for name, value in short.items() if value is not None}
-    return workload.overridden_by(row.load, config.load).model_copy(update=given)
+    settings = workload.overridden_by(row.load, config.load).model_copy(update=given)
+    asked = {*row.load.given(), *config.load.given(), *given}
+    if config.search and _may_be_steady(config, settings, asked):
+        return settings.model_copy(update={"measure": "steady", "num_requests": None})
+    return settings
+
+
+def _may_be_steady(config: Config, settings: LoadSettings, asked: set[str]) -> bool:
+    """A file may run out before a point is steady, and a count or a time that the user gave is kept."""
+    is_decided = (
+        "measure" in settings.given() or settings.duration_s or asked & {"num_requests", "requests_per_user"}
+    )
+    return (
+        settings.prompts == "random" and config.loadgen == "builtin" and not (is_decided or config.simulated)
+    )

@@ -69,6 +69,7 @@ class LoadSettings(ConfigBlock):
     shared_prefix_fraction: Annotated[float, Field(ge=0, lt=1)] = 0
     shared_prefixes: Annotated[Positive, Field(le=100_000)] = 1
     seed: Count = 0
+    prompt_salt: Annotated[str, BeforeValidator(str), Field(pattern=r"^\w{1,32}$")] | None = None
     goodput: dict[Literal["ttft_ms", "tpot_ms", "e2el_ms"], Amount] = {}
     max_failed_fraction: Fraction = 0.05
     max_prompt_error: Amount = 0.1

@@ -139,6 +139,7 @@ class Loads:
             shared_prefixes=settings.shared_prefixes if shared else 1,
             file=self.file,
             seed=settings.seed,
+            prompt_salt=settings.prompt_salt,
             goodput=tuple(sorted(settings.goodput.items())),
             max_failed_fraction=settings.max_failed_fraction,
             max_prompt_error=settings.max_prompt_error,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from sweep.analysis.failures import failures_among
 from sweep.analysis.limits import overload
 from sweep.analysis.matching import between_arms, of_arm
 from sweep.analysis.names import Names
@@ -23,7 +24,6 @@ from sweep.report.sections.sessions import sessions_section
 from sweep.report.sections.speed import speed_section
 from sweep.report.sections.versions import versions_section
 from sweep.report.tuning import tuning_lines, winners_command
-from sweep.store.failures import failures_among
 from sweep.store.results import Results
 from sweep.words import counted
 

@@ -10,6 +10,7 @@ from typing import Any
 from sweep.errors import Failure
 from sweep.plan.parts import wire
 from sweep.plan.values import Server, Timeouts
+from sweep.serve.cpu_wait import CpuReading
 from sweep.serve.deployment import Deployment, Front, Observer, T, WorkerApi
 from sweep.serve.gpu_health import describe_gpus
 from sweep.serve.placed_part import POLL_S, PlacedPart
@@ -113,6 +114,10 @@ class Boot(Deployment):
             return None
         await asyncio.wait(_exits(ill), timeout=_EXIT_WAIT_S)
         return await self._failure_of(await self._first_exited(ill) or ill[0])
+
+    async def read_cpus(self) -> list[CpuReading]:
+        serving = [] if self._server.simulated else [*self._ranks, *self._routers]
+        return await asyncio.gather(*(each.remote.call(RunningPart.read_cpus) for each in serving))
 
     async def traces(self) -> dict[str, bytes]:
         found = await asyncio.gather(*(each.remote.call(RunningPart.traces) for each in self._ranks))

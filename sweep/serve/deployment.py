@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 from sweep.actors import Actor
 from sweep.errors import Failure
 from sweep.plan.values import Server
+from sweep.serve.cpu_wait import CpuReading
 from sweep.serve.runtimes.base import Launch
 from sweep.serve.staging import Staged
 from sweep.target import Target
@@ -70,6 +71,10 @@ class Deployment(AbstractAsyncContextManager["Deployment"]):
     @abstractmethod
     async def diagnose(self) -> Failure | None:
         """Called after requests have failed. Says why the deployment has stopped serving, if it has."""
+
+    async def read_cpus(self) -> list[CpuReading]:
+        """A reading for each of its processes that we started."""
+        return []
 
     async def traces(self) -> dict[str, bytes]:
         """The files that the workers' profilers have written, by name."""

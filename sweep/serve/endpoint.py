@@ -8,7 +8,7 @@ from sweep.actors import InProcess
 from sweep.engines import engine_names, get_engine
 from sweep.engines.base import Dialect
 from sweep.errors import Failure
-from sweep.plan.values import Server
+from sweep.plan.values import Server, digest
 from sweep.serve.control import Control
 from sweep.serve.deployment import Deployment, Front, Observer
 from sweep.serve.engine_parser import learn_dialect
@@ -43,6 +43,11 @@ class Endpoint(Deployment):
             "engine_version": version,
             "engine_build": " ".join(filter(None, [name, version, self._target.model])),
         }
+        marks = self._control.metrics(
+            {"process": "process_start_time_seconds", **(engine.start_gauges if engine else {})}
+        )
+        marks |= engine.start_settings(self._control.fetch) if engine else {}
+        self.start_id = digest(marks, self._context) if marks else None  # another after each restart
         self._staged = Staged(Environment("", ""))
 
     def stage(self, loadgen: str) -> Generator[str, None, None]:

@@ -4,6 +4,7 @@ import tempfile
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
+from functools import cached_property
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -17,6 +18,7 @@ from sweep.plan.parts import Part, Wiring, site_of
 from sweep.plan.values import Timeouts
 from sweep.serve.claim import Claim
 from sweep.serve.control import Control
+from sweep.serve.cpu_wait import CpuReading, read_cpus
 from sweep.serve.launch import launch_for
 from sweep.serve.node import Slot
 from sweep.serve.process import Process
@@ -107,13 +109,25 @@ class RunningPart(ExitStack):
             self._process.stop()
             return self._process.new_log()
 
+    def read_cpus(self) -> CpuReading:
+        return read_cpus(self._processes())
+
+    def _processes(self) -> set[psutil.Process]:
+        ours = self._process.descendants()
+        if self._outside_pid:
+            with suppress(psutil.Error):
+                root = psutil.Process(self._outside_pid)
+                ours |= {root, *root.children(recursive=True)}
+        return ours
+
+    @cached_property
+    def _outside_pid(self) -> int | None:
+        """A container's first process, which is no child of ours. It is known once the server is up."""
+        return self._staged.installed.outside_pid(self._name, self._environ)
+
     def _owns_the_port(self) -> bool:
         """Someone else may have taken the port during the boot, and may even serve the same model."""
-        ours = self._process.descendants()
-        if pid := self._staged.installed.outside_pid(self._name, self._environ):
-            with suppress(psutil.Error):
-                ours |= {psutil.Process(pid), *psutil.Process(pid).children(recursive=True)}
-        for process in ours:
+        for process in self._processes():
             try:
                 if any(c.laddr and c.laddr.port == self._claim.port for c in process.net_connections("tcp")):
                     return True

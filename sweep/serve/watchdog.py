@@ -21,7 +21,8 @@ from contextlib import suppress
 
 import psutil
 
-_PR_SET_CHILD_SUBREAPER = 36
+NAME = "sweep-watchdog"
+_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
 
 
 def main() -> None:
@@ -32,6 +33,7 @@ def main() -> None:
         os._exit(0)
     os.setsid()
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # the command's orphans become our children
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, NAME.encode())
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     if request["cpus"]:

@@ -35,13 +35,13 @@ def with_checks_passed(points: Iterable[Row], evals: Iterable[Row]) -> list[Row]
     statuses = defaultdict(set)
     for row in evals:
         for recipe in vouched_for(row):
-            statuses[recipe].add(row["status"])
+            statuses[recipe, row.get("endpoint_id")].add(row["status"])
     # An eval that could not be run neither passes nor fails its server, so the result is None.
     passed = {
         recipe: False if Status.CHECK_FAILED in seen else seen == {Status.OK} or None
         for recipe, seen in statuses.items()
     }
-    return [row | {"checks_passed": passed.get(row["recipe_id"])} for row in points]
+    return [row | {"checks_passed": passed.get((row["recipe_id"], row.get("endpoint_id")))} for row in points]
 
 
 def places_of(item: Point | PlannedEval) -> Iterator[Place]:

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from sweep.errors import UsageError
 from sweep.store.files import DamagedFile, Row, read_table, rows_of, write_bytes, write_table, write_text
 from sweep.store.journal import append_to_journal, read_journal
-from sweep.store.results import RunInfo
+from sweep.store.results import RunInfo, run_info_of
 from sweep.store.schema import BOOTS, EVALS, POINTS
 from sweep.store.upgrade import upgraded_point
 
@@ -103,11 +103,14 @@ class ResultsDirectory(ExitStack):
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(Path("../..", BEST_FILE))
 
-    def publish(self, run: RunInfo, points: Sequence[Row], evals: Sequence[Row]) -> None:
+    def publish(self, run: RunInfo, points: Sequence[Row], evals: Sequence[Row], simulated: bool) -> None:
         """Rewrites the tables. Rows that are not current go under superseded/."""
         began = time.monotonic()
         with self._saving():
-            self._write("boots.parquet", "boots", self.rows["boots"].values())
+            boots = self.rows["boots"].values()
+            if other_kind := [row for row in boots if row["simulated"] != simulated]:
+                self._write(f"{_SUPERSEDED}/boots.parquet", "boots", other_kind)
+            self._write("boots.parquet", "boots", (row for row in boots if row["simulated"] == simulated))
             for table, current in (("evals", evals), ("points", points)):
                 kept = {row["row_id"] for row in current}
                 older = [row for row_id, row in self.rows[table].items() if row_id not in kept]
@@ -117,6 +120,12 @@ class ResultsDirectory(ExitStack):
                     self._file_details(folder, kept)
                 self._write(f"{table}.parquet", table, current, run)
         self.publish_seconds = time.monotonic() - began
+
+    def was_finished(self) -> bool:
+        """Whether the last run to write the tables had nothing left to do."""
+        path = self.path / "points.parquet"
+        run = run_info_of(read_table(path, columns=[])) if path.exists() else None
+        return run is not None and not (run.unfinished_points or run.unfinished_checks)
 
     def _lock(self) -> None:
         ours = self._journal.exists() or (self.path / "points.parquet").exists()

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,21 +10,20 @@ from typing import Any
 import pyarrow as pa
 
 import sweep
+from sweep.analysis.failures import failures_among
+from sweep.analysis.validity import Flaw, validity_columns
 from sweep.errors import UsageError
-from sweep.metrics import fault_of, is_undecided
 from sweep.plan.plan import Plan
 from sweep.plan.values import PlannedEval, Point, Work
-from sweep.status import Fault, Status
+from sweep.status import Status
 from sweep.store.current import current_rows, vouched_for, with_checks_passed
 from sweep.store.directory import ResultsDirectory
-from sweep.store.failures import failures_among
 from sweep.store.files import Row
 from sweep.store.former_ids import FormerIds
 from sweep.store.newest import newest_in_each_place
 from sweep.store.replacements import Replacements
 from sweep.store.results import RunInfo
 from sweep.store.reuse import why_measure_again, why_not_the_servers
-from sweep.store.upgrade import upgraded_point
 from sweep.strategy import strategy_for
 from sweep.strategy.grid import GridStrategy, ServerKey
 
@@ -47,6 +46,7 @@ _LABELS = {
     "precision",
 }
 _IDENTITY = {*_KEYS.values(), "server_id", "recipe_id", "argv", "workers", "env", "requirements", "files"}
+_MAX_TRIES, _LONG_POINT_S = 3, 60  # a point that takes longer is tried only twice
 _PUBLISHING_SHARE = 0.05  # of the driver's time, however large the tables grow
 
 
@@ -65,7 +65,8 @@ class Ledger:
         self._former = FormerIds(self._stored)
         self.replacements = Replacements(self._newest.values())
         self.superseded = 0  # how many of the rows that the run found are no longer current
-        self._tried_again: set[str] = set()
+        self._tries: Counter[str] = Counter()
+        self._only_from: str | None = None
         self._published_at = 0.0
         self._changed = False
         self.begun = False  # until then, the directory is left as it was found
@@ -85,8 +86,21 @@ class Ledger:
         points, evals = (point for w in works for point in w.points), (c for w in works for c in w.evals)
         return [Work(works[0].server, tuple(points), tuple(evals))]
 
-    def resume(self, work: Work, builds: Collection[str]) -> None:
-        """Takes up the saved rows that these engine builds would only repeat. With no builds, any will do."""
+    def unfinished_run(self) -> Row | None:
+        """The last row of the run before this one, if that run was stopped before its end."""
+        rows = [
+            row for table in _KEYS for row in self.directory.rows[table].values() if row.get("finished_at")
+        ]
+        if not rows or self.directory.was_finished():
+            return None
+        return max(rows, key=lambda row: row["finished_at"])
+
+    def resume(self, work: Work, builds: Collection[str], only_from: str | None = None) -> None:
+        """Takes up the saved rows that these engine builds would only repeat. With no builds, any will do.
+
+        `only_from` is the `boot_id` of an endpoint's run. What the endpoint did in other runs is past.
+        """
+        self._only_from = only_from
         if not self.begun:
             self.directory.save_config(self.plan.config_yaml)
         for each in work.evals:
@@ -109,20 +123,21 @@ class Ledger:
         details: pa.Table | None = None,
         samples: pa.Table | None = None,
         traces: Mapping[str, bytes] | None = None,
+        flaws: Sequence[Flaw] = (),
     ) -> Row:
+        """A point whose flaws may pass is saved, but is left to do, so that its boot measures it again."""
         key = _KEYS[table]
         row = row | {"row_id": f"{row[key]}-{secrets.token_hex(4)}", **self._stamp()}
         if table == "points":
-            row = upgraded_point(row)
+            row |= validity_columns(row, flaws)
         if details is not None:
             for name in (key, "simulated"):
                 index = details.schema.get_field_index(name)
                 details = details.set_column(index, details.field(name), pa.repeat(row[name], len(details)))
         self.directory.save_observations(row["row_id"], samples, traces or {})
         self.directory.save(table, [row], details)
-        if self._deserves_another_try(row):
-            self._tried_again.add(row[key])
-        else:
+        self._tries[row[key]] += 1
+        if not self._deserves_another_try(row, flaws):
             self.done[row[key]] = row
         self._changed = True
         return row
@@ -142,11 +157,12 @@ class Ledger:
         """Puts these failures down to their node, so that neither this run nor a later one keeps them."""
         for row in rows:
             table = "points" if "point_id" in row else "evals"
-            self.directory.save(table, [row | {"status": Status.NODE_LOST}])
+            lost = row | {"status": Status.NODE_LOST}
+            self.directory.save(table, [lost | validity_columns(lost) if table == "points" else lost])
             self.done.pop(row[_KEYS[table]], None)
 
     def failures(self) -> list[Row]:
-        return failures_among(self.done.values())
+        return failures_among(self.done.values(), self.plan.config.limits)
 
     def publish(self, *, now: bool = False) -> None:
         pause = self.directory.publish_seconds / _PUBLISHING_SHARE
@@ -160,7 +176,7 @@ class Ledger:
         wanted = [each for work in works for each in self.strategy.evals(work, self.done)]
         evals = current_rows(wanted, self.done, stored["evals"].values(), simulated)
         evals = [row for row in evals if row["check_id"] in self.done or vouched_for(row) & recipes]
-        self.directory.publish(self._run_info(points), with_checks_passed(points, evals), evals)
+        self.directory.publish(self._run_info(points), with_checks_passed(points, evals), evals, simulated)
         self.superseded = len(self._newest.keys() - {row["row_id"] for row in (*points, *evals)})
         self._published_at, self._changed = time.monotonic(), False
 
@@ -168,7 +184,7 @@ class Ledger:
         """Makes the newest saved row that still holds the item's own, or else notes why there is none."""
         reason = None
         for row in reversed(self._stored[item.id] or self._former.rows_of(item)):
-            if passed_over := why_not_the_servers(row, item, builds):
+            if passed_over := why_not_the_servers(row, item, builds, self._only_from):
                 reason = reason or passed_over
                 continue
             if reason := why_measure_again(row, self.plan.config):
@@ -188,11 +204,16 @@ class Ledger:
         self.replacements.expect(item, reason)
         return False
 
-    def _deserves_another_try(self, row: Row) -> bool:
-        """One hiccup of the client would send a search the wrong way, so such a point gets a second try."""
-        if not (row.get("search") and row.get("started_at")) or row["point_id"] in self._tried_again:
+    def _deserves_another_try(self, row: Row, flaws: Sequence[Flaw]) -> bool:
+        if row.get("valid", True) or row["profiled"] or not row.get("started_at"):
             return False
-        return fault_of(row) is Fault.CLIENT and is_undecided(row, self.plan.config.limits.items())
+        tries, status = self._tries[row["point_id"]], Status(row["status"])
+        if status in (Status.CLIENT_DIED, Status.CLIENT_PAUSED):
+            return tries < 2
+        if status is not Status.OK or not all(flaw.may_pass for flaw in flaws):
+            return False
+        seconds = (row["finished_at"] - row["started_at"]).total_seconds()
+        return tries < (_MAX_TRIES if seconds < _LONG_POINT_S else 2)
 
     def _stamp(self) -> Row:
         return {"experiment": self.plan.experiment, "sweep_version": sweep.__version__}

@@ -8,7 +8,7 @@ Place = tuple[str, int, str]  # a cell or a series, a repeat, an arm
 
 
 class _Setups:
-    """Keeps a curve, and the repeats of a point, from mixing two recipes, engine builds or loads.
+    """Keeps a curve, and the repeats of a point, from mixing two recipes, engine builds, endpoints or loads.
 
     The first row that is admitted decides the setup, and a later row with another one is refused.
     """
@@ -22,6 +22,7 @@ class _Setups:
             curve = (row.get("series_id") or row["cell_id"], row.get("grid_row"), arm)
             claims[curve, "recipe"] = row.get("recipe_family_id")
             claims[curve, "build"] = row.get("engine_build")
+            claims[curve, "endpoint"] = row.get("endpoint_id")
             claims[row["cell_id"], arm] = (row["recipe_id"], row.get("load"))
         known = {key: claim for key, claim in claims.items() if claim is not None}
         if any(self._decided.get(key, claim) != claim for key, claim in known.items()):

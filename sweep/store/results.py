@@ -50,11 +50,11 @@ class Results:
             raise UsageError(f"{directory} is not a results directory: it has no points.parquet.")
         points = read_table(directory / "points.parquet")
         rows: list[Any] = list(map(upgraded_point, _complete(points, POINTS)))
-        if b"run" not in points.schema.metadata:
+        if (run := run_info_of(points)) is None:
             return cls._superseded(directory, [row for row in rows if not row["profiled"]])
-        stored = json.loads(points.schema.metadata[b"run"])
-        run = RunInfo(**{item.name: stored[item.name] for item in fields(RunInfo) if item.name in stored})
         evals, boots = _rows(directory / "evals.parquet", EVALS), _rows(directory / "boots.parquet", BOOTS)
+        if kinds := {row["simulated"] for row in (*rows, *evals)}:  # a rehearsal may have left its boots
+            boots = [boot for boot in boots if boot["simulated"] in kinds]
         measured, profiled = [r for r in rows if not r["profiled"]], [r for r in rows if r["profiled"]]
         return cls(directory, run, measured, evals, boots, profiled)
 
@@ -82,6 +82,14 @@ class Results:
     def answers(self, check: EvalRow) -> list[AnswerRow]:
         """An eval's answers. There are none if it never reached its server."""
         return _rows(self.directory / "answers" / f"{check['row_id']}.parquet", ANSWERS)
+
+
+def run_info_of(points: pa.Table) -> RunInfo | None:
+    """The tables in `superseded/` have none."""
+    if b"run" not in points.schema.metadata:
+        return None
+    stored = json.loads(points.schema.metadata[b"run"])
+    return RunInfo(**{item.name: stored[item.name] for item in fields(RunInfo) if item.name in stored})
 
 
 def _rows(path: Path, schema: pa.Schema) -> list[Any]:

@@ -13,11 +13,11 @@ from typing import Any, TypeVar, cast
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sweep.analysis.failures import failures_among
 from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
 from sweep.analysis.validity import is_spoiled
 from sweep.analysis.verdicts import Criteria, Side
 from sweep.errors import UsageError
-from sweep.store.failures import failures_among
 from sweep.store.files import read_table, rows_of
 from sweep.store.journal import read_journal
 from sweep.store.live import HEARTBEAT_FILE

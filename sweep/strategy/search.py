@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from math import sqrt
 from typing import Any
 
-from sweep.metrics import fault_of, within_limits
+from sweep.analysis.limits import looks_within
 from sweep.plan.values import Point, Search, Work
 from sweep.status import Fault, Status
 from sweep.strategy.grid import GridStrategy, Rows
@@ -37,7 +37,7 @@ def outcomes(point: Point, rows: Rows) -> dict[int, bool]:
     while point.search and (level := next_concurrency(point.search, passed)):
         if (row := rows.get(point.at_concurrency(level).id)) is None:
             break
-        passed[level] = within_limits(row, point.search.limits)
+        passed[level] = looks_within(row, dict(point.search.limits))
         if _ends_search(row):
             break
     return passed
@@ -45,7 +45,8 @@ def outcomes(point: Point, rows: Rows) -> dict[int, bool]:
 
 def _ends_search(row: Mapping[str, Any]) -> bool:
     """A point that never began, or failed by no fault of the server, does not say which way to go on."""
-    return not row.get("started_at") or (row["status"] != Status.OK and fault_of(row) is not Fault.RECIPE)
+    status = Status(row["status"])
+    return not row.get("started_at") or (status is not Status.OK and status.fault is not Fault.RECIPE)
 
 
 def _steps(point: Point, rows: Rows) -> list[Point]:

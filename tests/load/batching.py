@@ -14,8 +14,9 @@ from time import monotonic
 import numpy as np
 import pyarrow as pa
 
+from sweep.analysis.validity import validity_columns
 from sweep.load.settling import EndedRequests, Progress, TokenCounts, estimate
-from sweep.load.steady import counted_metrics, steady_metrics
+from sweep.load.steady import burst_columns, counted_metrics, overload_column, steady_metrics, unsettled
 from sweep.load.summary import summarize
 from sweep.load.supply import EndlessRequests
 from sweep.load.workloads import RequestMaker, RequestSpec
@@ -110,50 +111,59 @@ class Counted(Lengths, RequestMaker):
 def simulate(load, speed, seed=0):
     """Runs a point in virtual time through the product's own lengths, stopping rule and metrics.
 
-    Returns its metrics, and the seconds that it took with its warm-up and its drain.
+    Returns its row, and the seconds that it took with its warm-up and its drain.
     """
+    row = {
+        "status": "ok",
+        **{name: getattr(load, name) for name in ("concurrency", "request_rate", "measure")},
+    }
     if load.measure == "steady":
         maker = Endless(load, seed, Tokenizer.toy())
         table, known, seconds = _run(load, Engine(speed, seed), maker.specs(), maker.schedule_s())
-        return steady_metrics(summarize(table), table, load, None, known), seconds
+        row |= steady_metrics(summarize(table), table, load, None, known)
+        return row | validity_columns(row, unsettled(row, load, ran_out=False)), seconds
     maker = Counted(load, seed, Tokenizer.toy())
     *_, warm_up_s = _run(load, Engine(speed, seed), maker.warmups())
-    table, _, seconds = _run(load, Engine(speed, seed), maker.timed())
-    return counted_metrics(summarize(table), table, load), warm_up_s + seconds
+    due_s = maker.due_times_s()
+    table, _, seconds = _run(load, Engine(speed, seed), maker.timed(), due_s and iter(due_s))
+    row |= counted_metrics(summarize(table), table, load) | burst_columns(table, load)
+    return row | overload_column(table, load) | validity_columns(row), warm_up_s + seconds
 
 
 def _run(load, engine, specs, schedule_s=None):
     now, looked_s, known, ended, ends, jobs = 0.0, 0.0, None, [], array("d"), enumerate(specs)
-    totals, due_s = array("d", (0, 0, 0)), next(schedule_s) if schedule_s else inf
+    totals, due_s = array("d", (0, 0, 0, 0)), next(schedule_s) if schedule_s else inf
 
     def send(count, at_s):
         if not (known and known.over):
             engine.queue += (Job(one.input_tokens, one.max_tokens, n, at_s) for n, one in islice(jobs, count))
 
-    send(0 if schedule_s else load.concurrency, now)
+    send(0 if schedule_s else load.concurrency or 0, now)
     free_users, sent_s = 0, 0.0
-    while engine.queue or engine.running or free_users or (schedule_s and not (known and known.over)):
+    while engine.queue or engine.running or free_users or (due_s < inf and not (known and known.over)):
         while due_s <= now:
             send(1, due_s)
-            due_s = next(schedule_s)
+            due_s = next(schedule_s, inf)
         seconds, begun, finished = engine.step(now)
         send(free_users, sent_s)  # they sent while this step was under way
         now = sent_s = now + seconds
         free_users = 0 if schedule_s else len(finished)
-        _, outputs, inputs = totals[-3:]
+        _, outputs, inputs, _ = totals[-4:]
         outputs += engine.streamed
-        totals.extend((now, outputs, inputs + sum(job.inputs for job in begun)))
+        totals.extend(
+            (now, outputs, inputs + sum(job.inputs for job in begun), len(engine.queue) + len(begun))
+        )
         for job in finished:
             ended.append(job)
             ends.extend(
-                (1, job.position, job.start_s, totals[3 * job.first_step + 3], now, job.inputs, job.outputs)
+                (1, job.position, job.start_s, totals[4 * job.first_step + 4], now, job.inputs, job.outputs)
             )
         # Looking less often as time goes on keeps a long point quick to simulate.
         watched = load.measure == "steady" and ends and not (known and known.over)
         if watched and now - looked_s >= max(ATTEND_EVERY_S, now / 100):
-            tokens, requests = TokenCounts(*_rows(totals, 3).T), EndedRequests(*_rows(ends, 7).T)
+            tokens, requests = TokenCounts(*_rows(totals, 4).T), EndedRequests(*_rows(ends, 7).T)
             known, looked_s = estimate(load, Progress(tokens, requests, np.empty((0, 2)))), now
-    return _table(ended, _rows(totals, 3)[1:, 0], engine.speed.stream_interval), known, now
+    return _table(ended, _rows(totals, 4)[1:, 0], engine.speed.stream_interval), known, now
 
 
 def _rows(values, width):
@@ -162,7 +172,7 @@ def _rows(values, width):
 
 def _table(jobs, step_ends_s, interval):
     rows = []
-    for job in jobs:
+    for job in sorted(jobs, key=lambda job: job.position):
         steps = job.first_step + np.append(np.arange(0, job.outputs - 1, interval), job.outputs - 1)
         times_ms = (step_ends_s[steps] - job.start_s) * 1000
         tokens = {"input_tokens": job.inputs, "output_tokens": job.outputs, "max_tokens": job.outputs}

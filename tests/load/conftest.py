@@ -8,6 +8,7 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
+from sweep.analysis.validity import validity_columns
 from sweep.cli.main import main
 from sweep.measure.measurer import Measurer
 from sweep.plan import values
@@ -85,13 +86,14 @@ def measure(words):
         defaults = {"num_requests": 2, "concurrency": 1, "prompt_format": "ids"}
         load = values.Load((isl, isl), (osl, osl), **defaults | given)
         point = values.Point(
-            values.Server("model", "words"), load, "fixed", isl, osl, "row", "series", ("a",)
+            values.Server("model", "words", url=server.url), load, "fixed", isl, osl, "row", "series", ("a",)
         )
         launch = Launch("client", point.server.runtime, ())
         front = Front(Target(server.url, "model"), engine and engine.name, Staged(None, words.folder), launch)
         with Measurer(front, values.Timeouts(stall_s=stall_s), environ={}) as measurer:
             result = measurer.measure(point, context=None)
-        return result.row, result.details and result.details.to_pylist()
+        row = result.row | validity_columns(result.row, result.flaws)
+        return row, result.details and result.details.to_pylist()
 
     return run
 

@@ -1,7 +1,6 @@
 """What the server sees of closed and open loops, and the metrics that are computed from them."""
 
 import asyncio
-import ctypes
 import resource
 import statistics
 import subprocess
@@ -14,7 +13,6 @@ import numpy as np
 import psutil
 import pytest
 
-from sweep.load import client_health, generator
 from sweep.load.connection import Connection
 from tests.load.server import healthy
 
@@ -61,32 +59,9 @@ def test_a_low_hard_limit_is_refused_before_anything_is_sent(serve, command):
     assert "hard limit (ulimit -Hn) of 256" in done.stderr
 
 
-def test_a_client_that_is_held_up_says_so(serve, measure):
-    async def script(call):
-        ctypes.PyDLL(None).usleep(150_000)  # keeps the interpreter's lock, and so stops the client too
-        await healthy(call)
-
-    row, _ = measure(serve(script))
-    assert row["client_saturated"]
-    assert row["client_lag_p99_ms"] > 50
-    assert any("could not keep up" in warning for warning in row["warnings"])
-
-
 def test_a_client_with_little_to_do_reports_little_cpu(serve, measure):
     row, _ = measure(serve(partial(healthy, first_s=0.1)))
     assert 0 < row["client_cpu"] < 0.5
-    assert row["client_saturated"] == (row["client_lag_p99_ms"] >= 20)
-
-
-@pytest.mark.parametrize(("cpu", "saturated"), [(0.88, False), (0.92, True)])
-def test_a_client_that_uses_nine_tenths_of_a_core_says_so(cpu, saturated, serve, measure, monkeypatch):
-    """A busy machine gives no process that much of a core, so the test sets the CPU clock's rate."""
-    monkeypatch.setattr(generator, "thread_time", lambda: cpu * time.monotonic())
-    monkeypatch.setattr(client_health, "_SATURATED_LAG_MS", float("inf"))  # so only the CPU can be the cause
-    row, _ = measure(serve(partial(healthy, first_s=0.15)))
-    assert row["client_cpu"] == pytest.approx(cpu, abs=0.02)
-    assert row["client_saturated"] == saturated
-    assert any("could not keep up" in warning for warning in row["warnings"]) == saturated
 
 
 def test_a_read_is_dated_by_its_arrival_however_late_it_is_made(serve):

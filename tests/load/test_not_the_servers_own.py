@@ -1,6 +1,5 @@
-"""A figure that describes a cache, a gateway, another replica or the client is null or has a warning."""
+"""A figure that describes a gateway, another replica or the client is null or is measured again."""
 
-import json
 import os
 import signal
 import subprocess
@@ -11,10 +10,9 @@ from functools import partial
 import pyarrow.parquet as pq
 import pytest
 
+from sweep.analysis.limits import within_limits
 from sweep.engines import get_engine
-from sweep.metrics import within_limits
-from tests.load.server import Call, Server, event, healthy, piece
-from tests.load.test_prefix_cache import CachingServer
+from tests.load.server import Call, Server, healthy, piece
 
 VLLM = get_engine("vllm")
 PACED = partial(healthy, gap_s=0.002)
@@ -22,37 +20,6 @@ PACED = partial(healthy, gap_s=0.002)
 
 def warns(row, words):
     return any(words in warning for warning in row["warnings"])
-
-
-@pytest.mark.parametrize("shared", [0, 32])
-def test_random_prompts_that_an_endpoint_has_cached(shared, serve, measure):
-    server = serve(kind=CachingServer)
-    load = {"isl": 64, "osl": 1, "num_requests": 4, "shared_prefix_tokens": shared, "engine": VLLM}
-    first, second = (measure(server, **load)[0] for _ in range(2))
-    assert not warns(first, "prefix cache")
-    assert warns(second, "already held prompts of this point (100% of their tokens")
-
-
-def test_a_trace_that_an_endpoint_has_cached(serve, sweep, tmp_path):
-    server, file = serve(kind=CachingServer), tmp_path / "trace.jsonl"
-    server.models[1]["data"][0]["owned_by"] = "vllm"
-    lines = [{"timestamp": 0, "input_length": 560, "output_length": 1, "hash_ids": [0, n]} for n in (1, 2, 3)]
-    file.write_text("".join(json.dumps(line) + "\n" for line in lines))
-    trace = ("workload=trace", f"load.file={file}", "load.pace=closed", "load.prompt_format=ids")
-    first = sweep(server.url, *trace)
-    second = sweep(server.url, *trace, f"results_dir={tmp_path / 'again'}")
-    assert first.points[0]["prefix_cache_hit_rate"] > 0.5
-    assert "already held" not in first.output and "already held" in second.output
-    assert "already held" in (tmp_path / "again" / "report.md").read_text()
-
-
-def test_cache_hits_that_only_the_replies_report(serve, measure):
-    async def script(call):
-        usage = {"completion_tokens": 1, "prompt_tokens_details": {"cached_tokens": 30}}
-        await call.send(piece(finish="length"), event({"choices": [], "usage": usage}))
-        await call.end()
-
-    assert warns(measure(serve(script), osl=1)[0], "already held")
 
 
 @pytest.mark.parametrize("joined", [False, True])
@@ -65,7 +32,7 @@ def test_a_gateway_that_buffers_whole_replies(joined, serve, measure):
     spoiled = ("mean_tpot_ms", "p99_itl_ms", "output_throughput_per_user", "request_goodput")
     assert [row.get(name) for name in spoiled] == [None] * 4
     assert warns(row, "arrived all at once") and row["output_throughput"]
-    assert not within_limits(row, [("p99_tpot_ms", 50)])
+    assert not within_limits(row, {"median_tpot_ms": 50})
 
 
 def test_a_gateway_that_buffers_a_few_chunks_at_a_time(serve, measure):
@@ -112,7 +79,7 @@ def test_counters_that_agree_are_kept(serve, measure):
     assert row["server_output_tokens"] == 16 and not warns(row, "/metrics")
 
 
-def test_a_paused_client_fails_its_point_and_does_not_blame_the_server(serve, command, tmp_path):
+def test_a_paused_client_measures_its_point_again_and_does_not_blame_the_server(serve, command, tmp_path):
     server = serve(partial(healthy, gap_s=0.01))
     words = command(server.url, "num_requests=40", "timeouts.stall_s=1")
     with subprocess.Popen([sys.executable, "-m", "sweep", *words], stdout=subprocess.PIPE, text=True) as run:
@@ -121,7 +88,8 @@ def test_a_paused_client_fails_its_point_and_does_not_blame_the_server(serve, co
         os.kill(run.pid, signal.SIGSTOP)
         time.sleep(1.5)
         os.kill(run.pid, signal.SIGCONT)
-        output, _ = run.communicate()
-    [row] = pq.read_table(tmp_path / "results" / "points.parquet").to_pylist()
-    assert (run.returncode, row["status"], row["failed"]) == (1, "client_paused", 0)
-    assert "was paused for" in output
+        run.communicate()
+    [row] = pq.read_table(tmp_path / "results/points.parquet").to_pylist()
+    first, *_ = pq.read_table(tmp_path / "results/superseded/points.parquet").to_pylist()
+    assert (first["status"], first["failed"]) == ("client_paused", 0) and "was paused for" in first["error"]
+    assert (row["status"], row["completed"]) == ("ok", 40)

@@ -140,7 +140,7 @@ def metrics(words):
             reply.feed(framed(data), at_ms / 1000)
         reply.feed(framed(event({"choices": [], "usage": {"completion_tokens": tokens}})) + END, 999)
         sent = SentRequest(Request(0, False, 10, tokens), reply, start_s=0, sent_s=0)
-        return summarize(request_table([ClientReport([sent], [0], 0)], words.tokenizer))
+        return summarize(request_table([ClientReport([sent], [0], [0], 0)], words.tokenizer))
 
     return of
 

@@ -17,6 +17,7 @@ from sweep.tokenizer import Tokenizer
 from tests.load.server import event, healthy
 from tests.load.test_workloads import shared, write_lines
 
+AS_WRITTEN = "load.prompt_salt=none"
 OURS = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 CALL = {"id": "c1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
 LOGGED = {
@@ -60,7 +61,9 @@ def stores(run, secret):
 
 def test_a_logged_request_goes_out_as_written(serve, sweep, tmp_path):
     server = serve(counts_by_itself)
-    run = sweep(server.url, *from_file(tmp_path, LOGGED | {"trace_id": 5, "stream": False}, HELLO))
+    run = sweep(
+        server.url, *from_file(tmp_path, LOGGED | {"trace_id": 5, "stream": False}, HELLO), AS_WRITTEN
+    )
     first, second = (call.request for call in server.calls[1:])
     assert first == LOGGED | OURS
     assert list(first["tools"][0]["function"]["parameters"]) == ["z", "a"]
@@ -93,7 +96,7 @@ def test_warm_ups_use_the_route_and_the_adapter_of_the_file(serve, sweep, tmp_pa
 def test_load_body_overrides_a_line_and_null_leaves_a_field_out(serve, sweep, tmp_path):
     server = serve(counts_by_itself, counts_by_itself)
     body = ["model=null", "temperature=null", "top_k=5", "chat_template_kwargs.effort=low", 'stop=["a,b"]']
-    sweep(server.url, *from_file(tmp_path, LOGGED), *(f"+load.body.{each}" for each in body))
+    sweep(server.url, *from_file(tmp_path, LOGGED), AS_WRITTEN, *(f"+load.body.{each}" for each in body))
     changed = {"model": "model", "top_k": 5, "stop": ["a,b"]}
     changed["chat_template_kwargs"] = {"enable_thinking": False, "effort": "low"}
     assert server.calls[1].request == {k: v for k, v in LOGGED.items() if k != "temperature"} | OURS | changed
@@ -110,7 +113,7 @@ def test_headers_go_with_every_request_beside_a_user_agent(serve, sweep):
         assert head.lower().count("authorization") == 1 and "Basic abc" in head
 
 
-def test_secrets_of_a_request_are_not_stored_and_a_new_one_reruns_nothing(serve, sweep):
+def test_secrets_of_a_request_are_not_stored_and_a_new_one_makes_no_new_point(serve, sweep):
     async def script(call):
         echo = {"error": "h-do-not-keep c-do-not-keep=1 b-do-not-keep"}
         await (call.reply(401, echo) if call.number == 1 else healthy(call))
@@ -123,9 +126,9 @@ def test_secrets_of_a_request_are_not_stored_and_a_new_one_reruns_nothing(serve,
     run = sweep(server.url, *secrets("do-not-keep"))
     assert server.calls[1].request["auth"] == {"api_key": "b-do-not-keep"}
     assert not stores(run, "do-not-keep")
-    assert (sweep(server.url, *secrets("another")).status, len(server.calls)) == (0, 9)
-    sweep(server.url, *secrets("another"), "+load.headers.X-Priority=1")
-    assert len(server.calls) == 18
+    assert sweep(server.url, *secrets("another")).points[0]["point_id"] == run.points[0]["point_id"]
+    other = sweep(server.url, *secrets("another"), "+load.headers.X-Priority=1")
+    assert other.points[0]["point_id"] != run.points[0]["point_id"]
 
 
 def test_a_secret_that_the_test_request_gets_back_is_not_stored(serve, sweep):

@@ -2,7 +2,6 @@
 
 import math
 import random
-import re
 
 import pytest
 
@@ -53,7 +52,7 @@ def within_limit(run):
     return {row["concurrency"]: row["p99_ttft_ms"] <= 200 for row in run.points if row["status"] == "ok"}
 
 
-def test_a_search_finds_the_servers_knee_and_resumes_where_the_server_was_lost(serve, sweep):
+def test_a_search_finds_the_servers_knee_and_starts_again_if_the_server_was_lost(serve, sweep):
     async def dies_at_the_third_step(call):
         if call.number <= 32 + 6:
             return await slow_above_23(call)
@@ -69,6 +68,5 @@ def test_a_search_finds_the_servers_knee_and_resumes_where_the_server_was_lost(s
     second = sweep(revived.url, *SEARCH)
     outcomes = within_limit(second)
     assert (second.status, outcomes[23], outcomes[24]) == (0, True, False)
-    assert re.search(r"within the limits +note\nendpoint +32/1 +c23 +too few requests", second.output)
     assert len(outcomes) == len(second.points) <= 12
-    assert len(revived.prompts) == sum(outcomes) - 32 - 6
+    assert len(revived.prompts) == sum(outcomes)

@@ -1,12 +1,14 @@
 """Points that have no fixed count: steady ones, and those with a duration."""
 
 import json
+from collections import deque
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 
+from sweep.analysis.limits import Meets, check_limits
 from sweep.load.tails import Side, side_of
 from sweep.plan.values import Load
 from tests.load.batching import BatchingServer, Engine, Job, Speed, simulate
@@ -25,7 +27,7 @@ def test_a_steady_point_finds_the_known_throughput_in_a_fraction_of_the_time(use
     counted = replace(COUNTED, concurrency=users, num_requests=10 * users, warmup_requests=2 * users)
     (row, seconds), (long_row, long_seconds) = simulate(steady, Speed()), simulate(counted, Speed())
     known = Speed().throughput(steady)
-    assert row["settled"] and row["throughput_error"] <= 0.02 and not row["warnings"]
+    assert row["settled"] and row["throughput_error"] <= 0.02 and row["valid"]
     assert row["output_throughput"] == pytest.approx(known, rel=0.02)
     assert row["total_token_throughput"] == pytest.approx(known * (1 + 921.5 / 115), rel=0.03)
     assert long_row["steady_output_throughput"] == pytest.approx(known, rel=0.02)
@@ -56,16 +58,28 @@ def test_the_opening_burst_stays_in_a_counted_rows_own_columns_alone():
     assert max(counted["steady_p99_ttft_ms"], steady["p99_ttft_ms"]) < 400
 
 
-def test_users_that_are_in_step_are_warned_of(monkeypatch):
-    monkeypatch.setattr("sweep.load.supply._out_of_step", lambda specs, users: specs)
-    row, _ = simulate(replace(STEADY, output_tokens=(128, 128), duration_s=15), Speed(batch_tokens=10**5))
-    assert any("The users fell into step" in warning for warning in row["warnings"])
+def test_users_that_fall_into_a_wave_are_measured_until_its_throughput_lasts(monkeypatch):
+    load, step = replace(STEADY, output_tokens=(128, 128)), Engine.step
+
+    def gathering(self, now_s):
+        """From the second round on, the server waits for ever more prompts before it reads any."""
+        is_gathering = self.running and len(self.queue) < min(max(now_s - 2, 0) * 8, 48)
+        held, self.queue = (self.queue, deque()) if is_gathering else (deque(), self.queue)
+        outcome = step(self, now_s)
+        self.queue += held
+        return outcome
+
+    monkeypatch.setattr(Engine, "step", gathering)
+    speed = Speed(batch_tokens=10**5)
+    row, _ = simulate(load, speed)
+    long_row, _ = simulate(replace(load, tolerance=1e-9, duration_s=150), speed)
+    assert row["valid"] and row["completed"] >= 12 * 64
+    assert row["output_throughput"] == pytest.approx(long_row["output_throughput"], rel=0.015)
 
 
-def test_a_point_that_ends_in_its_ramp_has_whole_metrics_and_says_so():
+def test_a_point_that_ends_in_its_ramp_has_whole_metrics_and_does_not_count():
     row, _ = simulate(replace(STEADY, duration_s=2), Speed())
-    [warning] = row["warnings"]
-    assert "before it had a steady window" in warning and "window_s" not in row
+    assert "before it had a steady window" in row["invalid_reason"] and "window_s" not in row
     assert row["median_ttft_ms"] and not row["settled"]
 
 
@@ -76,30 +90,41 @@ def test_an_open_loop_settles_at_the_rate_that_it_is_offered():
 
 
 @pytest.mark.parametrize(
-    ("load", "speed", "cause"),
+    ("load", "speed"),
     [
-        (replace(OPEN, request_rate=20), Speed(max_streams=8), "of the 20 offered. It is overloaded"),
-        (replace(OPEN, duration_s=30), Speed(max_streams=9), "of the 10 offered. It is overloaded"),
-        (replace(STEADY, concurrency=4, duration_s=15), Speed(slowing=0.1), "drifts"),
+        (replace(OPEN, request_rate=20), Speed(max_streams=8)),
+        (replace(OPEN, duration_s=30), Speed(max_streams=9)),
     ],
 )
-def test_a_point_that_never_settles_ends_at_a_limit_and_says_so(load, speed, cause):
+def test_an_overloaded_point_ends_soon_and_is_valid(load, speed):
     row, seconds = simulate(load, speed)
-    [warning] = row["warnings"]
-    assert not row["settled"] and cause in warning and seconds < 60
+    assert (row["settled"], row["overloaded"], row["valid"]) == (False, True, True) and seconds < 60
+
+
+def test_a_point_that_has_not_settled_by_its_duration_does_not_count():
+    row, seconds = simulate(replace(STEADY, concurrency=4, duration_s=15), Speed(slowing=0.1))
+    assert not row["valid"] and "drifts" in row["invalid_reason"] and seconds < 20
+
+
+def test_a_point_that_has_not_settled_gets_a_longer_window():
+    load = replace(STEADY, concurrency=4, tolerance=0.003)
+    row, seconds = simulate(load, Speed(jitter=0.25))
+    assert row["valid"] and 125 < seconds < 360
+    row, seconds = simulate(replace(load, tolerance=0.0001), Speed(jitter=0.25))
+    assert not row["valid"] and 360 < seconds < 370
 
 
 @pytest.mark.parametrize(("limit", "fewest", "most"), [(1000, 299, 400), (10, 16, 50)])
 def test_a_limit_on_a_tail_is_measured_until_its_side_is_clear(limit, fewest, most):
     row, _ = simulate(replace(STEADY, concurrency=8, limits=(("p99_ttft_ms", limit),)), Speed())
-    assert fewest <= row["completed"] <= most and not row["warnings"]
+    assert fewest <= row["completed"] <= most and row["valid"]
     assert ("p99_ttft_ms" in row["thin_percentiles"]) == (most < 100)
 
 
-def test_a_limit_that_stays_unclear_is_named():
-    load = replace(STEADY, concurrency=1, duration_s=5, limits=(("p99_ttft_ms", 1000),))
-    [warning] = simulate(load, Speed())[0]["warnings"]
-    assert "samples do not show whether p99_ttft_ms is within its limit" in warning
+def test_a_limit_that_stays_unclear_is_undecided_in_a_valid_row():
+    limits = {"p99_ttft_ms": 1000}
+    row, _ = simulate(replace(STEADY, concurrency=1, duration_s=10, limits=(*limits.items(),)), Speed())
+    assert row["valid"] and check_limits(row, limits).answer is Meets.UNDECIDED
 
 
 @pytest.mark.parametrize("statistic", ["mean", "median", "std"])
@@ -151,7 +176,8 @@ def test_a_file_that_runs_out_is_not_repeated(setting, serve, sweep, tmp_path):
     run = sweep(serve(PACED).url, "workload=prompts", f"load.file={file}", setting)
     [row] = run.points
     assert (row["status"], row["completed"]) == ("ok", 3) and row["output_throughput"]
-    assert "The requests ran out" in " ".join(row["warnings"])
+    assert row["valid"] == (row["measure"] == "count")
+    assert "The requests ran out" in (row["invalid_reason"] or row["warnings"][0])
 
 
 @pytest.mark.parametrize(

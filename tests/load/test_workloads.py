@@ -65,9 +65,9 @@ def test_no_prompt_begins_like_that_of_another_point_repeat_or_warm_up(words):
 
 def test_two_servers_get_the_same_prompts_in_whichever_order_the_points_run(serve, sweep):
     upwards, downwards = serve(), serve()
-    sweep(upwards.url, "concurrency=[1,2]")
-    sweep(downwards.url, "concurrency=2")
-    sweep(downwards.url, "concurrency=1")
+    sweep(upwards.url, "concurrency=[1,2]", "load.prompt_salt=7")
+    sweep(downwards.url, "concurrency=2", "load.prompt_salt=7")
+    sweep(downwards.url, "concurrency=1", "load.prompt_salt=7")
     assert len(upwards.prompts) == 12
     assert set(upwards.prompts) == set(downwards.prompts[:8] + downwards.prompts[9:])  # less a test request
 
@@ -93,7 +93,13 @@ def test_a_users_prompts_are_sent_as_they_are_once_each(serve, sweep, tmp_path):
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Où?"}]
     lines = [{"prompt": "Déjà vu", "id": 1}, {"messages": chat, "max_tokens": 7}]
     server = serve()
-    run = sweep(server.url, "workload=prompts", write_lines(tmp_path / "p.jsonl", lines), "concurrency=1")
+    run = sweep(
+        server.url,
+        "workload=prompts",
+        write_lines(tmp_path / "p.jsonl", lines),
+        "concurrency=1",
+        "load.prompt_salt=none",
+    )
     assert server.prompts == ["Déjà vu", chat]
     assert [(call.path, call.request["max_tokens"]) for call in server.calls[1:]] == [
         ("/v1/completions", 4),
@@ -108,7 +114,7 @@ def test_sharegpt_gives_each_conversations_first_question(serve, sweep, tmp_path
     path = tmp_path / "sharegpt.json"
     path.write_text(json.dumps([{"conversations": turns}, {"conversations": turns[:1]}], indent=1))
     server = serve()
-    assert sweep(server.url, "workload=prompts", f"load.file={path}").status == 0
+    assert sweep(server.url, "workload=prompts", f"load.file={path}", "load.prompt_salt=none").status == 0
     assert server.prompts == [[{"role": "user", "content": "Why?"}]]
 
 

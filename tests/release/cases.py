@@ -47,7 +47,8 @@ CASES = {
     "engines_own_client": "+exp=own loadgen=vllm runtime=venv",
     "arms": "+exp=own +arms.eager.args.enforce-eager=true +arms.other.engine=sglang"
     " +arms.larger.checkpoint=example/Own-70B +arms.baseline={} repeats=2",
-    "search": "+exp=own search=true limits.p99_ttft_ms=2000 limits.median_tpot_ms=25 concurrency=1..64",
+    "search": "+exp=own search=true limits.p99_ttft_ms=2000 limits.median_tpot_ms=25 concurrency=1..64 "
+    "load.measure=count",
     "evals": "+exp=own eval=[gsm8k_inferencex,gsm8k_sglang,canary,eos,image] eval.gsm8k_sglang.data=gsm8k"
     " eval.gsm8k_sglang.questions=1",
     "secrets": "+exp=own +server.env.HF_TOKEN=made-up-token +server.args.api-key=made-up-key"

@@ -98,7 +98,6 @@ def test_agentx_primes_warms_up_and_then_measures_from_that_state(tmp_path):
     assert times(one for one in timed if one.play == 1) == {"main": [23, 28, 33, 38]}
 
 
-def test_a_timed_point_stops_once_too_many_calls_fail(tmp_path):
+def test_a_timed_point_stops_if_no_call_fits_the_context(tmp_path):
     path = write(tmp_path, trace(call(0, 1), call(1, 2)))
-    assert len(simulate(path, "load.duration_s=3600", error_for=lambda sent: "HTTP 500")[0]) == 10
     assert len(simulate(path, "load.duration_s=3600", error_for=lambda sent: "maximum context")[0]) < 200

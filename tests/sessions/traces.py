@@ -64,7 +64,7 @@ class SimulatedClients:
                 error = self.error_for(sent[index])
                 source.on_end(request, RequestEnd(not error, now, request.max_tokens, [], 0, error))
             elif due == inf:
-                return [ClientReport([], [0], 0)]
+                return [ClientReport([], [0], [0], 0)]
             else:
                 now = due
 

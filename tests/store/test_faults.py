@@ -7,6 +7,7 @@ from functools import cache
 
 import pytest
 
+from sweep.analysis.validity import Flaw
 from sweep.cli.closing import closing_lines
 from sweep.cli.progress import Progress
 from sweep.cli.status import status
@@ -19,6 +20,7 @@ from sweep.store.results import Results
 
 SEARCH = ("search=true", "concurrency=1..1024", "limits.p99_ttft_ms=100")
 SLOW = {"p99_ttft_ms": 500}
+BEHIND = SLOW | {"flaws": [Flaw("The load generator could not keep up.", may_pass=True)]}
 
 
 @cache
@@ -38,7 +40,8 @@ def run(tmp_path):
             while left := ledger.left(work):
                 row = left.points[0].columns() | {"started_at": datetime.now(UTC), "engine_build": build}
                 row |= {"status": "ok", "p99_ttft_ms": 50, "p90_ttft_ms": 40, "output_throughput": 100}
-                ledger.record("points", row | outcome(row["concurrency"]))
+                row |= {"finished_at": datetime.now(UTC)} | outcome(row["concurrency"])
+                ledger.record("points", row, flaws=row.pop("flaws", ()))
                 ledger.measured.append(row["concurrency"])
             ledger.publish(now=True)
         results = Results.open(str(tmp_path / "r"))
@@ -52,12 +55,12 @@ def holds_200(users):
     return SLOW if users > 200 else {}
 
 
-@pytest.mark.parametrize("hiccup", [{"status": "client_died"}, SLOW | {"client_saturated": True}])
+@pytest.mark.parametrize("hiccup", [{"status": "client_died"}, BEHIND])
 def test_one_hiccup_of_the_client_does_not_mislead_a_search(run, hiccup):
     hiccups = [hiccup]
     ledger = run(*SEARCH, outcome=lambda users: hiccups.pop() if hiccups else holds_200(users))
     assert ledger.measured[:3] == [32, 32, 181]
-    assert not ledger.failures() and "may carry more" not in ledger.terminal
+    assert not ledger.failures() and "undecided" not in ledger.terminal
 
 
 @pytest.mark.parametrize("fault", ["client_died", "setup_failed", "unreachable"])
@@ -65,17 +68,30 @@ def test_a_search_stops_and_fails_at_a_fault_that_is_not_the_servers_and_later_g
     ledger = run(*SEARCH, outcome=lambda users: {"status": fault} if users > 100 else {})
     assert set(ledger.measured) == {32, 181}
     assert [row["status"] for row in ledger.failures()] == [fault]
-    assert "the server may carry more: at c181" in ledger.terminal
+    assert "at least c=32" in ledger.terminal and "undecided at c=181" in ledger.terminal
     resumed = run(*SEARCH, outcome=holds_200)
     assert resumed.measured[0] == 181 and not resumed.failures()
     assert f"{fault} was a fault of the" in next(resumed.replacements.lines())
 
 
-def test_a_saturated_client_gives_a_lower_bound_that_retry_failed_reopens(run):
-    ledger = run(*SEARCH, outcome=lambda users: SLOW | {"client_saturated": True} if users > 100 else {})
-    assert "the client could not keep up" in ledger.terminal
-    assert run(*SEARCH).measured == []
-    assert run(*SEARCH, "retry_failed=true", outcome=holds_200).measured[0] == 181
+def test_a_search_whose_answer_rests_on_an_invalid_row_fails_and_the_same_command_goes_on(run):
+    ledger = run(*SEARCH, outcome=lambda users: BEHIND if users > 100 else {})
+    assert ledger.failures() and ledger.measured.count(181) == 3
+    again = run(*SEARCH, outcome=holds_200)
+    assert again.measured[0] == 181 and not again.failures()
+
+
+def test_a_search_that_valid_rows_bracket_needs_no_step_beyond_them(run):
+    ledger = run(*SEARCH, outcome=lambda users: BEHIND if users > 150 else SLOW if users > 40 else {})
+    assert 181 in ledger.measured and not ledger.failures()
+
+
+def test_a_flaw_that_cannot_pass_costs_no_second_try(run):
+    ledger = run("concurrency=1", outcome=lambda users: {"flaws": [Flaw("It did not settle.")]})
+    assert ledger.measured == [1] and [row["invalid_reason"] for row in ledger.failures()] == [
+        "It did not settle."
+    ]
+    assert run("concurrency=1").measured == [1]
 
 
 @pytest.mark.parametrize(

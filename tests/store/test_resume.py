@@ -177,6 +177,24 @@ def test_simulated_rows_satisfy_no_real_run_and_displace_no_real_row(sweep, tmp_
         sweep("cluster=rehearsal")
 
 
+def test_a_real_run_after_a_rehearsal_is_not_called_simulated(tmp_path):
+    for overrides in (("cluster=rehearsal",), ()):
+        plan = planned((*GRID, *overrides), None)
+        with ResultsDirectory(tmp_path) as directory:
+            ledger, work = Ledger(plan, directory), plan.works[0]
+            ledger.resume(work, ["v1"])
+            ledger.record_boot(work.server.columns() | {"boot_id": work.server.id, "status": "ok"})
+            ledger.record("points", work.points[0].columns() | {"status": "ok"})
+            ledger.publish(now=True)
+    real, aside = (pq.read_table(tmp_path / each / "boots.parquet") for each in ("", "superseded"))
+    assert (real["simulated"].to_pylist(), aside["simulated"].to_pylist()) == ([False], [True])
+    assert not Results.open(tmp_path).simulated
+
+    pq.write_table(pa.concat_tables([aside, real]), tmp_path / "boots.parquet")  # as version 0.1 left it
+    results = Results.open(tmp_path)
+    assert not results.simulated and len(results.boots) == 1
+
+
 def test_an_unfinished_run_says_how_much_is_left(sweep, tmp_path):
     sweep(stop_after=3)
     assert Results.open(tmp_path).run.unfinished_points == POINTS - 3

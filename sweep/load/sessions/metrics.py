@@ -9,11 +9,9 @@ import pyarrow as pa
 from sweep.columns.column import columns_of
 from sweep.columns.sessions import CallColumns
 from sweep.load.sources.session_lanes import SentCall
-from sweep.load.summary import numbers
+from sweep.load.summary import numbers, tpot_of
 
 GRACE_S = 30  # for the replies that are under way when a timed point's window closes
-
-_LATE_MS, _LATE_SHARE_OF_TTFT, _MAX_LATE = 10, 0.05, 0.01
 
 
 def with_calls(requests: pa.Table, calls: Sequence[SentCall], duration_s: float | None) -> pa.Table:
@@ -47,19 +45,7 @@ def session_metrics(requests: pa.Table, calls: Sequence[SentCall]) -> dict[str, 
     spread = (token_ms.mean(), *np.percentile(token_ms, [50, 75, 95]))
     for name, value in zip(("mean", "median", "p75", "p95"), spread, strict=True):
         metrics[f"{name}_e2e_throughput_per_user"] = float(1000 / value)
-    latencies = {"ttft": ttft, "e2el": e2el, "tpot": (e2el - ttft)[outputs > 1] / (outputs[outputs > 1] - 1)}
+    latencies = {"ttft": ttft, "e2el": e2el, "tpot": tpot_of(ttft, e2el, outputs)[outputs > 1]}
     return metrics | {
         f"p75_{name}_ms": float(np.percentile(ms, 75)) for name, ms in latencies.items() if len(ms)
     }
-
-
-def lateness_warnings(requests: pa.Table) -> list[str]:
-    """A delay counts only if it is a noticeable part of the request's TTFT."""
-    delay, ttft = numbers(requests, "send_delay_ms"), numbers(requests, "ttft_ms")
-    late = delay > np.maximum(_LATE_MS, _LATE_SHARE_OF_TTFT * ttft)
-    if late.sum() <= _MAX_LATE * len(late):
-        return []
-    return [
-        f"The load generator sent {late.sum()} of {len(late)} requests late, by up to {delay.max():.0f} ms, "
-        "so latencies include its own delay."
-    ]

@@ -10,11 +10,10 @@ from random import Random
 from typing import Any
 
 from sweep.errors import Failure
-from sweep.load.builtin import Measurement, PreparedLoad
-from sweep.load.client_health import client_columns
+from sweep.load.builtin import Measurement, PreparedLoad, client_outcome
 from sweep.load.clients import Clients
 from sweep.load.records import request_table
-from sweep.load.sessions.metrics import lateness_warnings, session_metrics, with_calls
+from sweep.load.sessions.metrics import session_metrics, with_calls
 from sweep.load.sessions.play import Play
 from sweep.load.sessions.requests import PlayRequests, RequestBuilder
 from sweep.load.sources.request_list import RequestList
@@ -30,7 +29,6 @@ from sweep.tokenizer import Tokenizer
 
 _RANDOM_INPUT, _RANDOM_OUTPUT = (128, 128), (16, 16)
 _OPENINGS, _OPENING_CHARACTERS = 8, 16_000
-_GAVE_UP = "The point was stopped early, because too many of its requests failed or overflowed the context."
 
 
 class PreparedSessions(PreparedLoad):
@@ -82,16 +80,11 @@ class PreparedSessions(PreparedLoad):
         lanes.begin_measuring()
         with window:
             reports = self._clients.send(target, lanes)
+        client, flaws = client_outcome(reports)
         requests = with_calls(request_table(reports, self._tokenizer), lanes.calls, load.duration_s)
         metrics = summarize(requests, self._point.server.gpus, load.goodput)
         metrics |= session_metrics(requests, lanes.calls)
-        metrics |= client_columns(reports, metrics.get("duration", 0), waited=False)
-        if late := lateness_warnings(requests):
-            metrics |= {"client_saturated": True, "warnings": metrics["warnings"] + late}
-        if lanes.gave_up:
-            error = next(filter(None, requests["error"].to_pylist()))
-            metrics |= {"status": Status.REQUESTS_FAILED, "error": f"{_GAVE_UP} {error}"}
-        return Measurement(metrics, requests)
+        return Measurement(metrics | client, requests, flaws)
 
     def repeat_openings(self, target: Target) -> Iterator[None]:
         """Sends again how some of the sessions began. It yields before each, for the cache to be reset."""

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from sweep.load.random_prompts import FIRST_WORD, one_token_texts
+from sweep.load.salt import with_prefix
 from sweep.plan.sessions.trace_format import MAX_BLOCK_TOKENS
 from sweep.plan.values.sessions import Call, Role
 from sweep.tokenizer import Tokenizer
@@ -94,8 +95,12 @@ class TracePrompt(StreamPrompt):
 class ConversationPrompt(StreamPrompt):
     """A reply is as long as the recorded one, or has `usual_tokens` if there is none."""
 
-    def __init__(self, calls: list[Call], tokenizer: Tokenizer, usual_tokens: int, marker: str) -> None:
+    def __init__(
+        self, calls: list[Call], tokenizer: Tokenizer, usual_tokens: int, marker: str, tag: str
+    ) -> None:
+        """`marker` opens the first user message, and `tag` the very first."""
         super().__init__(calls)
+        self._tag = tag
         self._tokenizer, self._usual_tokens, self._marker = tokenizer, usual_tokens, marker
 
     def _add(self, call: Call) -> None:
@@ -107,9 +112,9 @@ class ConversationPrompt(StreamPrompt):
 
     def _marked(self, encoded: bytes) -> bytes:
         messages = msgspec.json.decode(encoded)
-        first = next((each for each in messages if each["role"] == "user"), None)
-        if first and self._marker:
-            content = first.get("content") or ""
-            part = {"type": "text", "text": self._marker}
-            first["content"] = self._marker + content if isinstance(content, str) else [part, *content]
+        first = next((n for n, each in enumerate(messages) if each["role"] == "user"), None)
+        if first is not None and self._marker:
+            messages[first] = with_prefix(messages[first], self._marker)
+        if self._tag:
+            messages[0] = with_prefix(messages[0], self._tag)
         return msgspec.json.encode(messages)

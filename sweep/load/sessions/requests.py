@@ -23,6 +23,7 @@ class RequestBuilder:
         self.load, self.seed, self.tokenizer, self._model = load, seed_of(load, repeat), tokenizer, model
         self.thread = ThreadPoolExecutor(1, "prompts")
         self._maker = RequestMaker(load, repeat, tokenizer)
+        self.salt = self._maker.salt
 
     def wait(self) -> None:
         """Returns once all the prompts that have been asked for are built."""
@@ -46,7 +47,7 @@ class PlayRequests:
 
     def __init__(self, builder: RequestBuilder, session: Session, index: int, number: int) -> None:
         self._builder, self._session, self._id = builder, session, uuid.uuid4().hex[:24]
-        self._seed = int(digest(builder.seed, index), 16)
+        self._seed = int(digest(builder.seed, index), 16) ^ builder.salt.number
         # A timed point plays a session again and again. Each play must look like another user's.
         self._marker = f"[rid:{digest(builder.seed, number)[:12]}]\n\n" if builder.load.duration_s else ""
         self._prompts: dict[int, StreamPrompt] = {}
@@ -86,5 +87,6 @@ class PlayRequests:
         builder, size, calls = self._builder, self._session.block_tokens, self._session.streams[stream].calls
         if not size:
             assert builder.load.output_tokens
-            return ConversationPrompt(calls, builder.tokenizer, builder.load.output_tokens[1], self._marker)
+            usual_tokens = builder.load.output_tokens[1]
+            return ConversationPrompt(calls, builder.tokenizer, usual_tokens, self._marker, builder.salt.tag)
         return TracePrompt(calls, corpus_of(builder.tokenizer), size, self._seed, stream, self._marker)

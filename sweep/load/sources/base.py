@@ -61,6 +61,8 @@ class RequestSource(ABC):
 
     max_in_flight = 65_536  # while this many are in flight in one process, it is not asked for more
     expected_in_flight = 1  # the generator gets ready for this many before the clock starts
+    planned_requests = 0  # over all processes, if that is known
+    max_failed_fraction = 1.0  # the generator stops sending once more than this must fail
 
     def start(self, process: ClientProcess) -> AbstractContextManager[object]:
         """Is called before the clock starts. The context that it returns is held until sending is over."""
@@ -84,6 +86,10 @@ class RequestSource(ABC):
 
     def on_end(self, request: Request, end: RequestEnd) -> None:  # noqa: B027 - listening is optional
         """Is called once for each request, whether it succeeded or failed."""
+
+    def expects(self, end: RequestEnd) -> bool:
+        """Whether this is a refusal that belongs to the workload, and so is no reason to give up."""
+        return False
 
     def on_tick(self, now_s: float, streams: Iterable[tuple[Request, int]]) -> None:  # noqa: B027
         """Is called about 50 times a second, with each request in flight and its output tokens so far."""

@@ -30,7 +30,7 @@ class Channels(NamedTuple):
 
     requests: SharedRows  # see `offer`
     orders: SharedRows  # the time to stop, and the number of requests; the lowest of each holds
-    progress: SharedRows  # rank, time, and the totals of output, input, requests sent and waits for one
+    progress: SharedRows  # rank, the fields of `settling.TokenCounts`, and the requests sent
     ends: SharedRows  # the fields of `settling.EndedRequests`
     gaps: SharedRows  # see `settling.Progress`
 
@@ -67,11 +67,12 @@ class RequestFeed(RequestSource):
         self._channels, self._bodies_path, self._concurrency = channels, bodies_path, load.concurrency
         self._open_loop, self._steady = bool(load.request_rate or load.trace_speed), load.measure == "steady"
         self._reports_gaps = any("_itl_" in metric for metric, _ in load.limits)
+        self.max_failed_fraction = load.max_failed_fraction
         self._ticket: int | None = None  # kept until its request is sent
         self._upcoming: SpooledRequest | None = None
         self._in_flight: dict[int, tuple[int, float, int, int]] = {}  # position, start, and body's place
         self._ended: list[tuple[float, ...]] = []  # since the last report
-        self._output_tokens = self._input_tokens = self._sent = self._waits = 0
+        self._output_tokens = self._input_tokens = self._sent = 0
         self._report_at_s = 0.0
 
     @contextmanager
@@ -93,7 +94,6 @@ class RequestFeed(RequestSource):
             return inf
         self._upcoming = self._upcoming or self._channels.fetch(self._ticket)
         if self._upcoming is None:
-            self._waits += 1
             return now_s + _RETRY_S
         request, place = self._upcoming
         if request.due_s is not None and request.due_s > now_s:
@@ -123,15 +123,17 @@ class RequestFeed(RequestSource):
         if now_s < self._report_at_s:
             return
         self._report_at_s = now_s * (1 + _REPORT_EVERY)
-        outputs, inputs = self._output_tokens, self._input_tokens
+        outputs, inputs, waiting = self._output_tokens, self._input_tokens, 0
         for request, tokens in streams:
             if tokens:
                 outputs += tokens
                 inputs += _input_size(request)
+            else:
+                waiting += 1
         if self._ended:
             self._channels.ends.add(self._ended)
             self._ended = []
-        self._channels.progress.add([(self._process.rank, now_s, outputs, inputs, self._sent, self._waits)])
+        self._channels.progress.add([(self._process.rank, now_s, outputs, inputs, waiting, self._sent)])
         self._read_orders()
 
     def _read_orders(self) -> None:

@@ -18,9 +18,16 @@ class RequestList(RequestSource):
     sent as soon as fewer than `concurrency` are in flight.
     """
 
-    def __init__(self, spool: Spool, concurrency: int | None, context: int | None = None) -> None:
+    def __init__(
+        self,
+        spool: Spool,
+        concurrency: int | None,
+        context: int | None = None,
+        max_failed_fraction: float = 1,
+    ) -> None:
         self._spool, self._concurrency = spool, concurrency
         self._requests = [request for request in spool.requests if request.fits(context)]
+        self.planned_requests, self.max_failed_fraction = len(self._requests), max_failed_fraction
 
     def start(self, process: ClientProcess) -> IO[bytes]:
         if self._concurrency:

@@ -17,7 +17,7 @@ _OVERFLOW = re.compile(
     "context length|context size|maximum context|context_length_exceeded|prompt is too long", re.I
 )
 _RETRY_S = 0.0005
-_MIN_REPLIES = 10  # before a timed point is given up for its failures
+_MIN_OVERFLOWS, _OVERFLOWS_PER_LANE = 100, 10  # before a point in which nothing else happens is ended
 
 
 class Playing(NamedTuple):
@@ -57,7 +57,7 @@ class SessionLanes(RequestSource):
         for lane in self._lanes:
             play = lane.playing.play
             lane.priming.extend(stream for stream in play.waiting if play.turns[stream])
-        self.expected_in_flight = len(self._lanes)
+        self.expected_in_flight, self.max_failed_fraction = len(self._lanes), load.max_failed_fraction
         self._in_flight: dict[int, tuple[int, int, bytes, bytes]] = {}  # lane, stream, body and headers
         self._due: list[tuple[float, int]] = []  # a heap of lanes, in which an outdated time is skipped
         self.calls: list[SentCall] = []  # of the current phase, by the index of their requests
@@ -70,21 +70,21 @@ class SessionLanes(RequestSource):
     def begin_measuring(self) -> None:
         self._begin(self._load.pause_scale, inf, max_tokens=None)
         self._stop_s, self._max_calls = self._load.duration_s or inf, self._load.num_requests
+        self.planned_requests = 0 if self._load.duration_s else self._load.num_requests
         for lane in range(len(self._lanes)):
             self._limit_idling([lane], 0, self._load.max_session_idle_s)
         self._limit_idling(range(len(self._lanes)), 0, 0)
 
     def _begin(self, pause_scale: float, allowance: float, max_tokens: int | None) -> None:
         self._pause_scale, self._max_tokens = pause_scale, max_tokens
-        self._due, self.calls, self._replies, self._failed, self._succeeded = [], [], 0, 0, 0
-        self.gave_up = False
+        self._due, self.calls, self._any_fit = [], [], False
         for number, lane in enumerate(self._lanes):
             lane.allowance = allowance
             lane.playing.play.restart_pauses(pause_scale)
             self._schedule(number)
 
     def next_request(self, now_s: float) -> Request | float:
-        if now_s >= self._stop_s or len(self.calls) >= self._max_calls or self.gave_up:
+        if now_s >= self._stop_s or len(self.calls) >= self._max_calls or self._nothing_fits:
             return inf
         while self._due:
             due_s, number = self._due[0]
@@ -108,7 +108,7 @@ class SessionLanes(RequestSource):
 
     def on_end(self, request: Request, end: RequestEnd) -> None:
         number, stream, *_ = self._in_flight.pop(request.index)
-        lane, overflowed = self._lanes[number], bool(end.error and _OVERFLOW.search(end.error))
+        lane, overflowed = self._lanes[number], self.expects(end)
         _, play, requests, counted = lane.playing
         self.calls[request.index].overflowed, counted[stream] = overflowed, end.input_tokens
         play.end(stream, end.at_s, overflowed)
@@ -121,7 +121,17 @@ class SessionLanes(RequestSource):
         self._limit_idling([number], end.at_s, self._load.max_session_idle_s)
         if not self._in_flight:
             self._limit_idling(range(len(self._lanes)), end.at_s, self._load.max_idle_s)
-        self._count(end.ok, overflowed)
+        self._any_fit |= not overflowed
+
+    def expects(self, end: RequestEnd) -> bool:
+        """A call may outgrow the server's context. That ends its stream, as it would the agent's."""
+        return bool(end.error and _OVERFLOW.search(end.error))
+
+    @property
+    def _nothing_fits(self) -> bool:
+        """A timed point would otherwise send requests for an hour, as fast as the server refuses them."""
+        refused = 0 if self._any_fit else len(self.calls) - len(self._in_flight)
+        return self._stop_s < inf and refused > max(_MIN_OVERFLOWS, _OVERFLOWS_PER_LANE * len(self._lanes))
 
     def _next_due(self, number: int) -> tuple[float, int]:
         lane = self._lanes[number]
@@ -163,12 +173,3 @@ class SessionLanes(RequestSource):
             for number, play in zip(lanes, plays, strict=True):
                 play.bring_forward(excess_s)
                 self._schedule(number)
-
-    def _count(self, ok: bool, overflowed: bool) -> None:
-        """A timed point would otherwise send requests for an hour, as fast as the server refuses them."""
-        self._replies += 1
-        self._succeeded += ok
-        self._failed += not (ok or overflowed)
-        if self._stop_s < inf and self._replies >= max(len(self._lanes), _MIN_REPLIES):
-            is_hopeless = not self._succeeded and self._replies > 10 * max(len(self._lanes), _MIN_REPLIES)
-            self.gave_up |= is_hopeless or self._failed > self._load.max_failed_fraction * self._replies

@@ -16,6 +16,7 @@ IMAGE_SIZE = (512, 512)
 MAX_IDLE_S, MAX_SESSION_IDLE_S = 10, 300
 SESSION_HEADERS = ("X-Correlation-ID", "X-Session-ID", "X-SMG-Routing-Key")
 OPEN_LOOP_S = 60  # how long an open loop lasts if nothing else says
+NO_SALT = "none"
 _USUAL_ROUNDS = 5
 
 
@@ -61,6 +62,8 @@ class Load:
     session_headers: tuple[str, ...] = SESSION_HEADERS
     sample_s: float = 1
     profile: tuple[float, float] | None = None  # after how many seconds the profiler starts, and for how many
+    prompt_salt: str | None = None  # without one, a measurement that needs new prompts draws its own
+    sends_cache_salt: bool = False  # set for one measurement, on a server that is seen to obey that field
 
     @property
     def plays_sessions(self) -> bool:

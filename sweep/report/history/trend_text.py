@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sweep.analysis.failures import failures_among
 from sweep.analysis.gate import Kind
 from sweep.analysis.names import Names, joined
 from sweep.analysis.rows import distinct, failed, succeeded
@@ -21,7 +22,6 @@ from sweep.report.formatting import percent, rounded
 from sweep.report.history.history import History
 from sweep.report.sections.differences import differences
 from sweep.report.sections.findings import finding_json, findings_section, subject_of
-from sweep.store.failures import failures_among
 from sweep.store.runs import Run
 from sweep.words import counted, some
 

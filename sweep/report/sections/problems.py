@@ -4,13 +4,13 @@ import glob
 from collections.abc import Sequence
 from pathlib import Path
 
+from sweep.analysis.failures import failures_among
 from sweep.analysis.names import Names, load_name, workload_name
 from sweep.analysis.rows import distinct, failed, grouped, run_of, succeeded
 from sweep.analysis.validity import is_spoiled
 from sweep.columns import BootRow, EvalRow, PointRow
 from sweep.redact import hide_text
 from sweep.report.document import Code, Record, ReportSection, Table
-from sweep.store.failures import failures_among
 from sweep.store.results import Results
 from sweep.words import some
 
