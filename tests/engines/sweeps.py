@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import psutil
 
+from sweep.analysis.validity import is_spoiled
 from sweep.store.results import Results
 from tests.serve.booting import eventually
 
@@ -35,10 +36,13 @@ def sweep(folder, *overrides):
                 c.laddr.ip for c in psutil.net_connections() if c.pid in pids and c.status == "LISTEN"
             }
             time.sleep(2)
-    assert run.returncode == 0
+    results = Results.open(folder)
+    # A test on the other core may starve this server. Tests that assert validity run alone.
+    assert run.returncode == any(map(is_spoiled, results.points))
+    assert {row["status"] for row in results.points} <= {"ok"}
     assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening), listening
     eventually(lambda: not members())
-    return Results.open(folder)
+    return results
 
 
 def assert_counts_are_the_servers_own(row):

@@ -57,7 +57,7 @@ def test_a_refused_cache_reset_is_tried_again_and_recorded(run):
 
 def test_a_cache_reset_that_is_never_accepted_marks_the_row(run):
     [row] = run("concurrency=1", "timeouts.flush_s=0.2", fault="refuse_resets=1000").points
-    assert row["cache_reset"] == "refused" and any("not reset" in warning for warning in row["warnings"])
+    assert (row["cache_reset"], row["valid"]) == ("refused", True)  # its random prompts were new anyway
 
 
 class Stranger(http.server.BaseHTTPRequestHandler):
