@@ -210,12 +210,22 @@ def _import_inferencex(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--recipes", type=Path, action="append", default=[], metavar="DIR", help="a checkout of srt-slurm"
     )
+    parser.add_argument(
+        "--allow-incomplete",
+        action="store_true",
+        help="import entries whose speculation or offload is unknown",
+    )
     arguments = parser.parse_args(argv)
     from sweep.plan.inferencex import import_entries
 
     print(
         *import_entries(
-            arguments.master_yaml, arguments.keys, arguments.out, arguments.force, arguments.recipes
+            arguments.master_yaml,
+            arguments.keys,
+            arguments.out,
+            arguments.force,
+            arguments.recipes,
+            arguments.allow_incomplete,
         ),
         sep="\n",
     )

@@ -1,125 +1,99 @@
-"""Has Hydra combine the config files with the command line's overrides, and returns plain data."""
+"""Has Hydra combine the chosen config files, and lays the command line's values over the result."""
 
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import yaml
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
+import hydra
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.types import RunMode
-from omegaconf import OmegaConf, open_dict
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from sweep.errors import UsageError, suggest
-from sweep.paths import BUNDLED_CONF
-from sweep.plan.formula import Typed
-from sweep.plan.source import GROUPS, MULTIPLE, Loader, RecipeSource, read_axis
+from sweep.plan.config import Config, validate
+from sweep.plan.formula import Typed, map_values
+from sweep.plan.overrides import Override, read_overrides
+from sweep.plan.source import GROUPS, MAX_CONFIG_CHARACTERS, MULTIPLE, ConfigFiles, RecipeSource, spelt
 from sweep.redact import hide_argv
 
-_AS_TYPED = re.compile(
-    r"(server|arms|weights|cluster\.aliases)\..+|url|tokenizer|results_dir|served_model|api_key"
-    r"|load\.file|workload\.[^.]+\.file|eval\.[^.]+\.data|cluster\.address|runtime\.options(\[\])?"
-    r"|(load|grid\.[^.]+\.load|workload\.[^.]+)\.(body|headers)(\..+)?"
-    r"|grid\.[^.]+\.(prefill|decode)\.(args|env)\..+"
-)
-"""Keys whose values bypass Hydra, because its grammar rejects or alters JSON, `0,1`, `1_0` and accents."""
+_NAMED = ("grid", "recipe", "rules")
+"""Sections in which a new name needs a `+`, so that a misspelt name is not taken for a new one."""
 
-_AS_YAML = re.compile(r"concurrency|request_rate|isl|osl|only\.\w+|limits\..+")
-"""Keys whose values are read as YAML, because Hydra takes seconds to parse a long list."""
-
-_AXIS = re.compile(r"(only\.)?axes\.(image|replicas|(args|env|prefill|decode)\..+)")
-
-_OPEN_ENDED = re.compile(
-    r"((?:server|axes|(?:axes|grid\.[^.]+)\.(?:prefill|decode)|arms\.[^.]+)\.(?:args|env)"
-    r"|weights|limits|only|cluster\.aliases|load\.headers)\.(.+)"
-)
-"""Keys that end in a name which the user chooses. That name may have dots in it."""
-
-_NAMED = re.compile(r"(grid|recipe|rules)\.([^.=]+)\.")
-"""Keys under which a new name needs a `+`, so that a misspelt name is not taken for a new one."""
-
-_WORDS = {"null": None, "true": True, "false": False}
+_REFERENCE = re.compile(r"(?<!\\)\$\{(\.*)([\w.-]+)\}")
+_Path = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
-class Library:
-    """The config files that can be chosen: the bundled ones and the user's."""
+class Library(ConfigFiles):
+    """Composes a config from the files that can be chosen."""
 
-    user_dir: Path | None = None
-
-    def __post_init__(self) -> None:
-        if self.user_dir is None or self.user_dir.resolve() == BUNDLED_CONF.resolve():
-            return
-        if not self.user_dir.is_dir():
-            raise UsageError(f"--config-dir {self.user_dir} is not a directory.")
-        for bundled in BUNDLED_CONF.rglob("*.yaml"):
-            if (own := self.user_dir / bundled.relative_to(BUNDLED_CONF)).exists():
-                raise UsageError(f"{own} would be hidden by a bundled file of that name. Rename yours.")
-
-    @property
-    def dirs(self) -> list[Path]:
-        return [BUNDLED_CONF, *([self.user_dir.resolve()] if self.user_dir else [])]
-
-    def options(self, group: str) -> list[str]:
-        return sorted({path.stem for folder in self.dirs for path in (folder / group).glob("[!_.]*.yaml")})
-
-    def compose(self, overrides: Sequence[str]) -> dict[str, Any]:
-        for_hydra, direct = _sort_overrides(overrides)
-        config = self._ask_hydra(for_hydra)
-        if named := [match for override in overrides if (match := _NAMED.match(override))]:
-            before = self._ask_hydra(
-                [o for o in for_hydra if f"+{o[2:]}" in overrides or not _NAMED.match(o[2:])]
-            )
-            for section, name in (match.groups() for match in named):
-                if name not in before[section]:
-                    raise UsageError(f"There is no {section}.{name}. {suggest(name, before[section])}")
-        for path, value in direct:
-            if path[0] == "arms" and len(path) == 2 and value is None:
-                _drop_arm(config["arms"], path[1])
-            else:
-                _put(config, path, value)
+    def compose(self, words: Sequence[str]) -> dict[str, Any]:
+        choices, overrides = read_overrides(words)
+        config = self._ask_hydra(choices)
+        _require_known_names(config, overrides)
+        for override in overrides:
+            _apply(config, override)
+        _interpolate(config)
         for group in MULTIPLE:
             if isinstance(config.get(group), dict):
-                self._settle_options(group, config[group], overrides)
+                is_chosen = any(choice.startswith(f"{group}=") for choice in choices)
+                self._settle_options(group, config[group], overrides, is_chosen)
+        self._respell_options(config)
         return config
 
-    def _settle_options(self, group: str, options: dict[str, Any], overrides: Sequence[str]) -> None:
+    def every_option(self, *groups: str) -> Config:
+        """A config in which all options of these groups are chosen."""
+        return validate(
+            self.compose([f"{group}=[{','.join(self.options(group))}]" for group in groups]), self
+        )
+
+    def _settle_options(
+        self, group: str, options: dict[str, Any], overrides: Sequence[Override], is_chosen: bool
+    ) -> None:
         """Deals with the options that no file was loaded for.
 
         An experiment may define an option in place, and that option gets its name here. It may also change an
         option that the command line then does not choose, and that option is dropped.
         """
-        keys = [override.lstrip("+").partition("=")[0] for override in overrides]
         for name, option in list(options.items()):
             if not isinstance(option, dict) or "name" in option:
                 continue
             has_file = name in self.options(group)
-            if any(key.startswith(f"{group}.{name}.") for key in keys) and "checkpoint" not in option:
+            if any(each.path[:2] == (group, name) for each in overrides) and "checkpoint" not in option:
                 unchosen = f"{group}.{name} has settings but is not chosen. To use it, add {group}={name}."
                 raise UsageError(unchosen if has_file else self._no_such_option(f"{group}/{name}"))
-            if has_file or group in keys:
+            if has_file or is_chosen:
                 del options[name]
             else:
                 option["name"] = name
 
-    def _ask_hydra(self, overrides: list[str]) -> dict[str, Any]:
-        Plugins.instance().register(RecipeSource)
-        search_path = create_config_search_path(None)
-        for folder in self.dirs:
-            search_path.prepend("sweep", f"recipe://{folder}", SearchPathQuery(provider="schema"))
+    def _respell_options(self, config: dict[str, Any]) -> None:
+        """Wherever else a config names an option, the case of its letters does not matter either."""
+        names = {group: [*_mapping(config.get(group)), *self.options(group)] for group in MULTIPLE}
+        names |= {"router": self.options("router")}
+        names |= {"row": list(_mapping(config.get("grid"))), "arm": list(_mapping(config.get("arms")))}
+        conditions = [block for path, block in _walk(config) if path[-1:] in (("when",), ("unless",))]
+        for block in map(_mapping, [*conditions, *_mapping(config.get("arms")).values()]):
+            for key in names.keys() & block.keys():
+                if isinstance(given := block[key], list):
+                    block[key] = [spelt(str(name), names[key]) for name in given]
+                elif isinstance(given, str):
+                    block[key] = spelt(given, names[key])
+        if prices := _mapping(config.get("gpu_hour_price")):
+            config["gpu_hour_price"] = {spelt(name, names["hardware"]): prices[name] for name in prices}
+
+    def _ask_hydra(self, choices: list[str]) -> dict[str, Any]:
         try:
-            with warnings.catch_warnings(action="ignore"):
-                config = ConfigLoaderImpl(search_path).load_configuration("config", overrides, RunMode.RUN)
-            with open_dict(config):
-                del config["hydra"]
-            return OmegaConf.to_container(config, resolve=True)  # type: ignore[return-value]
+            with _hydra_over(self), warnings.catch_warnings(action="ignore"):
+                config = hydra.compose("config", choices)
+            return OmegaConf.to_container(config)  # type: ignore[return-value]
         except MissingConfigException as error:
             raise UsageError(self._no_such_option(error.missing_cfg_file or "")) from None
         except OverrideParseException as error:
@@ -135,80 +109,120 @@ class Library:
         if misnamed := [path for folder in self.dirs if (path := folder / f"{missing}.yml").exists()]:
             return f"Rename {misnamed[0]} to end in .yaml."
         kind = "experiment" if group == "exp" else group
-        return f"There is no {kind} '{name}' (no file {missing}.yaml). {suggest(name, self.options(group))}"
+        hint = suggest(name.lower(), self.options(group))
+        return f"There is no {kind} '{name}' (no file {missing}.yaml). {hint}"
 
 
-def _sort_overrides(overrides: Iterable[str]) -> tuple[list[str], list[tuple[list[str], Any]]]:
-    """Separates the overrides that go to Hydra from those that are put into its result afterwards."""
-    pairs = [(override, *override.lstrip("+").partition("=")) for override in overrides]
-    measures_endpoint = any(key == "url" for _, key, _, _ in pairs)
-    for_hydra, direct = [], []
-    for override, key, equals, value in pairs:
-        if key == "model" and measures_endpoint:
-            key = "served_model"
-        if not equals or key.startswith("~"):
-            for_hydra.append(override)
-        elif _AS_TYPED.fullmatch(key):
-            direct.append((_path(key.removesuffix("[]")), _as_typed(key, value)))
-        elif _AXIS.fullmatch(key):
-            direct.append((_path(key), _as_axis(key, value)))
-        elif _AS_YAML.fullmatch(key):
-            direct.append((_path(key), _as_yaml(key, value)))
-        elif key == "exp":
-            for_hydra.append(f"+exp={value}")
-        elif key in GROUPS:
-            if "," in value and not value.startswith("["):
-                raise UsageError(f"Write a list as {key}=[{value}].")
-            for_hydra.append(f"{key}={'[]' if value == 'null' else value}")
-        else:  # the schema refuses unknown keys, with a better message than Hydra's
-            for_hydra.append(f"++{key}={value}")
-    return for_hydra, direct
+class _SearchPath(SearchPathPlugin):
+    """Hydra makes its plugins with no arguments, so the class holds the files that are being composed."""
+
+    files: ConfigFiles | None = None
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        if self.files:
+            search_path.append("sweep", f"{RecipeSource.scheme()}://{self.files.user_dir or ''}")
 
 
-def _path(key: str) -> list[str]:
-    open_ended = _OPEN_ENDED.fullmatch(key)
-    return [*open_ended[1].split("."), open_ended[2]] if open_ended else key.split(".")
-
-
-def _as_typed(key: str, value: str) -> Any:
-    if key.endswith("[]"):
-        return [Typed(word) for word in value.split(",")]
-    if re.fullmatch(r"arms\.[^.]+", key) and value in ("", "{}"):
-        return {}
-    if ".env." in key and value != "null":
-        return Typed(value)
-    return _WORDS.get(value.lower(), Typed(value)) if ".args." in key or value == "null" else Typed(value)
-
-
-def _as_yaml(key: str, value: str) -> Any:
+@contextmanager
+def _hydra_over(files: ConfigFiles) -> Iterator[None]:
+    """Hydra's state is global, and the program that calls `make_plan` may be a Hydra application itself."""
+    Plugins.instance().register(RecipeSource)
+    Plugins.instance().register(_SearchPath)
+    callers = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    _SearchPath.files = files
     try:
-        return yaml.load(value, Loader)
-    except yaml.YAMLError:
-        raise UsageError(f"Cannot read the override {key}={value}. Write {key}=1 or {key}=[1,8].") from None
+        hydra.initialize(config_path=None, job_name="sweep", version_base=None)
+        yield
+    finally:
+        GlobalHydra.instance().hydra, _SearchPath.files = callers, None
 
 
-def _as_axis(key: str, value: str) -> Any:
-    if "," in value and not value.startswith(("[", "{", '"', "'")):
-        raise UsageError(f"Write a list as {hide_argv([f'{key}=[{value}]'])[0]}.")
+def _require_known_names(config: dict[str, Any], overrides: Sequence[Override]) -> None:
+    for section in _NAMED:
+        own = [each for each in overrides if each.path[0] == section]
+        known = [*_mapping(config.get(section))]
+        for each in own:
+            known += _mapping(each.value) if len(each.path) == 1 else []
+            known += each.path[1:2] if each.adds or len(each.path) == 2 else []
+        for name in (each.path[1] for each in own if len(each.path) > 2):
+            if spelt(name, known) not in known:
+                raise UsageError(f"There is no {section}.{name}. {suggest(name, known)}")
+
+
+def _apply(config: dict[str, Any], override: Override) -> None:
+    *parents, name = path = list(override.path)
+    if len(path) > 1 and (path[0] in GROUPS or (path[0] in _NAMED and not override.adds)):
+        path[1] = spelt(path[1], _mapping(config.get(path[0])))
+        *parents, name = path
+    block = config
+    for key in parents:
+        if not isinstance(block.get(key), dict):
+            block[key] = {}
+        block = block[key]
+    if not (override.removes or (parents == ["arms"] and override.value is None)):
+        _merge(block, {name: override.value})
+    elif name in block:
+        del block[name]
+    else:
+        raise UsageError(f"There is no {'.'.join(path)}. {suggest(name, block)}")
+
+
+def _merge(block: dict[str, Any], changes: dict[str, Any]) -> None:
+    for key, value in changes.items():
+        if isinstance(value, dict) and isinstance(block.get(key), dict):
+            _merge(block[key], value)
+        else:
+            block[key] = value
+
+
+def _interpolate(config: dict[str, Any]) -> None:
+    """Resolves each `${...}`, except in text that was typed."""
+    values = dict(_walk(config))
+    pending = [path for path, value in values.items() if type(value) is str and "${" in value]
+    if not pending:
+        return
     try:
-        return read_axis(value)
-    except yaml.YAMLError:
-        raise UsageError(f"Cannot read the values of {key}. Write them as {key}=[A,B].") from None
+        if _resolved_size(values, (), {}) > MAX_CONFIG_CHARACTERS * 2:
+            raise UsageError("The config's ${...} values expand to more than 4 MiB, which is the limit.")
+        resolved: Any = OmegaConf.to_container(OmegaConf.create(map_values(config, _escaped)), resolve=True)
+    except RecursionError:
+        raise UsageError("The config's ${...} values refer to one another too deeply.") from None
+    except OmegaConfBaseException as error:
+        raise UsageError(_explain(error)) from None
+    resolved = dict(_walk(resolved))
+    for path in pending:
+        values[path[:-1]][path[-1]] = resolved[path]
 
 
-def _put(config: dict[str, Any], path: list[str], value: Any) -> None:
-    for key in path[:-1]:
-        if not isinstance(config.get(key), dict):
-            config[key] = {}
-        config = config[key]
-    if value != {} or not config.get(path[-1]):
-        config[path[-1]] = value
+def _resolved_size(values: dict[_Path, Any], path: _Path, sizes: dict[_Path, int]) -> int:
+    if path not in sizes:
+        sizes[path], value = 0, values.get(path)  # OmegaConf reports a value that refers to itself
+        parts = [(*path, key) for key, _ in _items(value)]
+        for dots, key in _REFERENCE.findall(value) if type(value) is str else ():
+            parts.append((*path[: -len(dots)], *key.split(".")))
+        own = len(value) if isinstance(value, str) else 0
+        sizes[path] = 1 + own + sum(_resolved_size(values, part, sizes) for part in parts)
+    return sizes[path]
 
 
-def _drop_arm(arms: dict[str, Any], name: str) -> None:
-    if name not in arms:
-        raise UsageError(f"There is no arms.{name}. {suggest(name, arms)}")
-    del arms[name]
+def _escaped(value: Any) -> Any:
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", str(value)) if isinstance(value, Typed) else value
+
+
+def _walk(value: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
+    yield path, value
+    for key, item in _items(value):
+        yield from _walk(item, (*path, key))
+
+
+def _items(value: Any) -> Iterable[tuple[Any, Any]]:
+    return enumerate(value) if isinstance(value, list) else _mapping(value).items()
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    """The config is not validated yet, so any value may be of the wrong type."""
+    return value if isinstance(value, dict) else {}
 
 
 def _explain(error: BaseException) -> str:

@@ -12,7 +12,6 @@ from pydantic import Field, PrivateAttr, ValidationError, ValidationInfo, field_
 from sweep.engines import engine_names
 from sweep.engines.base import ProfilerTool
 from sweep.errors import UsageError, suggest
-from sweep.plan.compose import Library
 from sweep.plan.config_errors import explain
 from sweep.plan.fields import Amount, ConfigBlock, Count, Positive, Several
 from sweep.plan.load_settings import LoadSettings, Swept, WorkloadSettings
@@ -29,6 +28,7 @@ from sweep.plan.schema import (
     When,
     Words,
 )
+from sweep.plan.source import ConfigFiles
 from sweep.plan.values.server import RuntimeKind
 from sweep.routers import router_names
 
@@ -191,7 +191,7 @@ class Config(Swept):
         return os.environ[self.api_key_env].strip() if self.api_key_env else self.api_key
 
 
-def validate(data: Mapping[str, Any], library: Library) -> Config:
+def validate(data: Mapping[str, Any], library: ConfigFiles) -> Config:
     try:
         config = Config.model_validate(data)
     except ValidationError as error:
@@ -206,13 +206,7 @@ def validate(data: Mapping[str, Any], library: Library) -> Config:
     return config
 
 
-def every_option(library: Library, *groups: str) -> Config:
-    """A config in which all options of these groups are chosen."""
-    choices = [f"{group}=[{','.join(library.options(group))}]" for group in groups]
-    return validate(library.compose(choices), library)
-
-
-def _check_conditions(config: Config, library: Library) -> None:
+def _check_conditions(config: Config, library: ConfigFiles) -> None:
     """Refuses a misspelt condition. It would never hold, so its flags would silently be left out."""
     groups = ("model", "hardware", "engine", "workload")
     known = {group: [*library.options(group), *getattr(config, group)] for group in groups}

@@ -48,22 +48,22 @@ class Formula:
 
 def parse_formulas(settings: Any) -> Any:
     """A copy in which each `$(...)` is a `Formula`."""
-    return _map_values(settings, _parse)
+    return map_values(settings, _parse)
 
 
 def work_out(settings: Any, variables: Mapping[str, int]) -> Any:
     """A copy in which each `Formula` is replaced by its value."""
-    return _map_values(settings, lambda value: value.at(variables) if isinstance(value, Formula) else value)
+    return map_values(settings, lambda value: value.at(variables) if isinstance(value, Formula) else value)
 
 
 def as_written(settings: Any) -> Any:
     """A copy in which each `Formula` is text again."""
-    return _map_values(settings, lambda value: f"$({value.text})" if isinstance(value, Formula) else value)
+    return map_values(settings, lambda value: f"$({value.text})" if isinstance(value, Formula) else value)
 
 
 def uses_variable(settings: Any, variable: str) -> bool:
     values: list[Any] = []
-    _map_values(settings, values.append)
+    map_values(settings, values.append)
     return any(variable in value.text for value in values if isinstance(value, Formula))
 
 
@@ -77,10 +77,10 @@ def _parse(value: Any) -> Any:
     return value
 
 
-def _map_values(settings: Any, function: Callable[[Any], Any]) -> Any:
+def map_values(settings: Any, function: Callable[[Any], Any]) -> Any:
     """Applies a function to every value inside nested mappings and lists."""
     if isinstance(settings, dict):
-        return {key: _map_values(item, function) for key, item in settings.items()}
+        return {key: map_values(item, function) for key, item in settings.items()}
     if isinstance(settings, list):
-        return [_map_values(item, function) for item in settings]
+        return [map_values(item, function) for item in settings]
     return function(settings)

@@ -11,18 +11,21 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from sweep.engines import get_engine
 from sweep.errors import UsageError, suggest
 from sweep.plan.compose import Library
-from sweep.plan.config import every_option
 from sweep.plan.inferencex_entries import SCENARIOS, MasterEntry, read_entry
 from sweep.plan.inferencex_rows import ImportedRow
 from sweep.plan.schema import Model
-from sweep.plan.source import read_yaml
+from sweep.plan.source import read_yaml, spelt
 from sweep.routers import NATIVE
 from sweep.words import counted
 
 _AXES = ("model", "hardware", "engine", "workload")
 _ACCURACY = {"when": {"isl": 8192, "osl": 1024}, "min_concurrency": 16, "at": "highest_and_median"}
+_HOW_TO_COMPLETE = (
+    "Give --recipes if it names a recipe, or add --allow-incomplete and write the flags yourself"
+)
 _EVERY_WORKER = "workers"
 
 
@@ -34,14 +37,20 @@ class _Setting(NamedTuple):
 
 
 def import_entries(
-    master: Path, keys: Sequence[str], out: Path, force: bool = False, recipes: Sequence[Path] = ()
+    master: Path,
+    keys: Sequence[str],
+    out: Path,
+    force: bool = False,
+    recipes: Sequence[Path] = (),
+    allow_incomplete: bool = False,
 ) -> list[str]:
     """Writes the experiment to `out`, and returns the lines to show to the user.
 
-    srt-slurm's recipes are looked for in the checkout that holds `master`, and then in `recipes`.
+    srt-slurm's recipes are looked for in the checkout that holds `master`, and then in `recipes`. An entry
+    whose speculation or offload cannot be written is refused, unless `allow_incomplete` is set.
     """
     library, content = Library(), read_yaml(master)
-    if out.suffix != ".yaml":
+    if out.suffix.lower() != ".yaml":
         raise UsageError(f"--out {out} must end in .yaml, so that +exp can find it.")
     if out.stem in library.options("exp"):
         raise UsageError(f"--out {out} has the name of a bundled experiment. Choose another name.")
@@ -52,8 +61,8 @@ def import_entries(
             raise UsageError(f"--recipes {folder} is not a folder.")
     folders = [*master.resolve().parents[:3], *recipes]  # a master may be in configs/deprecated
     entries: dict[str, MasterEntry] = {}
-    rows, refusals = {}, []
-    for key in dict.fromkeys(keys):
+    rows, refusals, bundled = {}, [], _Bundled(library)
+    for key in dict.fromkeys(spelt(key, content) for key in keys):
         if key not in content:
             raise UsageError(f"{master} has no entry '{key}'. {suggest(key, content)}")
         try:
@@ -61,12 +70,20 @@ def import_entries(
             if any(other.router != entry.router for other in entries.values()):
                 raise ValueError("an experiment has one router, so Dynamo's entries need a file of their own")
             rows[key] = [ImportedRow(entry, line, folders) for line in entry.lines()]
+            for row in rows[key]:
+                bundled.lend_recipe(entry, row)
+            missing = dict.fromkeys(what for row in rows[key] for what in row.missing)
+            if missing and not allow_incomplete:
+                raise ValueError(
+                    f"no flags are known for its {' or its '.join(missing)}, so it would measure another "
+                    f"server. {_HOW_TO_COMPLETE}"
+                )
             entries[key] = entry
         except ValueError as reason:
             refusals.append(f"{key} cannot be imported: {reason}.")
     if not entries:
         raise UsageError("\n".join(refusals))
-    experiment = _Experiment(library, entries, rows)
+    experiment = _Experiment(bundled, entries, rows)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(experiment.as_yaml(), encoding="utf-8")
@@ -80,15 +97,35 @@ def import_entries(
     return [*warnings, f"Wrote {counted(len(experiment.rows), 'row')} to {out}.", usage]
 
 
+class _Bundled:
+    """The models and recipes that come with this project."""
+
+    def __init__(self, library: Library) -> None:
+        self.model_names = library.options("model")
+        self.models = {model.checkpoint: model for model in library.every_option("model").model.values()}
+        self.experiment = cache(lambda name: library.compose([f"+exp={name}"]))
+
+    def lend_recipe(self, entry: MasterEntry, row: ImportedRow) -> None:
+        """Gives ours to a row that has no recipe of its own. It may speculate on one engine only."""
+        space, model = row.line.space, self.models.get(entry.model)
+        kind = space.spec_decoding if row.line.lengths else f"agentic_{space.spec_decoding}"
+        if row.has_flags or not (model and space.tp and kind in model.inferencex_recipes):
+            return
+        row.bundled_recipe = model.inferencex_recipes[kind]
+        flags: dict[str, Any] = {}
+        for block in self.experiment(row.bundled_recipe)["recipe"].values():
+            if block.get("when", {}).get("engine", entry.engine) == entry.engine:
+                flags |= block.get("args", {})
+        row.speculates = get_engine(entry.engine).speculation(flags) is not None
+
+
 class _Experiment:
     """The experiment file that is being built, with one grid row for each line of a search space."""
 
     def __init__(
-        self, library: Library, entries: dict[str, MasterEntry], rows: dict[str, list[ImportedRow]]
+        self, bundled: _Bundled, entries: dict[str, MasterEntry], rows: dict[str, list[ImportedRow]]
     ) -> None:
-        self._library, self._entries = library, entries
-        self._bundled = cache(lambda experiment: library.compose([f"+exp={experiment}"]))
-        self._known = {model.checkpoint: model for model in every_option(library, "model").model.values()}
+        self._bundled, self._entries = bundled, entries
         self._own_models: dict[str, dict[str, str]] = {}
         self.notes: list[str] = []
         self.rows: dict[str, dict[str, Any]] = {}
@@ -101,10 +138,10 @@ class _Experiment:
 
     def _add(self, entry: MasterEntry, rows: Sequence[ImportedRow]) -> Iterator[str]:
         """Adds the entry's rows, and yields a note on whatever they lack."""
-        known = self._known.get(entry.model)
+        known = self._bundled.models.get(entry.model)
         model = known.name if known else self._own_model(entry)
         for row in rows:
-            name, space = self._unused(f"{entry.gpu_type}_{row.name}"), row.line.space
+            name = self._unused(f"{entry.gpu_type}_{row.name}")
             place = (model, entry.gpu_type, entry.engine, row.line.workload)
             self._places[name] = dict(zip(_AXES, place, strict=True))
             self.rows[name] = row.as_grid_row()
@@ -113,15 +150,12 @@ class _Experiment:
             yield from row.notes
             if entry.image:  # enroot writes a # after the registry
                 self._rows_of_image[entry.image.replace("#", "/")].append(name)
-            if row.has_flags:
-                continue
-            kind = space.spec_decoding if row.line.lengths else f"agentic_{space.spec_decoding}"
-            if known and space.tp and (recipe := known.inferencex_recipes.get(kind)):
+            if known and (recipe := row.bundled_recipe):
                 self._rows_of_recipe[recipe].append(name)
-                yield from _other_image(entry, known, recipe, self._bundled(recipe))
-                continue
-            speculation = "" if space.spec_decoding == "none" else ", and with no speculative decoding"
-            yield f"there is no recipe for {entry.model}, so it runs with layout flags only{speculation}."
+                yield from _other_image(entry, known, recipe, self._bundled.experiment(recipe))
+            elif not row.has_flags:
+                yield f"there is no recipe for {entry.model}, so it runs with layout flags only."
+            yield from (f"it runs without its {what}, until you add the flags." for what in row.missing)
         yield from (
             f"its {other} scenario is left out." for other in entry.scenarios if other not in SCENARIOS
         )
@@ -130,7 +164,7 @@ class _Experiment:
         """Defines a model that has no bundled file, and returns its name."""
         model = {"checkpoint": entry.model, "precision": entry.precision}
         name = re.sub(r"\W", "_", f"{entry.model_prefix or entry.model.rpartition('/')[2]}_{entry.precision}")
-        while self._own_models.get(name, model) != model or name in self._library.options("model"):
+        while self._own_models.get(name, model) != model or name in self._bundled.model_names:
             name += "_"
         self._own_models[name] = model
         return name
@@ -154,7 +188,7 @@ class _Experiment:
     def _recipe(self) -> dict[str, Any]:
         recipe = {}
         for experiment, rows in self._rows_of_recipe.items():
-            bundled = self._bundled(experiment)
+            bundled = self._bundled.experiment(experiment)
             for name, block in bundled["recipe"].items():
                 when = block.get("when", {})
                 reached = [r for r in rows if all(self._places[r][a] == when[a] for a in _AXES if a in when)]

@@ -27,7 +27,7 @@ def session_load(entry: MasterEntry, environment: dict[str, Any]) -> dict[str, A
 
 
 def offload_settings(entry: MasterEntry, line: Line, folders: Sequence[Path]) -> tuple[dict[str, Any], str]:
-    """The `args` and `env` that give a server its share of the node's DRAM, and a note for the user."""
+    """The `args` and `env` that give a server its share of the node's DRAM if known, and a note."""
     backend = line.space.kv_offload_backend.name if line.space.kv_offload_backend else None
     [workers, *_] = line.space.roles.values()
     gpus = workers.tp * workers.pp * workers.pcp_size
@@ -46,7 +46,7 @@ def offload_settings(entry: MasterEntry, line: Line, folders: Sequence[Path]) ->
         case "sglang", "hicache":
             note += " Each GPU gets an equal share of the DRAM. A model with several KV pools needs less."
             return {"args": {"enable-hierarchical-cache": True, "hicache-size": budget // gpus}}, note.strip()
-    return {}, f"its lines that offload KV to {backend} run without offload, until you add the flags."
+    return {}, ""
 
 
 def _node(runner: str, folders: Sequence[Path]) -> dict[str, int]:

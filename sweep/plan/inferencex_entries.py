@@ -106,6 +106,9 @@ class MasterEntry(Struct, rename="kebab"):
     model_prefix: str | None = None
     disagg: bool = False
 
+    def __post_init__(self) -> None:
+        self.framework = self.framework.lower()
+
     @property
     def engine(self) -> str:
         return self.framework.removeprefix("dynamo-").removesuffix("-disagg")
@@ -116,7 +119,7 @@ class MasterEntry(Struct, rename="kebab"):
 
     @property
     def gpu_type(self) -> str:
-        return self.runner.removeprefix("cluster:").partition("-")[0]
+        return self.runner.lower().removeprefix("cluster:").partition("-")[0]
 
     def lines(self) -> list[Line]:
         fixed = convert(self.scenarios.get(_FIXED, []), list[_Lengths], _FIXED)

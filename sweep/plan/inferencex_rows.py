@@ -35,6 +35,8 @@ class ImportedRow:
         name = space.additional_settings.get("CONFIG_FILE")
         recipe = find_recipe(name, folders) if name else None
         self.has_flags = recipe is not None
+        self.bundled_recipe: str | None = None  # the experiment whose recipe it gets instead
+        self.speculates = self.offloads = self.has_flags  # where its line does; a recipe is what really runs
         if not line.lengths and (load := session_load(entry, (recipe and recipe.benchmark.env) or {})):
             self._load["load"] = load
         if recipe:
@@ -48,6 +50,17 @@ class ImportedRow:
             self._take_offload(folders)
 
     @property
+    def missing(self) -> list[str]:
+        """What the line's server does, and the row's flags do not."""
+        space, missing = self.line.space, []
+        if space.spec_decoding != "none" and not self.speculates:
+            missing.append("speculative decoding")
+        if space.kv_offloading != "none" and not self.offloads:
+            backend = space.kv_offload_backend
+            missing.append(f"KV offload to {backend.name if backend else space.kv_offloading}")
+        return missing
+
+    @property
     def name(self) -> str:
         """Such as `8k1k_tp8_ep8_mtp`, `8k1k_3p2d` or `agentic_tp4_dram`."""
         space, counts = self.line.space, self.line.lengths.values()
@@ -56,7 +69,10 @@ class ImportedRow:
             words = ["dpa" if key == "dp_attention" else f"{key}{size}" for key, size in sizes.items()]
         else:
             words = ["{}p{}d".format(*(sizes.get("replicas", 1) for sizes in self.sizes.values()))]
-        words += ["mtp"] * (space.spec_decoding != "none") + ["dram"] * (space.kv_offloading != "none")
+        if space.spec_decoding != "none" and self.speculates:
+            words.append("mtp")
+        if space.kv_offloading != "none" and self.offloads:
+            words.append("dram")
         return "_".join([lengths or "agentic", *words])
 
     def as_grid_row(self) -> dict[str, Any]:
@@ -82,6 +98,7 @@ class ImportedRow:
 
     def _take_offload(self, folders: Sequence[Path]) -> None:
         offload, note = offload_settings(self._entry, self.line, folders)
+        self.offloads = bool(offload)
         self.notes += [note] if note else []
         for settings in self.settings.values():
             for section, values in offload.items():

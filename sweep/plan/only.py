@@ -5,6 +5,7 @@ from typing import Any
 from sweep.engines.base import as_word
 from sweep.errors import UsageError, suggest
 from sweep.plan.evals import PendingPoint
+from sweep.plan.source import spelt
 
 
 def filtered(grid: list[PendingPoint], only: dict[str, tuple[Any, ...]]) -> list[PendingPoint]:
@@ -12,10 +13,11 @@ def filtered(grid: list[PendingPoint], only: dict[str, tuple[Any, ...]]) -> list
         if name not in (columns := _columns(grid[0])):
             raise UsageError(f"only.{name}: a point has no such column. {suggest(name, columns)}")
         values = [_words(_columns(each)[name]) for each in grid]
-        words = _words(list(wanted))
+        known = set().union(*values)
+        words = {spelt(word, known) for word in _words(list(wanted))}
         grid = [each for each, value in zip(grid, values, strict=True) if value & words]
         if not grid:
-            found = ", ".join(sorted(set().union(*values))[:12])
+            found = ", ".join(sorted(known)[:12])
             raise UsageError(f"only.{name}={','.join(sorted(words))} matches no point. Choose from: {found}.")
     return grid
 

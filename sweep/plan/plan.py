@@ -16,13 +16,13 @@ from sweep.metrics import METRIC_NAMES
 from sweep.paths import absolute
 from sweep.plan.cells import arms_of
 from sweep.plan.compose import Library
-from sweep.plan.config import ENDPOINT, Config, every_option, validate
+from sweep.plan.config import ENDPOINT, Config, validate
 from sweep.plan.grid import Grid, Origins
 from sweep.plan.ignored_keys import ignored_keys
 from sweep.plan.profiling import profiled
 from sweep.plan.schema import Hardware, Model
 from sweep.plan.server_notes import server_notes
-from sweep.plan.tuning import tuning_candidates
+from sweep.plan.tuning import check_tuning_size, tuning_candidates
 from sweep.plan.values.eval import PlannedEval
 from sweep.plan.values.point import Point, Timeouts, Work
 from sweep.plan.written import Written
@@ -119,12 +119,14 @@ def plan_of(data: dict[str, Any], overrides: Sequence[str], library: Library) ->
     config = _with_local_gpu_type(config)
     if config.url:
         config = _with_endpoint_labels(config)
+    if config.tune.boots:
+        check_tuning_size(config)
     written = Written.find(overrides, library, config.experiment)
     grid = Grid(config, _catalog(config, library), written)
     works = grid.works()
     if config.server.acceptance_length and not any(work.server.speculative for work in works):
         raise UsageError("server.acceptance_length needs speculative decoding, and no server has it.")
-    workers = (worker for work in works for worker in work.server.workers)
+    workers = [worker for work in works for worker in work.server.workers]
     notes = (*grid.notes, *ignored_keys(config, works, written), *server_notes(workers))
     if config.profile.seconds:
         works = profiled(works, config)
@@ -180,6 +182,6 @@ def _catalog(config: Config, library: Library) -> Config:
     """The config with every model and engine in it, if an arm or `loadgen` may name another one."""
     if config.loadgen == "builtin" and not any(arm.engine or arm.checkpoint for arm in config.arms.values()):
         return config
-    everything = every_option(library, "model", "engine")
+    everything = library.every_option("model", "engine")
     chosen = {group: getattr(everything, group) | getattr(config, group) for group in ("model", "engine")}
     return config.model_copy(update=chosen)

@@ -12,6 +12,7 @@ from sweep.errors import UsageError
 from sweep.plan.cells import Cell
 from sweep.plan.config import Config
 from sweep.plan.formula import Formula, uses_variable
+from sweep.plan.ranges import expanded, is_range, words_of_list
 from sweep.plan.reserved import layout_flags, refuse_reserved
 from sweep.plan.schema import Settings
 
@@ -66,6 +67,7 @@ class Recipe:
         for spelling in self._wholes_before_their_keys(args):
             name, value = self.engine.canonical(spelling, args[spelling])
             key, slot, before = f"{origin}.args.{spelling}", f"--{name}", dict(self.flags)
+            value = self._with_ranges_expanded(key, name, value)
             self._drop_keys_of(name, origin)
             try:
                 as_mapping(value)
@@ -82,6 +84,20 @@ class Recipe:
             self._credit(f"${name}", key, idle=value is None and name not in self.env)
             _set(self.env, name, value)
             self.origins[name].append(_describe(origin, value))
+
+    def _with_ranges_expanded(self, key: str, flag: str, value: Any) -> Any:
+        """A flag that takes several numbers may be given them as a range, or as a list that was typed."""
+        if self.engine.list_flags.fullmatch(flag) and "." not in flag and isinstance(value, str):
+            value = words_of_list(value) or value
+        if is_range(value):
+            raise UsageError(
+                f"{key} is a range, and one server takes one value. "
+                f"For one server with each, write +axes.args.{flag}={value} instead."
+            )
+        try:
+            return expanded(value) if isinstance(value, list) else value
+        except ValueError as error:
+            raise UsageError(f"{key}: {error}.") from None
 
     def _wholes_before_their_keys(self, args: Mapping[str, Any]) -> list[str]:
         """Within one layer, `a.b` edits `a`, whichever of them is written first."""

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from sweep.engines.base import Layout, Role
 from sweep.plan.fields import Amount, ConfigBlock, Count, Fraction, Positive, Several
 from sweep.plan.formula import parse_formulas
-from sweep.plan.load_settings import LoadSettings, Swept, doubling
+from sweep.plan.load_settings import LoadSettings, Swept
 from sweep.plan.values.eval import EvalKind
 
 MAX_GPUS = 1024  # for the workers of one role
@@ -31,7 +31,7 @@ def _axes(axes: Any) -> Any:
     """An axis that is null is dropped. A null among its values leaves the flag or variable out."""
     if not isinstance(axes, dict):
         return axes
-    return parse_formulas({name: doubling(values) for name, values in axes.items() if values is not None})
+    return parse_formulas({name: values for name, values in axes.items() if values is not None})
 
 
 Keyword = Annotated[str, AfterValidator(str.lower)]

@@ -1,6 +1,7 @@
 """What tuning needs of a plan: servers that can be compared, a recipe to start from, and a budget."""
 
 from collections.abc import Sequence
+from math import prod
 
 from sweep.errors import UsageError
 from sweep.plan.config import Config
@@ -9,12 +10,30 @@ from sweep.plan.schema import Axes
 from sweep.plan.values import Work
 
 MAX_CANDIDATES = 10_000
+MAX_VALUES = 256  # of one axis; the model's memory grows with their square
 
 
 def confirming_boots(budget: int) -> tuple[int, int]:
     """How many boots are kept for measuring the best recipe again, and how many for the starting one."""
     total = min(max(budget // 6, 3), 7, budget - 2)  # a choice takes two trials
     return total - total // 2, total // 2
+
+
+def check_tuning_size(config: Config) -> None:
+    """Refuses what is too large before its servers are planned, which would take minutes."""
+    counts = {f"axes.{name}": len(values) for name, values in config.axes.choices.items()}
+    combinations = prod(count for name, count in counts.items() if name not in config.only)
+    for name, count in (counts | {"grid": len(config.rows)}).items():
+        if count > MAX_VALUES:
+            raise UsageError(
+                f"tune.boots takes at most {MAX_VALUES} values in {name}, not {count:,}. Drop some."
+            )
+    if combinations > MAX_CANDIDATES:
+        raise UsageError(f"tune.boots {_too_many(combinations)}")
+
+
+def _too_many(servers: int) -> str:
+    return f"chooses among at most {MAX_CANDIDATES:,} servers, not {servers:,}. Drop some values."
 
 
 def tuning_candidates(grid: Grid, works: Sequence[Work]) -> tuple[Work, ...]:
@@ -41,9 +60,7 @@ def _require_tunable(config: Config, works: Sequence[Work]) -> None:
         "has only one server to choose from. Add an axis, such as +axes.args.max-num-seqs=[64,256].": (
             len(works) < 2
         ),
-        f"chooses among at most {MAX_CANDIDATES:,} servers, not {len(works):,}. Drop some values.": (
-            len(works) > MAX_CANDIDATES
-        ),
+        _too_many(len(works)): len(works) > MAX_CANDIDATES,
     }
     if problem := next((text for text, holds in problems.items() if holds), None):
         raise UsageError(f"tune.boots {problem}")

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from sweep.paths import BUNDLED_CONF
 from sweep.plan.compose import Library
 from sweep.plan.source import read_yaml
 
@@ -19,9 +20,10 @@ class Written:
     def find(cls, overrides: Sequence[str], library: Library, experiment: str | None) -> "Written":
         pairs = (override.lstrip("+").partition("=") for override in overrides)
         typed = {key.removesuffix("[]"): value for key, _, value in pairs}
-        path = library.dirs[-1] / f"exp/{experiment}.yaml"
-        is_own = library.dirs[-1] != library.dirs[0].resolve() and path.is_file()
-        return cls(typed, dict(leaves(read_yaml(path))) if is_own else {})
+        path = library.find(f"exp/{experiment}")
+        if path is None or path.resolve().is_relative_to(BUNDLED_CONF.resolve()):
+            return cls(typed)
+        return cls(typed, dict(leaves(read_yaml(path))))
 
     def is_typed(self, key: str) -> bool:
         return _overlaps(key, self.typed)

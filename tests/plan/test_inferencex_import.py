@@ -243,8 +243,35 @@ def test_offload_gets_its_share_of_the_runners_memory_beside_fixed_lengths(impor
         "mooncake": agentic(offloading("mooncake", tp=2), framework="vllm"),
         "fixed": entry([{"tp": 1, "conc-list": [1]}]),
     }
-    assert "offload KV to mooncake run without offload" in imported(master)[1]
+    assert imported(master, *master, "--allow-incomplete")[0] == 0
     planned = {row["tp"]: row for row in rows("+exp=imported", config_dir=tmp_path)}
     assert planned[4]["flags"]["hicache-size"] == "65"  # 1,049 GB x 0.5 / 8 GPUs
     assert {tp: row["workload"] for tp, row in planned.items()} == {4: "agentx", 2: "agentx", 1: "inferencex"}
+    assert (planned[4]["grid_row"], planned[2]["grid_row"]) == ("h200_agentic_tp4_dram", "h200_agentic_tp2")
     assert "062126-256k" in (tmp_path / "exp/imported.yaml").read_text()
+
+
+MTP_LINE = {"tp": 8, "conc-list": [8], "spec-decoding": "mtp"}
+[UNFOUND] = multinode("gone.yaml")["scenarios"]["fixed-seq-len"][0]["search-space"]
+
+
+@pytest.mark.parametrize(
+    ("changed", "missing"),
+    [
+        (entry([MTP_LINE]), "speculative decoding"),
+        (agentic(MTP_LINE, model="nvidia/MiniMax-M3-NVFP4"), "speculative decoding"),  # ours is for vLLM
+        (entry([UNFOUND | {"spec-decoding": "mtp"}]), "speculative decoding"),
+        (agentic(offloading("mooncake", tp=2), framework="vllm"), "KV offload to mooncake"),
+        (agentic(UNFOUND | offloading("hicache")), "KV offload to hicache"),
+    ],
+)
+def test_an_entry_that_would_lose_its_speculation_or_offload_is_refused(imported, tmp_path, changed, missing):
+    status, _, err = imported({"one": changed})
+    assert status == 2 and f"no flags are known for its {missing}" in err
+    assert not (tmp_path / "exp/imported.yaml").exists()
+
+
+def test_the_case_of_a_runner_a_framework_or_a_key_does_not_matter(imported, tmp_path):
+    imported({"one": entry([{"tp": 1, "conc-list": [1]}], runner="H200-lab", framework="SGLang")}, "ONE")
+    [row] = rows("+exp=imported", config_dir=tmp_path)
+    assert (row["hardware"], row["engine"]) == ("h200", "sglang")
