@@ -15,7 +15,6 @@ import pyarrow.compute as pc
 
 from sweep.analysis.failures import failures_among
 from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
-from sweep.analysis.validity import is_spoiled
 from sweep.analysis.verdicts import Criteria, Side
 from sweep.errors import UsageError
 from sweep.store.files import read_table, rows_of
@@ -111,7 +110,7 @@ def side_of(results: Results, name: str) -> Side:
     """A run, as one side of a comparison."""
     run = results.run
     rows: list[Any] = [*results.points, *results.evals]
-    failures = {row["row_id"] for row in (*failures_among(rows), *filter(is_spoiled, results.points))}
+    failures = {row["row_id"] for row in failures_among(rows, run.limits)}
     unfinished = run.unfinished_points + run.unfinished_checks
     return Side(
         name, run.arms, results.points, results.evals, results.answers, failures, run.limits, unfinished
@@ -150,8 +149,17 @@ def _read_points(directory: Path) -> pa.Table:
     table = read_table(directory / _POINTS)
     if "valid" in table.column_names and not table["valid"].null_count:
         return table
+    # Converting a column is slow, so the empty ones are not read, and only those that change are written.
     nulls = dict.fromkeys(POINTS.names)
-    return pa.Table.from_pylist([upgraded_point(nulls | row) for row in rows_of(table)], POINTS)
+    filled = table.select([name for name in table.column_names if table[name].null_count < len(table)])
+    stored = [nulls | row for row in rows_of(filled)]
+    upgraded = list(map(upgraded_point, stored))
+    pairs = zip(stored, upgraded, strict=True)
+    for name in {name for old, new in pairs for name in nulls if new[name] is not old[name]}:
+        column = pa.array([row[name] for row in upgraded], POINTS.field(name).type)
+        others = table.select([other for other in table.column_names if other != name])
+        table = others.append_column(POINTS.field(name), column)
+    return table
 
 
 def _holds_a_run(folder: Path) -> bool:

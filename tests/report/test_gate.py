@@ -160,6 +160,13 @@ def test_two_searches_are_compared_by_the_load_that_they_found(gate, holds, step
     assert found == status == text.count("fell from 60 to 40")
 
 
+@pytest.mark.parametrize(("invalid_step", "status"), [(512, 0), (61, 1)])
+def test_a_searchs_invalid_step_fails_unless_it_lies_beyond_the_answer(gate, invalid_step, status):
+    steps = (32, 60, 61, 512)
+    after = [row | {"valid": row["concurrency"] != invalid_step} for row in search(60, steps)]
+    assert gate(search(60, steps), after, limits={"p99_ttft_ms": 100})[0] == status
+
+
 @pytest.mark.parametrize(
     ("options", "status"),
     [
