@@ -48,10 +48,12 @@ def seconds(action, *arguments, **options):
 
 
 def measure(folder, runs, browser):
-    save_nights(folder / "runs", runs, points_of)
+    save_nights(folder / "runs", runs, lambda night: [row | {"valid": True} for row in points_of(night)])
+    save_nights(folder / "older", runs, points_of)
     command = [sys.executable, "-m", "sweep", "report", folder / "runs", "--out", folder]
     figures = {
         "read, s": seconds(sweep.read_results, folder / "runs"),
+        "read older, s": seconds(sweep.read_results, folder / "older"),
         "report, s": seconds(subprocess.run, command, check=True, stdout=subprocess.DEVNULL),
         "page, MB": (folder / "report.html").stat().st_size / 1e6,
     }
