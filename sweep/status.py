@@ -40,6 +40,7 @@ class Status(StrEnum):
     BOOT_TIMEOUT = "boot_timeout", Fault.RECIPE
     RANK_DIED = "rank_died", Fault.RECIPE
     LAYOUT_MISMATCH = "layout_mismatch", Fault.RECIPE
+    SOURCE_IGNORED = "source_ignored", Fault.RECIPE
     PROBE_FAILED = "probe_failed", Fault.RECIPE
     SERVER_DIED = "server_died", Fault.RECIPE
     WORKER_DIED = "worker_died", Fault.RECIPE

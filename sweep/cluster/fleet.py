@@ -1,6 +1,7 @@
 """The cluster's nodes: finds them, stages them, and notices when they come and go."""
 
 import asyncio
+import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from sweep.cluster.nodes import nodes_of, require_room, slots_on
 from sweep.cluster.placement import Node, Placement
 from sweep.cluster.stager import Stager
 from sweep.errors import Failure
-from sweep.plan.parts import parts_of
+from sweep.plan.parts import parts_of, with_key
 from sweep.plan.plan import Plan
 from sweep.plan.values import Server, Work
 from sweep.serve.boot import Boot
@@ -89,7 +90,7 @@ class Fleet:
     def boot(self, server: Server, placement: Placement) -> Boot:
         """Makes the actors for one boot on the placement's GPUs, one for each node."""
         nodes = [self.nodes[node_id] for node_id in placement.taken][: server.nodes]
-        parts, placed = parts_of(server), {}
+        parts, placed = with_key(parts_of(server), secrets.token_hex(16)), {}
         for number, node in enumerate(nodes):
             here = {index: part for index, part in enumerate(parts) if part.spot.node == number}
             slots = slots_on(node, placement.taken[node.id], list(here.values()))

@@ -21,7 +21,8 @@ def stored_pins(plan: Plan) -> Pins:
         kept = row.get("image") and not plan.config.refresh_images
         image = str(row.get("image")), architectures.get(row["hardware"], "of another plan")
         images = {image: row["engine_build"].partition(" + ")[0]} if kept else {}
-        pins |= Pins(images, row.get("revisions") or {})
+        checked = {image: row["image_checked_at"].timestamp()} if kept and row.get("image_checked_at") else {}
+        pins |= Pins(images, row.get("revisions") or {}, checked_at=checked)
     return pins
 
 

@@ -26,6 +26,16 @@ class WorkerColumns(TypedDict):
     image: str | None
 
 
+class ProcessColumns(TypedDict):
+    """One item of the column `deployment_processes`."""
+
+    name: str
+    role: str
+    node: str
+    url: str | None
+    set_up: list[list[str]]
+
+
 class ServerColumns(TypedDict):
     """The server, as it was planned."""
 
@@ -109,7 +119,10 @@ class OriginColumns(TypedDict):
     engine_version: Annotated[str | None, Column("The version that the engine reports.")]
     engine_build: Annotated[
         str | None,
-        Column("The installed version or the image's digest, and the fingerprint of a source checkout."),
+        Column("The installed version or the image's digest, and digests of any checkout or other own code."),
+    ]
+    image_checked_at: Annotated[
+        datetime | None, Column("When the registry last gave this image for its tag, as far as the run knew.")
     ]
     sweep_version: Annotated[str | None, Column("The version of inference-sweep.")]
     revisions: Annotated[
@@ -126,7 +139,14 @@ class OriginColumns(TypedDict):
     ]
     deployment_commands: Annotated[
         list[list[str]] | None,
-        Column("Behind a router, the command of every process as it was launched, with its addresses."),
+        Column("If the server is several processes, the command of each, with its addresses."),
+    ]
+    deployment_processes: Annotated[
+        list[ProcessColumns] | None,
+        Column(
+            "For each of those commands: the process's `name`, `role`, `node` and `url`, "
+            "and the commands to run once it is healthy (`set_up`)."
+        ),
     ]
     started_at: Annotated[datetime | None, Column("When the timed window, the eval or the boot began.")]
     finished_at: Annotated[datetime | None, Column("When it ended. A boot ends when its server stops.")]

@@ -5,6 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 Flags = Mapping[str, Any]
@@ -93,6 +94,11 @@ class Site:
     def profile_folder(self) -> str:
         return f"{self.scratch}/profile"
 
+    @property
+    def import_mark(self) -> str:
+        """The file that shows that a source checkout's snapshot was imported."""
+        return f"{self.scratch}/imported"
+
 
 class Engine(ABC):
     name: ClassVar[str]
@@ -107,6 +113,7 @@ class Engine(ABC):
     tokenizer_flag: ClassVar[str]
     cache_reset_path: ClassVar[str]
     cache_reset_env: ClassVar[Mapping[str, str]] = {}
+    guard_folder: ClassVar[Path | None] = None  # holds the Python modules that `guard_settings` names
     counters: ClassVar[Mapping[str, str]]  # our name -> its name in /metrics, with at most one label
     worker_counters: ClassVar[Mapping[str, str]] = {}  # likewise, for shares of requests and for KV transfers
     gauges: ClassVar[Mapping[str, str]] = {}  # likewise, for `running`, `waiting` and `kv_use`
@@ -154,6 +161,10 @@ class Engine(ABC):
 
     def transfer_settings(self, role: Role, site: Site, first_rank: Site) -> tuple[Flags, dict[str, str]]:
         """The flags and variables that say where a worker is reached for KV transfers."""
+        return {}, {}
+
+    def guard_settings(self, env: Mapping[str, str]) -> tuple[Flags, dict[str, str]]:
+        """The flags and variables with which other nodes reach only the routes that a router needs."""
         return {}, {}
 
     def profiler_settings(self, tool: ProfilerTool, folder: str) -> tuple[Flags, dict[str, str]]:

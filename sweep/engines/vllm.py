@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 from sweep.engines.base import (
@@ -55,12 +56,15 @@ class Vllm(Engine):
     cache_reset_path = "/reset_prefix_cache"
     cache_reset_env: ClassVar = {"VLLM_SERVER_DEV_MODE": "1"}
     start_gauges: ClassVar = {"counters": "vllm:prompt_tokens_created"}
+    guard_folder = Path(__file__).with_name("vllm_guard")
     counters: ClassVar = {
         "input_tokens": "vllm:prompt_tokens_total",
         "output_tokens": "vllm:generation_tokens_total",
-        "cached_tokens": "vllm:prefix_cache_hits_total",
         "gpu_cached_tokens": 'vllm:prompt_tokens_by_source_total{source="local_cache_hit"}',
         "cpu_cached_tokens": 'vllm:prompt_tokens_by_source_total{source="external_kv_transfer"}',
+        # Older releases have only these, which count a waiting request's hits at each attempt to schedule it.
+        "looked_up_gpu_cached_tokens": "vllm:prefix_cache_hits_total",
+        "looked_up_cpu_cached_tokens": "vllm:external_prefix_cache_hits_total",
         "preemptions": "vllm:num_preemptions_total",
         "drafts": "vllm:spec_decode_num_drafts_total",
         "accepted_tokens": "vllm:spec_decode_num_accepted_tokens_total",
@@ -110,6 +114,11 @@ class Vllm(Engine):
     def transfer_settings(self, role: Role, site: Site, first_rank: Site) -> tuple[Flags, dict[str, str]]:
         channel = {"HOST": site.address, "PORT": str(site.transfer_port)} if role != "aggregated" else {}
         return {}, {f"VLLM_NIXL_SIDE_CHANNEL_{name}": value for name, value in channel.items()}
+
+    def guard_settings(self, env: Mapping[str, str]) -> tuple[Flags, dict[str, str]]:
+        if env.get("VLLM_USE_RUST_FRONTEND", "0") != "0":  # it takes no middleware, so the routes have to go
+            return {}, {"VLLM_SERVER_DEV_MODE": "0"}
+        return {"middleware": "sweep_guard.ControlFromThisNodeOnly"}, {}
 
     def profiler_settings(self, tool: ProfilerTool, folder: str) -> tuple[Flags, dict[str, str]]:
         if tool == "nsys":  # Nsight Systems follows spawned workers better than forked ones

@@ -36,7 +36,7 @@ from sweep.measure.workers import Workers
 from sweep.plan.values import Load, PlannedEval, Point, Timeouts
 from sweep.serve.deployment import Front
 from sweep.serve.gpu_health import GpuErrors
-from sweep.serve.telemetry import GpuWindow
+from sweep.serve.telemetry import GpuWindow, counter_metrics
 from sweep.status import Status
 from sweep.store.schema import ANSWERS
 from sweep.tokenizer import Tokenizer
@@ -107,7 +107,10 @@ class Measurer(ExitStack):
             self._client_processes[point.id] = 2 * row["client_processes"]
         if measured is None:
             return Result(row, samples=sampler.table())
-        return Result(row, measured.requests, is_stuck, sampler.table(), flaws=measured.flaws)
+        flaws = list(measured.flaws)
+        if gpu_errors.had_a_fault:
+            flaws.append(Flaw("A GPU had a fault during this point.", may_pass=True))
+        return Result(row, measured.requests, is_stuck, sampler.table(), flaws=flaws)
 
     def evaluate(self, planned: PlannedEval, prepared: PreparedEval, context: int | None) -> Result:
         row = planned.columns() | {"started_at": datetime.now(UTC)}
@@ -156,7 +159,7 @@ class Measurer(ExitStack):
             sent = sender.measure(self._target.with_headers(load.headers), None, nullcontext())
             after = self._workers.totals(self._workers.read())
             if sent.metrics["completed"]:
-                counted = after.get("cached_tokens", 0) - before.get("cached_tokens", 0)
+                counted = counter_metrics(before, after).get("prefix_cache_hit_tokens", 0)
                 return sent.cached_tokens or (counted if "input_tokens" in after else None)
         return None
 

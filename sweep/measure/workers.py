@@ -11,6 +11,7 @@ from sweep.measure.sampler import Sampled, Sampler
 from sweep.plan.values import Point, Server
 from sweep.serve.control import Control
 from sweep.serve.deployment import Front
+from sweep.serve.telemetry import CACHE_HIT_COUNTERS
 from sweep.status import Status
 
 Readings = Sequence[Mapping[str, float]]  # each worker's counters at one time
@@ -18,7 +19,7 @@ Readings = Sequence[Mapping[str, float]]  # each worker's counters at one time
 # Both sides count the whole prompt, and a prefill worker makes one token that the decode worker makes again.
 _LEFT_TO_THE_OTHER_SIDE = {
     "prefill": {"output_tokens", "drafts", "accepted_tokens"},
-    "decode": {"input_tokens", "cached_tokens", "gpu_cached_tokens", "cpu_cached_tokens"},
+    "decode": {"input_tokens", *CACHE_HIT_COUNTERS},
 }
 _MAX_RECOMPUTED = 0.1  # of a decode worker's prompt tokens, beyond the last token of each prompt
 

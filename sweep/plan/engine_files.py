@@ -10,7 +10,7 @@ from sweep.engines.base import Engine, Flags
 from sweep.errors import UsageError
 from sweep.plan.source import read_yaml
 from sweep.plan.values.ids import digest
-from sweep.plan.values.server import EngineFile, Runtime
+from sweep.plan.values.server import EngineFile, Runtime, Server
 from sweep.redact import hide_values
 
 
@@ -23,6 +23,12 @@ def engine_files(engine: Engine, flags: Flags, runtime: Runtime) -> Iterator[Eng
                 if path.is_file():
                     changed_at = path.stat().st_ctime
                     yield EngineFile(flag, str(path), _digest(path, flag == "config", changed_at), changed_at)
+
+
+def scripts_of(server: Server) -> list[Path]:
+    """The user's own scripts that its command names, and that this machine can read."""
+    named = (word for word in server.program if word.endswith((".py", ".sh")))
+    return [path for word in named if (path := _outside_the_container(word, server.runtime)).is_file()]
 
 
 def settings_in(config_file: Path) -> dict[str, Any] | None:

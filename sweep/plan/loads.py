@@ -85,7 +85,7 @@ class Loads:
         settings |= {f"goodput.{name}": limit for name, limit in settings.pop("goodput", {}).items()}
         body, headers = hide_values(settings.pop("body", {})), settings.pop("headers", None)
         settings |= {f"body.{name}": json.dumps(value) for name, value in body.items()}
-        shown = hide_values(dict(self.settings.sent_headers)) if headers else {}
+        shown = hide_values(dict(self.settings.sent_headers), "headers") if headers else {}
         settings |= {f"headers.{name}": value for name, value in shown.items()}
         lengths = (f"isl={self.cell.isl}", f"osl={self.cell.osl}")
         limits = (f"limits.{name}={limit}" for name, limit in self.limits)

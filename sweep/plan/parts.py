@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from sweep.engines import get_engine
 from sweep.engines.base import Dialect, Rendezvous, Site
@@ -22,6 +22,7 @@ class Part:
     name: str  # such as `prefill2` or `router`; it is empty for a server that has no router
     spot: Spot
     rank: int = 0  # a worker that spans nodes has one rank on each, and rank 0 takes its requests
+    key: str | None = field(default=None, repr=False)  # its boot's secret, if the deployment spans nodes
 
     @property
     def log_name(self) -> str:
@@ -54,11 +55,31 @@ def parts_of(server: Server) -> list[Part]:
     return parts + [Part(each, each.role, Spot(0, range(0))) for each in server.members if not each.is_worker]
 
 
+def with_key(parts: Sequence[Part], key: str) -> list[Part]:
+    """Gives one secret to the parts of a deployment that spans nodes, as they listen on the network."""
+    router, keyed = parts[0].server.routed_by, []
+    if not (router and any(part.spot.node for part in parts)):
+        return list(parts)
+    for part in parts:
+        server = part.server
+        added = router.key_settings(server.role, [each.server.flags for each in parts], key)
+        server = replace(
+            server,
+            flags={**server.flags, **added.flags},
+            env=server.env | added.env,
+            api_key=added.flags.get("api-key", server.api_key),
+        )
+        keyed.append(replace(part, server=server, key=key))
+    return keyed
+
+
 def site_of(part: Part, nodes: int, node_address: str, port: int, scratch: str) -> Site:
     """A part of a deployment on `nodes` nodes listens on loopback, unless another node has to reach it."""
     server, address = part.server, node_address if nodes > 1 else LOOPBACK
     # SGLang's decode workers call a prefill worker's bootstrap server, which listens where its API does.
     is_called = part.spot.node > 0 or server.role in ("prefill", "discovery")
+    if server.is_worker and (router := server.routed_by):
+        is_called = is_called and router.calls_workers_by_http
     return Site(address if is_called and not part.rank else LOOPBACK, address, port, scratch)
 
 

@@ -37,11 +37,8 @@ def _lists(server: Server) -> Iterator[str]:
 
 
 def _config_file(server: Server, configs: dict[str, dict[str, Any]]) -> Iterator[str]:
-    if not server.flags.get("config"):
-        return
     file = next((file for file in server.files if file.flag == "config"), None)
     if file is None:
-        yield f"--config {server.flags['config']} cannot be read here, so an edit to it will rerun nothing."
         return
     if file.path not in configs:
         configs[file.path] = settings_in(Path(file.path)) or {}

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from sweep.engines.base import Engine, Fetch, Flags, Role, Site
 
@@ -27,6 +27,7 @@ class Router(ABC):
     runner_flags: ClassVar[frozenset[str]]  # chosen when the router starts
     takes_token_ids: ClassVar[bool] = True
     discovery_command: ClassVar[tuple[str, ...]] = ()  # the service through which it finds its workers
+    calls_workers_by_http: ClassVar[bool] = True
     parser_program: ClassVar[str]  # Python source that defines `parse(words)`, as an engine's does
 
     @abstractmethod
@@ -38,6 +39,14 @@ class Router(ABC):
 
     def launch_discovery(self, site: Site) -> Additions:
         return Additions()
+
+    def key_settings(self, role: Role, everyones_flags: Sequence[Flags], key: str) -> Additions:
+        """What a process needs in a deployment that spans nodes, where `key` keeps strangers out."""
+        return Additions()
+
+    def discovery_lock(self, key: str) -> list[tuple[str, dict[str, Any]]]:
+        """The paths and bodies to post to a new discovery service, after which it asks for the key."""
+        return []
 
     # By default a worker is the engine's own server, just as it would be without a router.
 

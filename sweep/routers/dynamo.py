@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from sweep.engines.base import Engine, Fetch, Flags, Role, Site
 from sweep.routers.base import Additions, Router, Workers
@@ -27,6 +27,7 @@ def parse(words):
     parse_the_rest(dynamo_parser.parse_known_args(words)[1])
 """
 _ARGUMENT_GROUPS = {"vllm": "DynamoVllmArgGroup", "sglang": "DynamoSGLangArgGroup"}
+_LOGIN_S = 30 * 86_400  # by default, a login to etcd would expire while a worker loads its weights
 _SGLANG_PORT_OFFSET = 8  # SGLang derives other ports from its own, so that must lie in the worker's range
 
 
@@ -36,6 +37,7 @@ class Dynamo(Router):
     no_retries: ClassVar = {"migration-limit": 0}
     runner_flags = frozenset({"http-host", "http-port", "discovery-backend"})
     discovery_command = ("etcd",)
+    calls_workers_by_http = False
     parser_program = _PARSER
 
     def launch(self, site: Site, workers: Workers, discovery: Site | None) -> Additions:
@@ -55,6 +57,19 @@ class Dynamo(Router):
         peers = dict.fromkeys(("listen-peer-urls", "initial-advertise-peer-urls"), peer)
         data = {"initial-cluster": f"default={peer}", "data-dir": f"{site.scratch}/etcd"}
         return Additions(clients | peers | data)
+
+    def key_settings(self, role: Role, everyones_flags: Sequence[Flags], key: str) -> Additions:
+        if role == "discovery":
+            return Additions({"auth-token-ttl": _LOGIN_S})
+        return Additions(env={"ETCD_AUTH_USERNAME": "root", "ETCD_AUTH_PASSWORD": key})
+
+    def discovery_lock(self, key: str) -> list[tuple[str, dict[str, Any]]]:
+        """No flag of etcd's sets a password."""
+        return [
+            ("/v3/auth/user/add", {"name": "root", "password": key}),
+            ("/v3/auth/user/grant", {"user": "root", "role": "root"}),
+            ("/v3/auth/enable", {}),
+        ]
 
     def worker_command(self, engine: Engine) -> tuple[str, ...]:
         return (
@@ -78,7 +93,8 @@ class Dynamo(Router):
         env |= {"DYN_SYSTEM_USE_ENDPOINT_HEALTH_STATUS": '["generate"]'} | _network_env(site, discovery)
         if engine.name != "sglang":
             return Additions(env=env)
-        flags = {"host": site.host, "port": site.port + _SGLANG_PORT_OFFSET}
+        # Only a prefill worker's bootstrap server listens at this host.
+        flags = {"host": site.address, "port": site.port + _SGLANG_PORT_OFFSET}
         return Additions(flags, env | {"DYN_SGLANG_ENGINE_ROUTES": "flush_cache:tm"})
 
     def cache_reset_path(self, engine: Engine) -> str:

@@ -1,7 +1,9 @@
 """SGLang's own router."""
 
-from sweep.engines.base import Role, Site
-from sweep.routers.base import NativeRouter
+from collections.abc import Sequence
+
+from sweep.engines.base import Flags, Role, Site
+from sweep.routers.base import Additions, NativeRouter
 
 
 class SglangRouter(NativeRouter):
@@ -14,6 +16,14 @@ class SglangRouter(NativeRouter):
     def naming(self, role: Role, worker: Site) -> tuple[str, ...]:
         bootstrap = [str(worker.transfer_port)] if role == "prefill" else []
         return *super().naming(role, worker), *bootstrap
+
+    def key_settings(self, role: Role, everyones_flags: Sequence[Flags], key: str) -> Additions:
+        """--api-key guards all but health and metrics. With --admin-api-key, /server_info shows the key."""
+        for flags in everyones_flags:
+            if str(flags.get("tokenizer-worker-num", 1)) != "1" or flags.get("grpc-port"):
+                return Additions()  # SGLang refuses a key beside these
+            key = flags.get("api-key") or key
+        return Additions({"api-key": key})
 
 
 ROUTER = SglangRouter()

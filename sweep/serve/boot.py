@@ -62,8 +62,13 @@ class Boot(Deployment):
         self._observer, local = observer, self._local[0]
         await self._claim()
         self._began = time.monotonic()
+        if len(in_order := [*self._discovery, *self._ranks, *self._routers]) > 1:
+            commands, processes = [each.command for each in in_order], [each.columns for each in in_order]
+            observer.describe({"deployment_commands": commands, "deployment_processes": processes})
         await self._start(self._discovery)
         await self._wait_for(self._discovery, PlacedPart.is_healthy)
+        for each in () if self._server.simulated else self._discovery:
+            await each.remote.call(RunningPart.set_up, each.set_up_requests)
         await self._start(self._ranks)
         gpu_ids = tuple(gpu_id for each in self._local for gpu_id in each.slot.real_gpu_ids)
         origin = {
@@ -71,6 +76,8 @@ class Boot(Deployment):
             "revisions": dict(local.staged.revisions),
             "server_command": self._workers[-1].command,
         }
+        if checked_at := local.staged.installed.checked_at:
+            observer.describe({"image_checked_at": datetime.fromtimestamp(checked_at, UTC)})
         observer.describe(origin | await self.actor.run(describe_gpus, gpu_ids))
         cpus = sorted({cpu for each in self._local for cpu in each.slot.load_cpus})
         client_launch = replace(local.launch, cpus=cpus)
@@ -84,6 +91,7 @@ class Boot(Deployment):
     async def ready(self) -> int | None:
         await self._wait_for(self._workers, PlacedPart.is_healthy)
         answers = await asyncio.gather(*(each.remote.call(RunningPart.verify) for each in self._workers))
+        await asyncio.gather(*(each.remote.call(RunningPart.verify_source) for each in self._ranks))
         roles = [each.part.server.role for each in self._workers]
         await self._start(self._routers)
         await self._wait_for(self._routers, lambda each: each.remote.call(RunningPart.has_registered, roles))
@@ -158,12 +166,10 @@ class Boot(Deployment):
         await asyncio.gather(*(each.claim(self._server.nodes, self._timeouts) for each in self._parts))
         self._is_claimed = True
         wirings = wire([each.part for each in self._parts], [each.site for each in self._parts])
-        self._wirings = dict(zip(self._parts, wirings, strict=True))
+        await asyncio.gather(*map(PlacedPart.prepare, self._parts, wirings))
 
     async def _start(self, parts: Sequence[PlacedPart]) -> None:
-        await asyncio.gather(*(each.start(self._wirings[each], self._observer) for each in parts))
-        if parts and self._routers:
-            self._observer.describe({"deployment_commands": [p.command for p in self._parts if p.exit]})
+        await asyncio.gather(*(each.start(self._observer) for each in parts))
 
     async def _wait_for(
         self, parts: Sequence[PlacedPart], is_up: Callable[[PlacedPart], Awaitable[bool]]

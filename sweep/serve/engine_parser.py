@@ -1,13 +1,8 @@
 """Asks an installed engine which flags it takes. This needs no GPU and no model."""
 
-import json
-import re
-import tempfile
-import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sweep.engines import get_engine
 from sweep.engines.base import Dialect
@@ -17,24 +12,12 @@ from sweep.plan.parts import example_wiring
 from sweep.plan.values import Server
 from sweep.redact import hide_argv
 from sweep.serve.findings import Finding, Problem, Unchecked
-from sweep.serve.process import Process
-from sweep.serve.runtimes.base import Installed, Launch
-from sweep.status import Status
+from sweep.serve.runtimes.asking import ask_runtime
+from sweep.serve.runtimes.base import Installed
 from sweep.words import counted
 
-_MAX_WAIT_S = 300  # importing an engine from a cold network disk takes minutes
 _MAX_NAMED_SERVERS = 3
-_OFFLINE = {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "VLLM_NO_USAGE_STATS": "1"}
 
-# Files carry the question and the answer, because engines log to their output as they are imported.
-_FRAME = """
-import json, pathlib, sys
-folder = pathlib.Path(sys.argv[1])
-del sys.argv[1:]
-question = json.loads((folder / "question.json").read_text())
-{program}
-(folder / "answer.json").write_text(json.dumps(answer))
-"""
 # It follows an engine's `parser_program`, and answers each command with its refusal or with None.
 _PARSE_EACH = """
 import contextlib, io
@@ -59,7 +42,7 @@ def learn_dialect(server: Server, installed: Installed, environ: Mapping[str, st
     if program is None or server.simulated or not server.is_worker:
         return Dialect()
     try:
-        return Dialect(_ask(program, None, server, installed, environ))
+        return Dialect(ask_runtime(program, None, server, installed, environ))
     except Failure:
         return Dialect()
 
@@ -109,7 +92,7 @@ def member_findings(
             if wiring.part.server.role == member.role:
                 users[tuple(hide_argv(wiring.command(dialect)))[len(parser.command) :]].append(server)
     try:
-        refusals = _ask(parser.program + _PARSE_EACH, list(users), first, installed, environ)
+        refusals = ask_runtime(parser.program + _PARSE_EACH, list(users), first, installed, environ)
     except Failure as failure:
         yield Unchecked(
             f"The flags of {_names(server for server, _ in members)} were not checked, because "
@@ -131,22 +114,3 @@ def _names(servers: Iterable[Server]) -> str:
     names = list(dict.fromkeys(server_label(server.columns() | {"repeat": 0}, False) for server in servers))
     named, others = ", ".join(names[:_MAX_NAMED_SERVERS]), len(names) - _MAX_NAMED_SERVERS
     return f"{named} and {counted(others, 'other server')}" if others > 0 else named
-
-
-def _ask(
-    program: str, question: Any, server: Server, installed: Installed, environ: Mapping[str, str]
-) -> Any:
-    """Runs Python source in the server's runtime. The source reads `question` and sets `answer`."""
-    is_python = server.program and re.fullmatch(r"python[\d.]*", Path(server.program[0]).name)
-    with tempfile.TemporaryDirectory(prefix="sweep-", ignore_cleanup_errors=True) as folder:
-        Path(folder, "question.json").write_text(json.dumps(question))
-        Path(folder, "ask.py").write_text(_FRAME.format(program=program))
-        argv = [server.program[0] if is_python else "python3", f"{folder}/ask.py", folder]
-        name = f"sweep-ask-{uuid.uuid4().hex[:8]}"
-        launch = Launch(name, server.runtime, argv, server.env, _OFFLINE, scratch=folder)
-        with Process(installed.command(launch, environ), stop_s=2) as process:
-            if process.exit_status(wait_s=_MAX_WAIT_S) is None:
-                raise Failure(Status.SETUP_FAILED, f"It gave no answer in {_MAX_WAIT_S} s.")
-            if not (answer := Path(folder, "answer.json")).exists():
-                raise Failure(Status.SETUP_FAILED, process.cause())
-            return json.loads(answer.read_text())

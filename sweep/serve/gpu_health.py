@@ -79,6 +79,11 @@ class GpuErrors:
                 self.columns[name] = max(after - self._ecc_before[name], 0)  # a GPU's reset clears the count
 
     @property
+    def had_a_fault(self) -> bool:
+        """Whether a GPU may have stalled or computed wrongly. A corrected ECC error does neither."""
+        return bool(self.columns["xid_errors"] or self.columns["ecc_uncorrected_errors"])
+
+    @property
     def warnings(self) -> list[str]:
         """One sentence if there was an error, and otherwise none."""
         errors = [f"Xid {xid}" for xid in dict.fromkeys(self.columns["xid_errors"] or ())]

@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from sweep.engines import get_engine
 from sweep.plan.values import Server, digest
 from sweep.serve.hub import Repository, Snapshot, hub_cache, look_up
 
 ImageKey = tuple[str, str | None]  # an image's name, and the CPU architecture that it is for
+SourceKey = tuple[str, str | None, str | None]  # a checkout's path, its engine, and the CPU architecture
 
 
 @dataclass(frozen=True)
@@ -15,9 +17,11 @@ class Pins:
 
     images: Mapping[ImageKey, str] = field(default_factory=dict)  # -> digest
     revisions: Mapping[str, str] = field(default_factory=dict)  # repository -> commit
+    sources: Mapping[SourceKey, str] = field(default_factory=dict)  # -> snapshot
+    checked_at: Mapping[ImageKey, float] = field(default_factory=dict)  # when each tag was looked up
 
     def __or__(self, newer: "Pins") -> "Pins":
-        return Pins({**self.images, **newer.images}, {**self.revisions, **newer.revisions})
+        return Pins(**{name: {**ours, **getattr(newer, name)} for name, ours in vars(self).items()})
 
     def image_of(self, server: Server) -> str | None:
         return self.images.get(image_key(server))
@@ -31,10 +35,18 @@ def image_key(server: Server) -> ImageKey:
     return str(server.runtime.image), server.cpu_architecture
 
 
+def source_key(server: Server) -> SourceKey:
+    return str(server.runtime.source), server.engine, server.cpu_architecture
+
+
 def staging_key(server: Server) -> str:
     """Equal for servers that need the same things."""
+    if server.simulated:
+        return "stand-in"
+    file_flags = get_engine(server.engine).file_flags if server.engine else ()
+    files = [*map(server.flags.get, file_flags), server.env.get("PYTHONPATH")]
     needs = (server.runtime.content, server.engine, server.program, server.checkpoints, server.revision)
-    return "stand-in" if server.simulated else digest(needs, server.tokenizer, server.cpu_architecture)
+    return digest(needs, files, server.tokenizer, server.cpu_architecture)
 
 
 def distinct_needs(servers: Iterable[Server]) -> dict[str, Server]:

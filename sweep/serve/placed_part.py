@@ -1,14 +1,18 @@
 """One process of a deployment, as the driver follows it."""
 
 import asyncio
+import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from sweep.actors import Actor
+from sweep.columns.server import ProcessColumns
 from sweep.errors import Failure
 from sweep.plan.parts import Part, Wiring
 from sweep.plan.values import Timeouts
+from sweep.redact import hide_argv
 from sweep.serve.deployment import Observer
 from sweep.serve.node import Slot
 from sweep.serve.running_part import RunningPart
@@ -44,9 +48,33 @@ class PlacedPart:
         self.remote = await self.actor.create(RunningPart, self.part, nodes, *where)
         self.site, self.target = await self.remote.call(RunningPart.whereabouts)
 
-    async def start(self, wiring: Wiring, observer: Observer) -> None:
+    @property
+    def set_up_requests(self) -> list[tuple[str, dict[str, Any]]]:
+        """The paths and bodies that it must be sent once it is healthy."""
+        server, key = self.part.server, self.part.key
+        router = server.routed_by
+        return router.discovery_lock(key) if router and key and server.role == "discovery" else []
+
+    @property
+    def columns(self) -> ProcessColumns:
+        set_up = [
+            ["curl", "-fsS", "--noproxy", "*", "--data", json.dumps(body), self.site.url + path]
+            for path, body in self.set_up_requests
+        ]
+        return {
+            "name": self.part.log_name or "server",
+            "role": self.part.server.role,
+            "node": self.slot.node,
+            "url": None if self.part.rank else self.site.url,
+            "set_up": list(map(hide_argv, set_up)),
+        }
+
+    async def prepare(self, wiring: Wiring) -> None:
+        self.launch, self.command = await self.remote.call(RunningPart.prepare, wiring)
+
+    async def start(self, observer: Observer) -> None:
         self._observer = observer
-        self.launch, self.command = await self.remote.call(RunningPart.start, wiring)
+        await self.remote.call(RunningPart.start)
         self.exit = asyncio.create_task(self._follow())
 
     async def is_healthy(self) -> bool:

@@ -19,14 +19,17 @@ from sweep.plan.values import Timeouts
 from sweep.serve.claim import Claim
 from sweep.serve.control import Control
 from sweep.serve.cpu_wait import CpuReading, read_cpus
-from sweep.serve.launch import launch_for
+from sweep.serve.launch import guarded, launch_for
 from sweep.serve.node import Slot
 from sweep.serve.process import Process
 from sweep.serve.profiles import finished_files
+from sweep.serve.relay import Relay
 from sweep.serve.runtimes.base import Launch
-from sweep.serve.staging import Staged
+from sweep.serve.staging import Staged, require_unchanged
 from sweep.status import Status
 from sweep.target import Target
+
+_SET_UP_S = 30
 
 
 class RunningPart(ExitStack):
@@ -51,21 +54,37 @@ class RunningPart(ExitStack):
         self._site = site_of(part, nodes, slot.address, self._claim.port, scratch)
         target = Target(self._site.url, str(part.server.served_name), part.server.api_key)
         self._control = self.enter_context(closing(Control(target, self._engine)))
+        self._from_first_node = target
+        if part.spot.node > 0 and not part.rank:
+            self._from_first_node = self.enter_context(Relay(target, slot.address)).target
         self._one_at_a_time = Lock()  # the driver's calls arrive on several threads
 
     def whereabouts(self) -> tuple[Site, Target]:
-        return self._site, self._control.target
+        """Where it listens, and where the deployment's first node can ask it about itself."""
+        return self._site, self._from_first_node
 
-    def start(self, wiring: Wiring) -> tuple[Launch, list[str]]:
+    def prepare(self, wiring: Wiring) -> tuple[Launch, list[str]]:
         """Returns the launch, and the command as a person would type it."""
-        launch, scratch = launch_for(wiring, self._slot, self._staged), self._site.scratch
-        command, self._name = self._staged.installed.command(launch, self._environ), launch.name
-        Path(scratch).mkdir(mode=0o700)
+        require_unchanged(self._server, self._staged)
+        launch = launch_for(wiring, self._slot, self._staged)
+        self._command = guarded(launch, self._staged.installed, wiring, self._environ)
+        self._name, self._cpus = launch.name, launch.cpus
+        return launch, list(self._command.shown)
+
+    def start(self) -> None:
+        Path(scratch := self._site.scratch).mkdir(mode=0o700)
         if self._server.profiler:
             Path(self._site.profile_folder).mkdir()
-        process = Process(command, self._timeouts.stop_s, launch.cpus, self._claim.locks, scratch)
+        process = Process(self._command, self._timeouts.stop_s, self._cpus, self._claim.locks, scratch)
         self._process = self.enter_context(process)
-        return launch, list(command.shown)
+
+    def set_up(self, requests: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
+        """Posts each path and body to it."""
+        for path, body in requests:
+            if refusal := self._control.command(path, body, _SET_UP_S):
+                raise Failure(
+                    Status.BOOT_FAILED, f"The {self._server.role} service was not set up: {refusal}"
+                )
 
     def poll(self) -> tuple[str, int | None]:
         """Returns what it has logged since the last call, and its exit status if it has exited."""
@@ -99,6 +118,16 @@ class RunningPart(ExitStack):
             raise Failure(Status.LAYOUT_MISMATCH, f"The server's layout is not the plan's: {difference}.")
         models: list[dict[str, Any]] = (fetch("/v1/models") or {}).get("data") or [{}]
         return models[0].get("max_model_len") or self._server.context, self._engine.version(fetch)
+
+    def verify_source(self) -> None:
+        """Refuses a worker that is up, and has not imported the snapshot of its source checkout."""
+        if self._staged.installed.snapshot and not Path(self._site.import_mark).exists():
+            raise Failure(
+                Status.SOURCE_IGNORED,
+                f"The server did not import {self._engine.name} from {self._server.runtime.source}, but from "
+                "another copy. Check that server.command keeps PYTHONPATH, and that the working folder "
+                f"holds no {self._engine.name}/.",
+            )
 
     def traces(self) -> dict[str, bytes]:
         return finished_files(self._site, self._timeouts.stall_s)

@@ -1,22 +1,28 @@
 """Makes everything that a server needs ready on a node, before any GPU is taken."""
 
+import hashlib
 import os
 from collections.abc import Generator, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from sweep.engines import get_engine
 from sweep.engines.base import Dialect, Role
 from sweep.errors import Failure
 from sweep.paths import cache_dir
+from sweep.plan.engine_files import engine_files, scripts_of
 from sweep.plan.values import Server, digest
 from sweep.serve import hub
 from sweep.serve.engine_parser import learn_dialect
-from sweep.serve.needs import Pins, image_key, own_paths, repositories
+from sweep.serve.needs import Pins, image_key, own_paths, repositories, source_key
 from sweep.serve.runtimes import download_runtime, stage_runtime
 from sweep.serve.runtimes.base import Installed
+from sweep.serve.runtimes.source import files_in
 from sweep.serve.weights import commit_of, mounts_for_links, own_folder
 from sweep.status import Status
 from sweep.tokenizer import Tokenizer
+
+_CODE_SUFFIXES = (".py", ".so", ".json", ".cu", ".cuh", ".cpp", ".h")
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,7 @@ class Staged:
     compile_cache: str | None = None
     dialect: Dialect = field(default_factory=Dialect)
     revisions: Mapping[str, str] = field(default_factory=dict)
+    files: Mapping[str, str] = field(default_factory=dict)  # digests of the files that can change, by path
 
 
 def build_of(server: Server, staged: Mapping[Role, Staged]) -> str:
@@ -67,12 +74,27 @@ def download_all(server: Server, environ: Mapping[str, str], pins: Pins) -> Iter
 
 
 def _stage(server: Server, environ: Mapping[str, str], pins: Pins) -> Generator[str | Pins, None, Staged]:
-    installed = yield from stage_runtime(server, environ, pins.image_of(server))
+    image, source = image_key(server), source_key(server)
+    installed = yield from stage_runtime(server, environ, pins.image_of(server), pins.sources.get(source))
     snapshots = [pins.snapshot_of(repository, environ) for repository in repositories(server)]
     revisions = {str(snapshot.repository): snapshot.commit for snapshot in snapshots}
-    yield Pins({image_key(server): installed.pin} if installed.pin else {}, revisions)
-    if server.simulated or not server.is_worker:
+    installed = replace(installed, checked_at=installed.checked_at or pins.checked_at.get(image))
+    yield Pins(
+        images={image: installed.pin} if installed.pin else {},
+        revisions=revisions,
+        sources={source: installed.snapshot} if installed.snapshot else {},
+        checked_at={image: installed.checked_at} if installed.checked_at else {},
+    )
+    if server.simulated or server.role == "discovery":
         return Staged(installed)
+    files = _changeable_files(server, installed)
+    # The server's id covers the files that the planner could read, as they were then.
+    planned = {file.path: file.digest for file in server.files}
+    labelled = installed
+    if unplanned := sorted(content for path, content in files.items() if planned.get(path) != content):
+        labelled = replace(installed, build=f"{installed.build} + files {digest(unplanned)[:12]}")
+    if not server.is_worker:
+        return Staged(labelled, files=files)
     for snapshot in snapshots:
         yield from hub.download(snapshot)
     own = {name: own_folder(name) for name in own_paths(server)}
@@ -86,7 +108,7 @@ def _stage(server: Server, environ: Mapping[str, str], pins: Pins) -> Generator[
         folders += [hub.hub_cache(environ), view]
         env["HF_HUB_CACHE"] = str(view)
     return Staged(
-        installed,
+        labelled,
         tokenizer,
         tuple(map(str, folders)),
         tuple(dict.fromkeys(mount for folder in own.values() for mount in mounts_for_links(folder))),
@@ -94,7 +116,34 @@ def _stage(server: Server, environ: Mapping[str, str], pins: Pins) -> Generator[
         str(compile_cache),
         learn_dialect(server, installed, environ),
         revisions | {name: commit for name, folder in own.items() if (commit := commit_of(folder))},
+        files,
     )
+
+
+def require_unchanged(server: Server, staged: Staged) -> None:
+    """A server that booted from an edited file would be measured under the old file's label."""
+    now = _changeable_files(server, staged.installed) if staged.files else {}
+    for path, content in staged.files.items():
+        if now.get(path) != content:
+            message = f"{path} has changed during the run. Run the same command again to measure it as it is."
+            raise Failure(Status.SETUP_FAILED, message)
+
+
+def _changeable_files(server: Server, installed: Installed) -> dict[str, str]:
+    """Digests of what the server reads from this node, and that no version or snapshot identifies."""
+    named = engine_files(get_engine(str(server.engine)), server.flags, server.runtime)
+    code = [*map(Path, installed.unversioned), *scripts_of(server)]
+    return {file.path: file.digest for file in named} | {str(path): _code_digest(path) for path in code}
+
+
+def _code_digest(path: Path) -> str:
+    """Of a program, or of the code in a package. An engine may write other files there as it runs."""
+    contents = {}
+    for file in files_in(path):
+        if file == path or file.suffix in _CODE_SUFFIXES:
+            with file.open("rb") as opened:
+                contents[str(file.relative_to(path))] = hashlib.file_digest(opened, "sha256").hexdigest()
+    return digest(contents)
 
 
 def _compile_cache(installed: Installed, environ: Mapping[str, str]) -> Path:

@@ -10,6 +10,10 @@ import numpy as np
 
 from sweep.gpus import ask, handle_of
 
+CACHE_HIT_COUNTERS = (
+    *("cached_tokens", "gpu_cached_tokens", "cpu_cached_tokens"),
+    *("looked_up_gpu_cached_tokens", "looked_up_cpu_cached_tokens"),
+)
 _SAMPLE_S = 0.1  # NVML updates about this often
 _SHORTEST_S = 0.5  # a shorter window has too few updates to measure energy
 # Power cap, hardware slowdown, and the two thermal and the power-brake slowdowns; not idling.
@@ -101,14 +105,25 @@ def counter_metrics(before: Mapping[str, float], after: Mapping[str, float]) -> 
         "server_input_tokens": moved["input_tokens"],
         "server_output_tokens": moved["output_tokens"],
         "preemptions": moved["preemptions"],
-        "prefix_cache_hit_tokens": moved["cached_tokens"],
+        **_cache_hits(moved),
     }
-    if moved["input_tokens"]:
-        metrics["prefix_cache_hit_rate"] = moved["cached_tokens"] / moved["input_tokens"]
-        on_gpu = "gpu_cached_tokens" if "gpu_cached_tokens" in after else "cached_tokens"
-        metrics["gpu_cache_hit_rate"] = moved[on_gpu] / moved["input_tokens"]
-        metrics["cpu_cache_hit_rate"] = moved["cpu_cached_tokens"] / moved["input_tokens"]
     if drafts := moved["drafts"]:
         accepted = moved["accepted_tokens"] if "accepted_tokens" in after else moved["output_tokens"] - drafts
         metrics["acceptance_length"] = 1 + accepted / drafts
     return metrics
+
+
+def _cache_hits(moved: Mapping[str, int]) -> dict[str, float]:
+    """A hit is a prompt token that was not computed, whether its KV was on the GPU or had been offloaded.
+
+    An engine counts all hits, or each tier's, or both. What it does not count is left out.
+    """
+    on_gpu = moved.get("gpu_cached_tokens", moved.get("looked_up_gpu_cached_tokens"))
+    offloaded = moved.get("cpu_cached_tokens", moved.get("looked_up_cpu_cached_tokens"))
+    hits = moved.get("cached_tokens", None if on_gpu is None else on_gpu + (offloaded or 0))
+    if hits is None:
+        return {}
+    tokens = {"prefix_cache_hit_rate": hits, "gpu_cache_hit_rate": on_gpu, "cpu_cache_hit_rate": offloaded}
+    total = moved.get("input_tokens")
+    rates = {name: count / total for name, count in tokens.items() if total and count is not None}
+    return {"prefix_cache_hit_tokens": hits, **rates}

@@ -35,6 +35,8 @@ def require(*programs):
 
 
 class Network:
+    address = "198.51.100.1"
+
     def __enter__(self):
         require("ip", "unshare", "nsenter")
         self._holder = subprocess.Popen(
@@ -65,6 +67,13 @@ class Network:
         subprocess.run([*other.enter, "ip", "link", "delete", "near"], check=True)
         subprocess.run([*self.enter, "ip", "link", "set", "far", "netns", str(other._holder.pid)], check=True)
         subprocess.run([*other.enter, "sh", "-ec", _SET_UP_FAR], check=True)
+        other.address = FAR_ADDRESS
+
+    def curl(self, url, *options):
+        """The status and the body of the reply to a request from inside. The status is 0 if none came."""
+        argv = [*self.enter, "curl", "-s", "--noproxy", "*", "-m", "60", "-w", "%{http_code}", url, *options]
+        said = subprocess.run(argv, capture_output=True, text=True).stdout
+        return int(said[-3:]), said[:-3]
 
     def processes(self):
         inside = (process for process in psutil.process_iter() if _network_of(process.pid) == self._id)

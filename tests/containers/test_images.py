@@ -65,13 +65,13 @@ def test_a_tag_gives_its_current_image_and_a_pin_keeps_the_old_one(registry, new
         other.stage(IMAGE, pin=second)
 
 
-def test_with_no_route_the_cached_image_is_used_promptly_and_its_age_is_said(registry, new_node, monkeypatch):
-    node = new_node(registry)
-    [pushed] = registry.push(IMAGE, "1")
-    node.stage(IMAGE)
+def test_with_no_route_a_cached_release_is_used_promptly_and_its_age_is_said(registry, new_node, monkeypatch):
+    node, release = new_node(registry), "team/engine:v1.2.3"
+    [pushed] = registry.push(release, "1")
+    node.stage(release)
     registry.stop()
     assert "no route" in refusal(node, "team/other:1")
-    assert "cached image is used" in only(node.check(IMAGE), Unchecked).what
+    assert "cached image is used" in only(node.check(release), Unchecked).what
 
     monkeypatch.setattr(image_store, "MAX_LOOKUP_S", 0.5)
     monkeypatch.setattr(image_store.time, "time", lambda now=time.time: now() + 3 * 86400)
@@ -79,8 +79,35 @@ def test_with_no_route_the_cached_image_is_used_promptly_and_its_age_is_said(reg
     with socket.create_server(("127.0.0.1", int(registry.host.partition(":")[2]))) as silent:
         if node.tool == "docker":
             silent.close()
-        assert node.stage(IMAGE).pin == pushed
+        assert node.stage(release).pin == pushed
     assert "no route" in node.said and "last known to be current 3 days ago" in node.said
+
+
+def test_with_no_route_a_moving_tag_runs_only_if_it_was_staged_today(registry, new_node, monkeypatch):
+    def stage_ahead():
+        return list(download_runtime(node.server(IMAGE), node.environ, HERE))
+
+    def assert_refused():
+        with pytest.raises(Failure, match=f"may have moved.*server.image=.*{IMAGE}@{pushed}"):
+            node.stage(IMAGE)
+
+    node = new_node(registry)
+    [pushed] = registry.push(IMAGE, "1")
+    node.stage(IMAGE)  # last night's run
+    registry.stop()
+    assert_refused()
+    assert "may have moved" in refusal(node, IMAGE)
+    assert node.stage(f"{IMAGE}@{pushed}").build == pushed
+
+    with registry:
+        stage_ahead()
+    assert time.time() - 60 < node.stage(IMAGE).checked_at < time.time()
+    with monkeypatch.context() as tomorrow:
+        tomorrow.setattr(image_store.time, "time", lambda now=time.time: now() + 25 * 3600)
+        assert_refused()
+    with pytest.raises(Failure, match="may have moved"):
+        stage_ahead()
+    assert_refused()
 
 
 def test_a_private_registry_takes_the_tools_own_login(new_node, tmp_path):

@@ -93,11 +93,15 @@ def test_a_nightly_sweep_follows_its_tag_and_a_resumed_one_keeps_its_image(
     start(monday, "grid.short.concurrency=[1,2]").finish()
     assert builds_of(monday) == {(1, first), (2, first)}
     assert len(monday.history()) == 2 and f"at {first}" in monday.output
+    [checked_at] = {row["image_checked_at"] for row in monday.results.points}
+    assert checked_at < tuesday.results.points[0]["image_checked_at"]
 
-    registry.stop()
     start(monday, "grid.short.concurrency=[1,2]", "refresh_images=true").finish()
     assert builds_of(monday) == {(1, second), (2, second)}
-    assert "the cached image is used" in monday.output
+
+    registry.stop()
+    start(wednesday := Drill(tmp_path / "wednesday", *common), "grid.short.concurrency=1").finish(status=1)
+    assert [row["status"] for row in wednesday.results.points] == ["setup_failed"]
     network.assert_gone("tests.containers.engine")
 
 

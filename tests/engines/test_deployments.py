@@ -1,13 +1,17 @@
 """Real engines behind their real routers, on the CPU."""
 
+import json
+import os
 import subprocess
+import time
 
 import pytest
 
 from sweep.store.results import Results
-from tests.cluster.network import Network
-from tests.cluster.sweeps import SWEEP
+from tests.cluster.network import Cluster, Network
+from tests.cluster.sweeps import SWEEP, matching, until
 from tests.engines.sweeps import SMALL, assert_counts_are_the_servers_own, sweep
+from tests.serve.pasting import blocks_of, pasted, url_in
 
 pytestmark = pytest.mark.timeout(1500)
 
@@ -47,3 +51,58 @@ def test_kv_is_transferred_and_the_text_equals_an_undivided_servers(engine, tmp_
     assert (split["kv_transfers"], split["kv_transfer_failures"]) == (4, 0) and split["kv_transfer_gb"] > 0
     undivided, divided = ([answer["reply"] for answer in results.answers(row)] for row in results.evals)
     assert divided == undivided and all(divided)
+
+
+@pytest.mark.deployments
+def test_pasting_a_reports_commands_starts_sglangs_replicas_and_router(tmp_path):
+    sweep(tmp_path, "+exp=quickstart", *SMALL, *FAST, "+grid.small.replicas=2")
+    script, loads = blocks_of(tmp_path)
+    request = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "prompt": "One, two, three,", "temperature": 0}
+    ask = [f"{url_in(loads)}/v1/completions", "--json", json.dumps(request | {"max_tokens": 2})]
+    with Network() as network:
+        with pasted(script, os.environ, network.enter):
+            until(lambda: network.curl(*ask)[0] == 200, "an answer from the router", wait_s=400)
+            assert json.loads(network.curl(*ask)[1])["choices"][0]["text"] == " four,"
+            assert len(matching(network.processes(), "sglang.launch_server")) == 2
+        network.assert_gone("")
+
+
+@pytest.mark.deployments
+@pytest.mark.parametrize(
+    ("engine", "routes", "refusal"),
+    [
+        ("vllm", ["/reset_prefix_cache", "/collective_rpc", "/pause", "/server_info"], 403),
+        ("sglang", ["/flush_cache", "/update_weights_from_disk", "/pause_generation", "/server_info"], 401),
+    ],
+)
+def test_a_worker_on_another_node_obeys_only_the_runner(engine, routes, refusal, tmp_path, vllm_cpu):
+    own = [*vllm_cpu, "+server.env.VLLM_CPU_OMP_THREADS_BIND=nobind"] if engine == "vllm" else []
+    # Each node declares one GPU, so the two replicas cannot share a node.
+    words = ["+exp=quickstart", *SMALL, *FAST, *own, "+grid.small.replicas=2", "hardware.cpu.gpus_per_node=1"]
+    words += ["concurrency=[1,2]", "+load.shared_prefix_tokens=32", f"results_dir={tmp_path}"]
+    subprocess.run([*SWEEP, "stage", *words], check=True)
+    with Network() as near, Network() as far:
+        near.env["HF_HUB_OFFLINE"] = "1"
+        near.plug_in(far)
+        cluster = Cluster(near, ("--num-gpus=1", "--labels=ray.io/accelerator-type=cpu"))
+        cluster.add(network=far)
+        run = near.start(*SWEEP, *words, "cluster=ray", "+cluster.nodes=2", env=cluster.env)
+
+        def exposed_worker():
+            assert run.poll() is None
+            for here, there in ((near, far), (far, near)):
+                if here.curl(f"http://{there.address}:20000/health")[0] == 200:
+                    return here, f"http://{there.address}:20000"
+            time.sleep(0.5)
+            return None
+
+        stranger, url = until(exposed_worker, "a worker on the network", wait_s=600)
+        assert [stranger.curl(url + route, "--json", "{}")[0] for route in routes] == [refusal] * len(routes)
+        assert run.wait() == 0
+        cluster.stop()
+
+    for row in Results.open(tmp_path).points:
+        assert_counts_are_the_servers_own(row)
+        assert (row["nodes"], row["request_shares"], row["cache_reset"][:2]) == (2, [0.5, 0.5], "ok")
+        # The warm-up and the earlier point had the same prefix, yet each worker must compute it once more.
+        assert (row["prefix_cache_hit_tokens"] or 0) < 3 * 32

@@ -42,7 +42,7 @@ grid:
         (4 * 64, 4 * 16),
         (4 * 80, 4 * 16),
     ]
-    assert random[1]["prefix_cache_hit_rate"] < 0.02
+    assert (random[1]["prefix_cache_hit_rate"] or 0) < 0.02  # SGLang has no counter until its first hit
     assert trace["prefix_cache_hit_tokens"] == pytest.approx(4 * 512, rel=0.01)
 
 

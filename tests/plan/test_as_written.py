@@ -119,9 +119,8 @@ def test_editing_a_file_that_a_flag_names_changes_the_id(tmp_path, flag, mounted
     assert (point_id("api-key: made-up-2  # new\nmax-num-seqs: 64") == first) == (flag == "config")
 
 
-def test_a_config_file_is_warned_of_if_it_is_overridden_or_missing(tmp_path):
+def test_a_config_file_is_warned_of_if_it_is_overridden(tmp_path):
     overrides = [*SMALL, f"+server.args.config={tmp_path}/f.yaml"]
-    assert "cannot be read here" in notes_of(*overrides)
     (tmp_path / "f.yaml").write_text("tensor_parallel_size: 2\ndata-parallel-size: 2\nseed: 1")
     overridden, layout = make_plan(overrides).notes
     assert "tensor_parallel_size in" in overridden and "changes the layout" in layout

@@ -112,7 +112,8 @@ def test_a_grandchild_that_ignores_sigterm_is_gone_before_the_gpus_are_free(tmp_
     server = plan.works[0].server
     [part], staged = parts_of(server), finish(stage(server, os.environ, Pins()))
     with RunningPart(part, 1, slot, staged, plan.timeouts, os.environ) as worker:
-        worker.start(*wire([part], worker.whereabouts()[:1]))
+        worker.prepare(*wire([part], worker.whereabouts()[:1]))
+        worker.start()
         eventually(worker.is_healthy)
         assert len(marked(tmp_path)) == 2
         with pytest.raises(Failure, match="still holds"):

@@ -12,14 +12,22 @@ import pytest
 from sweep import gpus
 from sweep.engines import get_engine
 from sweep.errors import Failure
+from sweep.measure.measurer import Measurer
 from sweep.plan.plan import make_plan
+from sweep.plan.values import Load, Point, Runtime, Server, Timeouts
 from sweep.serve import gpu_occupants
 from sweep.serve.claim import Claim
+from sweep.serve.deployment import Front
 from sweep.serve.gpu_health import GpuErrors, gpu_limits
 from sweep.serve.launch import server_cpus
 from sweep.serve.node import Slot
+from sweep.serve.runtimes.base import Launch
+from sweep.serve.staging import Staged
 from sweep.serve.telemetry import GpuWindow, counter_metrics, read_metrics
 from sweep.status import Status
+from sweep.target import Target
+from tests.load.server import Server as LoadServer
+from tests.load.server import healthy
 
 METRICS = Path(__file__).parents[1] / "data" / "metrics"
 
@@ -225,3 +233,66 @@ def test_recorded_engine_counters(engine, expected):
     assert metrics.items() >= expected.items()
     assert ("acceptance_length" in metrics) == (engine == "vllm")
     assert counter_metrics({}, {}) == {}
+
+
+BY_SOURCE = 'vllm:prompt_tokens_by_source_total{{source="{}"}} {}'
+
+
+@pytest.mark.parametrize(
+    ("engine", "lines", "rates"),
+    [
+        (
+            "vllm",
+            [
+                "vllm:prefix_cache_hits_total 45",  # some were counted twice as their request waited
+                BY_SOURCE.format("local_cache_hit", 30),
+                BY_SOURCE.format("external_kv_transfer", 60),
+            ],
+            (0.9, 0.3, 0.6),
+        ),
+        (
+            "vllm",
+            ["vllm:prefix_cache_hits_total 30", "vllm:external_prefix_cache_hits_total 60"],
+            (0.9, 0.3, 0.6),
+        ),
+        ("vllm", ["vllm:prefix_cache_hits_total 30"], (0.3, 0.3, None)),
+        ("vllm", [], (None, None, None)),
+        (
+            "sglang",
+            [
+                f'sglang:cached_tokens_total{{cache_source="{tier}"}} 30'
+                for tier in ("device", "host", "storage")
+            ],
+            (0.9, 0.3, 0.3),
+        ),
+        ("sglang", ['sglang:cached_tokens_total{cache_source="device"} 30'], (0.3, 0.3, None)),
+    ],
+)
+def test_the_hit_rate_includes_offloaded_kv_and_an_absent_counter_gives_none(engine, lines, rates):
+    page = "\n".join([f"{engine}:prompt_tokens_total 100", f"{engine}:generation_tokens_total 1", *lines, ""])
+    after = {name: sum(values) for name, values in read_metrics(page, get_engine(engine).counters).items()}
+    metrics = counter_metrics({"output_tokens": 0}, after)
+    assert tuple(metrics.get(f"{tier}_cache_hit_rate") for tier in ("prefix", "gpu", "cpu")) == rates
+
+
+@pytest.mark.parametrize(
+    ("xids", "ecc", "is_flawed"), [([94], [0, 0], True), ([], [0, 1], True), ([], [3, 0], False)]
+)
+def test_a_point_during_which_a_gpu_had_a_fault_does_not_count(xids, ecc, is_flawed, faults):
+    async def faulting(call):
+        faults.xids, faults.ecc["GPU-b"] = list(xids), ecc
+        await healthy(call)
+
+    server = LoadServer(lambda request: len(request["prompt"]), faulting)
+    load = Load((8, 8), (2, 2), num_requests=1, concurrency=1, prompt_format="ids")
+    point = Point(Server("model", "toy"), load, "fixed", 8, 2, "row", "series", ("a",))
+    front = Front(
+        Target(server.url, "model"), None, Staged(None), Launch("client", Runtime(), ()), ("GPU-b",)
+    )
+    with Measurer(front, Timeouts(), environ={}) as measurer:
+        result = measurer.measure(point, context=None)
+    server.stop()
+    assert result.row["status"] == "ok"
+    assert [flaw.reason for flaw in result.flaws] == (
+        ["A GPU had a fault during this point."] if is_flawed else []
+    )

@@ -68,17 +68,11 @@ def test_a_missing_engine_says_how_to_get_it():
         list(stage_runtime(server_of("runtime=host", "server.command=no-such-vllm serve"), os.environ))
 
 
-def test_an_edited_source_checkout_is_another_build(tmp_path):
-    server = server_of(
-        "runtime=host", f"server.command={sys.executable} serve.py", f"server.source={tmp_path}"
-    )
-    builds = []
-    for text in ("a = 1", "a = 2", "a = 1"):
-        (tmp_path / "kernel.py").write_text(text)
-        builds.append((installed := finish(stage_runtime(server, os.environ))).build)
-    assert builds[0] == builds[2] != builds[1]
+def test_a_host_server_sees_only_its_own_gpus():
+    server = server_of("runtime=host", f"server.command={sys.executable} serve.py")
+    installed = finish(stage_runtime(server, os.environ))
     env = installed.command(Launch("x", server.runtime, server.argv, gpu_ids=("4", "5")), {}).env
-    assert (env["PYTHONPATH"], env["CUDA_VISIBLE_DEVICES"]) == (str(tmp_path), "4,5")
+    assert env["CUDA_VISIBLE_DEVICES"] == "4,5"
 
 
 def test_a_missing_weights_folder_is_named(tmp_path):

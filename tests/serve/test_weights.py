@@ -99,7 +99,8 @@ def test_links_are_followed_as_a_container_would_read_them(tmp_path):
 
 def test_the_compile_cache_outlives_a_boot_and_belongs_to_one_build(hub, tmp_path):
     hub.push(MODEL, toy_checkpoint())
-    (tmp_path / "source").mkdir()
+    (tmp_path / "source/vllm").mkdir(parents=True)
+    (tmp_path / "source/vllm/__init__.py").touch()
     first, again, other = staged(), staged(), staged(f"server.source={tmp_path / 'source'}")
     assert first.compile_cache == again.compile_cache != other.compile_cache
     assert first.compile_cache in first.folders

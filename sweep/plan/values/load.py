@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from sweep.plan.values.ids import set_fields
 from sweep.plan.values.prompts import PromptFile
-from sweep.redact import hide_values, secrets_in
+from sweep.redact import HIDDEN, hide_values, secrets_in
+from sweep.secret_names import is_credential
 
 MAX_REQUESTS = 10_000_000
 TRACE_BLOCK_TOKENS = 512
@@ -90,16 +91,16 @@ class Load:
     @cached_property
     def content(self) -> dict[str, Any]:
         """The settings that count towards an id. A file counts by its content, so it can be moved."""
-        shown = hide_values({"body": json.loads(self.body), "headers": dict(self.headers)})
+        # Any header but a credential may change what the server does, so it counts even though it is hidden.
+        headers = {name: HIDDEN if is_credential(name, value) else value for name, value in self.headers}
+        shown = {"body": hide_values(json.loads(self.body)), "headers": headers}
         shown["file"] = self.file and self.file.digest
         return set_fields(self) | {name: value for name, value in shown.items() if value}
 
     @property
     def secrets(self) -> set[str]:
-        """The secret values in `body` and `headers`. A server may echo a token without its "Bearer"."""
-        found = secrets_in([self.body], dict(self.headers))
-        tokens = [f"token={word}" for secret in found for word in secret.split()[1:]]
-        return found | secrets_in(tokens, {})
+        """The secret values in `body` and `headers`."""
+        return secrets_in([self.body], {f"headers.{name}": value for name, value in self.headers})
 
 
 @dataclass(frozen=True)

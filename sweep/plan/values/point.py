@@ -9,6 +9,7 @@ from sweep.plan.values.eval import Eval, PlannedEval
 from sweep.plan.values.ids import digest
 from sweep.plan.values.load import Counts, Load
 from sweep.plan.values.server import Server
+from sweep.redact import hide_values
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,11 @@ class Point:
     def _load_content(self) -> dict[str, Any]:
         file = self.load.file
         return self.load.content | ({"file": file.digest_on(self.server.served_name)} if file else {})
+
+    @property
+    def _shown_load(self) -> dict[str, Any]:
+        headers = hide_values(dict(self.load.headers), "headers")
+        return self._load_content | {"headers": headers} if headers else self._load_content
 
     @cached_property
     def cell_id(self) -> str:
@@ -104,7 +110,7 @@ class Point:
             "measure": self.load.measure,
             "chat_template": self.load.chat_template,
             "loadgen": self.load.loadgen,
-            "load": json.dumps(self._load_content),
+            "load": json.dumps(self._shown_load),
             "search": self.search is not None,
             "profiled": self.load.profile is not None,
             "evals": [evaluation.name for evaluation in self.evals],

@@ -4,10 +4,8 @@ A pin is what makes another node, or a resumed run, use the same image: usually 
 architecture is what `uname -m` prints on the nodes, and None stands for this machine's.
 """
 
-import hashlib
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 
 from sweep.errors import Failure
 from sweep.plan.values import Runtime, Server
@@ -17,26 +15,28 @@ from sweep.serve.runtimes.base import Installed, Unready, own_architecture, sile
 from sweep.serve.runtimes.containers import check_container, store_of
 from sweep.serve.runtimes.packages import download_packages, lacks_packages, packages_folder, with_packages
 from sweep.serve.runtimes.python import StandIn, is_built, stage_host, stage_venv, venv_folder
+from sweep.serve.runtimes.source import find_package, with_source
 
 
 def stage_runtime(
-    server: Server, environ: Mapping[str, str], pin: str | None = None
+    server: Server, environ: Mapping[str, str], pin: str | None = None, snapshot: str | None = None
 ) -> Generator[str, None, Installed]:
     """Installs whatever is missing, and yields lines of progress meanwhile."""
     runtime = server.runtime
     if server.simulated:
         return StandIn(build="stand-in", kind="stand-in")
-    _require_source(runtime)
+    if runtime.source:
+        find_package(server)  # before any download
     if runtime.in_container:
         store = store_of(runtime, environ, own_architecture())
         image = yield from store.obtain(pin)
-        installed = yield from store.install(image)
+        installed = replace((yield from store.install(image)), checked_at=image.current_at)
     elif runtime.kind == "venv":
         installed = yield from stage_venv(runtime, environ)
     else:
         installed = stage_host(server, environ)
     yield from download_packages(runtime, environ, own_architecture())
-    return _with_additions(installed, runtime, environ)
+    return (yield from _with_additions(installed, server, environ, snapshot))
 
 
 def download_runtime(
@@ -51,7 +51,7 @@ def download_runtime(
         return
     if runtime.in_container:
         store = store_of(runtime, environ, architecture)
-        image = yield from store.obtain(pin)
+        image = yield from store.obtain_for_later(pin)
         yield from store.share(image)
     elif architecture == own_architecture():
         yield from stage_venv(runtime, environ)
@@ -65,7 +65,8 @@ def check_runtime(
     """Finds what would keep the runtime from starting. It downloads nothing."""
     runtime, architecture = server.runtime, architecture or own_architecture()
     try:
-        _require_source(runtime)
+        if runtime.source:
+            find_package(server)
     except Unready as error:
         yield error.problem
     if lacks_packages(runtime, environ, architecture):
@@ -93,12 +94,20 @@ def runtime_at_hand(server: Server, environ: Mapping[str, str], pin: str | None 
         if not runtime.in_container:
             is_here = runtime.kind == "host" or is_built(venv_folder(runtime, environ, own_architecture()))
             return silently(stage_runtime(server, environ)) if is_here else None
-        _require_source(runtime)
         store = store_of(runtime, environ, own_architecture())
         image = store.at_hand(pin)
-        return _with_additions(silently(store.install(image)), runtime, environ) if image else None
+        return silently(_with_additions(silently(store.install(image)), server, environ)) if image else None
     except Failure:
         return None
+
+
+def _with_additions(
+    installed: Installed, server: Server, environ: Mapping[str, str], snapshot: str | None = None
+) -> Generator[str, None, Installed]:
+    installed = with_packages(installed, server.runtime, environ)
+    if server.runtime.source:
+        installed = yield from with_source(installed, server, environ, snapshot)
+    return installed
 
 
 def _check_venv(runtime: Runtime, environ: Mapping[str, str], architecture: str) -> Iterator[Finding]:
@@ -116,25 +125,3 @@ def _foreign_venv(architecture: str) -> str:
         f"An environment for {architecture} cannot be built on this {own_architecture()} machine. "
         "The nodes will build it, and they need a route to a package index for that."
     )
-
-
-def _require_source(runtime: Runtime) -> None:
-    if runtime.source and not Path(runtime.source).is_dir():
-        raise Unready(f"The source checkout {runtime.source} is not a folder.", "Correct server.source.")
-
-
-def _with_additions(installed: Installed, runtime: Runtime, environ: Mapping[str, str]) -> Installed:
-    installed = with_packages(installed, runtime, environ)
-    if not runtime.source:
-        return installed
-    return replace(installed, build=f"{installed.build} + source {_fingerprint(Path(runtime.source))}")
-
-
-def _fingerprint(checkout: Path) -> str:
-    content = hashlib.sha256()
-    for path in sorted(checkout.rglob("*")):
-        name = path.relative_to(checkout)
-        if path.is_file() and not any(part.startswith((".", "__pycache__")) for part in name.parts):
-            with path.open("rb") as file:
-                content.update(bytes(name) + hashlib.file_digest(file, "sha256").digest())
-    return content.hexdigest()[:12]

@@ -7,7 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -47,6 +47,13 @@ class Launch:
     folders: Sequence[str] = ()  # must be visible inside, at the same paths
     scratch: str | None = None  # likewise, but it lasts only for this launch
     listens_at: tuple[str, int] | None = None  # for the stand-in, which does not know every program's flags
+    # The part of `private_env` by which a deployment's processes find each other and their weights.
+    wiring_env: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def typed_env(self) -> dict[str, str]:
+        """The variables that a person would give a container for the same effect."""
+        return {**self.wiring_env, **self.env}
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,9 @@ class Installed(ABC):
     kind: str  # the `runtime` column, such as venv or podman
     # What makes another node, or a resumed run, use the same image. Only a registry's images have one.
     pin: str | None = field(default=None, kw_only=True)
+    snapshot: str | None = field(default=None, kw_only=True)  # likewise, for a source checkout
+    checked_at: float | None = field(default=None, kw_only=True)  # when a registry gave the image for its tag
+    unversioned: tuple[str, ...] = field(default=(), kw_only=True)  # code that `build` does not identify
 
     @abstractmethod
     def command(self, launch: Launch, environ: Mapping[str, str]) -> Command: ...
@@ -62,6 +72,33 @@ class Installed(ABC):
     def outside_pid(self, name: str, environ: Mapping[str, str]) -> int | None:
         """The launch's first process, where a daemon starts it and it is no descendant of ours."""
         return None
+
+
+@dataclass(frozen=True)
+class Overlay(Installed):
+    """A runtime of any kind, with folders that go first on its PYTHONPATH."""
+
+    under: Installed
+    folders: tuple[str, ...]
+
+    @classmethod
+    def on(cls, under: Installed, folder: Path, label: str, snapshot: str | None = None) -> "Overlay":
+        """The folder goes before those that were laid earlier."""
+        build = f"{under.build} + {label}"
+        if isinstance(under, Overlay):
+            snapshot = snapshot or under.snapshot
+            return replace(under, build=build, folders=(str(folder), *under.folders), snapshot=snapshot)
+        kept = {each.name: getattr(under, each.name) for each in fields(Installed)}
+        return replace(cls(**kept, under=under, folders=(str(folder),)), build=build, snapshot=snapshot)
+
+    def command(self, launch: Launch, environ: Mapping[str, str]) -> Command:
+        inherited = environ.get("PYTHONPATH") if self.kind == "host" else None
+        path = os.pathsep.join(filter(None, [*self.folders, launch.env.get("PYTHONPATH", inherited)]))
+        env, folders = {**launch.env, "PYTHONPATH": path}, (*launch.folders, *self.folders)
+        return self.under.command(replace(launch, env=env, folders=folders), environ)
+
+    def outside_pid(self, name: str, environ: Mapping[str, str]) -> int | None:
+        return self.under.outside_pid(name, environ)
 
 
 def run_to_end(

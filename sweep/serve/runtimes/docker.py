@@ -26,7 +26,7 @@ class Container(Installed):
                 *self._gpu_options(launch),
                 *(f"--device={device}" for device in inside.fabric_devices(launch)),
                 *(f"--volume={mount}" for mount in inside.mounts(launch, scratch=bool(own))),
-                *(f"--env={word}" for word in inside.assignments(launch, env)),
+                *(f"--env={word}" for word in inside.assignments(env)),
                 *launch.runtime.options,
                 *(f"--entrypoint={launch.argv[0]}", image, *launch.argv[1:]),
             ]
@@ -35,7 +35,7 @@ class Container(Installed):
         if launch.cpus and self.kind == "docker":  # its daemon's children do not inherit our CPUs
             own.append(f"--cpuset-cpus={','.join(map(str, launch.cpus))}")
         argv = run(self.image, own, {**launch.private_env, **launch.env})
-        shown = run(str(launch.runtime.image), [], launch.env)
+        shown = run(str(launch.runtime.image), [], launch.typed_env)
         cleanup = [self.kind, "rm", "--force", launch.name]
         return Command(argv, {**environ, **inside.secrets(launch)}, hide_argv(shown), cleanup)
 

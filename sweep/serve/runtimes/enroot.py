@@ -29,7 +29,7 @@ class Enroot(Installed):
 
         def start(env: Mapping[str, str], scratch: bool) -> list[str]:
             mounts = [*devices, *inside.mounts(launch, scratch=scratch)]
-            assignments = inside.assignments(launch, {**env, **visible})
+            assignments = inside.assignments({**env, **visible})
             return [
                 *("enroot", "start", "--rw", "--conf", str(_CONFIG)),
                 *(word for mount in mounts for word in ("--mount", _fstab_line(mount))),
@@ -39,7 +39,8 @@ class Enroot(Installed):
             ]
 
         argv = start({**launch.private_env, **launch.env}, scratch=True)
-        shown = ["env", *(f"{name}={value}" for name, value in settings.items()), *start(launch.env, False)]
+        shown = ["env", *(f"{name}={value}" for name, value in settings.items())]
+        shown += start(launch.typed_env, scratch=False)
         # Enroot's GPU hook prefers the host's variable to the container's.
         return Command(argv, {**environ, **settings, **visible, **inside.secrets(launch)}, hide_argv(shown))
 

@@ -1,9 +1,12 @@
 """The parts of an image's name, such as vllm/vllm-openai:nightly."""
 
+import re
 from dataclasses import dataclass
 from typing import Self
 
 DOCKER_HUB = "docker.io"
+# A version, a date or a commit, as in v0.27.0, nightly-dev-20261230 and nightly-5e35a6f4.
+_NAMES_ONE_BUILD = re.compile(r"^v?\d+\.\d+\.\d+|\d{4}-\d\d-\d\d|^\d\d\.\d\d\b|(?=[a-f]*\d)[\da-f]{7}")
 _PLATFORMS = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
@@ -25,6 +28,11 @@ class ImageName:
         if registry == DOCKER_HUB and "/" not in repository:
             repository = f"library/{repository}"
         return cls(registry, repository, tag or "latest", digest or None)
+
+    @property
+    def moves(self) -> bool:
+        """Whether the name is expected to stand for another image tomorrow, as `latest` and `nightly` are."""
+        return not (self.digest or _NAMES_ONE_BUILD.search(self.tag))
 
     def reference(self, pin: str | None = None) -> str:
         """What to ask the registry for: a digest if there is one, or else the tag."""

@@ -19,6 +19,7 @@ from sweep.words import counted
 
 MAX_LOOKUP_S = 8
 MAX_UNCACHED_LOOKUP_S = 45  # With no image to fall back on, a slow registry is worth the wait.
+_STAGED_FOR_HOURS = 24  # for so long, `stage` answers for a moving tag on nodes that cannot ask its registry
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Image:
     current_at: float | None = None  # when its registry last gave it for the tag
     config_digest: str | None = None
     in_registry: bool = True
+    staged_at: float | None = None  # when `stage` last found it current, unless it has failed to since
 
     @property
     def pin(self) -> str | None:
@@ -68,7 +70,24 @@ class ImageStore(ABC):
             yield self._falling_back(error, image)
             return image
         if not pin:
-            self._remember(replace(image, current_at=time.time()))
+            known = self._remembered()
+            staged_at = known.staged_at if known and known.digest == image.digest else None
+            self._remember(image := replace(image, current_at=time.time(), staged_at=staged_at))
+        return image
+
+    def obtain_for_later(self, pin: str | None) -> Generator[str, None, Image]:
+        """For `stage`. Its answer about a moving tag replaces the last one, even if it is a failure."""
+        if not self.name.moves or self._settled(pin):
+            return (yield from self.obtain(pin))
+        if known := self._remembered():
+            self._remember(replace(known, staged_at=None))
+        image = yield from self.obtain(pin)
+        if image.current_at:
+            self._remember(replace(image, staged_at=image.current_at))
+            yield (
+                f"For {_STAGED_FOR_HOURS} hours, nodes that cannot reach {self.name.registry} take this "
+                f"image for {self.image}. After that, name it as server.image={self._with_digest(image)}."
+            )
         return image
 
     def at_hand(self, pin: str | None) -> Image | None:
@@ -138,6 +157,7 @@ class ImageStore(ABC):
             if image.current_at is None and (unheard_of or (error.reason == Reason.NO_IMAGE and not pin)):
                 return replace(image, in_registry=False)
             if not pin:
+                self._require_current(error, image)
                 return image
         remedy = {
             Reason.NO_ROUTE: "Run `python -m sweep stage` with this cache folder where there is one.",
@@ -148,6 +168,18 @@ class ImageStore(ABC):
             remedy += " To use the tag's current image instead of this run's, add refresh_images=true."
         said = error.said.rstrip(".")
         raise ImageUnavailable(f"{self._trouble(error, pin)}, and the image is not cached ({said}).", remedy)
+
+    def _require_current(self, error: RegistryError, image: Image) -> None:
+        """A nightly that measured yesterday's image would report that nothing has changed."""
+        if self.name.moves and time.time() - (image.staged_at or 0) > _STAGED_FOR_HOURS * 3600:
+            raise ImageUnavailable(
+                f"{self._trouble(error, None)}, and that tag may have moved. The cached image {image.age}.",
+                "Run `python -m sweep stage` with this cache folder where the registry gives the image, or "
+                f"choose the cached one with server.image={self._with_digest(image)}.",
+            )
+
+    def _with_digest(self, image: Image) -> str:
+        return f"{self.image}@{image.digest}" if image.digest else image.location
 
     def _falling_back(self, error: RegistryError, image: Image) -> str:
         return f"{self._trouble(error, None)}, so the cached image is used. It {image.age}."

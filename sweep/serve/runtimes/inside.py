@@ -10,8 +10,6 @@ from sweep.serve.runtimes.base import Launch
 DEVICES = Path("/dev")
 # InfiniBand, NVLink between the trays of a GB200 or GB300 rack (IMEX), and GDRCopy.
 _FABRIC_DEVICES = ("infiniband", "nvidia-caps-imex-channels", "gdrdrv")
-# Not /workspace, where some images keep the engine.
-_SOURCE = "/sweep-source"
 
 
 def gpus(launch: Launch) -> str:
@@ -28,16 +26,13 @@ def fabric_devices(launch: Launch) -> list[str]:
 def mounts(launch: Launch, *, scratch: bool) -> list[str]:
     """OUTSIDE:INSIDE[:OPTIONS], once for each place inside, and each folder before those within it."""
     folders = [*launch.folders, *([launch.scratch] if scratch and launch.scratch else [])]
-    source = [f"{launch.runtime.source}:{_SOURCE}"] if launch.runtime.source else []
-    every = [*(f"{folder}:{folder}" for folder in folders), *source, *launch.runtime.mounts]
+    every = [*(f"{folder}:{folder}" for folder in folders), *launch.runtime.mounts]
     by_place = {Path(mount.split(":")[1]): mount for mount in every}
     return [by_place[place] for place in sorted(by_place)]
 
 
-def assignments(launch: Launch, env: Mapping[str, str]) -> list[str]:
+def assignments(env: Mapping[str, str]) -> list[str]:
     """A secret is passed by name, which keeps it out of the list of processes."""
-    if launch.runtime.source:
-        env = {**env, "PYTHONPATH": ":".join(filter(None, [_SOURCE, env.get("PYTHONPATH")]))}
     return [name if is_secret(name, value) else f"{name}={value}" for name, value in env.items()]
 
 

@@ -1,34 +1,14 @@
 """Python packages that are laid over a runtime of any kind, as Dynamo is over an engine's image."""
 
-import os
 import shutil
 import sys
 from collections.abc import Generator, Mapping
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sweep.paths import cache_dir
 from sweep.plan.values import Runtime, digest
 from sweep.redact import hide_argv
-from sweep.serve.process import Command
-from sweep.serve.runtimes.base import Installed, Launch, alone_with, own_architecture, run_to_end
-
-
-@dataclass(frozen=True)
-class WithPackages(Installed):
-    under: Installed
-    folder: str
-
-    def command(self, launch: Launch, environ: Mapping[str, str]) -> Command:
-        inherited = environ.get("PYTHONPATH") if self.kind == "host" else None
-        path = os.pathsep.join(filter(None, [self.folder, launch.env.get("PYTHONPATH", inherited)]))
-        launch = replace(
-            launch, env={**launch.env, "PYTHONPATH": path}, folders=(*launch.folders, self.folder)
-        )
-        return self.under.command(launch, environ)
-
-    def outside_pid(self, name: str, environ: Mapping[str, str]) -> int | None:
-        return self.under.outside_pid(name, environ)
+from sweep.serve.runtimes.base import Installed, Overlay, alone_with, own_architecture, run_to_end
 
 
 def packages_folder(runtime: Runtime, environ: Mapping[str, str], architecture: str) -> Path:
@@ -66,5 +46,4 @@ def with_packages(installed: Installed, runtime: Runtime, environ: Mapping[str, 
         return installed
     folder = packages_folder(runtime, environ, own_architecture())
     versions = " ".join(sorted(path.stem for path in folder.glob("*.dist-info")))
-    build = f"{installed.build} + {versions}"
-    return WithPackages(build, installed.kind, installed, str(folder), pin=installed.pin)
+    return Overlay.on(installed, folder, versions)

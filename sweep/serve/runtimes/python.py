@@ -1,10 +1,12 @@
 """Engines that run as plain processes: the host's own, a cached environment's, and the stand-in."""
 
+import json
 import os
+import re
 import shutil
-import subprocess
 import sys
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,17 +16,38 @@ from sweep.plan.values import Runtime, Server, digest
 from sweep.redact import hide_argv
 from sweep.serve.node import has_amd_gpus
 from sweep.serve.process import Command
-from sweep.serve.runtimes.base import Installed, Launch, Unready, alone_with, own_architecture, run_to_end
+from sweep.serve.runtimes.base import (
+    Installed,
+    Launch,
+    Unready,
+    alone_with,
+    ask,
+    own_architecture,
+    run_to_end,
+)
 
 _INSTALLED = "installed.txt"  # written last, so it also marks the environment as whole
 # Compiling a whole environment takes minutes, so its first boot saves the bytecode of what it imports.
 # Without bytecode, every boot would take five times as long.
 _NOT_FOR_A_VENV = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
-_ASK_VERSION = """
-import importlib.metadata as metadata, sys
-names = (sys.argv[1], sys.argv[1] + "-cpu")
-print(next((found.version for found in metadata.distributions() if found.name in names), ""))
+# Prints a package's version, and then its folder unless it is a release that the version identifies.
+_FIND_PACKAGE = """
+import importlib.metadata, importlib.util, json, os, sys
+name, sees_working_folder = sys.argv[1:]
+if not sees_working_folder and sys.path[0] == "":
+    del sys.path[0]
+names = (name, name + "-cpu")
+found = next((each for each in importlib.metadata.distributions() if each.name in names), None)
+spec = importlib.util.find_spec(name.replace("-", "_"))
+path = spec and spec.origin and os.path.abspath(spec.origin).removesuffix("/__init__.py")
+is_release = (
+    found and path and "dev" not in found.version
+    and found.read_text("RECORD") and not found.read_text("direct_url.json")
+    and os.path.samefile(found.locate_file(""), os.path.dirname(path))
+)
+print(json.dumps([found and found.version, None if is_release else path]))
 """
+_PYTHON_SCRIPT = re.compile(rb"#!(/\S*/python[\d.]*)\s")
 
 
 @dataclass(frozen=True)
@@ -33,19 +56,12 @@ class Environment(Installed):
     kind: str = field(default="host", kw_only=True)
 
     def command(self, launch: Launch, environ: Mapping[str, str]) -> Command:
-        env = dict(launch.env)
         withheld = _NOT_FOR_A_VENV if self.kind == "venv" else ()
         inherited = {name: value for name, value in environ.items() if name not in withheld}
-        if launch.runtime.source:
-            paths = [launch.runtime.source, (inherited | env).get("PYTHONPATH")]
-            env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         path = os.pathsep.join([self.programs, environ.get("PATH", os.defpath)])
-        visible = "ROCR_VISIBLE_DEVICES" if has_amd_gpus() else "CUDA_VISIBLE_DEVICES"
-        # NVML counts GPUs by their place on the bus; CUDA does only when told to.
-        placed = {"PATH": path, "CUDA_DEVICE_ORDER": "PCI_BUS_ID", visible: ",".join(launch.gpu_ids)}
         argv = [shutil.which(launch.argv[0], path=path) or launch.argv[0], *launch.argv[1:]]
-        shown = ["env", *(f"{name}={value}" for name, value in env.items())] if env else []
-        return Command(argv, {**launch.private_env, **inherited, **env, **placed}, hide_argv([*shown, *argv]))
+        env = {**launch.private_env, **inherited, **launch.env, "PATH": path, **_gpu_env(launch)}
+        return Command(argv, env, _as_typed(launch, argv, env))
 
 
 class StandIn(Installed):
@@ -54,8 +70,22 @@ class StandIn(Installed):
         if launch.listens_at:
             argv += ["--host", launch.listens_at[0], "--port", str(launch.listens_at[1])]
         here = {"PYTHONPATH": str(Path(sweep.__file__).parent.parent)}
-        shown = ["env", *(f"{name}={value}" for name, value in launch.env.items())] if launch.env else []
-        return Command(argv, {**environ, **launch.env, **here}, hide_argv([*shown, *launch.argv]))
+        return Command(argv, {**environ, **launch.env, **here}, _as_typed(launch, launch.argv, {}))
+
+
+def _gpu_env(launch: Launch) -> dict[str, str]:
+    visible = "ROCR_VISIBLE_DEVICES" if has_amd_gpus() else "CUDA_VISIBLE_DEVICES"
+    # NVML counts GPUs by their place on the bus; CUDA does only when told to.
+    return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", visible: ",".join(launch.gpu_ids)}
+
+
+def _as_typed(launch: Launch, argv: Sequence[str], actual_env: Mapping[str, str]) -> list[str]:
+    """A lone server may take whichever GPUs its user likes, but a deployment's workers must not share any."""
+    env = {name: actual_env.get(name, value) for name, value in launch.wiring_env.items()} | {**launch.env}
+    if launch.wiring_env and launch.gpu_ids:
+        env |= _gpu_env(launch)
+    settings = [f"{name}={value}" for name, value in env.items()]
+    return hide_argv(["env", *settings, *argv] if settings else argv)
 
 
 def stage_host(server: Server, environ: Mapping[str, str]) -> Installed:
@@ -69,14 +99,22 @@ def stage_host(server: Server, environ: Mapping[str, str]) -> Installed:
             continue
         folder = Path(found).absolute().parent
         is_python = Path(found).name.startswith("python")
-        python = found if is_python else shutil.which("python3", path=folder) or sys.executable
-        version = _version(python, package, environ)
+        # With /usr/bin first, `numactl python3 ...` would get the system's Python in place of the user's.
+        is_wrapper = not is_python and program != package and "/" not in program
+        first_on_path = path if is_wrapper else str(folder)
+        whole_path = os.pathsep.join([first_on_path, environ.get("PATH", os.defpath)])
+        programs = [
+            found,
+            *filter(None, (shutil.which(word, path=whole_path) for word in server.program[1:])),
+        ]
+        version, code = _find_package(_python_of(programs), package, server, environ)
         runs_the_package = is_python and " ".join(arguments[:2]).startswith((module, "-m dynamo."))
-        if version or not runs_the_package or server.runtime.source:
-            # With /usr/bin first, `numactl python3 ...` would get the system's Python in place of the user's.
-            is_wrapper = not is_python and program != package and "/" not in program
+        if version or code or not runs_the_package or server.runtime.source:
+            unversioned = [code] if code else [] if version else programs
             return Environment(
-                f"{package} {version or 'of unknown version'}", path if is_wrapper else str(folder)
+                f"{package} {version or 'of unknown version'}",
+                first_on_path,
+                unversioned=() if server.runtime.source else tuple(unversioned),
             )
     remedy = "Add runtime=venv to have it installed in a cached environment, or install "
     remedy += f"the [{package}] extra." if package == server.engine else "it beside the runner."
@@ -87,10 +125,28 @@ def stage_host(server: Server, environ: Mapping[str, str]) -> Installed:
     raise Unready(f"{package} is not installed here.", remedy)
 
 
-def _version(python: str, engine: str, environ: Mapping[str, str]) -> str:
-    return subprocess.run(
-        [python, "-c", _ASK_VERSION, engine], env=environ, capture_output=True, text=True
-    ).stdout.strip()
+def _python_of(programs: Sequence[str]) -> str:
+    """The Python that will import the engine. `programs` are those that a command names, wrappers first."""
+    for program in programs:
+        if Path(program).name.startswith("python"):
+            return program
+        with suppress(OSError), Path(program).open("rb") as file:
+            if script := _PYTHON_SCRIPT.match(file.read(256)):
+                return os.fsdecode(script[1])
+    return shutil.which("python3", path=Path(programs[-1]).parent) or sys.executable
+
+
+def _find_package(
+    python: str, package: str, server: Server, environ: Mapping[str, str]
+) -> tuple[str | None, str | None]:
+    """Its version, and its folder if it can change under that version, as an editable install does."""
+    sees_working_folder = "yes" if "-m" in server.program else ""
+    argv = [python, "-c", _FIND_PACKAGE, package, sees_working_folder]
+    answer = ask(argv, {**environ, **server.env}) if Path(python).exists() else None
+    if not answer or answer.returncode:
+        return None, None
+    version, folder = json.loads(answer.stdout.splitlines()[-1])
+    return version, folder
 
 
 def venv_folder(runtime: Runtime, environ: Mapping[str, str], architecture: str) -> Path:
