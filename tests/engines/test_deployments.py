@@ -79,7 +79,7 @@ def test_a_worker_on_another_node_obeys_only_the_runner(engine, routes, refusal,
     own = [*vllm_cpu, "+server.env.VLLM_CPU_OMP_THREADS_BIND=nobind"] if engine == "vllm" else []
     # Each node declares one GPU, so the two replicas cannot share a node.
     words = ["+exp=quickstart", *SMALL, *FAST, *own, "+grid.small.replicas=2", "hardware.cpu.gpus_per_node=1"]
-    words += ["concurrency=[1,2]", "+load.shared_prefix_tokens=32", f"results_dir={tmp_path}"]
+    words += ["concurrency=[1,2]", "load.shared_prefix_fraction=0.5", f"results_dir={tmp_path}"]
     subprocess.run([*SWEEP, "stage", *words], check=True)
     with Network() as near, Network() as far:
         near.env["HF_HUB_OFFLINE"] = "1"
