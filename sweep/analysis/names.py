@@ -7,7 +7,7 @@ from typing import Any
 from sweep.analysis.rows import curve_of, distinct, grouped, load_level, method_of
 from sweep.analysis.settings import process_settings
 
-Row = Mapping[str, Any]  # a stored row, or the columns of a planned one
+Row = Mapping[str, Any]  # a planned or a saved row; one that an earlier release saved lacks the newer columns
 Facet = Callable[[Row], str | None]
 
 _MAX_SETTING_LENGTH = 48  # a longer one, such as a flag's JSON, would drown the rest of a name
@@ -19,7 +19,7 @@ def joined(*parts: str | None) -> str:
 
 def layout_name(row: Row) -> str | None:
     """For example `TP8+EP8`, `2xTP4+PP2`, or `3P2D TP2/TP4` with prefill before the slash."""
-    workers = row["workers"] or []
+    workers = row.get("workers") or []
     if prefill := sum(worker["role"] == "prefill" for worker in workers):
         return split_layout(prefill, workers[0], len(workers) - prefill, workers[-1])
     return None if row["tp"] is None else aggregated_layout(len(workers), row)
@@ -46,8 +46,14 @@ def axis_name(axis: str) -> str:
     return re.sub(r"^((?:prefill\.|decode\.)?)(?:args|env)\.", r"\1", axis)
 
 
+def own_axes(axes: Mapping[str, Any], *, is_split: bool) -> dict[str, Any]:
+    """The axes that apply to a server. Those of a role do not if it is aggregated, nor `replicas` if not."""
+    others = ("replicas",) if is_split else ("prefill.", "decode.")
+    return {axis: value for axis, value in axes.items() if not axis.startswith(others)}
+
+
 def axis_values(row: Row) -> dict[str, str]:
-    return {axis_name(axis): text for axis, text in (row["axes"] or {}).items()}
+    return {axis_name(axis): text for axis, text in (row.get("axes") or {}).items()}
 
 
 def lengths_name(row: Row) -> str | None:
@@ -95,7 +101,7 @@ _FACETS: dict[str, Facet] = {
     "engine": lambda row: row["engine"],
     "hardware": lambda row: row["hardware"],
     "layout": layout_name,
-    "router": lambda row: None if row["router"] == "native" else row["router"],
+    "router": lambda row: None if row.get("router") == "native" else row.get("router"),
     "speculation": _speculation,
     "axes": lambda row: joined(*(f"{name}={text}" for name, text in axis_values(row).items())),
 }
@@ -126,8 +132,9 @@ class Names:
         self._shown = varying | _ALWAYS_SHOWN
         self._several_arms = len({*arms, *(arm for row in rows for arm in row["arms"])}) > 1
         self._several_workloads = len(set(map(workload_name, points))) > 1
-        self._grid_rows: dict[str, str] = {}  # these two are by recipe_id
+        self._grid_rows: dict[str, str] = {}  # these three are by recipe_id
         self._settings: dict[str, list[str]] = {}
+        self._one_for_each_workload: set[str] = set()  # their settings say no more than the lengths do
         self._variants: dict[object, str] = {}
         self._tell_servers_apart(rows)
         self._tell_series_apart(points)
@@ -135,13 +142,13 @@ class Names:
     def server(self, rows: Sequence[Row], *, without: Collection[str] = ()) -> str:
         """Names one server, or what the servers of one curve or one comparison share.
 
-        `without` names the parts that a title already gives, such as `hardware`.
+        `without` names the parts that a title already gives, such as `hardware` or `lengths`.
         """
         shown = self._shown - set(without)
         if not all(map(_speculation, rows)):  # or the name would claim it for an arm without it
             shown.discard("speculation")
         name = joined(*(_values(facet, rows) for name, facet in _FACETS.items() if name in shown))
-        first, *others = (self._qualifiers(row, "settings" not in without) for row in rows)
+        first, *others = (self._qualifiers(row, "lengths" in without) for row in rows)
         shared = [text for text in first if all(text in other for other in others)]
         return joined(name or rows[0]["model"] or "endpoint", *shared)
 
@@ -165,10 +172,16 @@ class Names:
     def point_or_eval(self, row: Row) -> str:
         return joined(self.server([row]), eval_name(row)) if "eval" in row else self.point([row])
 
-    def _qualifiers(self, row: Row, with_settings: bool) -> list[str]:
+    def in_full(self, row: Row) -> str:
+        """With the GPU type and the engine, for a line that is read by itself."""
+        rest = self.server([row], without=["hardware", "engine"])
+        return joined(row["hardware"], row["engine"], rest)
+
+    def _qualifiers(self, row: Row, lengths_are_known: bool) -> list[str]:
         recipe_id = row["recipe_id"]
         variant = self._variants.get((row.get("series_id"), row.get("grid_row")))
-        settings = self._settings.get(recipe_id, []) if with_settings else []
+        is_implied = lengths_are_known and recipe_id in self._one_for_each_workload
+        settings = [] if is_implied else self._settings.get(recipe_id, [])
         return distinct([variant or self._grid_rows.get(recipe_id), *settings])
 
     def _tell_servers_apart(self, rows: Sequence[Row]) -> None:
@@ -178,6 +191,9 @@ class Names:
         def grid_row(recipe_id: str) -> str:
             measured = by_recipe.get(by_recipe[recipe_id][0].get("vouches_for"), by_recipe[recipe_id])
             return " / ".join(sorted(distinct(row.get("grid_row") for row in measured)))
+
+        def lengths(recipe_id: str) -> frozenset[str | None]:
+            return frozenset(lengths_name(row) for row in by_recipe[recipe_id] if "isl" in row)
 
         def rivals(alike: Sequence[str]) -> list[list[str]]:
             pairs = grouped(((side, each) for each in alike for side in sides[each]), lambda pair: pair[0])
@@ -195,18 +211,20 @@ class Names:
             for group in groups:
                 if undivided := rivals(group):
                     self._settings |= _telling_settings({r: by_recipe[r][0] for r in group}, undivided)
+                    if all(len(set(map(lengths, recipes))) == len(recipes) for recipes in undivided):
+                        self._one_for_each_workload.update(group)
 
     def _tell_series_apart(self, points: Sequence[Any]) -> None:
         """One server may have several series that share their loads, and differ in a load setting."""
-        curves = grouped(points, lambda row: (curve_of(row), row["grid_row"]))
+        curves = grouped(points, lambda row: (curve_of(row), row.get("grid_row")))
         for alike in grouped(curves.values(), self.series).values():
             loads = [load for rows in alike for load in set(map(load_level, rows))]
             if len(set(loads)) < len(loads) and len({rows[0]["series_id"] for rows in alike}) > 1:
-                labels = distinct(rows[0]["grid_row"] for rows in alike)
+                labels = distinct(rows[0].get("grid_row") for rows in alike)
                 if len(labels) < len(alike):
                     labels = [f"variant {n}" for n in range(1, len(alike) + 1)]
                 for rows, label in zip(alike, labels, strict=True):
-                    self._variants[rows[0]["series_id"], rows[0]["grid_row"]] = label
+                    self._variants[rows[0]["series_id"], rows[0].get("grid_row")] = label
 
 
 def _values(facet: Facet, rows: Iterable[Row]) -> str:

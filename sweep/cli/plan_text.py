@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
+from sweep.analysis.names import lengths_name, load_name
 from sweep.cli.earlier_runs import cost_lines
 from sweep.engines import get_engine
 from sweep.engines.base import Dialect, Rendezvous
-from sweep.plan.labels import lengths_label, load_label, server_label
 from sweep.plan.parts import example_wiring
 from sweep.plan.plan import Plan
 from sweep.plan.values import Server, Work
@@ -38,8 +38,7 @@ def summary(plan: Plan) -> str:
 
 def describe(plan: Plan, explain: bool) -> Iterator[str]:
     for number, work in enumerate(plan.works, 1):
-        row = work.first.columns()
-        yield f"# {number}. {server_label(row, len(plan.arms) > 1)}  (server {work.server.id})"
+        yield f"# {number}. {plan.names.boot(work.first.columns())}  (server {work.server.id})"
         yield from (f"#    {line}" for line in _contents(work))
         if work.server.router:
             yield from _deployment(work.server, plan, explain)
@@ -47,19 +46,19 @@ def describe(plan: Plan, explain: bool) -> Iterator[str]:
             yield from _explained(work.server, plan) if explain else ()
             yield from _commands(work, flags_only=explain)
         yield ""
-    yield from (f"# {line}" for line in (*cost_lines(plan), summary(plan)))
+    yield from (f"# {line}" for line in (plan.names.in_common, *cost_lines(plan), summary(plan)) if line)
 
 
 def _contents(work: Work) -> Iterator[str]:
     loads = defaultdict(list)
     for point in work.points:
         row, search = point.columns(), point.search
-        load = f"search c{search.lowest} to c{search.highest}" if search else load_label(row)
-        loads[f"{point.workload} {lengths_label(row)}" if point.isl else point.workload].append(load)
+        load = f"search c={search.lowest} to c={search.highest}" if search else load_name(row)
+        loads[f"{point.workload} {lengths_name(row)}" if point.isl else point.workload].append(load)
     yield from (f"{workload}: {', '.join(labels)}" for workload, labels in loads.items())
     if work.evals:
         yield "evals: " + ", ".join(
-            f"{planned.eval.name} at c{planned.eval.concurrency}" for planned in work.evals
+            f"{planned.eval.name} at c={planned.eval.concurrency}" for planned in work.evals
         )
     runtime = work.server.runtime
     if runtime.image or runtime.requirements:

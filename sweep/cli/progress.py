@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 
 from rich.console import Console, Group
@@ -11,8 +12,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from sweep.analysis.limits import Meets, check_limits, judged_value, overload
+from sweep.analysis.names import task_name
+from sweep.analysis.validity import is_spoiled
 from sweep.cli.heartbeat import Heartbeat
-from sweep.cli.status_failures import row_label
 from sweep.cli.status_text import counts_and_times, printable, server_line
 from sweep.cli.status_tracker import RunTracker
 from sweep.store.files import Row
@@ -21,6 +24,7 @@ from sweep.store.live import HEARTBEAT_FILE, RunSnapshot
 from sweep.words import counted
 
 _FIGURES = {"output_throughput": "{:,.1f} tok/s", "median_ttft_ms": "median TTFT {:,.1f} ms"}
+_ANSWERS = {Meets.YES: "within the limits", Meets.NO: "misses the limits", Meets.UNDECIDED: "undecided"}
 _MAX_SERVERS_SHOWN = 12
 _REFRESH_SHARE = 0.05  # of the driver's time, however large the plan
 _LINE_EVERY_S = 50  # the line goes out with the next beat, which is still within the minute
@@ -73,12 +77,13 @@ class Progress(ExitStack):
         elif "eval" in row:
             outcome = f"passed, score {row['score']:.3f}"
         else:
-            known = (form.format(row[name]) for name, form in _FIGURES.items() if row.get(name) is not None)
-            outcome = ", ".join(known) or "ok"
+            outcome = _outcome_of(row, self._plan.config.limits)
+            if row["point_id"] not in self._ledger.done:
+                outcome += " Measuring it again."
         is_open_ended = self._plan.config.search or self._plan.config.tune.boots
         total = "" if is_open_ended else f"/{len(self._plan.points) + len(self._plan.evals)}"
         simulated = " (simulated)" if row["simulated"] else ""
-        name = f"{self._tracker.name(row)} {row_label(row)}"
+        name = f"{self._tracker.name(row)}, {task_name(row)}"
         self._print(f"[{len(self._ledger.done)}{total}] {name}: {outcome}{simulated}")
         self._tracker.saved(row)
         if self._tracker.on_endpoint and row.get("started_at"):
@@ -123,6 +128,20 @@ class Progress(ExitStack):
         if not self._ledger.begun and any(directory.rows.values()):
             with suppress(OSError):  # this run changed nothing, so `status` goes on describing the tables
                 (directory.path / HEARTBEAT_FILE).unlink()
+
+
+def _outcome_of(point: Row, limits: Mapping[str, float]) -> str:
+    values = {name: judged_value(point, name) if name in limits else point.get(name) for name in _FIGURES}
+    known = [_FIGURES[name].format(value) for name, value in values.items() if value is not None]
+    parts = [", ".join(known) or "ok"]
+    if clause := overload(point):
+        parts.append(f"overloaded: {clause}")
+    if is_spoiled(point):
+        parts.append(f"not valid: {point['invalid_reason']}")
+    elif limits:
+        answer, reason = check_limits(point, limits)
+        parts.append(_ANSWERS[answer] if reason in ("", clause) else f"{_ANSWERS[answer]}: {reason}")
+    return "; ".join(parts)
 
 
 def _panel(run: RunSnapshot) -> Group:

@@ -86,8 +86,11 @@ def export(parser: ArgumentParser, argv: Sequence[str]) -> int:
     parser.add_argument("results_dir", type=Path)
     parser.add_argument("--format", required=True, choices=["arrow", "csv", "inferencex"])
     parser.add_argument("--out", required=True, type=Path)
+    parser.add_argument("--arm", help="the arm to export as InferenceX's results; by default the baseline")
     arguments = parser.parse_args(argv)
-    print(exporting.export(Results.open(arguments.results_dir), arguments.format, arguments.out))
+    print(
+        exporting.export(Results.open(arguments.results_dir), arguments.format, arguments.out, arguments.arm)
+    )
     return 0
 
 

@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 from typing import Any
 
+from sweep.analysis.names import lengths_name
 from sweep.cli.run import Stop
 from sweep.cluster.connect import connected
 from sweep.cluster.fleet import Fleet
@@ -15,7 +16,6 @@ from sweep.cluster.placement import place
 from sweep.cluster.recorder import secrets_of
 from sweep.cluster.run import refuse_early
 from sweep.errors import Failure, RunnerBug, UsageError
-from sweep.plan.labels import lengths_label, server_label
 from sweep.plan.plan import Plan
 from sweep.plan.values import Server
 from sweep.redact import scrub
@@ -57,6 +57,10 @@ async def _serve(fleet: Fleet, plan: Plan, terminal: "_Terminal") -> None:
             raise failure
 
 
+def _purpose(row: dict[str, Any]) -> str:
+    return "evals" if "eval" in row else lengths_name(row) or row["workload"]
+
+
 def _with_one_server(plan: Plan) -> Plan:
     """Repeats boot the same server again, so they count as one."""
     if plan.config.url:
@@ -64,7 +68,7 @@ def _with_one_server(plan: Plan) -> Plan:
     works = [work for work in plan.works if not work.server.repeat]
     if len(works) > 1:
         rows = [work.first.columns() for work in works[:_MAX_LISTED]]
-        names = [f"  {server_label(row)} {lengths_label(row) if 'isl' in row else 'evals'}" for row in rows]
+        names = [f"  {plan.names.boot(row)}  {_purpose(row)}" for row in rows]
         raise UsageError(
             f"serve boots one server, and these overrides select {len(works)}:\n"
             + "\n".join(names)

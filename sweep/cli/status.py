@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from sweep.analysis.names import Names
 from sweep.cli.status_failures import failure_causes
 from sweep.cli.status_text import printable, status_lines
 from sweep.errors import UsageError
@@ -48,5 +49,7 @@ def _from_tables(directory: Path) -> RunSnapshot:
         updated_at=max(filter(None, (row["finished_at"] for row in (*rows, *results.boots))), default=None),
         points=Tally(points, points + run.unfinished_points),
         evals=Tally(len(results.evals), len(results.evals) + run.unfinished_checks),
-        failures=failure_causes(failures_among(rows), with_arm=len(run.arms) > 1),
+        failures=failure_causes(
+            failures_among(rows, run.limits), Names(results.points, results.evals, run.arms)
+        ),
     )

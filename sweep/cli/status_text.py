@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from sweep.cli.status_failures import INVALID
 from sweep.store.live import FailureCause, RunningServer, RunSnapshot
 from sweep.words import counted
 
@@ -30,8 +31,10 @@ def counts_and_times(run: RunSnapshot) -> str:
     """For example: `2/24 servers, 9/122 points, 31 min 5 s so far, about 2 h 40 min left`."""
     tallies = {"servers": run.servers, "points": run.points, "evals": run.evals}
     parts = [f"{tally.done}/{tally.total} {noun}" for noun, tally in tallies.items() if tally and tally.total]
-    if failed := sum(len(cause.rows) for cause in run.failures):
+    if failed := sum(len(cause.rows) for cause in run.failures if cause.status != INVALID):
         parts.append(f"{failed:,} failed")
+    if invalid := sum(len(cause.rows) for cause in run.failures if cause.status == INVALID):
+        parts.append(f"{invalid:,} not valid")
     if run.elapsed_s is not None:
         parts.append(f"{clock(run.elapsed_s)} so far" if run.is_live else f"ran for {clock(run.elapsed_s)}")
     return ", ".join([*parts, _time_left(run)] if run.is_live else parts)

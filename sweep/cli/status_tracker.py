@@ -8,12 +8,12 @@ from functools import cache, cached_property
 
 from msgspec.structs import replace
 
-from sweep.cli.status_failures import failure_causes, row_label
+from sweep.analysis.names import lengths_name, task_name
+from sweep.cli.status_failures import failure_causes
 from sweep.cli.tuning import with_tuning_progress
 from sweep.cluster.durations import Durations, boot_task, tasks_of
 from sweep.cluster.recorder import secrets_of
 from sweep.cluster.time_left import TimeLeft
-from sweep.plan.labels import lengths_label, server_label
 from sweep.plan.values import Work
 from sweep.redact import hide_text, scrub, secrets_in
 from sweep.store.files import Row
@@ -54,7 +54,7 @@ class RunTracker:
         return {work.server.id: work for work in self._ledger.works()}
 
     def name(self, row: Row) -> str:
-        return server_label(row, with_arm=len(self._plan.arms) > 1)
+        return self._plan.names.boot(row)
 
     def resumed(self) -> None:
         """Learns from what earlier runs saved. An endpoint has yet to stage its tokenizer."""
@@ -117,7 +117,7 @@ class RunTracker:
             evals=Tally(evals - sum(len(work.evals) for work in left.values()), evals),
             servers=None if self.on_endpoint else Tally(len(self._works) - len(left), len(self._works)),
             running=[self._running(b, left.get(b.work.server.id), now) for b in self._boots.values()],
-            failures=failure_causes(failed, len(plan.arms) > 1, self._hide),
+            failures=failure_causes(failed, plan.names, self._hide),
         )
         run = with_tuning_progress(run, self._ledger)
         if not run.is_live:
@@ -152,10 +152,12 @@ class RunTracker:
             return replace(server, phase="evaluating", current=left.evals[0].eval.name)
         point = left.points[0]
         if not point.search:
-            return replace(server, phase="measuring", current=row_label(point.columns()))
+            return replace(server, phase="measuring", current=task_name(point.columns()))
         number = len(outcomes(point, self._ledger.done)) + 1
         return replace(
-            server, phase="measuring", current=f"{lengths_label(point.columns())} search step {number}"
+            server,
+            phase="measuring",
+            current=f"{lengths_name(point.columns()) or point.workload} search step {number}",
         )
 
     @cached_property

@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from typing import Any, Protocol
 
+from sweep.analysis.names import Names, lengths_name
 from sweep.errors import Failure, RunnerBug
 from sweep.measure.measurer import Result
-from sweep.plan.labels import layout_label, lengths_label
 from sweep.plan.parts import parts_of
 from sweep.plan.values import Server, Work
 from sweep.redact import scrub, secrets_in
@@ -19,7 +19,8 @@ from sweep.store.files import Row
 from sweep.store.ledger import Ledger
 
 RUNNER_LOG = "logs/runner.log"  # holds the traceback of a bug that belongs to no boot
-_MAX_NAME_PART = 40  # bytes, so that a whole name stays within the 255 that file systems allow
+# In bytes, so that a whole name stays within the 255 that file systems allow.
+_MAX_NAME_PART, _MAX_SERVER_NAME = 30, 80
 
 
 class Watcher(Protocol):
@@ -33,25 +34,26 @@ class Watcher(Protocol):
     def refresh(self) -> None: ...
 
 
-def log_name(work: Work, boot_id: str) -> str:
+def log_name(work: Work, names: Names, boot_id: str) -> str:
     """For example `b200_vllm_tp4-ep4_1024x1024_baseline_repeat1_3fa9c1d2`. Repeats count from 1."""
-    server, columns = work.server, work.server.columns()
-    sizes = [f"{name}{columns[name]}" for name in ("ep", "pp", "dp") if (columns.get(name) or 1) > 1]
-    layout = [f"tp{columns['tp'] or 1}", *sizes, *["dpa"] * bool(columns["dp_attention"])]
-    lengths = dict.fromkeys(lengths_label(point.columns()).replace("/", "x") for point in work.points)
+    server = work.server
+    name = names.server([work.first.columns()], without=["hardware", "engine", "lengths"])
+    loads = dict.fromkeys(lengths_name(point.columns()) or point.workload for point in work.points)
     parts = (
-        str(server.hardware),
-        str(server.engine),
-        layout_label(columns) if server.router else "-".join(layout),
-        "+".join(lengths) or "evals",
-        "+".join(work.first.arms),
+        _plain(str(server.hardware)),
+        _plain(str(server.engine)),
+        _plain(re.sub(r"[_+]", "-", name.lower()), _MAX_SERVER_NAME),
+        _plain("+".join(loads).replace("/", "x") or "evals"),
+        _plain("+".join(work.first.arms)),
         f"repeat{server.repeat + 1}",
         boot_id.rpartition("-")[2],
     )
-    # Only ASCII is kept, since nodes and drivers need not agree on how file names are encoded.
-    return "_".join(
-        re.sub(r"[^\w+]+", "-", part, flags=re.ASCII).strip("-")[:_MAX_NAME_PART] for part in parts
-    )
+    return "_".join(parts)
+
+
+def _plain(text: str, length: int = _MAX_NAME_PART) -> str:
+    """Only ASCII is kept, since nodes and drivers need not agree on how file names are encoded."""
+    return re.sub(r"[^\w+]+", "-", text, flags=re.ASCII).strip("-")[:length]
 
 
 def new_boot_id(server: Server) -> str:
@@ -86,7 +88,7 @@ class Recorder(AbstractContextManager["Recorder"]):
         self._secrets = _secrets_of_work(work)
         self._origin = {"boot_id": new_boot_id(server)} | origin
         if not server.url:
-            self._log_stem = f"logs/{log_name(work, self._origin['boot_id'])}"
+            self._log_stem = f"logs/{log_name(work, ledger.plan.names, self._origin['boot_id'])}"
             self._origin["log"] = self._log_of(parts_of(server)[0].log_name)
             ledger.directory.append_log(self._origin["log"], "")
         self.boot = server.columns() | self._origin

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
+from sweep.analysis.names import own_axes
 from sweep.engines.base import as_word
 from sweep.plan.formula import as_written
 from sweep.plan.schema import Axes, Settings, Sizes
@@ -35,6 +36,10 @@ class Combination:
             if section in Settings.model_fields:
                 settings[section] = settings[section] | {name: value} if name else value
         return Settings.model_construct(**settings)
+
+    def shown_for(self, *, is_split: bool) -> tuple[tuple[str, str], ...]:
+        """The values that apply to a server that has prefill and decode workers, or to one that does not."""
+        return tuple(own_axes(dict(self.shown), is_split=is_split).items())
 
     def resized(self, sizes: Sizes, prefix: str) -> Sizes:
         changes = {axis: value for axis, value in self._under(prefix).items() if axis in Sizes.model_fields}

@@ -53,8 +53,12 @@ def _narrowed(plan: Plan, work: Work) -> dict[str, Any]:
     config["only"] = {name: values for name, values in config["only"].items() if not name.startswith("axes.")}
     if sum(other.points[0].recipe_family_id == work.points[0].recipe_family_id for other in plan.works) > 1:
         config["only"]["concurrency"] = [point.load.concurrency for point in work.points]
+    if all(
+        point.load.measure == "steady" for point in work.points
+    ):  # which is tuning's default, not a grid's
+        config["load"]["measure"] = "steady"
     if work.server.axes:
-        _lay_over(config, cell)
+        _lay_over(config, cell, dict(work.server.axes))
     return config
 
 
@@ -67,17 +71,16 @@ def _cell_of(plan: Plan, work: Work) -> Cell:
         and cell.model.checkpoint == server.model
         and point.isl in (cell.isl, None)
         and point.osl in (cell.osl, None)
-        and server.axes in (cell.combination.shown, ())
+        and server.axes in (cell.combination.shown_for(is_split=cell.row.prefill is not None), ())
     )
 
 
-def _lay_over(config: dict[str, Any], cell: Cell) -> None:
+def _lay_over(config: dict[str, Any], cell: Cell, shown: dict[str, str]) -> None:
     """Puts the axes' values last under `server`, where they override everything as they did before.
 
     What `server` cannot say, such as one role's flag or number of replicas, stays an axis with one value.
     """
-    shown = dict(cell.combination.shown)
-    for axis, value in as_written(cell.combination.values).items():
+    for axis, value in as_written({axis: cell.combination.values[axis] for axis in shown}).items():
         role = axis.split(".")[:1] if axis.startswith(("prefill.", "decode.")) else []
         stays = bool(role or axis == "replicas" or (cell.router and config["server"].get("when")))
         *path, name = f"{'axes' if stays else 'server'}.{axis}".split(".", 2 + len(role))

@@ -180,7 +180,7 @@ def _load_settings(config: Config, workload: LoadSettings, row: GridRow, swept: 
     given = {name: value for name, value in short.items() if value is not None}
     settings = workload.overridden_by(row.load, config.load).model_copy(update=given)
     asked = {*row.load.given(), *config.load.given(), *given}
-    if config.search and _may_be_steady(config, settings, asked):
+    if (config.search or config.tune.boots) and _may_be_steady(config, settings, asked):
         return settings.model_copy(update={"measure": "steady", "num_requests": None})
     return settings
 

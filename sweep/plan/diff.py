@@ -8,16 +8,36 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from sweep.analysis.names import Names, task_name
 from sweep.analysis.settings import differences
 from sweep.errors import UsageError
-from sweep.plan.labels import lengths_label, load_label, server_label
 from sweep.plan.plan import Plan
 from sweep.words import counted
 
 Line = dict[str, Any]
 _COLUMNS = ("model", "engine", "image", "requirements", "source", "simulated", "evals")
-_PLACE = ("point_id", "cell_id", "arms", "repeat", "isl", "concurrency", "request_rate")
-_NEEDED = {*_PLACE, *_COLUMNS, "argv", "env", "load", "settings"}
+_PLACE = (
+    "point_id",
+    "cell_id",
+    "arms",
+    "repeat",
+    "workload",
+    "isl",
+    "osl",
+    "series_id",
+    "concurrency",
+    "request_rate",
+)
+_NAMING = (
+    "recipe_id",
+    "precision",
+    "hardware",
+    "tp",
+    "dp_attention",
+    "speculative",
+    "fixed_acceptance_length",
+)
+_NEEDED = {*_PLACE, *_NAMING, *_COLUMNS, "argv", "env", "load", "settings"}
 
 
 def json_lines(plan: Plan) -> Iterator[str]:
@@ -36,7 +56,8 @@ def _lines(plan: Plan) -> list[Line]:
 
 
 def describe_changes(saved: Path, plan: Plan) -> Iterator[str]:
-    before, after = _by_place(_read(saved)), _by_place(_lines(plan))
+    earlier, lines = _read(saved), _lines(plan)
+    before, after, names = _by_place(earlier), _by_place(lines), Names([*lines, *earlier], arms=plan.arms)
     changed = defaultdict(list)
     for place in [place for place in after if place in before]:
         if changes := tuple(_changes(before[place], after[place])):
@@ -47,13 +68,11 @@ def describe_changes(saved: Path, plan: Plan) -> Iterator[str]:
     unchanged = len(after) - len(added) - total
     yield f"{len(added)} added, {len(removed)} removed, {total} changed, {unchanged} unchanged"
     groups = [("Added", (), added), ("Removed", (), removed)]
-    for title, changes, lines in [*groups, *(("Changed", *group) for group in changed.items())]:
-        if lines:
-            yield f"\n{title}: {counted(len(lines), 'point')}"
+    for title, changes, members in [*groups, *(("Changed", *group) for group in changed.items())]:
+        if members:
+            yield f"\n{title}: {counted(len(members), 'point')}"
             yield from (f"  {change}" for change in changes)
-            for line in lines:
-                server = server_label(line, with_arm=len(plan.arms) > 1)
-                yield f"    {server}  {lengths_label(line)} {load_label(line)}"
+            yield from (f"    {names.boot(line)}  {task_name(line)}" for line in members)
 
 
 def _read(path: Path) -> list[Line]:

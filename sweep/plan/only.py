@@ -15,16 +15,22 @@ def filtered(grid: list[PendingPoint], only: dict[str, tuple[Any, ...]]) -> list
         values = [_words(_columns(each)[name]) for each in grid]
         known = set().union(*values)
         words = {spelt(word, known) for word in _words(list(wanted))}
-        grid = [each for each, value in zip(grid, values, strict=True) if value & words]
-        if not grid:
+        grid = [each for each, value in zip(grid, values, strict=True) if value & words or _lacks(each, name)]
+        if not known & words:
             found = ", ".join(sorted(known)[:12])
             raise UsageError(f"only.{name}={','.join(sorted(words))} matches no point. Choose from: {found}.")
     return grid
 
 
+def _lacks(pending: PendingPoint, name: str) -> bool:
+    """Choosing a value of an axis leaves in the servers that it does not apply to, such as a baseline."""
+    return name.startswith("axes.") and name.removeprefix("axes.") not in dict(pending.point.axes)
+
+
 def _columns(pending: PendingPoint) -> dict[str, Any]:
     columns = pending.point.columns()
-    axes = {f"axes.{name}": value for name, value in columns.pop("axes").items()}
+    del columns["axes"]
+    axes = {f"axes.{name}": value for name, value in pending.cell.combination.shown}
     return columns | axes | {"arm": columns["arms"]}
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from sweep.analysis.names import Names
 from sweep.errors import UsageError, suggest
 from sweep.gpus import visible_gpus
 from sweep.metrics import METRIC_NAMES
@@ -64,6 +65,11 @@ class Plan:
     @property
     def arms(self) -> list[str]:
         return list(arms_of(self.config))
+
+    @cached_property
+    def names(self) -> Names:
+        points, evals = [point.columns() for point in self.points], [each.columns() for each in self.evals]
+        return Names(points, evals, self.arms)
 
     @property
     def results_dir(self) -> Path:

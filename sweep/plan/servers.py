@@ -63,7 +63,7 @@ def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Conf
         runtime=runtime,
         files=tuple(engine_files(engine, flags, runtime)),
         simulated=config.simulated,
-        axes=cell.combination.shown,
+        axes=cell.combination.shown_for(is_split=cell.row.prefill is not None),
         draft_checkpoint=speculation.draft_model if speculation else None,
         revision=flags.get("revision"),
         context=engine.context(flags) or cell.model.context,

@@ -1,6 +1,5 @@
 """Which metrics a report shows, and how it writes numbers."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,7 +13,6 @@ THIN_NOTE = "A value marked * rests on too few requests for that percentile."
 JUDGED_NOTE = (
     "A judged value is what its limit is compared with. It leaves out the opening burst of requests."
 )
-_PERCENTILE = re.compile(r"p([\d.]+)_(?!itl)")  # a request has many inter-token latencies
 
 HEADLINE = (
     "output_throughput",
@@ -44,15 +42,7 @@ def rounded(number: float | None) -> str:
 
 
 def any_thin(rows: Iterable[PointRow], *metrics: str) -> bool:
-    return any(_is_thin(row, metric) for row in rows for metric in metrics)
-
-
-def _is_thin(row: PointRow, metric: str) -> bool:
-    """A row that does not list its thin percentiles, as in the first release, is judged by its requests."""
-    if row["thin_percentiles"] is not None:
-        return metric in row["thin_percentiles"]
-    percentile, requests = _PERCENTILE.match(metric), row["completed"]
-    return bool(percentile and requests and round(requests * (100 - float(percentile[1])), 6) < 100)
+    return any(metric in (row["thin_percentiles"] or ()) for row in rows for metric in metrics)
 
 
 def shown(number: float | None, rows: Iterable[PointRow], metric: str) -> str:

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from sweep.analysis.names import Names
 from sweep.engines import get_engine
 from sweep.engines.base import Dialect
 from sweep.errors import Failure
-from sweep.plan.labels import server_label
 from sweep.plan.parts import example_wiring
 from sweep.plan.values import Server
 from sweep.redact import hide_argv
@@ -79,9 +79,11 @@ def member_findings(
     members: Sequence[tuple[Server, Server]], installed: Installed, environ: Mapping[str, str]
 ) -> Iterator[Finding]:
     """Each of `members` is a deployment and one of its members. Those share a parser and a runtime."""
-    parser = parser_of(members[0][1])
+    parser, names = parser_of(members[0][1]), _names_of(server for server, _ in members)
     if custom := [server for server, member in members if member.program != parser.command]:
-        yield Unchecked(f"The flags of {_names(custom)} were not checked, because server.command is set.")
+        yield Unchecked(
+            f"The flags of {_some(custom, names)} were not checked, because server.command is set."
+        )
     if not (members := [(server, member) for server, member in members if member.program == parser.command]):
         return
     first = members[0][1]
@@ -95,7 +97,7 @@ def member_findings(
         refusals = ask_runtime(parser.program + _PARSE_EACH, list(users), first, installed, environ)
     except Failure as failure:
         yield Unchecked(
-            f"The flags of {_names(server for server, _ in members)} were not checked, because "
+            f"The flags of {_some([server for server, _ in members], names)} were not checked, because "
             f"{parser.name}'s argument parser could not be loaded here: {failure.message}"
         )
         return
@@ -105,12 +107,19 @@ def member_findings(
             refused[" ".join(refusal.split())] += its_servers
     for refusal, its_servers in refused.items():
         yield Problem(
-            f'{parser.name} refuses the command of {_names(its_servers)}. Its parser says: "{refusal}"',
+            f'{parser.name} refuses the command of {_some(its_servers, names)}. Its parser says: "{refusal}"',
             f"Correct the flag in the recipe or in server.args, or use another version of {parser.name}.",
         )
 
 
-def _names(servers: Iterable[Server]) -> str:
-    names = list(dict.fromkeys(server_label(server.columns() | {"repeat": 0}, False) for server in servers))
+def _names_of(servers: Iterable[Server]) -> dict[str, str]:
+    """By `recipe_id`. A node knows the servers but not their points, so each stands in a cell of its own."""
+    rows = {each.recipe_id: each.columns() | {"cell_id": each.recipe_id, "arms": [""]} for each in servers}
+    names = Names([], list(rows.values()))
+    return {recipe_id: names.in_full(row) for recipe_id, row in rows.items()}
+
+
+def _some(servers: Iterable[Server], by_recipe: Mapping[str, str]) -> str:
+    names = list(dict.fromkeys(by_recipe[server.recipe_id] for server in servers))
     named, others = ", ".join(names[:_MAX_NAMED_SERVERS]), len(names) - _MAX_NAMED_SERVERS
     return f"{named} and {counted(others, 'other server')}" if others > 0 else named

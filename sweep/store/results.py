@@ -12,7 +12,7 @@ from sweep.errors import UsageError
 from sweep.store.files import read_table, rows_of
 from sweep.store.newest import newest_in_each_place
 from sweep.store.schema import ANSWERS, BOOTS, EVALS, POINTS, SAMPLES
-from sweep.store.upgrade import upgraded_point
+from sweep.store.upgrade import upgraded_point, upgraded_server
 from sweep.tuning_outcome import TuningOutcome
 
 
@@ -99,4 +99,4 @@ def _rows(path: Path, schema: pa.Schema) -> list[Any]:
 def _complete(table: pa.Table, schema: pa.Schema) -> list[Any]:
     """The table's rows, with None in the columns that were added after it was written."""
     nulls = dict.fromkeys(schema.names)
-    return [nulls | row for row in rows_of(table)]
+    return [upgraded_server(nulls | row) for row in rows_of(table)]

@@ -1,10 +1,19 @@
 """The one place where a stored row gets what the release that wrote it did not know."""
 
+from sweep.analysis.names import own_axes
 from sweep.analysis.validity import Flaw, validity_columns
 from sweep.metrics import thin_percentiles
 from sweep.store.files import Row
 
 _STEADY_LATENCIES = ("median_ttft_ms", "p99_ttft_ms", "median_tpot_ms", "p99_tpot_ms")
+
+
+def upgraded_server(row: Row) -> Row:
+    """Version 0.1 gave a point, an eval or a boot the values of axes that do not apply to its server."""
+    if not row.get("axes"):
+        return row
+    is_split = any(worker["role"] == "prefill" for worker in row["workers"] or ())
+    return row | {"axes": own_axes(row["axes"], is_split=is_split)}
 
 
 def upgraded_point(row: Row) -> Row:

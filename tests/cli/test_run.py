@@ -78,7 +78,7 @@ def test_a_rehearsals_printed_commands_need_no_file_and_share_no_folder(tmp_path
     folders = {word for row in results.points for word in row["load_command"] if "results_dir=" in word}
     assert len(folders) == 2
     for row in results.evals:
-        assert "canary at c2" in cli("plan", *row["eval_command"][3:])[1]
+        assert "canary at c=2" in cli("plan", *row["eval_command"][3:])[1]
 
 
 @pytest.fixture

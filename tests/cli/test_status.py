@@ -94,7 +94,7 @@ def test_a_run_is_followed_from_staging_to_its_failures(tmp_path, shown):
         recorder.save(measured(first.points[0]))
         text = reaches(lambda run: run.points.done)
         assert re.search(r"0/2 servers, 1/4 points, .* left\n", text)
-        assert re.search(r"GPUs 4,5: measuring \S+ c2 for", text)
+        assert re.search(r"GPUs 4,5: measuring \S+ c=2 for", text)
         recorder.save(measured(first.points[1]))
         recorder.__exit__(None, None, None)
 
@@ -149,7 +149,7 @@ def test_an_endpoint_run_shows_its_point_and_how_it_ended(stand_in, tmp_path, sh
     with subprocess.Popen(argv, stdout=subprocess.DEVNULL, start_new_session=True) as driver:
         try:
             heartbeat_when(tmp_path, lambda run: run.running)
-            assert "endpoint: measuring 8/2000 c1 for" in shown(tmp_path)
+            assert "stand-in: measuring 8/2000 c=1 for" in shown(tmp_path)
         finally:
             driver.kill() if state == "killed" else os.killpg(driver.pid, signal.SIGTERM)
     assert heartbeat_when(tmp_path, lambda run: not run.is_live).state == state
@@ -201,15 +201,15 @@ def test_the_time_left_stops_counting_down_once_a_point_is_overdue():
 
 def test_a_log_is_named_for_its_server():
     plan = make_plan(["+exp=minimax_m3_mtp", "hardware=b200"])
-    names = {log_name(work, "id-3fa9c1d2") for work in plan.works}
+    names = {log_name(work, plan.names, "id-3fa9c1d2") for work in plan.works}
     assert len(names) == len(plan.works)
     assert "b200_vllm_tp4-ep4_1024x1024_baseline_repeat1_3fa9c1d2" in names
 
 
 def test_any_arm_makes_a_safe_file_name():
-    [work, *_] = drill().works
+    [work, *_] = (plan := drill()).works
     odd = replace(work, points=(replace(work.points[0], arms=("../a b/.log\n" + "é/x" * 200,)),))
-    assert re.fullmatch(r"[\w+-]{20,200}", log_name(odd, "id-3fa9c1d2"), re.ASCII)
+    assert re.fullmatch(r"[\w+-]{20,200}", log_name(odd, plan.names, "id-3fa9c1d2"), re.ASCII)
 
 
 @pytest.mark.parametrize(

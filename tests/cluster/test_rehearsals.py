@@ -111,7 +111,7 @@ def test_serve_keeps_one_server_up_until_it_is_stopped(rehearse):
 def test_serve_lists_the_servers_when_several_are_selected(cli):
     status, _, err = cli("serve", "+exp=minimax_m3_mtp", "hardware=b200", "+only.tp=4")
     assert status == 2
-    assert "select 6" in err and "b200 mxfp8 vllm tp4 ep4 dpa" in err
+    assert "select 6" in err and "  TP4+EP4+DPA" in err
 
 
 def test_a_bug_of_ours_on_a_node_is_reported_as_ours_with_its_traceback(rehearse, tmp_path):

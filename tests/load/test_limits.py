@@ -78,6 +78,7 @@ def test_the_default_search_finds_the_users_that_the_server_holds():
     ("overrides", "measure"),
     [
         (["search=true"], "steady"),
+        (["tune.boots=5", "+axes.args.a=[1,2]"], "steady"),
         ([], "count"),
         (["search=true", "load.measure=count"], "count"),
         (["search=true", "num_requests=50"], "count"),

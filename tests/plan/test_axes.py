@@ -4,7 +4,6 @@ import pytest
 
 from sweep.errors import UsageError
 from sweep.plan.diff import json_lines
-from sweep.plan.labels import server_label
 from sweep.plan.plan import make_plan
 from tests.plan.commands import flags_of, rows
 
@@ -21,7 +20,7 @@ def test_axes_multiply_the_grid_and_each_combination_is_a_series():
     for line in lines:
         seqs, mode = flags_of(line["argv"])["max-num-seqs"], line["env"].get("MODE", "null")
         assert line["axes"] == {"args.max-num-seqs": seqs, "env.MODE": mode, "image": line["image"]}
-    assert server_label(lines[0], False).endswith("max-num-seqs=64 MODE=1.10 image=a/b:1")
+    assert plan.names.boot(lines[0]) == "TP1 · max-num-seqs=64 · MODE=1.10 · image=a/b:1"
 
 
 def test_a_point_has_the_id_that_the_same_flag_gives_without_axes():

@@ -8,7 +8,6 @@ from sweep.engines.base import Dialect
 from sweep.errors import UsageError
 from sweep.plan.best_experiment import best_experiment
 from sweep.plan.diff import describe_changes, json_lines
-from sweep.plan.labels import server_label
 from sweep.plan.parts import example_wiring
 from sweep.plan.plan import make_plan
 from sweep.plan.values.packing import pack
@@ -79,7 +78,7 @@ def test_settings_reach_only_their_role():
     assert ["WIDE" in worker["env"] for worker in row["workers"]] == [False] * 3 + [True] * 2
     assert "random" in row["router_argv"] and "--seed" not in row["router_argv"]
     assert (row["gpus"], row["prefill_gpus"], row["decode_gpus"], row["tp"]) == (14, 6, 8, None)
-    assert server_label(row, False) == "b200 bf16 vllm 3P2D tp2/tp4"
+    assert plan.names.boot(row) == "3P2D TP2/TP4"
     assert not plan.notes
 
 

@@ -54,7 +54,7 @@ def test_workloads_that_share_a_point_each_have_a_whole_curve(plan):
 
 
 def test_searches_of_two_workloads_share_no_step(plan):
-    search = "search=true limits.p99_ttft_ms=100 concurrency=1..8"
+    search = "search=true limits.p99_ttft_ms=100 concurrency=1..8 load.measure=count"
     fixed, sglang = plan(f"{search} workload=[fixed,sglang]").points
     [alone] = plan(f"{search} workload=sglang").points
     assert fixed.at_concurrency(1).id == alone.at_concurrency(1).id != sglang.at_concurrency(1).id

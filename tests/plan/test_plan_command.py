@@ -53,7 +53,7 @@ def test_diff_shows_the_reach_of_a_change(cli, conf, tmp_path):
     out = cli("plan", "+exp=edited", "--config-dir", folder, "eval=[]", "--diff", saved)[1]
     assert out.startswith("4 added, 2 removed, ")
     assert "Changed: 13 points\n  ~ --block-size 128 -> 64\n  - --stream-interval 20\n  + --x 1\n" in out
-    assert "b200 mxfp8 vllm tp4 ep4 dpa  8192/1024 c192" in out
+    assert "b200 · TP4+EP4+DPA · tp4_ep4_dpa_8k  8192/1024 c=192" in out
 
 
 def test_diff_refuses_another_kind_of_file(cli, tmp_path):

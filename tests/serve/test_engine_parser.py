@@ -88,14 +88,17 @@ def findings(tmp_path):
 def test_every_rank_is_checked_as_it_would_be_launched(findings):
     assert findings(server(), dp_attention(16)) == []
     [problem] = findings(dp_attention(24))
-    assert "tp24" in problem.what and "--node-rank: invalid choice: 2" in problem.what
+    assert "TP24" in problem.what and "--node-rank: invalid choice: 2" in problem.what
 
 
 def test_servers_with_the_same_wrong_flag_are_one_problem_that_quotes_the_parser(findings):
     wrong = ("+server.args.max-num-seqz=4", "+server.args.secret-token=sk-do-not-show")
     [problem] = findings(server(), server(*wrong), server(*wrong, "+grid.small.tp=2"))
     assert isinstance(problem, Problem) and "sk-do-not-show" not in problem.what
-    assert all(part in problem.what for part in ("tp1, ", "tp2.", "unrecognized arguments: --max-num-seqz 4"))
+    assert all(
+        part in problem.what
+        for part in ("TP1 · max-num-seqz=4, ", "TP2.", "unrecognized arguments: --max-num-seqz 4")
+    )
 
 
 def test_a_custom_command_is_unchecked(findings):

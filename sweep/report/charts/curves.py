@@ -56,7 +56,7 @@ class Curves:
                 names.server(rows, without=["hardware"]), *asides, run_of(rows[0])
             )
             # A flag that follows from the lengths gives another server in each chart, but not another colour.
-            alike = joined(names.server(rows, without=["hardware", "settings"]), *asides)
+            alike = joined(names.server(rows, without=["hardware", "lengths"]), *asides)
             self._colours[line] = colours.setdefault(alike, len(colours))
         self._servers = len(colours)
         self._ages = {run: age for age, run in enumerate(dict.fromkeys(map(run_of, results.points)))}

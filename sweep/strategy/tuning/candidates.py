@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from sweep.analysis.names import own_axes
 from sweep.plan.plan import Plan
 from sweep.plan.values import Work
 from sweep.strategy.grid import ServerKey
@@ -17,7 +18,7 @@ class Candidates:
         self.places = {work.server.recipe_id: place for place, work in enumerate(plan.works)}
         self.start = plan.works[0].server.recipe_id
         # A starting recipe that the axes miss has no values on them, so it teaches the optimiser nothing.
-        self.settings = _settings([w for w in plan.works if w.server.axes or not plan.config.axes.choices])
+        self.settings = _settings([work for work in plan.works if _is_on_the_axes(work, plan)])
         self.optimiser = Optimiser.over(self.settings, plan.config.tune.seed)
 
     def work(self, key: ServerKey) -> Work:
@@ -29,13 +30,18 @@ class Candidates:
         return self._works[key]
 
 
+def _is_on_the_axes(work: Work, plan: Plan) -> bool:
+    is_split = work.server.role != "aggregated"
+    return bool(work.server.axes) or not own_axes(plan.config.axes.choices, is_split=is_split)
+
+
 def _settings(works: Sequence[Work]) -> dict[str, dict[str, str]]:
-    """For each candidate, its values of the settings in which candidates differ."""
+    """For each candidate, its values of the settings in which candidates differ. Empty if it has none."""
     by_concurrency = len({work.points[0].recipe_family_id for work in works}) < len(works)
     found = {work.server.recipe_id: _settings_of(work, by_concurrency) for work in works}
-    names = found[works[0].server.recipe_id]
-    varying = [name for name in names if len({own[name] for own in found.values()}) > 1]
-    return {recipe_id: {name: own[name] for name in varying} for recipe_id, own in found.items()}
+    names = dict.fromkeys(name for own in found.values() for name in own)
+    varying = [name for name in names if len({own.get(name) for own in found.values()}) > 1]
+    return {recipe_id: {name: own.get(name, "") for name in varying} for recipe_id, own in found.items()}
 
 
 def _settings_of(work: Work, by_concurrency: bool) -> dict[str, str]:
