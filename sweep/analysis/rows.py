@@ -73,12 +73,6 @@ def mean_of(values: Sequence[float]) -> float | None:
     return geometric_mean(values) if min(values) > 0 else fmean(values)
 
 
-def hit_rate(point: PointRow) -> float | None:
-    """The share of the input that the server found in its cache, in GPU memory or offloaded."""
-    on_gpu = point["gpu_cache_hit_rate"]
-    return point["prefix_cache_hit_rate"] if on_gpu is None else on_gpu + (point["cpu_cache_hit_rate"] or 0)
-
-
 def measure_of(row: PointRow) -> str:
     """`steady` or `count`. Rows of the first release have no such column."""
     return row.get("measure") or "count"

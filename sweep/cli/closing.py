@@ -11,7 +11,6 @@ from sweep.analysis.rows import distinct, failed, grouped
 from sweep.analysis.validity import is_spoiled
 from sweep.columns import EvalRow, PointRow
 from sweep.redact import hide_text
-from sweep.report.commands import shell_line
 from sweep.report.contents import progress
 from sweep.report.document import Numeric, Record, Table, note_of
 from sweep.report.formatting import JUDGED_NOTE, NOT_MEASURED, figures
@@ -40,7 +39,7 @@ def closing_lines(results: Results, superseded: int = 0) -> Iterator[str]:
     yield f"\n{run.experiment}{simulated}"
     yield from tuning_lines(results, names)
     if command := winners_command(results):
-        yield f"Its command:\n  {shell_line(command)}\n"
+        yield f"Its command:\n  {command}\n"
     if names.in_common:
         yield names.in_common
     yield from _points(results.points, run.limits, names)

@@ -129,6 +129,8 @@ class Recorder(AbstractContextManager["Recorder"]):
             row["node_shared"] = self._was_shared()
         if row.get("error"):  # a server may quote the key that it refused
             row["error"] = scrub(row["error"], self._secrets)
+        if row.get("warnings"):
+            row["warnings"] = [scrub(warning, self._secrets) for warning in row["warnings"]]
         if details is not None and row.get("failed"):
             errors = [error and scrub(error, self._secrets) for error in details["error"].to_pylist()]
             index = details.schema.get_field_index("error")
@@ -175,4 +177,4 @@ def _secrets_of_work(work: Work) -> set[str]:
 def secrets_of(server: Server) -> set[str]:
     members = {member.role: member for member in server.members}.values()
     found = (secrets_in((*m.argv, "--api-key", m.api_key or ""), {**os.environ, **m.env}) for m in members)
-    return set[str]().union(*found)
+    return secrets_in((), {f"headers.{name}": value for name, value in server.headers}).union(*found)

@@ -1,11 +1,12 @@
 """The commands behind the rows, written so that they run when pasted."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from sweep.analysis.names import Names, joined
-from sweep.analysis.rows import grouped, in_grid_order
+from sweep.analysis.rows import distinct, grouped, in_grid_order
 from sweep.columns import EvalRow, PointRow, ServerRow
+from sweep.columns.server import ProcessColumns
 from sweep.redact import hide_argv
 from sweep.report.document import BootCommands
 from sweep.status import Status
@@ -16,12 +17,61 @@ def shell_line(words: Sequence[str]) -> str:
     return shlex.join(hide_argv(words))
 
 
-def server_command(row: ServerRow) -> list[str]:
-    """The command that ran, or the planned one if the server never booted. Empty for an endpoint."""
-    if row["server_command"] or not row["argv"]:
-        return row["server_command"] or []
-    settings = [f"{name}={text}" for name, text in (row["env"] or {}).items()]
-    return ["env", *settings, *row["argv"]] if settings else list(row["argv"])
+def start_script(row: ServerRow) -> str:
+    """What starts the row's server, or its planned commands if it never booted. Empty for an endpoint."""
+    commands, processes = row["deployment_commands"], row["deployment_processes"]
+    if commands and processes:
+        return _deployment_script(list(zip(processes, commands, strict=True)))
+    if commands:
+        return _without_wiring("Start each in a shell of its own, on its own node and GPUs.", commands)
+    if row["router_argv"]:
+        planned = [_with_env(worker["env"], worker["argv"]) for worker in row["workers"] or ()]
+        planned.append(_with_env(row["router_env"], row["router_argv"]))
+        return _without_wiring("`python -m sweep plan` shows these with addresses and ports.", planned)
+    return shell_line(row["server_command"] or (_with_env(row["env"], row["argv"]) if row["argv"] else []))
+
+
+def _with_env(env: Mapping[str, str] | None, argv: Sequence[str]) -> list[str]:
+    settings = [f"{name}={text}" for name, text in (env or {}).items()]
+    return ["env", *settings, *argv] if settings else list(argv)
+
+
+def _without_wiring(comment: str, commands: Sequence[Sequence[str]]) -> str:
+    return "\n".join([f"# {comment}", *map(shell_line, commands)])
+
+
+def _deployment_script(launched: Sequence[tuple[ProcessColumns, Sequence[str]]]) -> str:
+    """A block of bash for each node. As in the run, a process starts once those that it needs are healthy."""
+    nodes, lines = distinct(process["node"] for process, _ in launched), []
+    for node in nodes:
+        where = f"On {' '.join(node.split())}, in" if len(nodes) > 1 else "In"
+        lines += [f"# {where} bash. Ctrl-C stops these processes.", "(", "trap 'kill $(jobs -p)' EXIT"]
+        awaited: list[ProcessColumns] = []
+        for process, command in launched:
+            if process["node"] != node:
+                continue
+            for other, _ in launched:
+                if _needs(process, other) and other not in awaited:
+                    awaited.append(other)
+                    lines += _once_healthy(other, node)
+            lines += [f"# {process['name']}", f"{shell_line(command)} &"]
+        lines += ["wait", ")"]
+    return "\n".join(lines)
+
+
+def _needs(process: ProcessColumns, other: ProcessColumns) -> bool:
+    if other["role"] == "discovery":
+        return process is not other
+    return process["role"] == "router" and other["role"] != "router"
+
+
+def _once_healthy(process: ProcessColumns, node: str) -> list[str]:
+    """Waits on `node` for a process, unless that cannot be asked from there."""
+    url, is_here = process["url"], process["node"] == node
+    if not url or (not is_here and url.startswith("http://127.")):
+        return []
+    ask = shlex.join(["curl", "-fs", "--noproxy", "*", "-o", "/dev/null", f"{url}/health"])
+    return [f"until {ask}; do sleep 1; done", *map(shell_line, process["set_up"] if is_here else ())]
 
 
 def boots_to_show(results: Results, names: Names) -> list[BootCommands]:
@@ -45,7 +95,7 @@ def _boot_commands(rows: Sequence[PointRow | EvalRow], names: Names) -> BootComm
     never_booted = first["argv"] and not first["server_command"]
     return BootCommands(
         title=joined(names.arm(first), name, "never booted" if never_booted else None),
-        server=server_command(first),
+        server=start_script(first),
         loads=[row["load_command"] for row in points if row["load_command"]],
         evals=[row["eval_command"] for row in rows if "eval" in row and row["eval_command"]],
         about=rows,

@@ -79,7 +79,7 @@ class BootCommands:
     """The commands of one boot. They name the same port, so they work together when pasted."""
 
     title: str
-    server: list[str]
+    server: str  # the script that starts it
     loads: list[list[str]]
     evals: list[list[str]]
     about: Sequence[ServerRow]
@@ -93,5 +93,5 @@ class Document:
     sections: list[ReportSection]
     boots: list[BootCommands]
     reruns: dict[str, list[str]]  # a caption, and the command under it
-    winners_command: list[str] = field(default_factory=list)  # if the run was tuning
+    winners_command: str = ""  # if the run was tuning
     opening: list[ReportSection] = field(default_factory=list)  # the answer and the failures, before all else

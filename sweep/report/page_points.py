@@ -11,7 +11,7 @@ from sweep.analysis.validity import is_spoiled
 from sweep.columns import PointRow, ServerRow
 from sweep.redact import hide_text
 from sweep.report.charts.chart import Json, short
-from sweep.report.commands import server_command, shell_line
+from sweep.report.commands import shell_line, start_script
 from sweep.report.document import Alert, note_of, signed
 from sweep.report.formatting import HEADLINE, JUDGED_NOTE, THIN_NOTE, any_thin, figures, measured
 from sweep.report.marks import limits_label, status_label, troubles
@@ -45,6 +45,8 @@ class PagePoints:
     def data(self) -> Json:
         texts: dict[str, int] = {}
         line = cache(shell_line)
+        by_boot = {(run_of(row), row["recipe_id"], row["boot_id"]): row for row in self.rows}
+        scripts = {boot: start_script(row) for boot, row in by_boot.items()}
 
         def stored(*some: str) -> list[int]:
             return [texts.setdefault(text, len(texts)) for text in some]
@@ -60,7 +62,7 @@ class PagePoints:
                 "troubles": stored(signed(Alert(note)) if (note := note_of(troubles([row]))) else ""),
                 "panel": stored(
                     _problems(row),
-                    line(tuple(server_command(row))),
+                    scripts[run_of(row), row["recipe_id"], row["boot_id"]],
                     line(tuple(row["load_command"] or ())),
                     row["log"] or "",
                 ),

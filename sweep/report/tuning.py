@@ -8,7 +8,7 @@ from sweep.analysis.effects import Contrast, Value, effects
 from sweep.analysis.limits import Meets, check_limits
 from sweep.analysis.names import Names
 from sweep.analysis.statistics import ERROR_RATE, SINGLE_RUN_THRESHOLD, unpaired
-from sweep.report.commands import server_command
+from sweep.report.commands import start_script
 from sweep.report.document import Alert
 from sweep.report.formatting import percent, rounded
 from sweep.report.sections.best import at_its_peak, left_out_of, throughput_unit
@@ -29,10 +29,10 @@ def tuning_lines(results: Results, names: Names) -> list[str]:
     return list(filter(None, _Summary(results, outcome, found[0], names).lines()))
 
 
-def winners_command(results: Results) -> list[str]:
+def winners_command(results: Results) -> str:
     run = results.run
     found = rankings(results.points, run.limits, run.tuning) if run.tuning else []
-    return server_command(found[0].winner.peak[0]) if found and found[0].winner else []
+    return start_script(found[0].winner.peak[0]) if found and found[0].winner else ""
 
 
 class _Summary:

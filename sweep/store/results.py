@@ -1,6 +1,7 @@
 """A results directory, opened for reading."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,13 @@ from sweep.errors import UsageError
 from sweep.store.files import read_table, rows_of
 from sweep.store.newest import newest_in_each_place
 from sweep.store.schema import ANSWERS, BOOTS, EVALS, POINTS, SAMPLES
-from sweep.store.upgrade import upgraded_point, upgraded_server
+from sweep.store.upgrade import (
+    run_without_secrets,
+    stored_command,
+    table_without_secrets,
+    upgraded_point,
+    upgraded_server,
+)
 from sweep.tuning_outcome import TuningOutcome
 
 
@@ -49,10 +56,12 @@ class Results:
         if not (directory / "points.parquet").exists():
             raise UsageError(f"{directory} is not a results directory: it has no points.parquet.")
         points = read_table(directory / "points.parquet")
-        rows: list[Any] = list(map(upgraded_point, _complete(points, POINTS)))
+        command = stored_command(points)
+        rows: list[Any] = list(map(upgraded_point, _complete(points, POINTS, command)))
         if (run := run_info_of(points)) is None:
             return cls._superseded(directory, [row for row in rows if not row["profiled"]])
-        evals, boots = _rows(directory / "evals.parquet", EVALS), _rows(directory / "boots.parquet", BOOTS)
+        evals = _rows(directory / "evals.parquet", EVALS, command)
+        boots = _rows(directory / "boots.parquet", BOOTS, command)
         if kinds := {row["simulated"] for row in (*rows, *evals)}:  # a rehearsal may have left its boots
             boots = [boot for boot in boots if boot["simulated"] in kinds]
         measured, profiled = [r for r in rows if not r["profiled"]], [r for r in rows if r["profiled"]]
@@ -88,15 +97,15 @@ def run_info_of(points: pa.Table) -> RunInfo | None:
     """The tables in `superseded/` have none."""
     if b"run" not in points.schema.metadata:
         return None
-    stored = json.loads(points.schema.metadata[b"run"])
+    stored = run_without_secrets(json.loads(points.schema.metadata[b"run"]))
     return RunInfo(**{item.name: stored[item.name] for item in fields(RunInfo) if item.name in stored})
 
 
-def _rows(path: Path, schema: pa.Schema) -> list[Any]:
-    return _complete(read_table(path), schema) if path.exists() else []
+def _rows(path: Path, schema: pa.Schema, run_command: Sequence[str] = ()) -> list[Any]:
+    return _complete(read_table(path), schema, run_command) if path.exists() else []
 
 
-def _complete(table: pa.Table, schema: pa.Schema) -> list[Any]:
+def _complete(table: pa.Table, schema: pa.Schema, run_command: Sequence[str]) -> list[Any]:
     """The table's rows, with None in the columns that were added after it was written."""
     nulls = dict.fromkeys(schema.names)
-    return [upgraded_server(nulls | row) for row in rows_of(table)]
+    return [upgraded_server(nulls | row) for row in rows_of(table_without_secrets(table, run_command))]

@@ -22,7 +22,7 @@ from sweep.store.journal import read_journal
 from sweep.store.live import HEARTBEAT_FILE
 from sweep.store.results import Results, RunInfo
 from sweep.store.schema import POINTS
-from sweep.store.upgrade import upgraded_point
+from sweep.store.upgrade import stored_command, table_without_secrets, upgraded_point
 
 Opened = TypeVar("Opened")
 PathOrGlob = str | os.PathLike[str]
@@ -147,6 +147,7 @@ def _open_each(found: Found, read: Callable[[Path], Opened]) -> tuple[dict[str, 
 
 def _read_points(directory: Path) -> pa.Table:
     table = read_table(directory / _POINTS)
+    table = table_without_secrets(table, stored_command(table))
     if "valid" in table.column_names and not table["valid"].null_count:
         return table
     # Converting a column is slow, so the empty ones are not read, and only those that change are written.

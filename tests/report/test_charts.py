@@ -18,7 +18,7 @@ def test_the_timeline_shows_each_servers_gpus_and_skips_the_pause_before_a_resum
     first, resumed = point(), point(layout=LAYOUTS[1])
     boots = schedule([first, resumed])
     for row in (resumed, boots[1]):
-        row |= {name: row[name] + timedelta(days=1) for name in row if name.endswith("_at")}
+        row |= {name: row[name] + timedelta(days=1) for name in row if name.endswith("_at") and row[name]}
     results = save(tmp_path, [first, resumed], boots=boots)
     [chart] = timeline_charts(results, Names(results.points))
     bars = {trace["name"]: trace for trace in chart.traces}

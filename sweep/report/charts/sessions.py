@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from sweep.analysis.names import load_name, workload_and_gpu_type
-from sweep.analysis.rows import grouped, hit_rate, in_grid_order, played_sessions
+from sweep.analysis.rows import grouped, in_grid_order, played_sessions
 from sweep.analysis.validity import valid_rows
 from sweep.columns import PointRow
 from sweep.errors import UsageError
@@ -47,7 +47,7 @@ def hit_rate_charts(results: Results, curves: Curves) -> list[Chart]:
 def _why_no_rate(row: PointRow) -> str | None:
     if not row["valid"]:
         return exclusion(row)
-    return "whose hit rate was not measured" if hit_rate(row) is None else None
+    return "whose hit rate was not measured" if row["prefix_cache_hit_rate"] is None else None
 
 
 def uncached_charts(results: Results, curves: Curves) -> list[Chart]:

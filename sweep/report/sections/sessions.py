@@ -8,7 +8,6 @@ from sweep.analysis.names import Names, workload_and_gpu_type
 from sweep.analysis.rows import (
     average,
     grouped,
-    hit_rate,
     in_grid_order,
     metric_values,
     played_sessions,
@@ -31,7 +30,7 @@ def hit_rates(rows: Sequence[PointRow]) -> dict[str, float | None]:
     """The means over these rows."""
     rates = {
         "ideal": metric_values(rows, "ideal_cache_hit_rate"),
-        "measured": [rate for rate in map(hit_rate, rows) if rate is not None],
+        "measured": metric_values(rows, "prefix_cache_hit_rate"),
         "on the GPU": metric_values(rows, "gpu_cache_hit_rate"),
         "on the CPU": metric_values(rows, "cpu_cache_hit_rate"),
     }
@@ -66,7 +65,7 @@ def sessions_section(results: Results, names: Names) -> ReportSection:
         cells = list(grouped(rows, lambda row: (row["cell_id"], row["arm"])).values())
         tables.append(Table.of(title, list(map(record, cells)), about=cells))
     notes = ["Hits are shares of the input tokens. The ideal is what an unlimited cache would have reached."]
-    if missing := sum(hit_rate(row) is None for row in points):
+    if missing := sum(row["prefix_cache_hit_rate"] is None for row in points):
         notes.append(
             f"The hit rate was not measured at {counted(missing, 'point')}, because the server gave no "
             "usable count of its hits."
