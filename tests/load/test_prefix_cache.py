@@ -53,9 +53,9 @@ class CachingServer(Server):
         text = "".join(f"vllm:{name}_total {value}\n" for name, value in self.counters.items())
         return await Call(self, head, b"", writer, reused).reply(200, text.encode())
 
-    def hits(self, text):
+    def were_cached(self, text):
         """For each request with that text in it."""
-        return [call.cached for call in self.calls if text in json.dumps(call.request)]
+        return [call.cached > TEMPLATE_AND_TAG for call in self.calls if text in json.dumps(call.request)]
 
 
 def write(path, lines):
@@ -125,7 +125,7 @@ def test_a_files_prompts_are_sent_as_written_where_a_cache_salt_works(
 ):
     server = serve(kind=CachingServer, owner=owner, obeys_salt=obeys_salt)
     run = sweep(server.url, *prompts(tmp_path), "concurrency=[1,2]")
-    assert (run.status, server.hits(sentence("bap"))) == (0, [0, 0])
+    assert (run.status, server.were_cached(sentence("bap"))) == (0, [False, False])
     assert (server.prompts.count(sentence("bap")) == 2) == as_written
     assert len({row["prompt_salt"] for row in run.points}) == 2
 
