@@ -21,14 +21,11 @@ _BUSY_CODES = (429, 502, 503, 504)  # a gateway or a full queue turned the quest
 RETRY_PAUSES_S = (0.5, 2.0)
 
 
-def was_turned_away(error: str) -> bool:
-    return error.startswith(tuple(f"HTTP {code}:" for code in _BUSY_CODES))
-
-
 class Completion(msgspec.Struct, frozen=True):
     text: str | None = None
     finish_reason: str | None = None
     error: str | None = None
+    turned_away: bool = False
 
 
 class _ResponseMessage(msgspec.Struct):
@@ -95,7 +92,7 @@ class EvalClient:
     def _ask_until_taken(self, client: httpx.Client, question: Question) -> Completion:
         reply = self._ask_one(client, question)
         for pause_s in RETRY_PAUSES_S:
-            if self._given_up or not was_turned_away(reply.error or ""):
+            if self._given_up or not reply.turned_away:
                 break
             time.sleep(pause_s)
             reply = self._ask_one(client, question)
@@ -109,7 +106,9 @@ class EvalClient:
                 refusal = self._failed(f"HTTP 401: {response.text}").error
                 return Completion(error=f"{refusal} {HOW_TO_SEND_A_KEY}")
             if not response.is_success:
-                return self._failed(f"HTTP {response.status_code}: {response.text}")
+                return self._failed(
+                    f"HTTP {response.status_code}: {response.text}", response.status_code in _BUSY_CODES
+                )
             choice = msgspec.json.decode(response.content, type=_ResponseBody).choices[0]
         except httpx.HTTPError as error:
             return self._failed(f"{type(error).__name__}: {error}")
@@ -121,5 +120,8 @@ class EvalClient:
         texts = (choice.text, message.content, message.reasoning, message.reasoning_content)
         return Completion(next((text for text in texts if text and text.strip()), ""), choice.finish_reason)
 
-    def _failed(self, why: str) -> Completion:
-        return Completion(error=" ".join(scrub(why, self._target.secrets).split())[:_MAX_ERROR_LENGTH])
+    def _failed(self, why: str, turned_away: bool = False) -> Completion:
+        return Completion(
+            error=" ".join(scrub(why, self._target.secrets).split())[:_MAX_ERROR_LENGTH],
+            turned_away=turned_away,
+        )

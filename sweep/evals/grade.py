@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sweep.columns.evals import GradedReply
-from sweep.evals.client import Completion, EvalClient, was_turned_away
+from sweep.evals.client import Completion, EvalClient
 from sweep.evals.prepared import PreparedEval
 from sweep.evals.protocols import Question, Reader
 from sweep.mcnemar import mcnemar
@@ -28,9 +28,11 @@ class Grade:
 def run_eval(prepared: PreparedEval, target: Target, context: int | None, timeout_s: float) -> Grade:
     """`context` is the server's context length. `timeout_s` limits a stall, not the whole eval."""
     client = EvalClient(target, prepared.protocol, context, timeout_s)
+    replies: list[Completion] = []
 
     def ask(phase: str, concurrency: int) -> list[GradedReply]:
-        asked = zip(prepared.questions, client.ask(prepared.questions, concurrency), strict=True)
+        replies.extend(latest := client.ask(prepared.questions, concurrency))
+        asked = zip(prepared.questions, latest, strict=True)
         return [_graded(number, phase, *pair, prepared.protocol.read) for number, pair in enumerate(asked)]
 
     serial = ask("serial", 1) if prepared.eval.kind in ("canary", "image") else []
@@ -44,7 +46,8 @@ def run_eval(prepared: PreparedEval, target: Target, context: int | None, timeou
     errors = [answer["error"] for answer in answers if answer["error"] is not None]
     if len(errors) > MAX_FAILED_FRACTION * len(answers):
         # A server that never saw the questions has not failed them, so its points are not marked.
-        status = Status.REQUESTS_FAILED if all(map(was_turned_away, errors)) else Status.CHECK_FAILED
+        turned_away = sum(reply.turned_away for reply in replies)
+        status = Status.REQUESTS_FAILED if turned_away == len(errors) else Status.CHECK_FAILED
         cause = (
             f"{len(errors)} of {len(answers)} requests failed, so there is no score. The first: {errors[0]}"
         )

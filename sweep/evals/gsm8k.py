@@ -1,17 +1,19 @@
 """The GSM8K problems, from a user's folder or from their public source."""
 
 import hashlib
-from codecs import BOM_UTF8
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import httpx
-import msgspec
 from filelock import FileLock
 
 from sweep.errors import UsageError
 from sweep.evals.numbers import last_marked_number
 from sweep.paths import cache_dir
+from sweep.plan.evals import MAX_DATA_BYTES
+from sweep.plan.json_records import read_records
+from sweep.plan.records import convert, refusing_at
 from sweep.store.files import replacing
 
 SOURCE = "https://raw.githubusercontent.com/openai/grade-school-math/master/grade_school_math/data"
@@ -34,22 +36,20 @@ def load(name: str, folder: str | None, at_least: int) -> list[WordProblem]:
     """The problems of `test.jsonl` or `train.jsonl`. Without a folder, they are downloaded once."""
     try:
         path = Path(folder, name) if folder else _cached(name)
-        lines = path.read_bytes().removeprefix(BOM_UTF8).splitlines()
+        problems = [_problem_in(record, path, place) for place, record in read_records(path, MAX_DATA_BYTES)]
     except OSError as error:
         raise UsageError(f"Cannot use GSM8K's {name}: {error}.") from None
-    problems = [_parse(line, f"{path}, line {n}") for n, line in enumerate(lines, 1) if line.strip()]
     if len(problems) < at_least:
         raise UsageError(f"{path} has {len(problems)} problems, and needs at least {at_least}.")
     return problems
 
 
-def _parse(line: bytes, place: str) -> WordProblem:
-    try:
-        problem = msgspec.json.decode(line, type=WordProblem)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise UsageError(f"{place}: {error}.") from None
-    if last_marked_number(problem.answer) is None:
-        raise UsageError(f"{place}: the answer has no '#### number'.")
+def _problem_in(record: Any, path: Path, place: str) -> WordProblem:
+    with refusing_at(path, place):
+        problem = convert(record, WordProblem)
+        (problem.question + problem.answer).encode()  # raises for text that cannot be sent
+        if last_marked_number(problem.answer) is None:
+            raise ValueError("the answer has no '#### number'")
     return problem
 
 

@@ -9,12 +9,14 @@ from pathlib import Path
 
 from sweep.paths import absolute
 from sweep.plan.cells import Cell
+from sweep.plan.json_records import check_size
 from sweep.plan.schema import EvalSettings
 from sweep.plan.values.eval import Eval, PlannedEval
 from sweep.plan.values.ids import digest
 from sweep.plan.values.point import Point
 from sweep.plan.values.server import Server
 
+MAX_DATA_BYTES = 2**26  # of one file of questions; GSM8K's larger one has 4 MB
 _OPEN_LOOP_CONCURRENCY = 32
 
 
@@ -115,4 +117,5 @@ def _data_digest(folder: Path) -> str:
 
 @lru_cache(maxsize=8)  # every eval asks for the same files
 def _file_digest(path: Path, modified: int) -> str:
+    check_size(path, [path], MAX_DATA_BYTES)
     return digest(path.read_text(encoding="utf-8-sig").split())

@@ -1,11 +1,14 @@
 """Finds the loads that cannot work on their servers, before any GPU is taken."""
 
 from collections.abc import Iterator
+from math import prod
 
 from sweep.plan.cells import Cell
 from sweep.plan.sessions.refusals import session_problems
 from sweep.plan.values.load import Load
 from sweep.plan.values.server import Server
+
+MAX_REQUEST_PIXELS = 2**27  # about 100 MB of JPEG
 
 
 def load_problems(cell: Cell, server: Server, load: Load) -> Iterator[str]:
@@ -36,8 +39,32 @@ def load_problems(cell: Cell, server: Server, load: Load) -> Iterator[str]:
         yield "load.images adds images to random prompts. A prompt file's lines hold their own."
     elif load.images and load.api != "chat":
         yield "load.images needs load.api=chat, because the completions API takes no images."
+    if (pixels := load.images * prod(load.image_size)) > MAX_REQUEST_PIXELS:
+        yield (
+            f"load.images x load.image_size is {pixels:,} pixels, and a request may have "
+            f"{MAX_REQUEST_PIXELS:,}, which is the limit."
+        )
+    if not load.file:
+        yield from _lengths_that_the_body_changes(cell)
     if load.loadgen != "builtin":
         yield from _engine_client_problems(cell, server, load)
+
+
+def _lengths_that_the_body_changes(cell: Cell) -> Iterator[str]:
+    """`isl` and `osl` label the rows, so they have to be what is sent."""
+    body, (shortest, longest) = cell.load.body, cell.load.output_bounds
+    for key in filter(body.get, ("max_tokens", "max_completion_tokens")):
+        if not body[key] == cell.osl * shortest == cell.osl * longest:
+            yield (
+                f"load.body.{key} would replace the length of the replies, in rows that say osl={cell.osl}. "
+                f"Set osl={body[key]} in its place."
+            )
+    kept = body.get("truncate_prompt_tokens")
+    if isinstance(kept, int) and 0 < kept < int(cell.isl * cell.load.input_bounds[1]):
+        yield (
+            f"load.body.truncate_prompt_tokens would cut the prompts, in rows that say isl={cell.isl}. "
+            f"Set isl={kept} in its place."
+        )
 
 
 def _engine_client_problems(cell: Cell, server: Server, load: Load) -> Iterator[str]:

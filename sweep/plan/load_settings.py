@@ -1,8 +1,7 @@
 """The config keys that describe a load. docs/load.md and docs/experiments.md explain each one."""
 
 # ruff: noqa: RUF012 - pydantic copies mutable defaults
-import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -20,16 +19,6 @@ from sweep.plan.values.load import (
 MAX_CONCURRENCY = 65_536
 MAX_TOKENS = 16_000_000
 EXACT_COUNTS = {"requests_per_user": "num_requests", "warmups_per_user": "warmup_requests"}
-
-
-def doubling(value: Any) -> Any:
-    """Expands a range by doubling, and keeps its end: `4..48` is 4, 8, 16, 32, 48."""
-    if isinstance(value, str) and (ends := re.fullmatch(r"(\d+)\s*\.\.\s*(\d+)", value)):
-        first, last = int(ends[1]), int(ends[2])
-        if not 0 < first <= last:
-            raise ValueError("a range must start at 1 or more and must not go down, as in 1..64")
-        return [*(first << step for step in range(last.bit_length()) if first << step < last), last]
-    return value
 
 
 def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:
@@ -112,7 +101,7 @@ class WorkloadSettings(LoadSettings):
 class Swept(ConfigBlock):
     """The values that a grid row sweeps. Given at the top level, each one replaces it on every row."""
 
-    concurrency: Annotated[Several[Concurrency], BeforeValidator(doubling)] | None = None
+    concurrency: Several[Concurrency] | None = None
     request_rate: Several[Amount] | None = None
     isl: Several[Tokens] | None = None
     osl: Several[Tokens] | None = None

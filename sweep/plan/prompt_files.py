@@ -1,8 +1,8 @@
 """Reads a user's prompt file or Mooncake trace, and notes whatever in it is not used."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,15 +11,15 @@ from msgspec import Meta, Struct
 
 from sweep.errors import UsageError
 from sweep.paths import absolute
-from sweep.plan.json_records import MAX_BYTES, read_records, too_large
+from sweep.plan import json_records
+from sweep.plan.json_records import check_size, read_records
 from sweep.plan.prompt_digests import as_first_released, digest_of, text_turns, without_model
-from sweep.plan.prompt_lines import Tokens, read_line
-from sweep.plan.records import convert
+from sweep.plan.prompt_lines import DATA_SET_KEYS, LeftOut, LineReader, Tokens
+from sweep.plan.records import convert, refusing_at
 from sweep.plan.request_fields import CHANGE_THE_PROMPT
 from sweep.plan.values.load import TRACE_BLOCK_TOKENS
 from sweep.plan.values.prompts import PackedPrompts, Prompt, PromptFile
 
-_MAX_NAMED_KEYS = 12
 _ReadLine = Callable[[Any], tuple[Prompt | None, list[str]]]
 
 
@@ -43,7 +43,7 @@ def read_prompt_file(
 
 @lru_cache(maxsize=8)  # every cell asks for the same file
 def _read_prompts(path: Path, modified: int) -> PromptFile:
-    prompts, notes, skipped = _read_all(path, partial(read_line, folder=path.parent))
+    prompts, notes = _read_all(path, partial(_prompt_line, reader=LineReader(path.parent)))
     chats, needs_chat_api, models, keys = 0, False, set(), set[str]()
     for prompt in prompts:
         chats += prompt.is_chat
@@ -60,7 +60,6 @@ def _read_prompts(path: Path, modified: int) -> PromptFile:
         str(path),
         digest,
         prompts,
-        skipped=skipped,
         former_digest=None if former == digest else former,
         models=tuple(sorted(models)),
         digest_without_models=digest_of(map(without_model, prompts)) if len(models) == 1 else None,
@@ -72,7 +71,7 @@ def _read_prompts(path: Path, modified: int) -> PromptFile:
 
 @lru_cache(maxsize=8)
 def _read_trace(path: Path, block_tokens: int, modified: int) -> PromptFile:
-    lines, notes, _ = _read_all(path, partial(_trace_line, block_tokens=block_tokens))
+    lines, notes = _read_all(path, partial(_trace_line, block_tokens=block_tokens))
     times = np.array([line.at_ms for line in lines], dtype=float)
     if (has_timestamps := not np.isnan(times).any()) and (np.diff(times) < 0).any():
         lines = PackedPrompts(map(lines.__getitem__, np.argsort(times, kind="stable").tolist()))
@@ -81,6 +80,11 @@ def _read_trace(path: Path, block_tokens: int, modified: int) -> PromptFile:
     ]
     if not hashed:
         notes.append(f"{path} has no hash_ids, so its prompts share no prefix.")
+    elif all(hashed) and (size := _evident_block_tokens(lines, block_tokens)):
+        raise UsageError(
+            f"{path} has one hash id for every {size} tokens, not {block_tokens}. "
+            f"Set load.trace_block_tokens={size}."
+        )
     elif all(hashed):
         notes.append(
             f"{path}: in blocks of {block_tokens} tokens, the hash_ids cover only the start of each prompt. "
@@ -91,34 +95,54 @@ def _read_trace(path: Path, block_tokens: int, modified: int) -> PromptFile:
     )
 
 
-def _read_all(path: Path, read: _ReadLine) -> tuple[PackedPrompts, list[str], int]:
-    """Returns the file's requests, notes on what was left out, and how many records gave no request."""
-    unused, skipped, place = Counter[str](), 0, ""
+def _evident_block_tokens(lines: Iterable[Prompt], too_few: int) -> int | None:
+    """The larger size of block at which the ids of every line cover its prompt, if the lines vary enough."""
+    shapes = {(line.input_tokens or 0, len(line.hash_ids)) for line in lines if line.hash_ids}
+    if len({ids for _, ids in shapes}) < 3:
+        return None
+    sizes = (2**power for power in range(too_few.bit_length(), 21))
+    return next((n for n in sizes if all(abs(tokens - ids * n) < n for tokens, ids in shapes)), None)
+
+
+def _read_all(path: Path, read: _ReadLine) -> tuple[PackedPrompts, list[str]]:
+    """Returns the file's requests, and notes on what was left out."""
+    check_size(path, [path], json_records.MAX_BYTES)
+    left_out = LeftOut()
 
     def requests() -> Iterator[Prompt]:
-        nonlocal skipped, place
-        for place, record in read_records(path):  # noqa: B007 - an error names the place
-            prompt, keys = read(record)
-            unused.update(keys)
-            skipped += prompt is None
-            yield from [prompt] if prompt else []
+        for place, record in read_records(path, json_records.MAX_BYTES):
+            with refusing_at(path, place):
+                prompt, unused = read(record)
+                if prompt is None:
+                    left_out.count_empty_record()
+                    continue
+            left_out.keys.update(unused)
+            yield prompt
 
-    try:
-        prompts = PackedPrompts(requests(), 2 * MAX_BYTES)
-    except ValueError as error:
-        raise UsageError(f"{path}, {place}: {error}.") from None
-    except RecursionError:
-        raise UsageError(f"{path}, {place}: this is nested too deeply.") from None
-    except OverflowError:  # by the images that it names
-        raise too_large(path) from None
-    if not prompts:
+    if not (prompts := PackedPrompts(requests())):
         raise UsageError(f"{path} holds no requests.")
-    notes = [f"{path}: {skipped} conversations have no user turn and are left out."] if skipped else []
-    if unused:
-        names = [key[:40].encode("unicode_escape").decode() for key, _ in unused.most_common(_MAX_NAMED_KEYS)]
-        more = f" and {len(unused) - len(names)} more" if len(unused) > len(names) else ""
-        notes.append(f"{path}: these parts of its lines are not used: {', '.join(names)}{more}.")
-    return prompts, notes, skipped
+    return prompts, left_out.notes(str(path))
+
+
+def _prompt_line(record: Any, reader: LineReader) -> tuple[Prompt | None, list[str]]:
+    """A request is sent whole. Of a data set's conversation, only what comes before the first reply is."""
+    if not (line := reader.read(record)):
+        return None, []
+    messages, fields, unused = line.messages, line.fields, list(line.rest)
+    if line.source in DATA_SET_KEYS:
+        messages = list(takewhile(lambda message: message["role"] != "assistant", messages))
+        if line.later or len(messages) < len(line.messages):
+            unused.append(f"the other turns of {line.source}")
+    is_plain = all(
+        each.keys() == {"role", "content"} and isinstance(each["content"], str) for each in messages
+    )
+    turns = tuple((each["role"], each["content"]) for each in messages) if is_plain else ()
+    if not is_plain:
+        fields["messages"] = messages
+    elif isinstance(line.prompt, list):
+        fields["prompt"] = line.prompt
+    text = line.prompt if isinstance(line.prompt, str) else None
+    return Prompt(text, turns, line.max_tokens, fields=fields or None), unused
 
 
 def _trace_line(record: Any, block_tokens: int) -> tuple[Prompt, list[str]]:

@@ -1,161 +1,228 @@
-"""Turns one record of a prompt file into a request.
+"""Reads one record of a prompt file or of a file of conversations. docs/requests.md lists the forms.
 
-A record is an OpenAI request, a line of a batch file, or a line of a data set that vLLM's or SGLang's own
-client reads. docs/requests.md lists the forms.
+A record is an OpenAI request, perhaps inside a line of a batch file or a log, or else a line of a data set.
 """
 
-import base64
-import mimetypes
+from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
-from sweep.plan.json_records import MAX_BYTES
 from sweep.plan.load_settings import MAX_TOKENS
+from sweep.plan.messages import (
+    INSTRUCTING_ROLES,
+    ROLE_KEYS,
+    MediaFiles,
+    Message,
+    MessageReader,
+    read_tools,
+    unquoted,
+)
 from sweep.plan.records import convert
 from sweep.plan.request_fields import BOOKKEEPING, REQUEST_FIELDS
-from sweep.plan.values.prompts import Prompt
 
 Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
-_USERS = ("human", "user", None)
-_CONVERSATIONS = ("conversations", "conversation", "turns")
-_PROMPT_KEYS = ("prompt", "messages", *_CONVERSATIONS, "content")
-mimetypes.add_type("image/webp", ".webp")  # Python knows it only from 3.13
-_MEDIA_KEYS = {"image": "image", "image_files": "image", "video": "video", "audio": "audio"}
+MAX_TURNS = 250_000  # of one record
+MAX_EMPTY_RECORDS = 100_000
+
+DATA_SET_KEYS = ("conversations", "conversation", "turns")
+_CHAT_KEYS = ("messages", *DATA_SET_KEYS)
+_TEXT_KEYS = ("text_input", "text")  # AIPerf's
+_ENVELOPES = ("body", "payload", "request", "request_body")
+_GROUPED_FIELDS = ("extra", "sampling_params")  # AIPerf's and SGLang's
+_LENGTH_KEYS = ("output_tokens", "output_length", "max_new_tokens", "max_output_tokens")
+_MEDIA_KEYS = {"image_files": "image"} | {
+    spelling: kind for kind in ("image", "video", "audio") for spelling in (kind, f"{kind}s")
+}
+_MAX_NAMED_KEYS = 12
 
 
-class _Part(Struct):
-    type: str
+class NoPrompt(ValueError):
+    """A record is in none of the forms that hold a prompt."""
 
 
-class _Message(Struct):
-    role: str
-    content: str | list[_Part] | None = None
-
-
-class _Turn(Struct, rename={"speaker": "from"}):
-    speaker: str | None = None
-    role: str | None = None
-    value: str | None = None
-    content: str | None = None
-
-
-class _Line(Struct):
-    prompt: str | list[int] | None = None
-    messages: list[_Message] | None = None
-    conversations: list[_Turn] | None = None
-    conversation: list[_Turn] | None = None
-    turns: list[str] | None = None
-    content: str | list[_Part] | None = None
-    image: str | list[str] | None = None
-    image_files: str | list[str] | None = None
-    video: str | None = None
-    audio: str | None = None
+class _Settings(Struct):
     model: str | None = None
     n: Annotated[int, Meta(ge=1, le=1024)] | None = None
     max_tokens: Tokens | None = None
     max_completion_tokens: Tokens | None = None
-    output_tokens: Tokens | None = None
     extra_body: dict[str, Any] | None = None
 
 
-def read_line(record: Any, folder: Path) -> tuple[Prompt | None, list[str]]:
-    """Returns the request and the keys that were not used, or raises ValueError.
+@dataclass
+class Line:
+    """What a record asks for. If it has `messages`, they are sent in place of its `prompt`."""
 
-    The request is None for a conversation with no user turn. The published ShareGPT files have many of those.
-    """
-    rest = _request_in(record)
-    source = next((key for key in _PROMPT_KEYS if rest.get(key)), None)
-    line = convert({key: rest[key] for key in rest if key == source or key not in _PROMPT_KEYS}, _Line)
-    if source is None:
-        if not rest.keys().isdisjoint(_CONVERSATIONS):
-            return None, []
-        raise ValueError("it needs a 'prompt', 'messages' or 'conversations' that is not empty")
-    written, fields = rest.pop(source), _take_fields(rest, line)
-    text, turns = None, None
-    if source == "messages":
-        if all(message.keys() == {"role", "content"} and _is_text(message) for message in written):
-            turns = tuple((message["role"], message["content"]) for message in written)
+    source: str  # the key that held them
+    prompt: str | list[int] | None
+    messages: list[Message]
+    fields: dict[str, Any]  # the rest of the request
+    max_tokens: int | None
+    rest: dict[str, Any]  # the keys that are no part of a request
+    later: list["Line"] = field(default_factory=list)  # more questions, whose replies were not recorded
+
+
+class LeftOut:
+    """Counts what a file holds and its requests do not."""
+
+    def __init__(self) -> None:
+        self.keys, self.empty_records = Counter[str](), 0
+
+    def count_empty_record(self) -> None:
+        self.empty_records += 1
+        if self.empty_records > MAX_EMPTY_RECORDS:
+            raise ValueError(
+                f"over {MAX_EMPTY_RECORDS:,} conversations have no user turn, which is the limit"
+            )
+
+    def notes(self, file: str) -> list[str]:
+        notes = []
+        if self.empty_records:
+            notes.append(f"{file}: {self.empty_records} conversations have no user turn and are left out.")
+        if self.keys:
+            commonest = self.keys.most_common(_MAX_NAMED_KEYS)
+            names = [key[:40].encode("unicode_escape").decode() for key, _ in commonest]
+            more = f" and {len(self.keys) - len(names)} more" if len(self.keys) > len(names) else ""
+            notes.append(f"{file}: these parts of its lines are not used: {', '.join(names)}{more}.")
+        return notes
+
+
+class LineReader:
+    """Reads the records of one file. Some data sets give both a prompt and its whole conversation."""
+
+    def __init__(self, folder: Path, prefer_conversation: bool = False) -> None:
+        self._media = MediaFiles(folder)
+        first = (*_CHAT_KEYS, "prompt") if prefer_conversation else ("prompt", *_CHAT_KEYS)
+        self._sources = (*first, "content", *_TEXT_KEYS)
+
+    def read(self, record: Any) -> Line | None:
+        """Raises ValueError. Returns None for a conversation with no user turn, as ShareGPT has many."""
+        rest = self._request_in(record)
+        source = next((key for key in self._sources if rest.get(key)), None)
+        if source is None:
+            if not rest.keys().isdisjoint(_CHAT_KEYS):
+                return None
+            raise NoPrompt("it needs a 'prompt', 'messages' or 'conversations' that is not empty")
+        written = rest.pop(source)
+        if source in _CHAT_KEYS:
+            written = convert(unquoted(written, source), list[Any], source)
+            if len(written) > MAX_TURNS:
+                raise ValueError(f"{source} has more than {MAX_TURNS:,} turns, which is the limit")
+        if source == "turns" and not any(map(_is_message, written)):
+            return self._questions(written, rest)
+        line = Line(source, None, [], *_take_fields(rest, source), rest)
+        self._take_prompt(line, written)
+        msgspec.json.encode((line.prompt, line.messages, line.fields))  # raises for text that cannot be sent
+        return line if line.prompt or line.messages else None
+
+    def _request_in(self, record: Any) -> dict[str, Any]:
+        """Opens a batch file's or a log's line. Nulls stand for absent keys in exported tables."""
+        request = convert(record, dict[str, Any])
+        while not any(map(request.get, self._sources)):
+            if not (envelope := next(filter(request.get, _ENVELOPES), None)):
+                break
+            request |= convert(unquoted(request.pop(envelope), envelope), dict[str, Any], envelope)
+        for group in _GROUPED_FIELDS:
+            if isinstance(grouped := request.get(group), dict):
+                del request[group]
+                request |= {key if _is_field(key) else f"{group}.{key}": grouped[key] for key in grouped}
+        return {key: value for key, value in request.items() if value is not None}
+
+    def _take_prompt(self, line: Line, written: Any) -> None:
+        source, listed = line.source, _take_media(line.rest)
+        system = [{"role": "system", "content": line.rest.pop("system")}] if line.rest.get("system") else []
+        if source in ("prompt", *_TEXT_KEYS):
+            line.prompt = convert(written, str | list[int], source)
+            if not (system or listed):
+                return
+        if source in _CHAT_KEYS:
+            turns = convert(written, list[dict[str, Any]], source)
         else:
-            fields["messages"] = written
-    elif isinstance(line.prompt, list):
-        fields["prompt"] = line.prompt
-    elif isinstance(line.content, list):
-        fields["messages"] = [{"role": "user", "content": [_part(part, folder) for part in written]}]
-    elif question := line.prompt or _first_question(line):
-        text, turns = (question, None) if line.prompt else (None, (("user", question),))
-        if media := _take_media(rest, folder):
-            fields["messages"] = [{"role": "user", "content": [{"type": "text", "text": question}, *media]}]
-    else:
-        return None, []
-    try:
-        msgspec.json.encode((text, turns, fields))
-    except UnicodeEncodeError:  # JSON can escape half of a surrogate pair, which no tokenizer accepts
-        raise ValueError("its text has half of a Unicode character (a lone surrogate)") from None
-    has_later_turns = source in _CONVERSATIONS and len(written) > 1
-    unused = [*rest, f"the other turns of {source}"] if has_later_turns else list(rest)
-    return Prompt(text, turns or (), line.max_tokens, fields=fields or None), unused
+            turns = [{"role": "user", "content": written}]
+        reader = MessageReader(source, self._media, listed)
+        messages = reader.read(turns)
+        line.rest |= dict.fromkeys(sorted(reader.unused))
+        if source in DATA_SET_KEYS:
+            messages = _from_the_first_question(messages)
+        if system and messages:
+            messages = MessageReader("system", self._media, []).read(system) + messages
+        line.messages = messages
+
+    def _questions(self, turns: list[Any], record: dict[str, Any]) -> Line | None:
+        """Spec-Bench and AIPerf list only the user's side. An AIPerf turn is a record of its own."""
+        shared = {key: record[key] for key in record if _is_field(key) and key != "model"}
+        opening = {key: record[key] for key in record if key not in shared}  # such as `system` and `image`
+        lines: list[Line] = []
+        for index, written in enumerate(turns):
+            turn = dict(written) if isinstance(written, dict) else {"text": written}
+            role, text = turn.pop("role", None) or "user", turn.pop("text", None)
+            if role == "system" and not lines:
+                opening["system"] = text
+                continue
+            try:
+                if role != "user" or not isinstance(text, str):
+                    raise ValueError("it should be the user's text, or a mapping that has it as 'text'")
+                asked = {"turns": [{"role": "user", "content": text}]}
+                line = self.read(shared | ({} if lines else opening) | turn | asked)
+            except ValueError as error:
+                raise ValueError(f"turns[{index}]: {error}") from None
+            lines += [line] if line else []
+        if lines:
+            lines[0].later = lines[1:]
+        return lines[0] if lines else None
 
 
-def _request_in(record: Any) -> dict[str, Any]:
-    """Opens a batch file's `body`, and leaves out nulls, which stand for absent keys in exported tables."""
-    request = convert(record, dict[str, Any])
-    if isinstance(request.get("body"), dict) and not any(request.get(key) for key in _PROMPT_KEYS):
-        request |= request.pop("body")
-    return {key: value for key, value in request.items() if value is not None}
+def _is_message(turn: Any) -> bool:
+    if not isinstance(turn, dict):
+        return False
+    role = next(filter(None, map(turn.get, ROLE_KEYS)), "user")
+    return role not in ("user", "system") or "content" in turn or "value" in turn
 
 
-def _take_fields(rest: dict[str, Any], line: _Line) -> dict[str, Any]:
+def _is_field(key: str) -> bool:
+    return key in REQUEST_FIELDS or key in _LENGTH_KEYS or key in ("max_tokens", "extra_body")
+
+
+def _take_fields(rest: dict[str, Any], source: str) -> tuple[dict[str, Any], int | None]:
+    """Returns the request's fields, and its `max_tokens`."""
     known = [
         key for key in rest if key in REQUEST_FIELDS and isinstance(rest[key], BOOKKEEPING.get(key, object))
     ]
+    if source in DATA_SET_KEYS and "model" in known:  # there it says who wrote the replies
+        known.remove("model")
+    settings = convert(rest, _Settings)
     fields = {key: rest.pop(key) for key in known}
-    fields |= {key: getattr(line, key) for key in ("n", "max_completion_tokens") if key in fields}
+    fields |= {key: getattr(settings, key) for key in ("n", "max_completion_tokens") if key in fields}
+    if "tools" in fields:
+        fields["tools"] = read_tools(fields["tools"])
+        if not fields["tools"]:  # vLLM refuses an empty list
+            del fields["tools"]
     fields |= rest.pop("extra_body", {})
     rest.pop("max_tokens", None)
     if rest.get("stream") is True:
         del rest["stream"]
-    if line.output_tokens and not (line.max_tokens or line.max_completion_tokens):
-        fields["max_tokens"] = line.output_tokens
-        del rest["output_tokens"]
-    return fields
+    length_key = next((key for key in _LENGTH_KEYS if key in rest), None)
+    if length_key and not (settings.max_tokens or settings.max_completion_tokens):
+        fields["max_tokens"] = convert(rest.pop(length_key), Tokens, length_key)
+    return fields, settings.max_tokens
 
 
-def _is_text(message: dict[str, Any]) -> bool:
-    return isinstance(message["content"], str)
+def _take_media(rest: dict[str, Any]) -> list[tuple[str, str]]:
+    listed = []
+    for key in [key for key in rest if key in _MEDIA_KEYS]:
+        names = convert(rest.pop(key), str | list[str], key)
+        listed += [
+            (_MEDIA_KEYS[key], name) for name in ([names] if isinstance(names, str) else names) if name
+        ]
+    return listed
 
 
-def _first_question(line: _Line) -> str | None:
-    turns = line.conversations or line.conversation or ()
-    asked = [turn.value or turn.content for turn in turns if (turn.speaker or turn.role) in _USERS]
-    return next((str(text) for text in (*asked, *(line.turns or ()), line.content) if text), None)
-
-
-def _take_media(rest: dict[str, Any], folder: Path) -> list[dict[str, Any]]:
-    named = [(kind, rest.pop(key)) for key, kind in _MEDIA_KEYS.items() if rest.get(key)]
-    listed = [(kind, [names] if isinstance(names, str) else names) for kind, names in named]
-    return [_media_part(kind, name, folder) for kind, names in listed for name in names]
-
-
-def _part(part: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """vLLM's image data set may name a file where the API wants a URL."""
-    image = part.get("image") or part.get("image_url")
-    details = dict(image) if isinstance(image, dict) else {"url": image}
-    if not isinstance(name := details.pop("url", None), str):
-        return part
-    return {"type": "image_url", "image_url": _media_part("image", name, folder)["image_url"] | details}
-
-
-def _media_part(kind: str, name: str, folder: Path) -> dict[str, Any]:
-    """A file goes into the request itself, because the server may not see this disk."""
-    url = name
-    if not name.startswith(("http://", "https://", "data:")):
-        given = Path(name.removeprefix("file://"))
-        path = folder / given if (folder / given).exists() else given
-        media_type = mimetypes.guess_type(path)[0] or ""
-        if not (path.is_file() and media_type.startswith(kind) and path.stat().st_size <= MAX_BYTES):
-            raise ValueError(f"there is no {kind} file '{name}' in {folder} or in the current folder")
-        url = f"data:{media_type};base64,{base64.b64encode(path.read_bytes()).decode()}"
-    return {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
+def _from_the_first_question(messages: list[Message]) -> list[Message]:
+    """ShareGPT's long conversations were cut into pieces, and a piece may open with a reply."""
+    for index, message in enumerate(messages):
+        if message["role"] == "user" and message["content"]:
+            return [each for each in messages[:index] if each["role"] in INSTRUCTING_ROLES] + messages[index:]
+    return []

@@ -1,9 +1,14 @@
 """Checks a record from a user's file against its type, and says in plain words what is wrong."""
 
 import re
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar, overload
 
 import msgspec
+
+from sweep.errors import UsageError
 
 T = TypeVar("T")
 _TYPES = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text"}
@@ -11,7 +16,24 @@ _TYPES |= {"array": "a list", "object": "a mapping", "|": "or"}
 _PHRASES = {"Object missing required field": "lacks the key", "Object contains unknown field": "cannot have"}
 
 
-def convert(record: Any, kind: type[T], name: str = "it") -> T:
+@contextmanager
+def refusing_at(path: Path, place: str) -> Iterator[None]:
+    """Turns what is wrong with one record into a refusal that names it."""
+    try:
+        yield
+    except UnicodeEncodeError:  # JSON can escape half of a surrogate pair, which no tokenizer accepts
+        raise UsageError(f"{path}, {place}: its text has half of a Unicode character.") from None
+    except ValueError as error:
+        raise UsageError(f"{path}, {place}: {error}.") from None
+    except RecursionError:
+        raise UsageError(f"{path}, {place}: this is nested too deeply.") from None
+
+
+@overload
+def convert(record: Any, kind: type[T], name: str = "it") -> T: ...
+@overload
+def convert(record: Any, kind: Any, name: str = "it") -> Any: ...
+def convert(record: Any, kind: Any, name: str = "it") -> Any:
     """Raises ValueError with a phrase such as "max_tokens should be a whole number, not text".
 
     `name` is what to call the record as a whole.

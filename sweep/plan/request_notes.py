@@ -28,8 +28,6 @@ def _notes_on(point: Point, config: Config) -> Iterator[str]:
             f"{file.path} names the model of its requests ({', '.join(file.models[:5])}). "
             "To send them all to the server's own model instead, add +load.body.model=null."
         )
-    for key in filter(body.get, ("max_tokens", "max_completion_tokens")):
-        yield f"load.body.{key} replaces every reply's length, although the rows still show osl."
     least = body.get("min_tokens")
     if load.output_tokens and isinstance(least, int) and least > load.output_tokens[0]:
         yield "load.body.min_tokens is lowered to osl in the requests that ask for a shorter reply."

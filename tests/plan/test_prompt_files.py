@@ -44,10 +44,10 @@ def read(tmp_path):
         ({"conversation": [{"content": "Why?"}, {"content": "So."}]}, Prompt(messages=ASKED)),
         (
             {"conversations": [{"role": "system", "content": "Hi."}, *CHAT["messages"]]},
-            Prompt(messages=ASKED),
+            Prompt(messages=(("system", "Hi."), *ASKED)),
         ),
         ({"prompt": "Why?", "image_files": ["a.png"]}, Prompt("Why?", fields=WITH_PICTURE)),
-        ({"conversations": [{"value": "Why?"}], "image": "a.png"}, Prompt(None, ASKED, fields=WITH_PICTURE)),
+        ({"conversations": [{"value": "Why?"}], "image": "a.png"}, Prompt(fields=WITH_PICTURE)),
         (
             {"content": [{"type": "text", "text": "Why?"}, {"type": "image", "image": "a.png"}]},
             Prompt(fields=WITH_PICTURE),

@@ -115,7 +115,7 @@ def test_a_bad_line_of_a_trace_is_named(cli, tmp_path, line, phrase):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ('{"messages": [{"content": "a"}]}', "messages[0] lacks the key role"),
+        ('{"messages": [{"content": "a"}]}', "messages[0] needs a 'role'"),
         ('{"messages": [{"role": "user", "content": 1}]}', "should be text or a list, not a whole number"),
         ('{"prompt": "a", "max_tokens": "many"}', "max_tokens should be a whole number, not text"),
         ('{"prompt": "a", "max_tokens": 0}', "max_tokens should be a whole number >= 1"),

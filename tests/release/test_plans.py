@@ -11,6 +11,8 @@ RELEASED = json.loads(lzma.decompress(PLANS.read_bytes()))
 for row in RELEASED["odd_flags"]["points"]:
     if "half" in row["argv"]:
         row["precision"] = "fp16"  # the release labelled `--dtype half` as bf16
+for row in RELEASED["sharegpt"]["points"]:  # the release left out a system turn, and so sent other requests
+    del row["point_id"], row["load"]
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -45,6 +45,7 @@ class StreamPrompt(ABC):
         self._calls, self._turn = calls, -1
         self.messages = bytearray()
         self.output_tokens = 0
+        self.fields: bytes | None = None  # the call's own, in place of its session's
 
     def advance_to(self, turn: int) -> None:
         while self._turn < turn:
@@ -93,22 +94,36 @@ class TracePrompt(StreamPrompt):
 
 
 class ConversationPrompt(StreamPrompt):
-    """A reply is as long as the recorded one, or has `usual_tokens` if there is none."""
+    """A reply is as long as the file says or as the recorded one, and otherwise has `usual_tokens`."""
 
     def __init__(
-        self, calls: list[Call], tokenizer: Tokenizer, usual_tokens: int, marker: str, tag: str
+        self, calls: list[Call], tokenizer: Tokenizer, usual_tokens: int, seed: int, marker: str, tag: str
     ) -> None:
         """`marker` opens the first user message, and `tag` the very first."""
         super().__init__(calls)
-        self._tag = tag
+        self._seed, self._tag = seed, tag
         self._tokenizer, self._usual_tokens, self._marker = tokenizer, usual_tokens, marker
 
     def _add(self, call: Call) -> None:
-        if self._turn:
-            self.messages[-1:] = b",%b]" % call.new_messages
+        change = call.change
+        if change.follows_unrecorded_reply:
+            self.messages[-1:] = b',{"role":"assistant","content":"%b"}]' % self._made_up_reply()
+        if self._turn and change.repeated_share is None:
+            self.messages[-1:] = b",%b]" % change.messages
         else:
-            self.messages += self._marked(b"[%b]" % call.new_messages)
-        self.output_tokens = len(self._tokenizer.encode(call.reply)) or self._usual_tokens
+            self.messages[:] = self._marked(b"[%b]" % change.messages)
+        self.fields = change.fields
+        self.output_tokens = (
+            call.output_tokens or len(self._tokenizer.encode(call.reply)) or self._usual_tokens
+        )
+
+    def _made_up_reply(self) -> bytes:
+        """It is as long as the reply that the last call asked for."""
+        corpus, tokens = corpus_of(self._tokenizer), self.output_tokens
+        return b"".join(
+            corpus.words((self._seed, self._turn, start), min(MAX_BLOCK_TOKENS, tokens - start), not start)
+            for start in range(0, tokens, MAX_BLOCK_TOKENS)
+        )
 
     def _marked(self, encoded: bytes) -> bytes:
         messages = msgspec.json.decode(encoded)

@@ -35,7 +35,10 @@ class RequestBuilder:
     def encode(
         self, fields: bytes, prompt: StreamPrompt, max_tokens: int | None
     ) -> tuple[RequestSpec, bytes]:
-        own = json.loads(fields) | {"messages": [], "max_completion_tokens": prompt.output_tokens}
+        own = json.loads(prompt.fields or fields) | {
+            "messages": [],
+            "max_completion_tokens": prompt.output_tokens,
+        }
         spec = self._maker.with_body(own, 1, prompt.output_tokens)
         spec = spec._replace(max_tokens=max_tokens or spec.max_tokens)
         whole = spec._replace(content=spec.content | {"messages": msgspec.Raw(prompt.messages)})
@@ -88,5 +91,7 @@ class PlayRequests:
         if not size:
             assert builder.load.output_tokens
             usual_tokens = builder.load.output_tokens[1]
-            return ConversationPrompt(calls, builder.tokenizer, usual_tokens, self._marker, builder.salt.tag)
+            return ConversationPrompt(
+                calls, builder.tokenizer, usual_tokens, self._seed, self._marker, builder.salt.tag
+            )
         return TracePrompt(calls, corpus_of(builder.tokenizer), size, self._seed, stream, self._marker)

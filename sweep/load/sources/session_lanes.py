@@ -159,7 +159,7 @@ class SessionLanes(RequestSource):
         play.send(stream, now_s)
         self._schedule(number)
         call, size = session.streams[stream].calls[turn], session.block_tokens
-        hits = call.ideal_hit_blocks * size if size else counted.get(stream, 0)
+        hits = call.ideal_hit_blocks * size if size else int(counted.get(stream, 0) * call.repeated_share)
         name, cacheable = session.streams[stream].subagent, call.blocks * size if size else None
         self.calls.append(SentCall(session.id, play_number, name, turn, hits, cacheable))
         inputs = call.input_tokens if spec.input_tokens else 0

@@ -1,9 +1,8 @@
 """Reads the sessions in a file, a folder or a hub data set."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,11 @@ import msgspec
 import sweep
 from sweep.errors import UsageError
 from sweep.paths import absolute
-from sweep.plan.json_records import read_records
-from sweep.plan.records import convert
+from sweep.plan.json_records import MAX_BYTES, check_count, check_size, in_units, read_records, too_large
+from sweep.plan.prompt_lines import LeftOut, LineReader, NoPrompt
+from sweep.plan.records import convert, refusing_at
 from sweep.plan.sessions import hub
-from sweep.plan.sessions.conversations import CONVERSATION_KEYS, conversation_of
+from sweep.plan.sessions.conversations import Conversation, is_asked
 from sweep.plan.sessions.trace_format import Trace
 from sweep.plan.sessions.traces import session_of
 from sweep.plan.values.ids import digest
@@ -25,7 +25,7 @@ from sweep.plan.values.sessions import PackedSessions, Session
 
 MAX_FILE_BYTES = 2**35
 _SLOW_BYTES = 2**26  # a larger set is read once, and what was read is kept in the cache folder
-_Read = tuple[PackedSessions, dict[str, int]]  # and how much was left out, by the words that say why
+_Read = tuple[PackedSessions, tuple[str, ...], tuple[str, ...]]  # with the notes, and the models named
 _Version = tuple[Path, int, int]  # a file, its size, and when it was changed
 
 
@@ -42,11 +42,11 @@ def read_sessions(name: str, cache: Path) -> PromptFile:
         raise UsageError(f"Cannot read load.file {error.filename or path}: {error.strerror}.") from None
 
 
-def file_of(name: str, sessions: PackedSessions, notes: tuple[str, ...] = ()) -> PromptFile:
+def file_of(name: str, sessions: PackedSessions) -> PromptFile:
     hasher = hashlib.sha256()
     for packed in sessions.packed:
         hasher.update(packed)
-    return PromptFile("sessions", name, hasher.hexdigest()[:16], (), sessions=sessions, notes=notes)
+    return PromptFile("sessions", name, hasher.hexdigest()[:16], (), sessions=sessions)
 
 
 def _files_in(path: Path) -> list[Path]:
@@ -59,52 +59,97 @@ def _files_in(path: Path) -> list[Path]:
 @lru_cache(maxsize=8)  # every cell asks for the same file
 def _session_file(name: str, versions: tuple[_Version, ...], cache: Path) -> PromptFile:
     is_slow = sum(size for _, size, _ in versions) > _SLOW_BYTES
-    sessions, left_out = _read_once(versions, cache) if is_slow else _read(versions)
+    sessions, notes, models = _read_once(name, versions, cache) if is_slow else _read(name, versions)
     if not sessions:
         raise UsageError(f"{name} holds no sessions. They are read from {', '.join(hub.SUFFIXES)} files.")
-    notes = tuple(f"{name}: {count} {what} and are left out." for what, count in left_out.items() if count)
-    return file_of(name, sessions, notes)
+    return replace(file_of(name, sessions), notes=notes, models=models)
 
 
-def _read_once(versions: tuple[_Version, ...], cache: Path) -> _Read:
-    kept = cache / "sessions" / f"{digest(sweep.__version__, repr(versions))}.msgpack"
+def _read_once(name: str, versions: tuple[_Version, ...], cache: Path) -> _Read:
+    kept = cache / "sessions" / f"{digest(sweep.__version__, name, repr(versions))}.msgpack"
     with suppress(OSError, msgspec.DecodeError):
         return msgspec.msgpack.decode(kept.read_bytes(), type=_Read)
-    read = _read(versions)
+    read = _read(name, versions)
     with suppress(OSError):  # the site may keep the cache read-only
         kept.parent.mkdir(parents=True, exist_ok=True)
         kept.write_bytes(msgspec.msgpack.encode(read))  # a part of it does not decode, so it is read anew
     return read
 
 
-def _read(versions: tuple[_Version, ...]) -> _Read:
-    left_out = Counter[str]()
-
-    def sessions() -> Iterator[Session]:
-        records = ((path, *each) for path, _, _ in versions for each in read_records(path, MAX_FILE_BYTES))
-        for number, (path, place, record) in enumerate(records):
-            try:
-                if session := _session(convert(record, dict[str, Any]), number, left_out):
-                    msgspec.msgpack.encode(session)  # so that bad text is refused with its place
-                    yield session
-            except UnicodeEncodeError:
-                raise UsageError(f"{path}, {place}: its text has half of a Unicode character.") from None
-            except ValueError as error:
-                raise UsageError(f"{path}, {place}: {error}.") from None
-            except RecursionError:
-                raise UsageError(f"{path}, {place}: this is nested too deeply.") from None
-
-    return PackedSessions.of(sessions()), left_out
+def _read(name: str, versions: tuple[_Version, ...]) -> _Read:
+    paths = [path for path, _, _ in versions]
+    reader = _SessionReader(name, check_size(name, paths, MAX_FILE_BYTES))
+    for path in paths:
+        reader.read(path)
+    return reader.finish()
 
 
-def _session(record: dict[str, Any], number: int, left_out: Counter[str]) -> Session | None:
-    name = str(number if record.get("id") is None else record["id"])
-    if "requests" in record:
-        session, subagents = session_of(Trace(record), name)
-        left_out["sub-agents come before the main agent's first call"] += subagents
-        return session
-    if record.keys().isdisjoint(CONVERSATION_KEYS):
-        raise ValueError("it needs 'requests' if it is a trace, or else 'messages' or 'conversations'")
-    conversation = conversation_of(record, name)
-    left_out["conversations have no user turn"] += conversation is None
-    return conversation
+class _SessionReader:
+    """Gathers the sessions of a set of files, in the order of their first records."""
+
+    def __init__(self, name: str, size: int) -> None:
+        self._name, self._size = name, size
+        self._packed: list[bytes] = []
+        self._calls = self._records = self._early_subagents = 0
+        self._left_out, self._models = LeftOut(), set[str]()
+        self._open: dict[str, tuple[int, Conversation]] = {}  # by session_id, with its place in `_packed`
+
+    def read(self, path: Path) -> None:
+        lines = LineReader(path.parent, prefer_conversation=True)
+        for place, written in read_records(path, MAX_FILE_BYTES):
+            with refusing_at(path, place):
+                record = convert(written, dict[str, Any])
+                if "requests" in record:
+                    self._add_trace(record)
+                else:
+                    self._add_line(record, lines)
+            self._records += 1
+            check_count(self._name, self._records)
+        for index, conversation in self._open.values():  # another file may use the same ids for others
+            self._packed[index] = self._pack(conversation.session())
+        self._open.clear()
+
+    def finish(self) -> _Read:
+        notes = self._left_out.notes(self._name)
+        if early := self._early_subagents:
+            notes.append(
+                f"{self._name}: {early} sub-agents come before the main agent's first call and are left out."
+            )
+        return PackedSessions(self._packed, self._calls), tuple(notes), tuple(sorted(self._models))
+
+    def _add_trace(self, record: dict[str, Any]) -> None:
+        session, early_subagents = session_of(Trace(record), self._name_of(record))
+        self._early_subagents += early_subagents
+        self._packed.append(self._pack(session))
+
+    def _add_line(self, record: dict[str, Any], lines: LineReader) -> None:
+        try:
+            line = lines.read(record)
+        except NoPrompt:
+            raise ValueError(
+                "it needs 'requests' if it is a trace, or else 'messages' or 'conversations'"
+            ) from None
+        if self._size > MAX_BYTES:  # unlike a trace, the text stays in memory
+            raise too_large(self._name, f"{in_units(MAX_BYTES)} of conversations")
+        if not (line and is_asked(line)):
+            self._left_out.count_empty_record()
+            return
+        session_id = str(line.rest.get("session_id", ""))
+        session_id.encode()  # raises for a name that cannot be stored
+        if session_id in self._open:
+            self._open[session_id][1].add(line)
+        elif session_id:
+            self._open[session_id] = (len(self._packed), Conversation(session_id, line))
+            self._packed.append(b"")
+        else:
+            self._packed.append(self._pack(Conversation(self._name_of(record), line).session()))
+        for each in (line, *line.later):
+            self._left_out.keys.update(key for key in each.rest if key not in ("id", "session_id"))
+            self._models.update([str(each.fields["model"])] if "model" in each.fields else [])
+
+    def _name_of(self, record: dict[str, Any]) -> str:
+        return str(self._records if record.get("id") is None else record["id"])
+
+    def _pack(self, session: Session) -> bytes:
+        self._calls += sum(len(stream.calls) for stream in session.streams)
+        return msgspec.msgpack.encode(session)

@@ -31,9 +31,10 @@ def download(name: str, cache: Path) -> None:
             if folder.exists():
                 return
             info = HfApi().dataset_info(repository, revision=revision, timeout=30)
-            files = [each.rfilename for each in info.siblings or () if each.rfilename.endswith(SUFFIXES)]
+            names = [each.rfilename for each in info.siblings or ()]
+            files = [file for file in names if file.lower().endswith(SUFFIXES)]
             # Beside JSON Lines, a plain JSON file only describes the data set.
-            for file in [file for file in files if ".jsonl" in file] or files:
+            for file in [file for file in files if ".jsonl" in file.lower()] or files:
                 hf_hub_download(repository, file, repo_type="dataset", revision=info.sha, local_dir=partial)
             if files:
                 partial.rename(folder)

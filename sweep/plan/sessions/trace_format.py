@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from sweep.plan.load_settings import MAX_TOKENS
 from sweep.plan.records import T, convert
 
-MAX_CALLS = 100_000  # in one session
+MAX_CALLS = 100_000  # this and the next two are for one session
+MAX_CALLS_AT_ONCE = 1000
+MAX_DISTINCT_BLOCKS = 5_000_000
 MAX_BLOCK_TOKENS = 4096
 
 _Seconds = Annotated[float, Meta(ge=0, le=1e12)]
@@ -86,6 +88,7 @@ class Trace:
                 self.main.calls.append(self._call(entry, f"requests[{index}]"))
         if not self.main.calls:
             raise ValueError("its main agent makes no call")
+        _check_size([call for agent in (self.main, *self.subagents) for call in agent.calls])
 
     def _agent(self, name: str | None, agent: _Agent) -> RecordedAgent:
         tokens = (agent.tool_tokens or 0) + (agent.system_tokens or 0)
@@ -118,6 +121,19 @@ class Trace:
             raise ValueError(f"{place}: a session may have at most {MAX_CALLS:,} calls")
         ids, end_s = np.array(call.hash_ids, np.int64)[: call.input // size], call.t + (call.api_time or 0)
         return RecordedCall(self._calls, call.t, end_s, call.model, max(call.input, 1), call.output, ids)
+
+
+def _check_size(calls: list[RecordedCall]) -> None:
+    """Planning keeps each distinct block, and each pair of calls of which one awaits the other."""
+    if len(calls) > MAX_CALLS_AT_ONCE:
+        starts, ends = np.sort([call.start_s for call in calls]), np.sort([call.end_s for call in calls])
+        if (starts[MAX_CALLS_AT_ONCE:] < ends[:-MAX_CALLS_AT_ONCE]).any():
+            raise ValueError(f"a session may have at most {MAX_CALLS_AT_ONCE:,} calls in flight at once")
+    if sum(len(call.ids) for call in calls) > MAX_DISTINCT_BLOCKS:
+        ids = np.concatenate([call.ids for call in calls])
+        ids.sort()
+        if np.count_nonzero(ids[1:] != ids[:-1]) >= MAX_DISTINCT_BLOCKS:
+            raise ValueError(f"a session may have at most {MAX_DISTINCT_BLOCKS:,} different hash_ids")
 
 
 def _checked(entry: dict[str, Any], kind: type[T], place: str) -> T:

@@ -4,7 +4,6 @@ import pickle
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from math import inf
 from typing import Any, Literal, overload
 
 from sweep.plan.values.sessions import PackedSessions
@@ -37,13 +36,11 @@ class Prompt:
 class PackedPrompts(Sequence[Prompt]):
     """Prompts in one buffer of about the file's size. As Python objects they take several times as much."""
 
-    def __init__(self, prompts: Iterable[Prompt], max_bytes: float = inf) -> None:
+    def __init__(self, prompts: Iterable[Prompt]) -> None:
         self._buffer, self._offsets = bytearray(), array("Q", [0])
         for prompt in prompts:
             self._buffer += pickle.dumps(tuple(vars(prompt).values()))
             self._offsets.append(len(self._buffer))
-            if len(self._buffer) > max_bytes:
-                raise OverflowError
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
@@ -67,7 +64,6 @@ class PromptFile:
     path: str
     digest: str
     prompts: Sequence[Prompt] = field(repr=False, compare=False)
-    skipped: int = 0  # conversations with no user turn
     former_digest: str | None = None  # the first release's, if it left out a part of some request
     models: tuple[str, ...] = ()  # those that its requests name
     digest_without_models: str | None = None

@@ -19,6 +19,15 @@ class Role(IntEnum):
     ASSISTANT = 2
 
 
+class Change(Struct, array_like=True, gc=False):
+    """How a conversation's call differs from the one before it, where it does more than add messages."""
+
+    messages: bytes
+    repeated_share: float | None = None  # if set, `messages` is a whole prompt with this much of the last one
+    follows_unrecorded_reply: bool = False  # a made-up one goes before `messages`
+    fields: bytes | None = None  # in place of the session's
+
+
 class Call(Struct, array_like=True, gc=False):
     """A prompt is stored as what it adds to the one before it, which is a small part of the whole."""
 
@@ -34,8 +43,18 @@ class Call(Struct, array_like=True, gc=False):
     ideal_hit_blocks: int = 0  # the leading blocks that some earlier call of the session had
 
     # A conversation gives the text.
-    new_messages: bytes = b""  # JSON, without the brackets of the list
-    reply: str = ""  # as it was recorded
+    new_messages: bytes | Change = b""  # JSON, without the brackets of the list
+    reply: str = ""  # as it was recorded; it gives the length if `output_tokens` is 0
+
+    @property
+    def change(self) -> Change:
+        return Change(self.new_messages) if isinstance(self.new_messages, bytes) else self.new_messages
+
+    @property
+    def repeated_share(self) -> float:
+        """How much of a conversation's previous prompt this one starts with."""
+        share = self.change.repeated_share
+        return 1 if share is None else share
 
     @property
     def blocks(self) -> int:
