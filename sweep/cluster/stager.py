@@ -42,7 +42,9 @@ class Stager:
         for role, member in {member.role: member for member in server.members}.items():
             own = self.outcome(node, member)
             assert isinstance(own, Staged) and isinstance(workers, Staged)
-            staged[role] = replace(workers, installed=own.installed) if role == "router" else own
+            staged[role] = own
+            if role == "router":
+                staged[role] = replace(workers, installed=own.installed, files=own.files)
         return staged
 
     def servers_for(self, facts: NodeFacts, works: Iterable[Work]) -> list[Server]:

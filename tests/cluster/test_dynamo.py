@@ -50,7 +50,13 @@ def test_dynamos_frontend_serves_a_sweep_across_two_nodes(network, tmp_path):
         cluster.add(network=far)
         cluster.sweep(run, "+cluster.nodes=2")
         # Either node may be the first, which has etcd.
-        until(lambda: matching([*network.processes(), *far.processes()], "dynamo.frontend"), "the frontend")
+        until(
+            lambda: (
+                matching([*network.processes(), *far.processes()], "dynamo.frontend") or run.process.poll()
+            ),
+            "the frontend",
+        )
+        assert run.process.poll() is None, run.output
         nodes = (network, far) if matching(network.processes(), "dynamo.frontend") else (far, network)
         assert_closed(*nodes)
         run.finish()

@@ -17,6 +17,17 @@ from tests.serve.booting import Watcher, finish, log_of, schedule
 from tests.serve.hub import toy_checkpoint
 
 LAUNCHER = "import sglang, sweep.stand_in\nprint('It runs', sglang.CODE, flush=True)\nsweep.stand_in.main()\n"
+ROUTER = """
+from sweep import stand_in
+class Router(stand_in.StandInServer):
+    async def _route(self, path, request, writer):
+        if path != "/workers":
+            return await super()._route(path, request, writer)
+        body = b'{"workers": [{"is_healthy": true}, {"is_healthy": true}]}'
+        writer.write(b"HTTP/1.1 200 OK\\r\\ncontent-length: %d\\r\\n\\r\\n%b" % (len(body), body))
+stand_in.StandInServer = Router
+stand_in.main()
+"""
 
 
 def write_engine(folder, code):
@@ -153,3 +164,18 @@ def test_no_server_boots_from_a_file_that_was_edited_during_the_run(plan, tmp_pa
     results = schedule(run, watcher=Watcher(on_saved=lambda row: config.write_text("seed: 2")))
     assert sorted(row["status"] for row in results.points) == ["ok", "setup_failed"]
     assert f"{config} has changed during the run" in str([row["error"] for row in results.points])
+
+
+def test_workers_run_a_checkout_and_a_config_behind_a_router(plan, installed, tmp_path):
+    (installed / "sglang_router").mkdir()
+    (installed / "sglang_router/__init__.py").touch()
+    (installed / "sglang_router/launch_router.py").write_text(ROUTER)
+    (config := tmp_path / "own.yaml").write_text("seed: 1")
+    checkout = write_engine(tmp_path / "checkout", "the checkout")
+    results = schedule(
+        plan("+grid.small.replicas=2", f"server.source={checkout}", f"+server.args.config={config}")
+    )
+    assert [row["status"] for row in results.points] == ["ok"]
+    assert [
+        "It runs the checkout" in log.read_text() for log in results.directory.glob("logs/*.worker*")
+    ] == [True] * 2
