@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from sweep.analysis.best import objective
-from sweep.analysis.capacity import capacities
+from sweep.analysis.capacity import Level, capacities
 from sweep.analysis.limits import Meets
 from sweep.analysis.rows import average, played_sessions, rows_to_show
 from sweep.columns import PointRow
@@ -27,16 +27,22 @@ def frontier_axes(rows: Sequence[PointRow]) -> tuple[str, str]:
     return "p90_e2e_throughput_per_user" if is_replay else "output_throughput_per_user", objective(rows)
 
 
-def dots_of(points: Sequence[PointRow], x: str, y: str) -> list[Dot]:
+def levels_of(points: Sequence[PointRow]) -> list[Level]:
     """Give it the failed points too, since one repeat that fails keeps the others off the frontier."""
+    return [level for capacity in capacities(points, {}) for level in capacity.levels]
+
+
+def dots_at(levels: Sequence[Level], x: str, y: str) -> list[Dot]:
     dots = []
-    for capacity in capacities(points, {}):
-        for level in capacity.levels:
-            rows = rows_to_show(level.rows)
-            across, up = average(rows, x), average(rows, y)
-            if across is not None and up is not None:
-                dots.append(Dot(rows, across, up, counts=level.check.answer is Meets.YES))
+    for level in levels:
+        rows = rows_to_show(level.rows)
+        if (up := average(rows, y)) is not None and (across := average(rows, x)) is not None:
+            dots.append(Dot(rows, across, up, counts=level.check.answer is Meets.YES))
     return dots
+
+
+def dots_of(points: Sequence[PointRow], x: str, y: str) -> list[Dot]:
+    return dots_at(levels_of(points), x, y)
 
 
 def frontier(dots: Sequence[Dot]) -> list[Dot]:

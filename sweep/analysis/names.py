@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from sweep.analysis.rows import curve_of, distinct, grouped, load_level, method_of
@@ -41,6 +42,7 @@ def _sizes(worker: Row) -> str:
     return "+".join(sizes)
 
 
+@cache
 def axis_name(axis: str) -> str:
     """Drops `args.` or `env.` and keeps the role, so `decode.args.block-size` is `decode.block-size`."""
     return re.sub(r"^((?:prefill\.|decode\.)?)(?:args|env)\.", r"\1", axis)
@@ -261,7 +263,9 @@ def _telling_settings(servers: Mapping[str, Row], rivals: list[list[str]]) -> di
     def still_alike(parts: list[list[str]]) -> int:
         return sum(len(part) - 1 for part in parts)
 
-    chosen, names = [], sorted({name for own in settings.values() for name in own}, key=lambda n: (len(n), n))
+    items = [set(own.items()) for own in settings.values()]
+    varying = {name for name, _ in set.union(*items) - set.intersection(*items)}
+    chosen, names = [], sorted(varying, key=lambda name: (len(name), name))
     while rivals:
         best = min(names, key=lambda name: still_alike(split_by(name)), default="")
         if still_alike(split_by(best)) == still_alike(rivals):
@@ -274,12 +278,18 @@ def _telling_settings(servers: Mapping[str, Row], rivals: list[list[str]]) -> di
     return told
 
 
+@cache
+def _setting_name(setting: str) -> str:
+    """`decode --block-size` is `decode.block-size`, and `env A` is `A`."""
+    return re.sub(r"(^|(?<= ))(--|env )", "", setting).replace(" ", ".")
+
+
 def _short_settings(row: Row) -> dict[str, str]:
     """Each flag and variable that could be part of a name, written as an axis is."""
     values = process_settings(row) | ({"image": row["image"]} if row["image"] else {})
     texts = {}
     for setting, value in values.items():
-        name = re.sub(r"(^|(?<= ))(--|env )", "", setting).replace(" ", ".")
+        name = _setting_name(setting)
         text = f"{name}={value}" if value else name
         if len(text) <= _MAX_SETTING_LENGTH and not setting.endswith("command"):
             texts[setting] = text

@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from itertools import product
 
-from sweep.analysis.frontier import Dot, dots_of, frontier, frontier_axes
+from sweep.analysis.capacity import Level
+from sweep.analysis.frontier import Dot, dots_at, frontier, frontier_axes, levels_of
 from sweep.analysis.limits import overload
 from sweep.analysis.names import Names, joined, workload_and_gpu_type
 from sweep.analysis.rows import (
@@ -45,6 +46,7 @@ class Curves:
 
     def __init__(self, results: Results, names: Names) -> None:
         self._points = in_grid_order(results.points)
+        self._levels = grouped(levels_of(self._points), lambda level: workload_and_gpu_type(level.rows[0]))
         self._current = {row["row_id"] for row in newest_of_each_curve(succeeded(results.points))}
         self._line_names: dict[object, str] = {}
         self._colours: dict[object, int] = {}
@@ -64,9 +66,10 @@ class Curves:
     def throughput(self, published: Sequence[Published] = ()) -> list[Chart]:
         """A published result goes on its GPU type's chart, or on all if we have no such chart."""
         charts, gpu_types = [], {row["hardware"] for row in succeeded(self._points)}
-        for title, rows in grouped(self._points, workload_and_gpu_type).items():
+        for title, levels in self._levels.items():
+            rows = _rows_of(levels)
             x, y = frontier_axes(rows)
-            if dots := dots_of(rows, x, y):
+            if dots := dots_at(levels, x, y):
                 best = frontier([dot for dot in dots if dot.rows[0]["row_id"] in self._current])
                 others = gpu_types - {rows[0]["hardware"]}
                 theirs = [one for one in beside(published, rows) if one.gpu_type not in others]
@@ -83,13 +86,17 @@ class Curves:
 
     def against_load(self, *columns: str) -> list[Chart]:
         charts = []
-        panels = grouped(self._points, lambda row: (workload_and_gpu_type(row), _load_column(row)))
-        for ((title, x), rows), y in product(panels.items(), columns):
-            if dots := dots_of(rows, x, y):
+        panels = [
+            (title, x, alike)
+            for title, levels in self._levels.items()
+            for x, alike in grouped(levels, lambda level: _load_column(level.rows[0])).items()
+        ]
+        for (title, x, levels), y in product(panels, columns):
+            if dots := dots_at(levels, x, y):
                 chart = Chart(self._traces(dots, x, y), layout(title, *_axes(x, y, dots), height=340))
                 if not all(dot.counts for dot in dots):
                     chart.layout["showlegend"] = True
-                charts.append(chart.leaving_out(tally_of(_not_drawn(rows, dots))))
+                charts.append(chart.leaving_out(tally_of(_not_drawn(_rows_of(levels), dots))))
         return charts
 
     def line_name(self, row: PointRow) -> str:
@@ -129,6 +136,10 @@ class Curves:
             "line": {"width": 1.5, "dash": dash, "color": colour},
             "meta": None if row["row_id"] in self._current else "earlier runs",
         }
+
+
+def _rows_of(levels: Sequence[Level]) -> list[PointRow]:
+    return [row for level in levels for row in level.rows]
 
 
 def _mark(dot: Dot) -> str | None:
