@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from sweep.analysis.capacity import Capacity, capacities
-from sweep.analysis.names import workload_name
+from sweep.analysis.names import workload_and_gpu_type, workload_name
 from sweep.analysis.rows import average, grouped, metric_values, played_sessions
 from sweep.columns import PointRow
 from sweep.tuning_outcome import TuningOutcome
@@ -52,12 +52,20 @@ class Ranking:
     entries: list[Entry]
     winner: Entry | None
 
+    @property
+    def points(self) -> list[PointRow]:
+        return [row for entry in self.entries for row in entry.capacity.tried]
+
 
 def rankings(
     points: Sequence[PointRow], limits: Mapping[str, float], tuning: TuningOutcome | None = None
 ) -> list[Ranking]:
+    """A tuning run's own ranking is the first. Its folder may also hold the workloads of an earlier grid."""
     if tuning and points:
-        return [_tuning_ranking(points, limits, tuning)]
+        ids = {finalist["row_id"] for finalist in (tuning["winner"], tuning["start"]) if finalist}
+        tuned = workload_and_gpu_type(next((row for row in points if row["row_id"] in ids), points[-1]))
+        parts = grouped(points, lambda row: workload_and_gpu_type(row) == tuned)
+        return [_tuning_ranking(parts[True], limits, tuning), *rankings(parts.get(False, []), limits)]
     found = []
     for workload, rows in grouped(points, workload_name).items():
         metric = objective(rows)
@@ -95,7 +103,7 @@ def _tuning_ranking(
         if winner := next((entry for entry in (entries[chosen], trial) if entry.peak), None):
             del entries[chosen]
     ranked = [*filter(None, [winner]), *_by_score(list(entries.values()))]
-    return Ranking(" and ".join(grouped(points, workload_name)), objective(points), ranked, winner)
+    return Ranking(workload_and_gpu_type(points[0]), objective(points), ranked, winner)
 
 
 def _by_score(entries: list[Entry]) -> list[Entry]:

@@ -54,11 +54,11 @@ class _Summary:
         name = at_its_peak(self._name(self._row["recipe_id"]), self._winner.peak)
         within = ", within the limits" if self._results.run.limits else ""
         score = f"{rounded(self._winner.score)} {throughput_unit(self._ranking.metric)}"
-        left_out = left_out_of(self._ranking, self._results.points)
+        left_out = left_out_of(self._ranking)
         return f"{title}: {name}, with {score}{within}. {left_out}".rstrip()
 
     def _name(self, recipe_id: str) -> str:
-        rows = [row for row in self._results.points if row["recipe_id"] == recipe_id]
+        rows = [row for row in self._ranking.points if row["recipe_id"] == recipe_id]
         if recipe_id != self._outcome["start"]["recipe_id"]:
             return self._names.server(rows)
         return f"the starting recipe ({self._names.server(rows)})" if rows else "the starting recipe"
@@ -72,7 +72,7 @@ class _Summary:
             advice = "Raise tune.boots" if outcome["finished"] else "Run the same command"
             return Alert(f"It was not measured again, so luck may flatter it. {advice} to confirm it.")
         if not start["scores"]:
-            return "There is no gain to report, because the starting recipe never gave a point that counts."
+            return "There is no gain to report, because no boot of the starting recipe gave a sure score."
         gain, may_be_noise = _change(start, leader)
         if outcome["winner"] == leader:
             line = f"Gain over {self._name(start['recipe_id'])}: {gain}."

@@ -171,11 +171,11 @@ def test_each_failed_boot_is_listed_with_its_own_log(page):
     assert [line.rpartition("logs/")[2] for line in failures] == ["repeat0.log", "repeat1.log"]
 
 
-def test_a_point_with_a_warning_is_marked_and_a_click_on_it_opens_its_panel(page):
+def test_a_point_that_is_not_valid_is_marked_and_a_click_on_it_opens_its_panel(page):
     chart = throughput_chart(page)
-    assert "⚠ see warnings" in chart.locator(".legendtext").all_text_contents()
+    assert "⚠ not valid" in chart.locator(".legendtext").all_text_contents()
     point_at(page, chart.locator(".scatterlayer .trace").last.locator(".point"))
-    assert "c=512" in page.text_content(".hovertext")
+    assert all(part in page.text_content(".hovertext") for part in ("c=512", "not valid"))
     page.mouse.down()
     page.mouse.up()
     problem, server, load, _ = page.locator("#detail pre").all_inner_texts()

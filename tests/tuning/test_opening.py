@@ -99,6 +99,13 @@ def test_the_ranking_opens_with_the_winner_and_its_confirmed_speed(tmp_path):
     assert "These scored higher, but were not confirmed: TP4 · a=3 (135.0)." in text
 
 
+def test_the_other_workloads_of_an_earlier_grid_have_no_part_in_the_winners_score(tmp_path):
+    earlier = boot("a=2", 900, concurrency=4, isl=128)
+    points = [earlier, boot("a=1", 100), boot("a=2", 140)]
+    text = said(tmp_path, points, outcome_of("a=1", "a=2", [100]))
+    assert text.startswith("Winner: TP4 · a=2 at c=8, with 140.0 output")
+
+
 def test_nothing_is_claimed_of_the_loads_that_a_trial_skipped(tmp_path):
     points = [boot("a=1", 100), boot("a=2", 30, concurrency=64, median_tpot_ms=40)]
     text = report(tmp_path, points, limits=LIMITS, tuning=outcome_of("a=1", "a=1", [100], [100]))

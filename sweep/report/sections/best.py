@@ -21,14 +21,11 @@ def best_lines(results: Results, names: Names) -> list[str]:
     """With limits, the most throughput within them. Without, the two ends of the frontier."""
     found, lines = rankings(results.points, results.run.limits), []
     for ranking in found[:_MAX_WORKLOADS]:
-        points = [row for entry in ranking.entries for row in entry.capacity.tried]
         if results.run.limits:
             line = f"Best within the limits for {ranking.workload}: {_winner(ranking, names)}."
         else:
-            line = (
-                f"Best for {ranking.workload}: {_winner(ranking, names)}{_per_user(ranking, points, names)}."
-            )
-        lines.append(f"{line} {left_out_of(ranking, points)}".rstrip())
+            line = f"Best for {ranking.workload}: {_winner(ranking, names)}{_per_user(ranking, names)}."
+        lines.append(f"{line} {left_out_of(ranking)}".rstrip())
     if lines and len(results.run.arms) > 1:
         lines[0] += " This ranks the means. Only a verdict says whether one arm really beats another."
     if others := len(found) - len(lines):
@@ -46,7 +43,7 @@ def at_its_peak(server: str, rows: Sequence[PointRow]) -> str:
     return f"{server} at {load_name(rows[0])}" + (f" ({asides})" if asides else "")
 
 
-def left_out_of(ranking: Ranking, points: Sequence[PointRow]) -> str:
+def left_out_of(ranking: Ranking) -> str:
     """A sentence on the points that could not compete, and so might have changed the answer."""
     limits, to_beat = ranking.entries[0].capacity.limits, ranking.winner and ranking.winner.score
 
@@ -55,7 +52,7 @@ def left_out_of(ranking: Ranking, points: Sequence[PointRow]) -> str:
         is_open = could_win and check_limits(row, limits).answer is Meets.UNDECIDED
         return exclusion(row) or ("undecided" if is_open else None)
 
-    left_out = tally_of(map(reason, points))
+    left_out = tally_of(map(reason, ranking.points))
     return left_out and f"Points left out: {left_out}."
 
 
@@ -66,7 +63,8 @@ def _winner(ranking: Ranking, names: Names) -> str:
     return f"{name}, with {rounded(winner.score)} {throughput_unit(ranking.metric)}"
 
 
-def _per_user(ranking: Ranking, points: Sequence[PointRow], names: Names) -> str:
+def _per_user(ranking: Ranking, names: Names) -> str:
+    points = ranking.points
     interactivity, metric = frontier_axes(points)
     if not (ranking.winner and (speed := average(ranking.winner.peak, interactivity))):
         return ""

@@ -18,7 +18,9 @@ def versions_section(results: Results) -> ReportSection:
         {
             "Arm": ", ".join(distinct(map(arm_name, alike))) if len(results.run.arms) > 1 else None,
             **dict(versions),
-            "Nodes": ", ".join(sorted(distinct(row["node"] for row in alike))),
+            "Nodes": ", ".join(
+                sorted(distinct(node for row in alike for node in (row["node"] or "").split(",")))
+            ),
         }
         for versions, alike in setups.items()
     ]

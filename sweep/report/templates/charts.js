@@ -69,7 +69,7 @@ function narrow({ data: traces, layout }) {
   const plotHeight = Math.max(230, 50 * rows.length);
   title.text = wrapped(title.text, 36);
   Object.assign(title, { y: 1, yanchor: "top", pad: { l: 10, t: 24 } });
-  const top = 24 + 20 * lineCount(title.text) + (title.subtitle ? 16 * lineCount(title.subtitle.text) : 0);
+  const top = 24 + 20 * lineCount(title.text) + (title.subtitle ? 12 + 16 * lineCount(title.subtitle.text) : 0);
   layout.margin = { l: rows.length ? 12 : 58, r: 12, t: top, b: 64 + legendHeight, autoexpand: false };
   layout.height = layout.margin.t + plotHeight + layout.margin.b;
   Object.assign(layout.legend, { x: rows.length ? 0 : -0.18, y: -60 / plotHeight, yanchor: "top", maxheight: legendHeight + 10 });
@@ -88,7 +88,7 @@ async function plot(frame, traces, layout) {
   const { subtitle } = figure.layout.title;
   if (subtitle) {
     subtitle.text = wrapped(subtitle.text, Math.round(frame.clientWidth / 7));
-    figure.layout.margin.t += 16 * lineCount(subtitle.text);
+    figure.layout.margin.t += 6 + 16 * lineCount(subtitle.text);
     Object.assign(figure.layout.title, { y: 1, yanchor: "top", pad: { l: 16, t: 18 } });
   }
   if (isNarrow) narrow(figure);
