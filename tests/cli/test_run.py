@@ -100,7 +100,8 @@ def test_a_full_disk_is_a_clear_error_and_the_run_resumes(endpoint, tmp_path):
     assert Results.open(tmp_path / "r").points == [saved]
     assert sweep(*endpoint, "osl=2", "concurrency=[1,2,3]").returncode == 0
     points = Results.open(tmp_path / "r").points
-    assert [row["concurrency"] for row in points] == [1, 2, 3] and points[0] == saved
+    assert [row["concurrency"] for row in points] == [1, 2, 3]
+    assert Results.open(tmp_path / "r/superseded").points == [saved]  # an endpoint is measured again
 
 
 def test_a_terminal_gets_a_live_panel(endpoint):
