@@ -5,7 +5,7 @@ from dataclasses import replace
 from sweep.errors import UsageError, suggest
 from sweep.plan.cells import Cell
 from sweep.plan.config import Config
-from sweep.plan.precision import contradicts, precision_in_name
+from sweep.plan.precision import UNQUANTISED, contradicts, precision_in_name
 from sweep.plan.schema import Model, When
 
 
@@ -35,6 +35,11 @@ def _model_of(cell: Cell, catalog: Config, notes: list[str]) -> Model:
         return known[0]
     named = precision_in_name(checkpoint) if contradicts(checkpoint, model.precision) else None
     precision = cell.arm.precision or named or model.precision
+    if not (cell.arm.precision or precision_in_name(checkpoint) or precision in UNQUANTISED):
+        raise UsageError(
+            f"arms.{cell.arm_name}.checkpoint: {checkpoint} has no model file, and its name does not say "
+            f"that it is {precision} like {model.checkpoint}. Set arms.{cell.arm_name}.precision."
+        )
     if not cell.arm.precision:
         origin = "from its name" if precision_in_name(checkpoint) else f"like {model.checkpoint}"
         notes.append(

@@ -1,6 +1,6 @@
 """The files that an engine's flags name, such as its `--config`. Their content is part of the server."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path, PurePath
@@ -29,6 +29,17 @@ def scripts_of(server: Server) -> list[Path]:
     """The user's own scripts that its command names, and that this machine can read."""
     named = (word for word in server.program if word.endswith((".py", ".sh")))
     return [path for word in named if (path := _outside_the_container(word, server.runtime)).is_file()]
+
+
+def config_flags(engine: Engine, files: Iterable[EngineFile]) -> dict[str, Any]:
+    """The flags that the `--config` among these files sets. Those of the command override them."""
+    found = [_cached_settings(file.path, file.changed_at) for file in files if file.flag == "config"]
+    return dict(engine.canonical(key, value) for settings in found for key, value in settings.items())
+
+
+@lru_cache(maxsize=64)
+def _cached_settings(path: str, changed_at: float) -> dict[str, Any]:
+    return settings_in(Path(path)) or {}
 
 
 def settings_in(config_file: Path) -> dict[str, Any] | None:

@@ -139,6 +139,7 @@ class Grid:
                     recipe_family_id=servers_at(_FAMILY_CONCURRENCY)[0].recipe_id,
                 )
                 yield PendingPoint(point, cell, self._shared(eval_server, 0), load_refusal)
+        self.notes += loads.notes
 
     def _endpoint(self, cell: Cell) -> tuple[ServersAt, None]:
         """With `loadgen=vllm` or `loadgen=sglang`, the client is installed from that engine's recipe."""

@@ -20,6 +20,7 @@ from sweep.plan.values.load import MAX_REQUESTS, OPEN_LOOP_S, Counts, Load
 from sweep.plan.values.point import Search
 from sweep.plan.values.prompts import PromptFile
 from sweep.redact import hide_values
+from sweep.words import counted
 
 _REHEARSAL_S = 5.0
 _REHEARSAL_TOKENS = (32, 8)
@@ -32,6 +33,7 @@ class Loads:
     def __init__(self, cell: Cell, config: Config) -> None:
         self.cell, self.config, self.file = cell, config, _file(cell.load, cell.workload, config)
         self.settings = cell.load.model_copy(update=self._implied_chat())
+        self.notes: list[str] = []
         self.on_trace_clock = self.settings.prompts == "trace" and self.settings.pace == "trace"
         if self.file and self.on_trace_clock and not self.file.has_timestamps:
             raise UsageError(
@@ -65,6 +67,8 @@ class Loads:
             concurrencies = (None,)
         elif not swept.concurrency and not swept.request_rate:
             raise UsageError(f"grid.{self.cell.row_name} needs a concurrency or a request_rate.")
+        elif self.file and swept.concurrency and not swept.request_rate:
+            concurrencies = self._reachable(swept.concurrency, self.file)
         template = self._template()
         if template.plays_sessions:
             template = self._with_session_settings(template)
@@ -102,6 +106,19 @@ class Loads:
         else:
             chats_already = settings.chat_template and config.loadgen != "builtin"
         return {} if chats_already else {"api": "chat", "prompt_format": "text"}
+
+    def _reachable(self, concurrencies: tuple[int, ...], file: PromptFile) -> tuple[int, ...]:
+        """Each prompt or session of a file is one user's, so a higher concurrency would be only a label."""
+        is_played_once = not (self.settings.duration_s or self.config.simulated)
+        users = len(file.sessions) if file.sessions and is_played_once else len(file.prompts)
+        if not 0 < users < max(concurrencies):
+            return concurrencies
+        advice = " Set load.duration_s to play them repeatedly." if file.sessions else ""
+        held = counted(users, "session" if file.sessions else "request")
+        self.notes.append(
+            f"concurrency is lowered to {users}, because {file.path} holds only {held}.{advice}"
+        )
+        return tuple(dict.fromkeys(min(each, users) for each in concurrencies))
 
     def _num_requests(self, concurrency: int | None, rate: float | None) -> int:
         count = self.requests.at(concurrency, self.file)

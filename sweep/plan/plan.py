@@ -21,6 +21,7 @@ from sweep.plan.config import ENDPOINT, Config, validate
 from sweep.plan.grid import Grid, Origins
 from sweep.plan.ignored_keys import ignored_keys
 from sweep.plan.profiling import profiled
+from sweep.plan.reserved import refuse_layout_in_config
 from sweep.plan.schema import Hardware, Model
 from sweep.plan.server_notes import server_notes
 from sweep.plan.tuning import check_tuning_size, tuning_candidates
@@ -133,6 +134,8 @@ def plan_of(data: dict[str, Any], overrides: Sequence[str], library: Library) ->
     if config.server.acceptance_length and not any(work.server.speculative for work in works):
         raise UsageError("server.acceptance_length needs speculative decoding, and no server has it.")
     workers = [worker for work in works for worker in work.server.workers]
+    for worker in workers:
+        refuse_layout_in_config(worker)
     notes = (*grid.notes, *ignored_keys(config, works, written), *server_notes(workers))
     if config.profile.seconds:
         works = profiled(works, config)

@@ -1,15 +1,22 @@
 """Reads a precision from a checkpoint's name, or from the flag that converts its weights."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 _PRECISION = re.compile(r"(?:mx|nv)?fp(?:4|8|16|32)|bf16|int[48]")
 _SCHEMES = {"awq": "int4", "gptq": "int4", "w4a16": "int4", "w8a8": "int8"}
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
+UNQUANTISED = frozenset(_DTYPES.values())
 
 
-def served_precision(precision: str, dtype: object) -> str:
-    """Both engines convert weights to `--dtype` as they load them, unless the weights are quantised."""
-    return _DTYPES.get(str(dtype), precision) if precision in _DTYPES.values() else precision
+def served_precision(precision: str, flags: Mapping[str, Any]) -> str:
+    """Both engines convert weights to `--quantization` or `--dtype` as they load them, unless quantised."""
+    if precision not in UNQUANTISED:
+        return precision
+    return precision_in_name(str(flags.get("quantization"))) or _DTYPES.get(
+        str(flags.get("dtype")), precision
+    )
 
 
 def precision_in_name(checkpoint: str) -> str | None:

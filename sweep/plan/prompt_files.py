@@ -49,7 +49,7 @@ def _read_prompts(path: Path, modified: int) -> PromptFile:
         chats += prompt.is_chat
         if fields := prompt.fields:
             keys.update(key for key in fields if key != "n" or fields[key] != 1)
-            models.update([fields["model"]] if "model" in fields else [])
+            models.update([fields["model"]] if fields.get("model") else [])
             needs_chat_api = needs_chat_api or text_turns(fields.get("messages", [])) is None
     if "n" in keys:
         notes.append(f"{path} asks for several replies to a request (n), whose tokens count as one reply's.")

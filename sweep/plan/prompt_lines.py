@@ -200,7 +200,11 @@ def _take_fields(rest: dict[str, Any], source: str) -> tuple[dict[str, Any], int
         fields["tools"] = read_tools(fields["tools"])
         if not fields["tools"]:  # vLLM refuses an empty list
             del fields["tools"]
-    fields |= rest.pop("extra_body", {})
+    extra = rest.pop("extra_body", {})
+    if extra.keys() & {"prompt", "messages"}:
+        raise ValueError("extra_body cannot hold the prompt or the messages")
+    convert(extra, _Settings, "extra_body")
+    fields |= extra
     rest.pop("max_tokens", None)
     if rest.get("stream") is True:
         del rest["stream"]

@@ -6,15 +6,18 @@ from sweep.engines.base import Rendezvous, as_word
 from sweep.plan.cells import Cell
 from sweep.plan.config import Config
 from sweep.plan.formula import Formula
+from sweep.plan.precision import contradicts, precision_in_name
 from sweep.plan.recipe import Recipe
 from sweep.plan.servers import worker_gpus
 
+_PRECISION_RULE = "precision_as_named"
 _NEEDS_RUNTIME = {"image": "runtime=container", "requirements": "runtime=venv"}
 
 
 def recipe_problems(cell: Cell, recipe: Recipe, config: Config) -> Iterator[str]:
     yield from _broken_rules(cell, recipe, config)
     yield from _layout_problems(cell, recipe)
+    yield from _precision_problems(cell, config)
     kind = config.runtime.kind
     in_use = {"host": None, "venv": "requirements"}.get(kind, "image")
     layers = {"server": config.server, f"arms.{cell.arm_name}": cell.arm, "axes": cell.combination.layer}
@@ -22,6 +25,20 @@ def recipe_problems(cell: Cell, recipe: Recipe, config: Config) -> Iterator[str]
         for key, layer in layers.items():
             if name != in_use and name in layer.model_fields_set and not (in_use and getattr(layer, in_use)):
                 yield f"{key}.{name} has no effect with runtime={kind}. Remove it, or use {runtime}."
+
+
+def _precision_problems(cell: Cell, config: Config) -> Iterator[str]:
+    """A name can mislead, so this is turned off as a rule is."""
+    if _PRECISION_RULE in config.rules:
+        return
+    checkpoint, precision = cell.model.checkpoint, cell.model.precision
+    for name in filter(None, (checkpoint, config.weights.get(checkpoint))):
+        if contradicts(name, precision):
+            yield (
+                f"{name} would be labelled precision={precision}, but its name says "
+                f"{precision_in_name(name)}. Correct the precision or, if the name is wrong, add "
+                f"+rules.{_PRECISION_RULE}=null."
+            )
 
 
 def _layout_problems(cell: Cell, recipe: Recipe) -> Iterator[str]:

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 
 from sweep.plan.config import Config
 from sweep.plan.values import Point
-from sweep.words import counted
 
 
 def request_notes(points: Iterable[Point], config: Config) -> Iterable[str]:
@@ -16,11 +15,6 @@ def _notes_on(point: Point, config: Config) -> Iterator[str]:
     load, file, body = point.load, point.load.file, json.loads(point.load.body)
     if file:
         yield from file.notes
-    if file and file.sessions and not load.duration_s and len(file.sessions) < (load.concurrency or 0):
-        yield (
-            f"{file.path} holds {counted(len(file.sessions), 'session')}, so a higher concurrency changes "
-            "nothing. Set load.duration_s to play them repeatedly."
-        )
     if file and file.prompts and not load.open_ended and point.requests.at_least > len(file.prompts):
         yield f"num_requests is lowered to {len(file.prompts)}, because {file.path} holds no more requests."
     if file and file.models not in ((), (point.server.served_name,)) and "model" not in body:

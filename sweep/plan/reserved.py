@@ -1,13 +1,16 @@
 """The flags and variables that the layout or the launch decides, and that no recipe may set."""
 
 from sweep.engines import get_engine
-from sweep.engines.base import Flags, Site
+from sweep.engines.base import Flags, Site, as_word
 from sweep.errors import UsageError
 from sweep.plan.cells import Cell
+from sweep.plan.engine_files import config_flags
 from sweep.plan.schema import Settings
+from sweep.plan.values.server import Server
 
 _ANYWHERE = Site("", "", 0, "")
 _ROLE_FLAG = "disaggregation-mode"  # SGLang and Dynamo both call it this
+_LEAVE_THE_LAYOUT = ["1", "false", "null"]
 
 
 def layout_flags(cell: Cell) -> Flags:
@@ -40,6 +43,21 @@ def refuse_reserved(cell: Cell, origin: str, layer: Settings) -> None:
             )
     for name in variables.intersection(layer.env):
         raise UsageError(f"{origin}.env.{name}: {name} is set for you at launch. Remove it.")
+
+
+def refuse_layout_in_config(worker: Server) -> None:
+    """An engine's `--config` file may repeat the layout, but not change it."""
+    if not (worker.engine and worker.files):
+        return
+    engine = get_engine(worker.engine)
+    for flag, value in config_flags(engine, worker.files).items():
+        is_layout = flag in engine.layout_flag_names or flag in (engine.context_parallel_flag, _ROLE_FLAG)
+        planned = [as_word(worker.flags[flag])] if flag in worker.flags else _LEAVE_THE_LAYOUT
+        if is_layout and as_word(value) not in planned:
+            raise UsageError(
+                f"--config {worker.flags['config']} sets {flag} to {as_word(value)}, which is not the "
+                "layout that would label its results. Remove it there, and set the layout in the grid."
+            )
 
 
 def _set_at_launch(cell: Cell) -> tuple[frozenset[str], frozenset[str]]:

@@ -2,26 +2,19 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any
 
 from sweep.engines import get_engine
-from sweep.plan.engine_files import settings_in
-from sweep.plan.precision import contradicts, precision_in_name
+from sweep.plan.engine_files import config_flags
 from sweep.plan.values import Server
 
 _TYPED_LIST = re.compile(r"\[[^\[\]{}\"]+,[^\[\]{}\"]+\]")
 
 
 def server_notes(servers: Iterable[Server]) -> Iterator[str]:
-    configs: dict[str, dict[str, Any]] = {}
     for server in servers:
         if server.engine and not server.url:
             yield from _lists(server)
-            yield from _config_file(server, configs)
-            if server.precision and contradicts(server.model, server.precision):
-                named = precision_in_name(server.model)
-                yield f"{server.model} is labelled precision={server.precision}, but its name says {named}."
+            yield from _config_file(server)
 
 
 def _lists(server: Server) -> Iterator[str]:
@@ -36,16 +29,11 @@ def _lists(server: Server) -> Iterator[str]:
             )
 
 
-def _config_file(server: Server, configs: dict[str, dict[str, Any]]) -> Iterator[str]:
+def _config_file(server: Server) -> Iterator[str]:
     file = next((file for file in server.files if file.flag == "config"), None)
     if file is None:
         return
-    if file.path not in configs:
-        configs[file.path] = settings_in(Path(file.path)) or {}
     engine = get_engine(str(server.engine))
-    for key, value in configs[file.path].items():
-        flag, _ = engine.canonical(key, value)
+    for flag in config_flags(engine, [file]):
         if flag in server.flags or flag in engine.runner_flags:
-            yield f"{key} in {file.path} does nothing, because the command sets --{flag} too."
-        elif flag in engine.layout_flag_names:
-            yield f"{key} in {file.path} changes the layout, but the rows show the grid's tp and ep."
+            yield f"{flag} in {file.path} does nothing, because the command sets --{flag} too."

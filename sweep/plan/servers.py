@@ -9,7 +9,7 @@ from sweep.errors import UsageError
 from sweep.paths import absolute
 from sweep.plan.cells import Cell
 from sweep.plan.config import ENDPOINT, URL_NOT_GIVEN, Config
-from sweep.plan.engine_files import engine_files
+from sweep.plan.engine_files import config_flags, engine_files
 from sweep.plan.formula import work_out
 from sweep.plan.precision import served_precision
 from sweep.plan.recipe import Recipe
@@ -27,26 +27,30 @@ def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Conf
         flags = work_out(recipe.flags, variables | {"draft_tokens": draft_tokens})
         return {name: _with_folders(name, value, folders) for name, value in flags.items()}
 
-    flags = flags_at(0)
+    flags, runtime = flags_at(0), runtime_for(recipe.settings, config)
+    files = tuple(engine_files(engine, flags, runtime))
+    in_config = config_flags(engine, files)
     try:
-        speculation = engine.speculation(flags)
+        speculation = engine.speculation(in_config | flags)
     except (TypeError, ValueError):
         raise UsageError(f"{cell}: its number of speculative tokens should be a whole number.") from None
     variables["draft_tokens"] = speculation.draft_tokens if speculation else 0
     if speculation:
         flags = flags_at(speculation.draft_tokens)
+    in_effect = in_config | flags
     env = {name: as_word(value) for name, value in work_out(recipe.env, variables).items()}
 
     checkpoint = folders.get(cell.model.checkpoint) or _name_or_folder(cell.model.checkpoint)
-    tokenizer = _name_or_folder(config.tokenizer or _first(flags.get(engine.tokenizer_flag)) or checkpoint)
-    runtime = runtime_for(recipe.settings, config)
+    tokenizer = _name_or_folder(
+        config.tokenizer or _first(in_effect.get(engine.tokenizer_flag)) or checkpoint
+    )
     command = cell.router.worker_command(engine) if cell.router else engine.command
     return Server(
         model=cell.model.checkpoint,
         tokenizer=tokenizer,
-        served_name=_first(flags.get("served-model-name")) or checkpoint,
+        served_name=_first(in_effect.get("served-model-name")) or checkpoint,
         engine=engine.name,
-        precision=served_precision(cell.model.precision, flags.get("dtype")),
+        precision=served_precision(cell.model.precision, in_effect),
         hardware=cell.hardware.name,
         cpu_architecture=cell.hardware.cpu_architecture,
         layout=layout,
@@ -61,15 +65,15 @@ def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Conf
         spellings=recipe.spellings,
         env=env,
         runtime=runtime,
-        files=tuple(engine_files(engine, flags, runtime)),
+        files=files,
         simulated=config.simulated,
         axes=cell.combination.shown_for(is_split=cell.row.prefill is not None),
         draft_checkpoint=speculation.draft_model if speculation else None,
         revision=flags.get("revision"),
-        context=engine.context(flags) or cell.model.context,
-        prefix_cache=engine.has_prefix_cache(flags),
+        context=engine.context(in_effect) or cell.model.context,
+        prefix_cache=engine.has_prefix_cache(in_effect),
         speculative=speculation is not None,
-        api_key=_first(flags.get("api-key")) or env.get(f"{engine.name.upper()}_API_KEY"),
+        api_key=_first(in_effect.get("api-key")) or env.get(f"{engine.name.upper()}_API_KEY"),
     )
 
 

@@ -34,13 +34,13 @@ def server_of(*overrides):
 def test_every_missing_thing_is_named_at_once(bare):
     server = server_of(
         "runtime=container",
-        "+server.image=/nope.sqsh",
+        "+server.image=/nope.SQSH",
         "+server.mounts=/no-data",
         "+server.source=/no-source",
     )
     findings = list(check_runtime(server, bare))
     assert all(isinstance(finding, Problem) for finding in findings)
-    named = ["/no-source", "/no-data", "needs enroot,", "no image file /nope.sqsh"]
+    named = ["/no-source", "/no-data", "needs enroot,", "no image file /nope.SQSH"]
     assert [name for name, finding in zip(named, findings, strict=True) if name in finding.what] == named
 
 

@@ -121,9 +121,9 @@ def test_editing_a_file_that_a_flag_names_changes_the_id(tmp_path, flag, mounted
 
 def test_a_config_file_is_warned_of_if_it_is_overridden(tmp_path):
     overrides = [*SMALL, f"+server.args.config={tmp_path}/f.yaml"]
-    (tmp_path / "f.yaml").write_text("tensor_parallel_size: 2\ndata-parallel-size: 2\nseed: 1")
-    overridden, layout = make_plan(overrides).notes
-    assert "tensor_parallel_size in" in overridden and "changes the layout" in layout
+    (tmp_path / "f.yaml").write_text("max_num_seqs: 2\nseed: 1")
+    [note] = make_plan([*overrides, "+server.args.max-num-seqs=4"]).notes
+    assert note.startswith("max-num-seqs in") and "does nothing" in note
 
 
 def test_arms_that_differ_only_in_acceptance_length_share_their_eval():
@@ -155,7 +155,6 @@ def test_arms_that_differ_only_in_acceptance_length_share_their_eval():
         ("isl: 64", ["grid.a.isl=32"], "grid.a.isl does nothing, because the top-level isl"),
         ("", ["server.mounts=/data"], "server.mounts does nothing, because it needs a container"),
         ("gpus: 8", [], "gpus does nothing"),
-        ("", ["model.smollm2_135m.checkpoint=org/M-FP8"], "labelled precision=bf16, but its name says fp8"),
     ],
 )
 def test_a_warning_names_what_does_not_take_effect(conf, text, overrides, warning):

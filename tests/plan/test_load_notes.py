@@ -25,8 +25,8 @@ def plan(tmp_path, monkeypatch):
         ("load.warmups_per_user=2 warmup_requests=1", "load.warmups_per_user does nothing where"),
         ("load.requests_per_user=2 request_rate=1", "load.requests_per_user does nothing, because an open"),
         ("load.speed=2", "load.speed does nothing, because no trace"),
-        ("workload=prompts load.file=p.jsonl isl=8", "isl does nothing, because the file"),
-        ("workload=prompts load.file=p.jsonl num_requests=8", "num_requests is lowered to 1"),
+        ("workload=prompts load.file=p.jsonl concurrency=1 isl=8", "isl does nothing, because the file"),
+        ("workload=prompts load.file=p.jsonl concurrency=1 num_requests=8", "num_requests is lowered to 1"),
         ("workload=trace load.file=t.jsonl osl=8", "osl does nothing, because the trace"),
     ],
 )

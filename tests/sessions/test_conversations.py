@@ -262,6 +262,7 @@ def test_other_keys_are_left_out_and_named(first_body, workload, tmp_path):
             share_gpt(("human", "Hi."), ("function_call", "weather()")),
             "tool call that is text that is not valid",
         ),
+        ({"prompt": "Hi.", "extra_body": {"messages": True}}, "extra_body cannot hold"),
         ({"messages": [FIRST], "tools": "weather"}, "tools is text that is not valid JSON"),
     ],
 )

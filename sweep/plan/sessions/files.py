@@ -145,7 +145,7 @@ class _SessionReader:
             self._packed.append(self._pack(Conversation(self._name_of(record), line).session()))
         for each in (line, *line.later):
             self._left_out.keys.update(key for key in each.rest if key not in ("id", "session_id"))
-            self._models.update([str(each.fields["model"])] if "model" in each.fields else [])
+            self._models.update([each.fields["model"]] if each.fields.get("model") else [])
 
     def _name_of(self, record: dict[str, Any]) -> str:
         return str(self._records if record.get("id") is None else record["id"])

@@ -42,7 +42,7 @@ def check_container(
 
 
 def _is_file(runtime: Runtime) -> bool:
-    return str(runtime.image).endswith(".sqsh")
+    return str(runtime.image).lower().endswith(".sqsh")
 
 
 def _wanted_tools(runtime: Runtime) -> tuple[str, ...]:

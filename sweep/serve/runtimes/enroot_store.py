@@ -45,7 +45,7 @@ class EnrootStore(ImageStore):
         yield f"{self.image} is ready as {image.location}."
 
     def _own(self) -> Image | None:
-        if not self.image.endswith(".sqsh"):
+        if not self.image.lower().endswith(".sqsh"):
             return None
         if not Path(self.image).is_file():
             raise Unready(f"There is no image file {self.image}.", "Correct server.image.")
