@@ -22,8 +22,10 @@ def url_in(load_commands):
 @contextmanager
 def pasted(script, env, enter=()):
     """On leaving, it presses Ctrl-C, which must stop every process that the script started."""
-    shell = subprocess.Popen([*enter, "bash", "-c", script], env=env, start_new_session=True)
+    shell = subprocess.Popen([*enter, "bash"], env=env, stdin=subprocess.PIPE, start_new_session=True)
     try:
+        with shell.stdin:
+            shell.stdin.write(script.encode() + b"\n")
         yield shell
         os.killpg(shell.pid, signal.SIGINT)
         shell.wait(60)
