@@ -52,6 +52,8 @@ async def _serve(fleet: Fleet, plan: Plan, terminal: "_Terminal") -> None:
         what = "A simulated server" if server.simulated else target.model
         node = boot.columns["node"].partition(",")[0]
         print(f"{what} is up at {target.url} on {node}. Ctrl-C stops it.", flush=True)
+        if target.api_key and not any(member.api_key for member in server.members):
+            print(f"Its API key, for this boot only, is {target.api_key}", flush=True)
         await boot.while_up(boot.exited())
         if failure := await boot.diagnose():
             raise failure

@@ -13,7 +13,7 @@ import pytest
 from sweep.evals import rehearsal
 from sweep.plan.plan import make_plan
 from tests.cluster.network import Cluster, Network
-from tests.cluster.sweeps import SWEEP, Drill, kill, matching
+from tests.cluster.sweeps import ROOT, SWEEP, Drill, kill, matching
 from tests.containers.nodes import FreshNode
 from tests.containers.registry import MOUNTS, Registry
 from tests.serve.hub import Hub, toy_checkpoint
@@ -103,6 +103,27 @@ def test_a_nightly_sweep_follows_its_tag_and_a_resumed_one_keeps_its_image(
     start(wednesday := Drill(tmp_path / "wednesday", *common), "grid.short.concurrency=1").finish(status=1)
     assert [row["status"] for row in wednesday.results.points] == ["setup_failed"]
     network.assert_gone("tests.containers.engine")
+
+
+@pytest.mark.parametrize("tool", ["podman"])
+def test_a_container_runs_a_checkouts_snapshot(network, registry, hub, new_node, tmp_path):
+    node, package = new_node(registry), tmp_path / "checkout/vllm"
+    hub.push(MODEL, toy_checkpoint())
+    registry.push("team/engine:1", "1")
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text(
+        f"import sys; sys.path.append({str(ROOT)!r}); print('From', __file__)"
+    )
+    (package / "__main__.py").write_text("from sweep import stand_in; stand_in.main()")
+    run = Drill(
+        tmp_path / "run",
+        *("hardware=cpu", "grid.short.tp=1", "concurrency=1", "runtime=podman", BORROWED),
+        *(f"+server.image={registry.host}/team/engine:1", f"server.source={package.parent}"),
+        "server.command=python3 -m vllm",
+    )
+    run.start(command=(*network.enter, *SWEEP), env=network.env | node.env).finish()
+    [row], [log] = run.results.points, logs_of(run)
+    assert f"From {node.cache}/sources/{row['engine_build'].partition(' + source ')[2]}/vllm/" in log
 
 
 @pytest.mark.parametrize("tool", ["podman"])

@@ -3,13 +3,14 @@
 import os
 import sys
 
+import pyarrow.parquet as pq
 import pytest
 
 from sweep.measure.client_runner import client_runner
 from sweep.plan.values import Runtime
 from sweep.serve.runtimes.base import Launch
 from sweep.serve.runtimes.python import Environment
-from tests.load.server import Server
+from tests.load.server import Server, healthy
 
 KEY = "sk-made-up-key"
 
@@ -76,3 +77,17 @@ def test_an_engines_own_client_inherits_no_key_and_no_proxy(tmp_path):
     for given in ({}, {"OPENAI_API_KEY": "given"}):
         run([sys.executable, "-c", program, str(tmp_path / "seen")], given, [], 30)
     assert (tmp_path / "seen").read_text() == "None None True\ngiven None True\n"
+
+
+@pytest.mark.parametrize("others", [["load.max_failed_fraction=0.5"], ["checks_only=true", "eval=eos"]])
+def test_a_header_that_the_server_quotes_is_in_no_file_and_no_output(others, serve, sweep):
+    async def quoting(call):
+        await (
+            call.reply(400, {"error": f"There is no tenant {KEY}."}) if call.number == 1 else healthy(call)
+        )
+
+    server = serve(quoting)
+    run = sweep(server.url, f"+load={{headers:{{X-Tenant:{KEY}}}}}", *others)
+    assert all(f"X-Tenant: {KEY}" in head for head in server.heads)
+    tables = [pq.read_table(path).to_pylist() for path in run.folder.rglob("*.parquet")]
+    assert "There is no tenant <hidden>" in str(tables) and KEY not in str(tables) + stored(run)

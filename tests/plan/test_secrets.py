@@ -2,6 +2,7 @@
 
 import pytest
 
+from sweep.plan.best_experiment import best_experiment
 from sweep.plan.diff import json_lines
 from sweep.plan.plan import make_plan
 from sweep.redact import hide_argv, secrets_in
@@ -83,3 +84,19 @@ def test_a_refusal_does_not_quote_the_secret(written, cli):
 def test_a_new_credential_reruns_nothing_and_any_other_header_does(header, reruns):
     first, second = (make_plan([*SMALL, f"+load.headers.{header}{value}"]).points[0] for value in "ab")
     assert (first.id != second.id) == reruns
+
+
+@pytest.mark.parametrize(
+    ("written", "variable", "value"),
+    [
+        ("+load={headers:{X-Tenant:%s}}", "X_TENANT", SECRET),
+        ('+load.headers={"X-Tenant": "%s"}', "HEADERS", f'{{"X-Tenant": "{SECRET}"}}'),
+    ],
+)
+def test_best_yaml_reads_a_header_from_the_environment(written, variable, value, conf, monkeypatch):
+    plan = make_plan([*SMALL, written % SECRET])
+    text = best_experiment(plan, plan.works[0].server.recipe_id)
+    assert SECRET not in text
+    monkeypatch.setenv(variable, value)
+    [point] = make_plan(["+exp=best"], conf(exp__best=text)).points
+    assert point.load.headers == (("X-Tenant", SECRET),)
