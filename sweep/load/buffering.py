@@ -17,11 +17,17 @@ _FROM_DECODING = ("_itl_", "_tpot_", "_pace_", "output_throughput_per_user")
 
 
 def without_buffered_metrics(
-    metrics: Mapping[str, Any], requests: pa.Table, goodput: Mapping[str, float]
+    metrics: Mapping[str, Any], requests: pa.Table, goodput: Mapping[str, float], several_replies: bool
 ) -> tuple[dict[str, Any], list[str]]:
     """Returns the metrics without those that would describe a buffer, and a warning if there are such."""
-    if whole := _buffered_replies(requests):
-        spoiled = _FROM_DECODING + ("request_goodput",) * ("tpot_ms" in goodput)
+    spoiled: tuple[str, ...] = (
+        (*_FROM_DECODING, "request_goodput") if "tpot_ms" in goodput else _FROM_DECODING
+    )
+    if several_replies:
+        warning = (
+            "Requests that ask for several replies with `n` mix their chunks, so they have no TPOT or ITL."
+        )
+    elif whole := _buffered_replies(requests):
         warning = (
             f"{whole} replies arrived all at once, as they do through a gateway that buffers them. "
             "TPOT and ITL cannot be measured, and TTFT includes the time to generate the whole reply."

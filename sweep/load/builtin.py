@@ -28,7 +28,7 @@ from sweep.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Measurement:
-    metrics: dict[str, Any]  # it may also hold `warnings`, and a `status` with its `error`
+    metrics: dict[str, Any]  # also `warnings`, `several_replies`, and a `status` with its `error`
     requests: pa.Table
     flaws: list[Flaw] = field(default_factory=list)
     cached_tokens: int = 0  # the prefix cache hits that the replies themselves reported
@@ -129,6 +129,7 @@ class PreparedLoad:
 def client_outcome(reports: list[ClientReport]) -> tuple[dict[str, Any], list[Flaw]]:
     """Call it before `request_table`, which empties the reports."""
     columns, flaws = client_columns(reports)
+    columns["several_replies"] = any(sent.request.replies > 1 for report in reports for sent in report.sent)
     if gave_up := next((report.gave_up for report in reports if report.gave_up), None):
         errors = [sent.reply.error for report in reports for sent in report.sent if sent.reply.error]
         error = f"The point was stopped early, after {len(errors):,} requests had failed. {errors[-1]}"

@@ -184,7 +184,8 @@ class Measurer(ExitStack):
         finished, after = datetime.now(UTC), workers.read()
         requests = measurement.requests
         metrics = overload_column(requests, load) | burst_columns(requests, load) | measurement.metrics
-        columns, warnings = without_buffered_metrics(metrics, requests, dict(load.goodput))
+        several_replies = metrics.pop("several_replies", False)
+        columns, warnings = without_buffered_metrics(metrics, requests, dict(load.goodput), several_replies)
         columns |= {"started_at": started, "finished_at": finished, "cache_reset": reset}
         hits = 0.0
         if isinstance(sender, PreparedLoad):  # an engine's client also warms up inside this window

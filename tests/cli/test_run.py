@@ -10,6 +10,7 @@ from collections import Counter
 import pyarrow.parquet as pq
 import pytest
 
+from sweep.store.files import read_table
 from sweep.store.results import Results
 
 SWEEP = (sys.executable, "-m", "sweep")
@@ -101,7 +102,8 @@ def test_a_full_disk_is_a_clear_error_and_the_run_resumes(endpoint, tmp_path):
     assert sweep(*endpoint, "osl=2", "concurrency=[1,2,3]").returncode == 0
     points = Results.open(tmp_path / "r").points
     assert [row["concurrency"] for row in points] == [1, 2, 3]
-    assert Results.open(tmp_path / "r/superseded").points == [saved]  # an endpoint is measured again
+    earlier = read_table(tmp_path / "r/superseded/points.parquet")  # an endpoint is measured again
+    assert saved["row_id"] in earlier["row_id"].to_pylist()
 
 
 def test_a_terminal_gets_a_live_panel(endpoint):

@@ -45,6 +45,11 @@ def test_a_gateway_that_buffers_a_few_chunks_at_a_time(serve, measure):
     assert row.get("median_itl_ms") is None and row["median_tpot_ms"] and warns(row, "together")
 
 
+def test_several_replies_in_one_stream_give_no_tpot(serve, measure):
+    row, _ = measure(serve(PACED), body='{"n": 2}')
+    assert (row.get("median_tpot_ms"), row.get("p99_itl_ms"), row["valid"]) == (None, None, True)
+
+
 class Counting(Server):
     """Answers /metrics with each of `readings` in turn."""
 
