@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import subprocess
 import time
+from contextlib import contextmanager
 
 import pytest
 
@@ -22,6 +24,31 @@ grid:
   small: {replicas: 2}
   split: {prefill: {replicas: 1}, decode: {replicas: 1}}
 """
+
+
+@contextmanager
+def on_two_nodes(folder, *overrides):
+    """Starts a sweep, and waits for it on leaving. Each node declares one GPU, so two workers need both."""
+    words = [
+        "+exp=quickstart",
+        *SMALL,
+        *FAST,
+        "hardware.cpu.gpus_per_node=1",
+        *overrides,
+        f"results_dir={folder}",
+    ]
+    subprocess.run([*SWEEP, "stage", *words], check=True)
+    with Network() as near, Network() as far:
+        near.env["HF_HUB_OFFLINE"] = "1"
+        near.plug_in(far)
+        for node in (near, far):  # UCX looks for a node's network devices in /sys
+            node.enter += ("unshare", "--mount", "sh", "-c", 'mount -t sysfs sysfs /sys && exec "$@"', "sh")
+        cluster = Cluster(near, ("--num-gpus=1", "--labels=ray.io/accelerator-type=cpu"))
+        cluster.add(network=far)
+        run = near.start(*SWEEP, *words, "cluster=ray", "+cluster.nodes=2", env=cluster.env)
+        yield run, near, far
+        assert run.wait() == 0
+        cluster.stop()
 
 
 @pytest.mark.engines
@@ -84,17 +111,8 @@ def test_a_worker_on_another_node_obeys_only_the_runner(
     engine, routes, refusal, cached_of_prefix, tmp_path, vllm_cpu
 ):
     own = [*vllm_cpu, "+server.env.VLLM_CPU_OMP_THREADS_BIND=nobind"] if engine == "vllm" else []
-    # Each node declares one GPU, so the two replicas cannot share a node.
-    words = ["+exp=quickstart", *SMALL, *FAST, *own, "+grid.small.replicas=2", "hardware.cpu.gpus_per_node=1"]
-    words += ["concurrency=1", "isl=320", "load.shared_prefix_fraction=0.5", "warmup_requests=2"]
-    words += [f"results_dir={tmp_path}"]
-    subprocess.run([*SWEEP, "stage", *words], check=True)
-    with Network() as near, Network() as far:
-        near.env["HF_HUB_OFFLINE"] = "1"
-        near.plug_in(far)
-        cluster = Cluster(near, ("--num-gpus=1", "--labels=ray.io/accelerator-type=cpu"))
-        cluster.add(network=far)
-        run = near.start(*SWEEP, *words, "cluster=ray", "+cluster.nodes=2", env=cluster.env)
+    prefix = ["concurrency=1", "isl=320", "load.shared_prefix_fraction=0.5", "warmup_requests=2"]
+    with on_two_nodes(tmp_path, *own, *prefix, "+grid.small.replicas=2") as (run, near, far):
 
         def exposed_worker():
             assert run.poll() is None
@@ -106,11 +124,23 @@ def test_a_worker_on_another_node_obeys_only_the_runner(
 
         stranger, url = until(exposed_worker, "a worker on the network", wait_s=600)
         assert [stranger.curl(url + route, "--json", "{}")[0] for route in routes] == [refusal] * len(routes)
-        assert run.wait() == 0
-        cluster.stop()
 
     [row] = Results.open(tmp_path).points
     assert_counts_are_the_servers_own(row)
     assert (row["nodes"], row["request_shares"], row["cache_reset"][:2]) == (2, [0.5, 0.5], "ok")
     # Each worker has had the prefix in the warm-up, yet only its second timed request finds it.
     assert row["prefix_cache_hit_tokens"] == pytest.approx(2 * cached_of_prefix, abs=8)
+
+
+@pytest.mark.deployments
+@pytest.mark.parametrize("engine", ["sglang", "vllm"])
+def test_kv_passes_between_guarded_workers_on_two_nodes(engine, tmp_path, vllm_cpu):
+    own = [*vllm_cpu, "+server.env.VLLM_CPU_OMP_THREADS_BIND=nobind"] if engine == "vllm" else []
+    own.append("+server.env.UCX_NET_DEVICES=near,far")
+    with on_two_nodes(tmp_path, *own, "+grid.small.prefill.tp=1", "+grid.small.decode.tp=1"):
+        pass
+    [row] = Results.open(tmp_path).points
+    assert_counts_are_the_servers_own(row)
+    assert (row["nodes"], row["kv_transfers"], row["kv_transfer_failures"]) == (2, 4, 0)
+    logs = "".join(log.read_text() for log in tmp_path.glob("logs/*"))
+    assert not re.findall(r'.*HTTP/1.1" 40[13]', logs)  # the guards refuse the router nothing

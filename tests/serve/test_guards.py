@@ -55,8 +55,8 @@ def test_vllm_on_the_network_gives_other_nodes_only_what_a_router_needs(tmp_path
     module, name = argv[argv.index("--middleware") + 1].split(".")
     spec = importlib.util.spec_from_file_location(module, f"{folder}/{module}.py")
     spec.loader.exec_module(loaded := importlib.util.module_from_spec(spec))
-    paths = ("/v1/completions", "/reset_prefix_cache", "/collective_rpc", "/v1/load_lora_adapter")
-    for client, expected in (("198.51.100.1", [200, 403, 403, 403]), ("198.51.100.2", [200] * 4)):
+    paths = ("/v1/completions", "/metrics", "/reset_prefix_cache", "/collective_rpc", "/v1/load_lora_adapter")
+    for client, expected in (("198.51.100.1", [200, 200, 403, 403, 403]), ("198.51.100.2", [200] * 5)):
         assert [status_behind(getattr(loaded, name), path, client) for path in paths] == expected
 
 

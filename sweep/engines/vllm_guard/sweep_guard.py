@@ -7,7 +7,8 @@ Its --api-key guards none of them: only paths under /v1, /v2, /inference and /co
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-_FOR_THE_ROUTER = {"/health", "/v1/models", "/v1/completions", "/v1/chat/completions"}
+# The router counts a worker's data-parallel ranks in /metrics.
+_FOR_THE_ROUTER = {"/health", "/metrics", "/v1/models", "/v1/completions", "/v1/chat/completions"}
 
 
 class ControlFromThisNodeOnly:
