@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import pyarrow as pa
 
-__version__ = "0.2.0"
+from sweep.core.version import __version__ as __version__
 
 
 def read_results(*paths: str | os.PathLike[str]) -> "pa.Table":

@@ -8,7 +8,7 @@ from sweep.analysis.capacity import Capacity, capacities
 from sweep.analysis.names import workload_and_gpu_type, workload_name
 from sweep.analysis.rows import average, grouped, metric_values, played_sessions
 from sweep.columns import PointRow
-from sweep.tuning_outcome import TuningOutcome
+from sweep.columns.tuning import TuningOutcome
 
 
 def objective(rows: Sequence[PointRow]) -> str:

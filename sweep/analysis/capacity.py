@@ -9,8 +9,8 @@ from sweep.analysis.names import load_name
 from sweep.analysis.rows import average, failed_an_eval, grouped, line_of, load_level
 from sweep.analysis.validity import valid_rows
 from sweep.columns import PointRow
-from sweep.status import Fault, Status
-from sweep.words import counted
+from sweep.core.status import Fault, Status
+from sweep.core.words import counted
 
 _SECONDS_AN_HOUR = 3600
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from sweep.analysis.limits import Meets, check_limits
 from sweep.analysis.rows import grouped
-from sweep.status import Fault, Status
+from sweep.core.status import Fault, Status
 
 AnyRow = TypeVar("AnyRow", bound=Mapping[str, Any])
 

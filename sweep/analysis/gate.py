@@ -20,9 +20,9 @@ from sweep.analysis.verdicts import (
     is_graded,
 )
 from sweep.columns import EvalRow, PointRow
-from sweep.metrics import title_of
-from sweep.status import Fault, Status
-from sweep.words import counted
+from sweep.columns.meaning import title_of
+from sweep.core.status import Fault, Status
+from sweep.core.words import counted
 
 MAX_UNPROVEN_SCORE_LOSS = 0.25
 

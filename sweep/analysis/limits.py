@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from sweep.metrics import metric_of
-from sweep.status import Fault, Status
+from sweep.columns.meaning import metric_of
+from sweep.core.status import Fault, Status
 
 Row = Mapping[str, Any]
 

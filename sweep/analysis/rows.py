@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from sweep.analysis.validity import valid_rows
 from sweep.columns import PointRow, ServerRow
-from sweep.metrics import metric_of
-from sweep.status import Status
+from sweep.columns.meaning import metric_of
+from sweep.core.status import Status
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)

@@ -10,8 +10,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from sweep.analysis.rows import distinct
-from sweep.command_line import flags_in
-from sweep.redact import hide_argv, hide_values
+from sweep.core.command_line import flags_in
+from sweep.core.redact import hide_argv, hide_values
 
 Row = Mapping[str, Any]
 Settings = dict[str, str]  # a flag that takes no value has an empty one

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from sweep.mcnemar import mcnemar
-
 ERROR_RATE = 0.05  # the chance of any false "better" or "worse" in a whole report
 MAX_FURTHER_REPEATS = 100
 # If runs differ by 1% at random, this is over 4 standard deviations from no change, and 3 from a 10% loss.
@@ -123,3 +121,10 @@ class Standard:
         if could_not_show_any or abs(lost - gained) >= _LARGE_SCORE_CHANGE * questions:
             return Verdict.TOO_FEW
         return Verdict.NO_DIFFERENCE
+
+
+def mcnemar(lost: int, gained: int) -> float:
+    """McNemar's two-sided p-value. `lost` questions were right only before, and `gained` only after."""
+    from scipy.stats import binomtest  # slow to import, and most runs have no eval
+
+    return float(binomtest(lost, lost + gained).pvalue) if lost + gained else 1.0

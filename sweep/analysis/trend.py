@@ -15,7 +15,7 @@ from sweep.analysis.steps import ENOUGH_RUNS, Step, find_steps
 from sweep.analysis.validity import valid_rows
 from sweep.analysis.verdicts import Criteria, Side, compare_sides, dropped_share
 from sweep.columns import PointRow
-from sweep.metrics import higher_is_better, metric_of, title_of
+from sweep.columns.meaning import higher_is_better, metric_of, title_of
 
 Subject = tuple[object, str | None]  # a point, a search or an eval, and its arm if any run has several
 

@@ -15,8 +15,8 @@ from sweep.analysis.settings import work_differences
 from sweep.analysis.statistics import Estimate, Standard, Verdict
 from sweep.analysis.validity import is_spoiled, valid_rows
 from sweep.columns import AnswerRow, EvalRow, PointRow
-from sweep.metrics import higher_is_better, metric_of
-from sweep.status import Status
+from sweep.columns.meaning import higher_is_better, metric_of
+from sweep.core.status import Status
 
 _MIN_EXTRA_DROPPED = 0.001
 

@@ -10,7 +10,8 @@ from sweep.analysis.names import Names, eval_name, load_name, workload_name
 from sweep.analysis.rows import distinct, failed, grouped
 from sweep.analysis.validity import is_spoiled
 from sweep.columns import EvalRow, PointRow
-from sweep.redact import hide_text
+from sweep.core.redact import hide_text
+from sweep.core.words import counted
 from sweep.report.contents import progress
 from sweep.report.document import Numeric, Record, Table, note_of
 from sweep.report.formatting import JUDGED_NOTE, NOT_MEASURED, figures
@@ -19,7 +20,6 @@ from sweep.report.sections.best import best_lines
 from sweep.report.sections.ranking import ranking_section
 from sweep.report.tuning import tuning_lines, winners_command
 from sweep.store.results import Results
-from sweep.words import counted
 
 _MAX_ROWS = 200
 _MAX_CAUSES = 10

@@ -6,11 +6,11 @@ from pathlib import Path
 from statistics import fmean
 
 from sweep.cluster.durations import Durations, boot_task
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
+from sweep.core.words import counted
+from sweep.model import Work
 from sweep.plan.plan import Plan
-from sweep.plan.values import Work
 from sweep.store.results import Results
-from sweep.words import counted
 
 
 def describe_cost(plan: Plan, directories: Sequence[Path]) -> Iterator[str]:

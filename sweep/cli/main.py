@@ -9,10 +9,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sweep import __version__
-from sweep.errors import UsageError, suggest
-from sweep.paths import CACHE_VARIABLE, absolute, cache_dir
-from sweep.redact import scrub, secrets_in
+from sweep.core.errors import UsageError, suggest
+from sweep.core.paths import CACHE_VARIABLE, absolute, cache_dir
+from sweep.core.redact import scrub, secrets_in
+from sweep.core.version import __version__
 
 if TYPE_CHECKING:
     from sweep.plan.plan import Plan
@@ -92,8 +92,8 @@ def _with_config(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argpar
 
 
 def _print_config(arguments: argparse.Namespace) -> int:
-    from sweep.plan.compose import Library
-    from sweep.plan.config import validate
+    from sweep.config.compose import Library
+    from sweep.config.run import validate
     from sweep.plan.plan import as_yaml
 
     library = Library(arguments.config_dir)
@@ -114,8 +114,8 @@ def _run(argv: Sequence[str]) -> int:
     parser.add_argument("--version", action="version", version=__version__)
     arguments = _with_config(parser, argv)
     if arguments.help:
-        from sweep.plan.compose import Library
-        from sweep.plan.source import GROUPS
+        from sweep.config.compose import Library
+        from sweep.config.library import GROUPS
 
         library = Library(arguments.config_dir)
         groups = [f"  {group}: {', '.join(library.options(group))}" for group in ("exp", *GROUPS)]
@@ -216,7 +216,7 @@ def _import_inferencex(argv: Sequence[str]) -> int:
         help="import entries whose speculation or offload is unknown",
     )
     arguments = parser.parse_args(argv)
-    from sweep.plan.inferencex import import_entries
+    from sweep.inferencex.importer import import_entries
 
     print(
         *import_entries(

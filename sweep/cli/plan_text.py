@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from sweep.analysis.names import lengths_name, load_name
 from sweep.cli.earlier_runs import cost_lines
+from sweep.core.redact import hide_argv
+from sweep.core.words import counted
 from sweep.engines import get_engine
 from sweep.engines.base import Dialect, Rendezvous
-from sweep.plan.parts import example_wiring
+from sweep.model import Server, Work
+from sweep.model.parts import example_wiring
 from sweep.plan.plan import Plan
-from sweep.plan.values import Server, Work
-from sweep.redact import hide_argv
-from sweep.words import counted
 
 _ADDRESS, _PORT = "RANK0_ADDRESS", "RENDEZVOUS_PORT"
 _NO_PORT = -1  # stands for the port while an engine writes its flags

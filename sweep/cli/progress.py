@@ -18,10 +18,10 @@ from sweep.analysis.validity import is_spoiled
 from sweep.cli.heartbeat import Heartbeat
 from sweep.cli.status_text import counts_and_times, printable, server_line
 from sweep.cli.status_tracker import RunTracker
+from sweep.core.words import counted
 from sweep.store.files import Row
 from sweep.store.ledger import Ledger
 from sweep.store.live import HEARTBEAT_FILE, RunSnapshot
-from sweep.words import counted
 
 _FIGURES = {"output_throughput": "{:,.1f} tok/s", "median_ttft_ms": "median TTFT {:,.1f} ms"}
 _ANSWERS = {Meets.YES: "within the limits", Meets.NO: "misses the limits", Meets.UNDECIDED: "undecided"}

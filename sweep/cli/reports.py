@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from sweep.errors import UsageError, suggest
-from sweep.metrics import METRIC_NAMES
+from sweep.columns.meaning import METRIC_NAMES
+from sweep.core.errors import UsageError, suggest
 from sweep.report import compare as comparing
 from sweep.report import export as exporting
 from sweep.report.across import ACROSS

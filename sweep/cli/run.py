@@ -11,7 +11,7 @@ from sweep.cli.progress import Progress
 from sweep.cli.tuning import best_command, best_yaml, tuning_failed
 from sweep.cluster.recorder import RUNNER_LOG
 from sweep.cluster.run import refuse_early, run
-from sweep.errors import RunnerBug, UsageError
+from sweep.core.errors import RunnerBug, UsageError
 from sweep.plan.plan import Plan
 from sweep.report.write import write_reports
 from sweep.store.directory import BEST_FILE, CannotSave, ResultsDirectory

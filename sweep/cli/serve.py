@@ -15,10 +15,10 @@ from sweep.cluster.jobs import job_for
 from sweep.cluster.placement import place
 from sweep.cluster.recorder import secrets_of
 from sweep.cluster.run import refuse_early
-from sweep.errors import Failure, RunnerBug, UsageError
+from sweep.core.errors import Failure, RunnerBug, UsageError
+from sweep.core.redact import scrub
+from sweep.model import Server
 from sweep.plan.plan import Plan
-from sweep.plan.values import Server
-from sweep.redact import scrub
 
 _MAX_LISTED = 12
 

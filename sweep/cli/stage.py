@@ -5,15 +5,15 @@ import sys
 from collections.abc import Iterator
 
 from sweep.cluster.pins import stored_pins
-from sweep.errors import Failure, UsageError
+from sweep.core.errors import Failure, UsageError
+from sweep.core.paths import cache_dir
 from sweep.evals.prepared import prepare
-from sweep.paths import cache_dir
+from sweep.model import Eval
 from sweep.plan.plan import Plan
-from sweep.plan.values import Eval
-from sweep.serve.findings import NoRoom
-from sweep.serve.needs import distinct_needs
-from sweep.serve.readiness import check_node
-from sweep.serve.staging import download_all
+from sweep.runtimes.findings import NoRoom
+from sweep.runtimes.needs import distinct_needs
+from sweep.runtimes.readiness import check_node
+from sweep.runtimes.staging import download_all
 
 
 def stage_plan(plan: Plan) -> int:

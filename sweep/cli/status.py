@@ -9,7 +9,7 @@ import msgspec
 from sweep.analysis.names import Names
 from sweep.cli.status_failures import failure_causes
 from sweep.cli.status_text import printable, status_lines
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
 from sweep.store.live import RunSnapshot, Tally, read_heartbeat
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from sweep.analysis.names import Names, task_name
-from sweep.status import Status
+from sweep.core.status import Status
 from sweep.store.live import FailureCause
 
 INVALID = "invalid"  # stands for the status of a point that ran to its end, and is not valid

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sweep.cli.status_failures import INVALID
+from sweep.core.words import counted
 from sweep.store.live import FailureCause, RunningServer, RunSnapshot
-from sweep.words import counted
 
 _MAX_ROWS_SHOWN = 6
 _ADVICE = {

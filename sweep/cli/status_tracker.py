@@ -14,8 +14,8 @@ from sweep.cli.tuning import with_tuning_progress
 from sweep.cluster.durations import Durations, boot_task, tasks_of
 from sweep.cluster.recorder import secrets_of
 from sweep.cluster.time_left import TimeLeft
-from sweep.plan.values import Work
-from sweep.redact import hide_text, scrub, secrets_in
+from sweep.core.redact import hide_text, scrub, secrets_in
+from sweep.model import Work
 from sweep.store.files import Row
 from sweep.store.ledger import Ledger
 from sweep.store.live import RunningServer, RunSnapshot, RunState, Tally

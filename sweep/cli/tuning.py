@@ -4,13 +4,13 @@ import shlex
 
 from msgspec.structs import replace
 
+from sweep.columns.tuning import TuningOutcome
+from sweep.core.status import Fault, Status
 from sweep.plan.best_experiment import best_experiment
 from sweep.plan.plan import Plan
-from sweep.status import Fault, Status
 from sweep.store.directory import BEST_CONFIG_DIR
 from sweep.store.ledger import Ledger
 from sweep.store.live import RunSnapshot, Tally
-from sweep.tuning_outcome import TuningOutcome
 
 
 def with_tuning_progress(run: RunSnapshot, ledger: Ledger) -> RunSnapshot:

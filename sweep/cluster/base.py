@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 
-from sweep.actors import Actor
-from sweep.serve.node import NodeFacts
+from sweep.node.actors import Actor
+from sweep.node.facts import NodeFacts
 
 
 class Cluster(ABC):

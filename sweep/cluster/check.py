@@ -9,13 +9,18 @@ from sweep.cluster.connect import connected
 from sweep.cluster.fleet import Fleet
 from sweep.cluster.nodes import room_problems, this_machine
 from sweep.cluster.pins import stored_pins
-from sweep.errors import Failure, UsageError
+from sweep.core.errors import Failure, UsageError
 from sweep.evals.prepared import prepare
+from sweep.node.facts import NodeFacts
 from sweep.plan.plan import Plan
+from sweep.runtimes.findings import Finding, Problem, Unchecked
+from sweep.runtimes.readiness import (
+    check_node_and_commands,
+    check_tokenizer,
+    check_writable,
+    failure_as_problem,
+)
 from sweep.serve.endpoint import Endpoint
-from sweep.serve.findings import Finding, Problem, Unchecked
-from sweep.serve.node import NodeFacts
-from sweep.serve.readiness import check_node_and_commands, check_tokenizer, check_writable, failure_as_problem
 
 HERE = ""
 Located = tuple[str, Finding]  # the name of a node, and a finding about it

@@ -14,8 +14,8 @@ import psutil
 
 from sweep.cluster import ray_settings
 from sweep.cluster.base import Cluster
-from sweep.errors import UsageError
-from sweep.plan.config import ClusterSettings
+from sweep.config.run import ClusterSettings
+from sweep.core.errors import UsageError
 
 _SILENT: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 

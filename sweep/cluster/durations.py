@@ -13,8 +13,8 @@ from math import inf, log
 from statistics import fmean, median
 from typing import Any
 
-from sweep.plan.values import Load, PlannedEval, Point, Server, Work
-from sweep.status import Status
+from sweep.core.status import Status
+from sweep.model import Load, PlannedEval, Point, Server, Work
 from sweep.strategy.grid import Rows
 from sweep.strategy.search import next_concurrency, outcomes
 

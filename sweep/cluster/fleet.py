@@ -9,22 +9,22 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from sweep.actors import Actor
 from sweep.cluster.base import Cluster
 from sweep.cluster.nodes import nodes_of, require_room, slots_on
 from sweep.cluster.placement import Node, Placement
 from sweep.cluster.stager import Stager
-from sweep.errors import Failure
-from sweep.plan.parts import parts_of, with_key
+from sweep.core.errors import Failure
+from sweep.core.status import Status
+from sweep.model import Server, Work
+from sweep.model.parts import parts_of, with_key
+from sweep.node.actors import Actor
+from sweep.node.facts import NodeFacts, Slot, inspect_node
 from sweep.plan.plan import Plan
-from sweep.plan.values import Server, Work
+from sweep.runtimes.needs import distinct_needs
+from sweep.runtimes.staging import Staged
 from sweep.serve.boot import Boot
 from sweep.serve.claim import wait_until_released
-from sweep.serve.needs import distinct_needs
-from sweep.serve.node import NodeFacts, Slot, inspect_node
 from sweep.serve.placed_part import PlacedPart
-from sweep.serve.staging import Staged
-from sweep.status import Status
 
 _ANSWER_S = 5  # giving up early is safe, because the next boot waits for the slot's lock
 _SHUTDOWN_S = 1  # a node that is shutting down may still answer for this long after its server has died

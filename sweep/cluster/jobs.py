@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from sweep.cluster.durations import Durations
 from sweep.cluster.placement import Job
-from sweep.plan.parts import parts_of
-from sweep.plan.values import Server, Work
+from sweep.model import Server, Work
+from sweep.model.parts import parts_of
 
 
 def job_for(works: Sequence[Work], exclusive: bool) -> Job:

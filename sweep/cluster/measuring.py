@@ -4,16 +4,16 @@ import asyncio
 from collections.abc import Mapping
 from dataclasses import replace
 
-from sweep.actors import Remote
 from sweep.analysis.validity import Flaw
 from sweep.cluster.recorder import Recorder
-from sweep.errors import Failure
+from sweep.core.errors import Failure
+from sweep.core.status import Status
 from sweep.evals.prepared import PreparedEval
 from sweep.measure.measurer import Measurer, Result
-from sweep.plan.values import Eval, Point, Timeouts, Work
-from sweep.serve.cpu_wait import cpu_wait
+from sweep.model import Eval, Point, Timeouts, Work
+from sweep.node.actors import Remote
+from sweep.node.cpu_wait import cpu_wait
 from sweep.serve.deployment import Deployment
-from sweep.status import Status
 
 PreparedEvals = Mapping[Eval, PreparedEval]
 PART_LOST = (Status.RANK_DIED, Status.WORKER_DIED, Status.ROUTER_DIED)

@@ -20,7 +20,7 @@ import psutil
 
 from sweep.cluster import ray_settings
 from sweep.cluster.ray_settings import knock
-from sweep.serve.process import Command, Process
+from sweep.node.process import Command, Process
 
 _STOP_S = 30  # long enough for the watchdogs of the node's servers to stop them first
 

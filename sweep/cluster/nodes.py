@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from sweep.cluster.jobs import job_for
 from sweep.cluster.placement import Node, share_cpus
-from sweep.errors import UsageError
-from sweep.plan.parts import Part
+from sweep.core.errors import UsageError
+from sweep.model.parts import Part
+from sweep.node.facts import NodeFacts, Slot, inspect_node
 from sweep.plan.plan import Plan
-from sweep.serve.findings import Problem
-from sweep.serve.node import NodeFacts, Slot, inspect_node
+from sweep.runtimes.findings import Problem
 
 _SPARE_FILES = 128
 

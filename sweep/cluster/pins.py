@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from sweep.plan.plan import Plan
-from sweep.serve.hub import AS_CACHED
-from sweep.serve.needs import Pins, repositories
+from sweep.runtimes.hub import AS_CACHED
+from sweep.runtimes.needs import Pins, repositories
 from sweep.store.journal import read_journal
 
 

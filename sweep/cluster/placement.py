@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
-from sweep.plan.values.packing import aligned_groups
-from sweep.serve.node import NodeFacts
+from sweep.model.packing import aligned_groups
+from sweep.node.facts import NodeFacts
 
 
 @dataclass(frozen=True)

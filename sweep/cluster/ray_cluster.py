@@ -11,13 +11,13 @@ import ray
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from sweep.actors import Actor, P, R, in_daemon_thread, with_result
 from sweep.cluster.base import Cluster
 from sweep.cluster.ray_settings import REAL_HOME
-from sweep.errors import Failure, RunnerBug
-from sweep.paths import CACHE_VARIABLE, absolute
-from sweep.serve.node import NodeFacts
-from sweep.status import Status
+from sweep.core.errors import Failure, RunnerBug
+from sweep.core.paths import CACHE_VARIABLE, absolute
+from sweep.core.status import Status
+from sweep.node.actors import Actor, P, R, in_daemon_thread, with_result
+from sweep.node.facts import NodeFacts
 
 _THREADS = 32  # a node's actor waits for all of the node's slots at once
 

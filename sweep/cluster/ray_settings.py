@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from sweep.errors import UsageError
-from sweep.paths import absolute
+from sweep.core.errors import UsageError
+from sweep.core.paths import absolute
 
 _CONNECT_S = 5
 _MAX_SOCKET_PATH = 107  # bytes, on Linux

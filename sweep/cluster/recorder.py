@@ -9,12 +9,12 @@ from datetime import UTC, datetime
 from typing import Any, Protocol
 
 from sweep.analysis.names import Names, lengths_name
-from sweep.errors import Failure, RunnerBug
+from sweep.core.errors import Failure, RunnerBug
+from sweep.core.redact import scrub, secrets_in
+from sweep.core.status import Status
 from sweep.measure.measurer import Result
-from sweep.plan.parts import parts_of
-from sweep.plan.values import Server, Work
-from sweep.redact import scrub, secrets_in
-from sweep.status import Status
+from sweep.model import Server, Work
+from sweep.model.parts import parts_of
 from sweep.store.files import Row
 from sweep.store.ledger import Ledger
 

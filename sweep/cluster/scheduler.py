@@ -15,10 +15,10 @@ from sweep.cluster.placement import Job, Node, Placement, longest_first
 from sweep.cluster.recorder import Recorder, Watcher, record_failure
 from sweep.cluster.reserving import place_in_turn
 from sweep.cluster.suspects import Suspects
-from sweep.errors import Failure
-from sweep.plan.values import Work
-from sweep.serve.staging import Staged, build_of
-from sweep.status import Fault, Status
+from sweep.core.errors import Failure
+from sweep.core.status import Fault, Status
+from sweep.model import Work
+from sweep.runtimes.staging import Staged, build_of
 from sweep.store.files import Row
 from sweep.store.ledger import Ledger
 from sweep.strategy.grid import ServerKey

@@ -5,19 +5,19 @@ from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
-from sweep.actors import Actor
 from sweep.cluster.jobs import job_for
 from sweep.cluster.nodes import nodes_of
 from sweep.cluster.pins import describe_kept, stored_pins
 from sweep.cluster.placement import Node
+from sweep.core.errors import Failure
 from sweep.engines.base import Role
-from sweep.errors import Failure
+from sweep.model import Server, Work
+from sweep.node.actors import Actor
+from sweep.node.facts import NodeFacts
 from sweep.plan.plan import Plan
-from sweep.plan.values import Server, Work
-from sweep.serve.needs import Pins, distinct_needs, staging_key
-from sweep.serve.node import NodeFacts
-from sweep.serve.readiness import as_failure, check_node
-from sweep.serve.staging import Staged, stage
+from sweep.runtimes.needs import Pins, distinct_needs, staging_key
+from sweep.runtimes.readiness import as_failure, check_node
+from sweep.runtimes.staging import Staged, stage
 
 
 class Stager:

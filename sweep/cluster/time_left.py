@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from sweep.cluster.durations import Durations, Task
 from sweep.cluster.jobs import take_turns
+from sweep.model import Server
 from sweep.plan.plan import Plan
-from sweep.plan.values import Server
 
 
 class TimeLeft:

@@ -61,7 +61,7 @@ def _latency(statistic: str, latency: str) -> object:
     return Annotated[float | None, Column(description, "ms", "lower", f"{name} {latency.upper()}, {{unit}}")]
 
 
-# Type checkers cannot see generated names, so read these columns with `sweep.metrics.metric_of`.
+# Type checkers cannot see generated names, so read these columns with `sweep.columns.meaning.metric_of`.
 Latencies = TypedDict(  # type: ignore[misc]
     "Latencies", {f"{stat}_{name}_ms": _latency(stat, name) for name in LATENCIES for stat in STATISTICS}
 )

@@ -89,7 +89,7 @@ class Measurements(RequestCounts, Metrics, SteadyColumns, SessionColumns, Client
 
 @final
 class PointRow(_PointIds, ServerColumns, _LoadColumns, _PointOutcome, Measurements, OriginColumns):
-    """One load on one server. Use `sweep.metrics.metric_of` to read a metric whose name is in a variable."""
+    """One load on one server. `meaning.metric_of` reads a metric whose name is in a variable."""
 
     node_shared: Annotated[
         bool | None, Column("Whether another server of this sweep was on the node meanwhile.")

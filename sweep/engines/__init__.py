@@ -7,7 +7,7 @@ from sweep.engines.base import Engine
 
 
 def engine_names() -> list[str]:
-    return [module.name for module in iter_modules(__path__) if module.name != "base"]
+    return [module.name for module in iter_modules(__path__) if module.name not in ("base", "routers")]
 
 
 def get_engine(name: str) -> Engine:

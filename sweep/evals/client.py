@@ -10,9 +10,9 @@ from typing import Annotated
 import httpx
 import msgspec
 
+from sweep.core.redact import scrub
+from sweep.core.target import HOW_TO_SEND_A_KEY, Target
 from sweep.evals.protocols import EvalProtocol, Question
-from sweep.redact import scrub
-from sweep.target import HOW_TO_SEND_A_KEY, Target
 
 # Replies are not streamed, so a server is given the time to write a whole token budget at this pace.
 SLOWEST_TOKENS_PER_S = 5

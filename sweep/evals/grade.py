@@ -4,14 +4,14 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from sweep.analysis.statistics import mcnemar
 from sweep.columns.evals import GradedReply
+from sweep.core.status import Status
+from sweep.core.target import Target
 from sweep.evals.client import Completion, EvalClient
 from sweep.evals.prepared import PreparedEval
 from sweep.evals.protocols import Question, Reader
-from sweep.mcnemar import mcnemar
-from sweep.plan.values import Eval
-from sweep.status import Status
-from sweep.target import Target
+from sweep.model import Eval
 
 MAX_FAILED_FRACTION = 0.05
 SIGNIFICANCE = 0.05

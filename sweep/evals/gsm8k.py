@@ -8,9 +8,9 @@ from typing import Any
 import httpx
 from filelock import FileLock
 
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
+from sweep.core.paths import cache_dir
 from sweep.evals.numbers import last_marked_number
-from sweep.paths import cache_dir
 from sweep.plan.evals import MAX_DATA_BYTES
 from sweep.plan.json_records import read_records
 from sweep.plan.records import convert, refusing_at

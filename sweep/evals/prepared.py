@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from itertools import product
 
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
 from sweep.evals import gsm8k, pictures, rehearsal
 from sweep.evals.gsm8k import SHOTS, WordProblem
 from sweep.evals.protocols import PROTOCOLS, EvalProtocol, Question
 from sweep.evals.short_questions import SHORT_QUESTIONS
-from sweep.plan.values import Eval
+from sweep.model import Eval
 
 
 @dataclass(frozen=True)

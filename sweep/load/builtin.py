@@ -8,7 +8,10 @@ from typing import Any
 import pyarrow as pa
 
 from sweep.analysis.validity import Flaw
-from sweep.errors import Failure
+from sweep.core.errors import Failure
+from sweep.core.status import Status
+from sweep.core.target import Target
+from sweep.core.tokenizer import Tokenizer
 from sweep.load.client_health import client_columns
 from sweep.load.clients import Clients, processes_for
 from sweep.load.judge import PROMPT_SLACK_TOKENS
@@ -20,10 +23,7 @@ from sweep.load.summary import summarize
 from sweep.load.supervisor import Supervisor
 from sweep.load.supply import Supply, writing_prompts
 from sweep.load.workloads import RequestMaker
-from sweep.plan.values import Point
-from sweep.status import Status
-from sweep.target import Target
-from sweep.tokenizer import Tokenizer
+from sweep.model import Point
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,13 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.sharedctypes import Synchronized
 from time import monotonic
 
-from sweep.errors import Failure
+from sweep.core.errors import Failure
+from sweep.core.status import Status
+from sweep.core.target import Target
 from sweep.load.generator import LoadGenerator
 from sweep.load.records import ClientReport
 from sweep.load.sources.base import ClientProcess, RequestSource
-from sweep.plan.values import Load
-from sweep.status import Status
-from sweep.target import Target
+from sweep.model import Load
 
 _STREAMS_PER_PROCESS = 1024
 _TOKEN_RATE_PER_PROCESS = 80_000

@@ -12,19 +12,19 @@ from typing import Any
 
 import pyarrow as pa
 
+from sweep.columns.meaning import METRIC_NAMES, thin_percentiles
+from sweep.core.errors import Failure
+from sweep.core.status import Status
+from sweep.core.target import Target
+from sweep.core.tokenizer import Tokenizer
 from sweep.engines import get_engine
 from sweep.engines.base import Dialect
-from sweep.errors import Failure
 from sweep.load.builtin import Measurement
 from sweep.load.salt import Salt
 from sweep.load.summary import throughputs
 from sweep.load.workloads import seed_of
-from sweep.metrics import METRIC_NAMES, thin_percentiles
-from sweep.plan.values import Load, Point
-from sweep.status import Status
+from sweep.model import Load, Point
 from sweep.store.schema import REQUESTS
-from sweep.target import Target
-from sweep.tokenizer import Tokenizer
 
 # (argv, env, folders that it must see, seconds that it may be silent) -> the command, as typed
 RunInRuntime = Callable[[Sequence[str], Mapping[str, str], Sequence[str], float], list[str]]

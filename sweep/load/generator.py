@@ -8,13 +8,13 @@ from contextlib import closing
 from math import inf
 from time import monotonic, sleep, thread_time, time
 
+from sweep.core.target import Target
 from sweep.load.connection import Connection
 from sweep.load.giving_up import FailureCount
 from sweep.load.pool import Pool
 from sweep.load.records import PAUSE_S, ClientReport, SentRequest
 from sweep.load.reply import StreamedReply
 from sweep.load.sources.base import ClientProcess, Request, RequestEnd, RequestSource
-from sweep.target import Target
 
 _SPARE_CONNECTIONS = 64  # kept open so that a request with a due time never waits for a handshake
 _MAX_SENDS_PER_TURN = 64  # so that a burst of requests does not hold up reading

@@ -1,6 +1,6 @@
 """The one rule by which a point stops sending, once its requests fail so often that it cannot pass."""
 
-from sweep.status import Status
+from sweep.core.status import Status
 
 _MIN_FAILURES = 20
 _UNREACHABLE_IN_A_ROW = 3

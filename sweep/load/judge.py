@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from sweep.analysis.validity import Flaw
 from sweep.columns.points import RequestRow
+from sweep.core.status import Status
 from sweep.load.summary import numbers
-from sweep.plan.values import Load
-from sweep.status import Status
+from sweep.model import Load
 
 _MAX_PROMPT_DRIFT = 0.02
 _MAX_SHORTFALL = 0.05  # of the output tokens that were asked for

@@ -6,8 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from time import sleep
 
+from sweep.core.target import Target
 from sweep.load.connection import CONNECT_S, Connection
-from sweep.target import Target
 
 _OPENING_AT_ONCE = 32  # below any listen backlog
 _EPOLL_GRAIN_S = 0.001

@@ -5,9 +5,9 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from sweep.errors import Failure
-from sweep.status import Status
-from sweep.tokenizer import Tokenizer
+from sweep.core.errors import Failure
+from sweep.core.status import Status
+from sweep.core.tokenizer import Tokenizer
 
 Draws = NDArray[np.uint32]  # one random number for each token; equal numbers give equal tokens
 

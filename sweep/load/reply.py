@@ -4,9 +4,9 @@ from array import array
 
 import httptools
 
+from sweep.core.target import HOW_TO_SEND_A_KEY
 from sweep.load import events
 from sweep.load.events import MAX_EVENT_BYTES, NOT_A_CHUNK, Chunk, decode_chunk, error_message
-from sweep.target import HOW_TO_SEND_A_KEY
 
 _GAVE_UP = frozenset({"abort", "aborted", "error", "cancelled", "timeout"})
 _MAX_ERROR_BYTES = 65_536

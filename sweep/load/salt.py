@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from sweep.load.random_prompts import Draws
-from sweep.plan.values import Load, digest
-from sweep.plan.values.load import NO_SALT
+from sweep.model import Load, digest
+from sweep.model.load import NO_SALT
 
 
 class Salt:

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sweep.columns.meaning import thin_percentiles
 from sweep.load.summary import tpot_of
 from sweep.load.tails import Mask, Numbers, unclear_limits
 from sweep.load.window import Window
-from sweep.metrics import thin_percentiles
-from sweep.plan.values import Load
+from sweep.model import Load
 
 MAX_SECONDS, MAX_ROUNDS = 120, 12  # a point ends when it has passed both, unless it has a duration_s
 OVERTIME = 3  # times that, for a point that would otherwise be invalid or have too few requests for a limit

@@ -11,7 +11,7 @@ from sweep.columns.metrics import Metrics
 from sweep.load.settling import Estimate, backlog_grows
 from sweep.load.summary import latency_metrics, numbers
 from sweep.load.window import Window, WindowedRequests, window_of
-from sweep.plan.values import Load
+from sweep.model import Load
 
 RAN_OUT = "The requests ran out before the point was over. Give more prompts, or a higher num_requests."
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from sweep.columns.meaning import STATISTICS, THROUGHPUTS, thin_percentiles
 from sweep.load.tails import Numbers
-from sweep.metrics import STATISTICS, THROUGHPUTS, thin_percentiles
 
 
 def summarize(

@@ -13,7 +13,7 @@ from sweep.load.sources.base import Request
 from sweep.load.sources.request_feed import Channels, RequestFeed
 from sweep.load.supply import Supply
 from sweep.load.tails import Numbers
-from sweep.plan.values import Load
+from sweep.model import Load
 
 _BATCHES_AHEAD = 4
 

@@ -11,14 +11,14 @@ from typing import IO
 import numpy as np
 from msgspec import structs
 
-from sweep.errors import Failure
+from sweep.core.errors import Failure
+from sweep.core.status import Status
+from sweep.core.tokenizer import Tokenizer
 from sweep.load.sources.request_feed import SpooledRequest
 from sweep.load.sources.spool import Spool
 from sweep.load.workloads import RequestMaker, RequestSpec
-from sweep.plan.values import Load, digest
-from sweep.plan.values.load import OPEN_LOOP_S
-from sweep.status import Status
-from sweep.tokenizer import Tokenizer
+from sweep.model import Load, digest
+from sweep.model.load import OPEN_LOOP_S
 
 _BATCH_TOKENS = 65_536
 _BATCH_REQUESTS = (4, 256)  # the fewest and the most, unless the concurrency or the rate calls for more

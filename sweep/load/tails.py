@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sweep.metrics import share_above
+from sweep.columns.meaning import share_above
 
 Numbers = NDArray[np.floating[Any]]
 Mask = NDArray[np.bool_]

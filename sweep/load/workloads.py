@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sweep.errors import Failure
+from sweep.core.errors import Failure
+from sweep.core.status import Status
+from sweep.core.tokenizer import Tokenizer, chat_turns
 from sweep.load.random_images import image_part
 from sweep.load.random_prompts import Draws, IdPrompts, TextPrompts
 from sweep.load.salt import Salt
+from sweep.model import Load, Prompt, digest
 from sweep.plan.prompt_digests import text_turns
 from sweep.plan.request_fields import CHANGE_THE_PROMPT
-from sweep.plan.values import Load, Prompt, digest
-from sweep.status import Status
-from sweep.tokenizer import Tokenizer, chat_turns
 
 _TIMED, _WARMUP, _TEST, _BLOCKS, _ARRIVALS = range(5)  # each has its own random numbers
 _WARMUP_INPUT, _WARMUP_OUTPUT = 128, 16  # for a file, whose requests have no typical length

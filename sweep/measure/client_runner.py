@@ -5,11 +5,11 @@ import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from sweep.errors import Failure
+from sweep.core.errors import Failure
+from sweep.core.status import Status
 from sweep.load.engine_clients import RunInRuntime
-from sweep.serve.process import Process
-from sweep.serve.runtimes.base import Installed, Launch
-from sweep.status import Status
+from sweep.node.process import Process
+from sweep.runtimes.base import Installed, Launch
 
 _KEY_VARIABLES = ("OPENAI_API_KEY", "API_KEY")  # the engines' clients send these to any server
 _NO_PROXY = {"no_proxy": "*", "NO_PROXY": "*"}  # vLLM's would send the load, and the key, through a proxy

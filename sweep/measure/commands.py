@@ -1,9 +1,9 @@
 """The commands that repeat one load or one planned by hand, against a server that is up."""
 
+from sweep.core.redact import HIDDEN, hide_argv
+from sweep.core.target import Target
 from sweep.engines.base import as_word
-from sweep.plan.values import PlannedEval, Point, Server
-from sweep.redact import HIDDEN, hide_argv
-from sweep.target import Target
+from sweep.model import PlannedEval, Point, Server
 
 
 def load_command(point: Point, target: Target) -> list[str]:

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from sweep.analysis.validity import Flaw
-from sweep.errors import Failure
+from sweep.core.errors import Failure
+from sweep.core.status import Status
+from sweep.core.tokenizer import Tokenizer
 from sweep.evals.grade import run_eval
 from sweep.evals.prepared import PreparedEval
 from sweep.load.buffering import without_buffered_metrics
@@ -33,13 +35,11 @@ from sweep.measure.prompt_cache import (
 )
 from sweep.measure.sampler import Sampler
 from sweep.measure.workers import Workers
-from sweep.plan.values import Load, PlannedEval, Point, Timeouts
+from sweep.model import Load, PlannedEval, Point, Timeouts
+from sweep.node.gpu_health import GpuErrors
 from sweep.serve.deployment import Front
-from sweep.serve.gpu_health import GpuErrors
 from sweep.serve.telemetry import GpuWindow, counter_metrics
-from sweep.status import Status
 from sweep.store.schema import ANSWERS
-from sweep.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
-from sweep.plan.values import Point
+from sweep.model import Point
 from sweep.serve.control import Control
 
 

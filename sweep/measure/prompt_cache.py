@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from sweep.analysis.validity import Flaw
+from sweep.core.tokenizer import Tokenizer
 from sweep.load.summary import numbers
 from sweep.load.workloads import seed_of
-from sweep.plan.values import Load, Point
-from sweep.plan.values.load import NO_SALT
-from sweep.tokenizer import Tokenizer
+from sweep.model import Load, Point
+from sweep.model.load import NO_SALT
 
 _SALT_DIGITS = 9  # a fixed count of digits makes a fixed count of tokens, for most tokenizers
 _PROBE_TOKENS = (512, 512)  # several blocks of any engine's cache

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import pyarrow as pa
 
 from sweep.columns import SampleRow
-from sweep.gpus import ask, handle_of
+from sweep.node.gpus import ask, handle_of
 from sweep.serve.control import Control
 from sweep.store.schema import SAMPLES
 

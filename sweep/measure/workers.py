@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
+from sweep.core.status import Status
 from sweep.engines import get_engine
 from sweep.measure.profiler import Profiler
 from sweep.measure.sampler import Sampled, Sampler
-from sweep.plan.values import Point, Server
+from sweep.model import Point, Server
 from sweep.serve.control import Control
 from sweep.serve.deployment import Front
 from sweep.serve.telemetry import CACHE_HIT_COUNTERS
-from sweep.status import Status
 
 Readings = Sequence[Mapping[str, float]]  # each worker's counters at one time
 

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from sweep.errors import UsageError, suggest
+from sweep.config.run import Config
+from sweep.config.schema import Model, When
+from sweep.core.errors import UsageError, suggest
 from sweep.plan.cells import Cell
-from sweep.plan.config import Config
 from sweep.plan.precision import UNQUANTISED, contradicts, precision_in_name
-from sweep.plan.schema import Model, When
 
 
 def as_its_arm_runs_it(cell: Cell, catalog: Config, notes: list[str]) -> Cell:

@@ -7,10 +7,10 @@ from itertools import product
 from typing import Any
 
 from sweep.analysis.names import own_axes
+from sweep.config.formula import as_written
+from sweep.config.schema import Axes, Settings, Sizes
+from sweep.core.redact import HIDDEN, hide_values
 from sweep.engines.base import as_word
-from sweep.plan.formula import as_written
-from sweep.plan.schema import Axes, Settings, Sizes
-from sweep.redact import HIDDEN, hide_values
 
 
 @dataclass(frozen=True)

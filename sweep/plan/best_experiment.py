@@ -6,14 +6,14 @@ from typing import Any
 
 import yaml
 
+from sweep.config.compose import Library
+from sweep.config.formula import as_written
+from sweep.config.library import MULTIPLE
+from sweep.core.redact import HIDDEN
+from sweep.engines.routers import NATIVE
+from sweep.model import Work
 from sweep.plan.cells import Cell, cells_of
-from sweep.plan.compose import Library
-from sweep.plan.formula import as_written
 from sweep.plan.plan import Plan
-from sweep.plan.source import MULTIPLE
-from sweep.plan.values import Work
-from sweep.redact import HIDDEN
-from sweep.routers import NATIVE
 
 _ONLY_FOR_TUNING = ("experiment", "tune", "axes", "results_dir", "retry_failed", "refresh_images", "notes")
 

@@ -7,14 +7,14 @@ from itertools import product
 from math import prod
 from typing import Any
 
+from sweep.config.load_settings import LoadSettings, Swept
+from sweep.config.run import Config
+from sweep.config.schema import Arm, GridRow, Hardware, Model, Option, Sizes
+from sweep.core.errors import UsageError
 from sweep.engines.base import WORKER_ROLES, Layout, Role
-from sweep.errors import UsageError
+from sweep.engines.routers import NATIVE, get_router
+from sweep.engines.routers.base import Router
 from sweep.plan.axes import Combination, combinations
-from sweep.plan.config import Config
-from sweep.plan.load_settings import LoadSettings, Swept
-from sweep.plan.schema import Arm, GridRow, Hardware, Model, Option, Sizes
-from sweep.routers import NATIVE, get_router
-from sweep.routers.base import Router
 
 MAX_POINTS = 100_000
 _TOO_LARGE = f"The grid has more than {MAX_POINTS:,} points, which is the limit. Split it into several runs."

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from sweep.errors import UsageError
+from sweep.config.run import Config
+from sweep.config.schema import Model
+from sweep.core.errors import UsageError
+from sweep.model.packing import pack
+from sweep.model.server import Server
 from sweep.plan.cells import Cell
-from sweep.plan.config import Config
 from sweep.plan.recipe import Recipe
 from sweep.plan.recipe_refusals import recipe_problems
-from sweep.plan.schema import Model
 from sweep.plan.servers import server_for, service_for
-from sweep.plan.values.packing import pack
-from sweep.plan.values.server import Server
 
 
 def shape_of(cell: Cell) -> list[object]:

@@ -10,9 +10,9 @@ from typing import Any
 
 from sweep.analysis.names import Names, task_name
 from sweep.analysis.settings import differences
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
+from sweep.core.words import counted
 from sweep.plan.plan import Plan
-from sweep.words import counted
 
 Line = dict[str, Any]
 _COLUMNS = ("model", "engine", "image", "requirements", "source", "simulated", "evals")

@@ -6,12 +6,12 @@ from functools import lru_cache
 from pathlib import Path, PurePath
 from typing import Any
 
+from sweep.config.library import read_yaml
+from sweep.core.errors import UsageError
+from sweep.core.redact import hide_values
 from sweep.engines.base import Engine, Flags
-from sweep.errors import UsageError
-from sweep.plan.source import read_yaml
-from sweep.plan.values.ids import digest
-from sweep.plan.values.server import EngineFile, Runtime, Server
-from sweep.redact import hide_values
+from sweep.model.ids import digest
+from sweep.model.server import EngineFile, Runtime, Server
 
 
 def engine_files(engine: Engine, flags: Flags, runtime: Runtime) -> Iterator[EngineFile]:

@@ -7,10 +7,16 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from sweep.errors import UsageError
+from sweep.config.run import Config
+from sweep.config.written import Written
+from sweep.core.errors import UsageError
+from sweep.core.words import counted
+from sweep.model.eval import PlannedEval
+from sweep.model.ids import digest
+from sweep.model.point import Point, Work
+from sweep.model.server import Server
 from sweep.plan.arms import as_its_arm_runs_it
 from sweep.plan.cells import Cell, cells_of
-from sweep.plan.config import Config
 from sweep.plan.deployments import Recipes, shape_of
 from sweep.plan.evals import PendingPoint, attach_evals, evals_to_run
 from sweep.plan.ignored_settings import IgnoredSettings
@@ -22,12 +28,6 @@ from sweep.plan.recipe import Recipe
 from sweep.plan.request_notes import request_notes
 from sweep.plan.series import separate_series
 from sweep.plan.servers import endpoint_server
-from sweep.plan.values.eval import PlannedEval
-from sweep.plan.values.ids import digest
-from sweep.plan.values.point import Point, Work
-from sweep.plan.values.server import Server
-from sweep.plan.written import Written
-from sweep.words import counted
 
 Origins = dict[str, list[str]]
 ServersAt = Callable[[int | None], tuple[Server, Server]]

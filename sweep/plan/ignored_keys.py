@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from sweep.plan.config import ENDPOINT, Config
-from sweep.plan.schema import Sizes
-from sweep.plan.values import Work
-from sweep.plan.written import Written
+from sweep.config.run import ENDPOINT, Config
+from sweep.config.schema import Sizes
+from sweep.config.written import Written
+from sweep.model import Work
 
 _ENDPOINT_KEYS = ("gpus", "api_key", "api_key_env", "served_model")
 _BOOT_KEYS = (

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from itertools import product
 
+from sweep.config.load_settings import Swept
+from sweep.config.run import Config
+from sweep.config.schema import When
+from sweep.config.written import Written
 from sweep.plan.cells import Cell
-from sweep.plan.config import Config
-from sweep.plan.load_settings import Swept
 from sweep.plan.recipe import Recipe, layers_of
-from sweep.plan.schema import When
-from sweep.plan.written import Written
 
 _ONLY_IN = {
     "image": "a container runtime",

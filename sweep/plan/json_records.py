@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
 
 MAX_BYTES = 2**30
 MAX_UNPACKED_BYTES = 2**32  # of gzip files, whose size is known only once they are read

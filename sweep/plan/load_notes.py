@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
+from sweep.config.load_settings import EXACT_COUNTS
+from sweep.config.run import Config
+from sweep.config.written import Written
 from sweep.plan.cells import Cell
-from sweep.plan.config import Config
-from sweep.plan.load_settings import EXACT_COUNTS
-from sweep.plan.written import Written
 
 _SHORT_KEYS = ("isl", "osl", "num_requests", "warmup_requests")  # these can be given without `load.`
 Reasons = dict[str, str]

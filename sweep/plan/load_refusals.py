@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from math import prod
 
+from sweep.model.load import Load
+from sweep.model.server import Server
 from sweep.plan.cells import Cell
 from sweep.plan.sessions.refusals import session_problems
-from sweep.plan.values.load import Load
-from sweep.plan.values.server import Server
 
 MAX_REQUEST_PIXELS = 2**27  # about 100 MB of JPEG
 

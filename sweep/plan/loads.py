@@ -7,20 +7,20 @@ from functools import cached_property
 from itertools import product
 from math import ceil
 
+from sweep.config.load_settings import LoadSettings
+from sweep.config.run import Config
+from sweep.core.errors import UsageError
+from sweep.core.paths import absolute, cache_dir
+from sweep.core.redact import hide_values
+from sweep.core.words import counted
 from sweep.engines.base import as_word
-from sweep.errors import UsageError
-from sweep.paths import absolute, cache_dir
+from sweep.model.load import MAX_REQUESTS, OPEN_LOOP_S, Counts, Load
+from sweep.model.point import Search
+from sweep.model.prompts import PromptFile
 from sweep.plan.cells import Cell
-from sweep.plan.config import Config
-from sweep.plan.load_settings import LoadSettings
 from sweep.plan.prompt_files import read_prompt_file
 from sweep.plan.sessions.files import read_sessions
 from sweep.plan.sessions.rehearsal import rehearsal_sessions
-from sweep.plan.values.load import MAX_REQUESTS, OPEN_LOOP_S, Counts, Load
-from sweep.plan.values.point import Search
-from sweep.plan.values.prompts import PromptFile
-from sweep.redact import hide_values
-from sweep.words import counted
 
 _REHEARSAL_S = 5.0
 _REHEARSAL_TOKENS = (32, 8)

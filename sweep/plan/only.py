@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from sweep.config.library import spelt
+from sweep.core.errors import UsageError, suggest
 from sweep.engines.base import as_word
-from sweep.errors import UsageError, suggest
 from sweep.plan.evals import PendingPoint
-from sweep.plan.source import spelt
 
 
 def filtered(grid: list[PendingPoint], only: dict[str, tuple[Any, ...]]) -> list[PendingPoint]:

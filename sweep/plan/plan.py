@@ -11,24 +11,24 @@ from typing import Any
 import yaml
 
 from sweep.analysis.names import Names
-from sweep.errors import UsageError, suggest
-from sweep.gpus import visible_gpus
-from sweep.metrics import METRIC_NAMES
-from sweep.paths import absolute
+from sweep.columns.meaning import METRIC_NAMES
+from sweep.config.compose import Library
+from sweep.config.run import ENDPOINT, Config, validate
+from sweep.config.schema import Hardware, Model
+from sweep.config.written import Written
+from sweep.core.errors import UsageError, suggest
+from sweep.core.paths import absolute
+from sweep.core.redact import hide_argv, hide_values
+from sweep.model.eval import PlannedEval
+from sweep.model.point import Point, Timeouts, Work
+from sweep.node.gpus import visible_gpus
 from sweep.plan.cells import arms_of
-from sweep.plan.compose import Library
-from sweep.plan.config import ENDPOINT, Config, validate
 from sweep.plan.grid import Grid, Origins
 from sweep.plan.ignored_keys import ignored_keys
 from sweep.plan.profiling import profiled
 from sweep.plan.reserved import refuse_layout_in_config
-from sweep.plan.schema import Hardware, Model
 from sweep.plan.server_notes import server_notes
 from sweep.plan.tuning import check_tuning_size, tuning_candidates
-from sweep.plan.values.eval import PlannedEval
-from sweep.plan.values.point import Point, Timeouts, Work
-from sweep.plan.written import Written
-from sweep.redact import hide_argv, hide_values
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sweep.errors import UsageError
-from sweep.plan.config import Config
-from sweep.plan.values import Work
-from sweep.plan.values.ids import digest
+from sweep.config.run import Config
+from sweep.core.errors import UsageError
+from sweep.model import Work
+from sweep.model.ids import digest
 
 
 def profiled(works: Sequence[Work], config: Config) -> tuple[Work, ...]:

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from sweep.model.ids import set_fields
+from sweep.model.prompts import Prompt, Turns
 from sweep.plan.request_fields import AS_IF_ABSENT, BOOKKEEPING
-from sweep.plan.values.ids import set_fields
-from sweep.plan.values.prompts import Prompt, Turns
 
 _FIRST_FIELDS = ("text", "messages", "output_tokens", "input_tokens", "hash_ids", "at_ms")
 

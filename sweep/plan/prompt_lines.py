@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from sweep.plan.load_settings import MAX_TOKENS
+from sweep.config.load_settings import MAX_TOKENS
 from sweep.plan.messages import (
     INSTRUCTING_ROLES,
     ROLE_KEYS,

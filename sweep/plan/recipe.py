@@ -6,15 +6,15 @@ from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from typing import Any
 
+from sweep.config.formula import Formula, uses_variable
+from sweep.config.ranges import expanded, is_range, words_of_list
+from sweep.config.run import Config
+from sweep.config.schema import Settings
+from sweep.core.errors import UsageError
 from sweep.engines import get_engine
 from sweep.engines.base import as_mapping
-from sweep.errors import UsageError
 from sweep.plan.cells import Cell
-from sweep.plan.config import Config
-from sweep.plan.formula import Formula, uses_variable
-from sweep.plan.ranges import expanded, is_range, words_of_list
 from sweep.plan.reserved import layout_flags, refuse_reserved
-from sweep.plan.schema import Settings
 
 _OTHER_SETTINGS = set(Settings.model_fields) - {"when", "args", "env"}
 _CACHE_RESET = "the cache reset between points"

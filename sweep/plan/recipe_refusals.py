@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from sweep.config.formula import Formula
+from sweep.config.run import Config
 from sweep.engines.base import Rendezvous, as_word
 from sweep.plan.cells import Cell
-from sweep.plan.config import Config
-from sweep.plan.formula import Formula
 from sweep.plan.precision import contradicts, precision_in_name
 from sweep.plan.recipe import Recipe
 from sweep.plan.servers import worker_gpus

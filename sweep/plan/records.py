@@ -8,7 +8,7 @@ from typing import Any, TypeVar, overload
 
 import msgspec
 
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
 
 T = TypeVar("T")
 _TYPES = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text"}

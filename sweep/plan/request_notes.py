@@ -3,8 +3,8 @@
 import json
 from collections.abc import Iterable, Iterator
 
-from sweep.plan.config import Config
-from sweep.plan.values import Point
+from sweep.config.run import Config
+from sweep.model import Point
 
 
 def request_notes(points: Iterable[Point], config: Config) -> Iterable[str]:

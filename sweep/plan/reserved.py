@@ -1,12 +1,12 @@
 """The flags and variables that the layout or the launch decides, and that no recipe may set."""
 
+from sweep.config.schema import Settings
+from sweep.core.errors import UsageError
 from sweep.engines import get_engine
 from sweep.engines.base import Flags, Site, as_word
-from sweep.errors import UsageError
+from sweep.model.server import Server
 from sweep.plan.cells import Cell
 from sweep.plan.engine_files import config_flags
-from sweep.plan.schema import Settings
-from sweep.plan.values.server import Server
 
 _ANYWHERE = Site("", "", 0, "")
 _ROLE_FLAG = "disaggregation-mode"  # SGLang and Dynamo both call it this

@@ -3,9 +3,9 @@
 from collections import Counter, defaultdict
 from dataclasses import replace
 
+from sweep.model.ids import digest
+from sweep.model.load import Load
 from sweep.plan.evals import PendingPoint
-from sweep.plan.values.ids import digest
-from sweep.plan.values.load import Load
 
 
 def separate_series(grid: list[PendingPoint]) -> None:

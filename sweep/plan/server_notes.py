@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 from sweep.engines import get_engine
+from sweep.model import Server
 from sweep.plan.engine_files import config_flags
-from sweep.plan.values import Server
 
 _TYPED_LIST = re.compile(r"\[[^\[\]{}\"]+,[^\[\]{}\"]+\]")
 

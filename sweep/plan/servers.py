@@ -4,17 +4,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from sweep.config.formula import work_out
+from sweep.config.run import ENDPOINT, URL_NOT_GIVEN, Config
+from sweep.config.schema import MAX_GPUS
+from sweep.core.errors import UsageError
+from sweep.core.paths import absolute
 from sweep.engines.base import as_mapping, as_word
-from sweep.errors import UsageError
-from sweep.paths import absolute
+from sweep.model.server import Runtime, RuntimeKind, Server
 from sweep.plan.cells import Cell
-from sweep.plan.config import ENDPOINT, URL_NOT_GIVEN, Config
 from sweep.plan.engine_files import config_flags, engine_files
-from sweep.plan.formula import work_out
 from sweep.plan.precision import served_precision
 from sweep.plan.recipe import Recipe
-from sweep.plan.schema import MAX_GPUS
-from sweep.plan.values.server import Runtime, RuntimeKind, Server
 
 
 def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Config) -> Server:

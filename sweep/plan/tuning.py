@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from math import prod
 
-from sweep.errors import UsageError
-from sweep.plan.config import Config
+from sweep.config.run import Config
+from sweep.config.schema import Axes
+from sweep.core.errors import UsageError
+from sweep.model import Work
 from sweep.plan.grid import Grid
-from sweep.plan.schema import Axes
-from sweep.plan.values import Work
 
 MAX_CANDIDATES = 10_000
 MAX_VALUES = 256  # of one axis; the model's memory grows with their square

@@ -6,7 +6,7 @@ from typing import Any
 
 from sweep.analysis.names import layout_name
 from sweep.analysis.rows import distinct, grouped, load_level, method_of
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
 from sweep.store.results import Results
 
 ACROSS = ("hardware", "engine", "model")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from sweep.analysis.rows import grouped
 from sweep.columns import PointRow, SampleRow
-from sweep.words import counted
+from sweep.core.words import counted
 
 _FULL = 0.9  # of the KV cache; a request that needs more than the rest has to wait
 _MOSTLY = 0.5  # of the samples; a queue that is shorter-lived is the opening burst

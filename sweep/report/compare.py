@@ -9,7 +9,8 @@ from sweep.analysis.names import Names
 from sweep.analysis.rows import distinct, measure_of
 from sweep.analysis.verdicts import compare_sides, matching_arms
 from sweep.columns import EvalRow, PointRow
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
+from sweep.core.words import counted
 from sweep.report.across import ACROSS, aligned, value_of
 from sweep.report.contents import progress
 from sweep.report.document import Alert, Document, ReportSection, Table, note_of
@@ -23,7 +24,6 @@ from sweep.report.sections.problems import problems_section
 from sweep.report.sections.speed import speed_section
 from sweep.store.results import Results
 from sweep.store.runs import criteria_of, side_of
-from sweep.words import counted
 
 
 @dataclass(frozen=True)

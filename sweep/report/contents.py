@@ -11,6 +11,7 @@ from sweep.analysis.statistics import Verdict
 from sweep.analysis.validity import is_spoiled
 from sweep.analysis.verdicts import Verdicts
 from sweep.columns import ServerRow
+from sweep.core.words import counted
 from sweep.report.commands import boots_to_show
 from sweep.report.document import Alert, Document
 from sweep.report.marks import warned
@@ -25,7 +26,6 @@ from sweep.report.sections.speed import speed_section
 from sweep.report.sections.versions import versions_section
 from sweep.report.tuning import tuning_lines, winners_command
 from sweep.store.results import Results
-from sweep.words import counted
 
 _NO_VERDICTS = {Verdict.ONE_REPEAT, Verdict.SAME_SERVER, Verdict.NOT_MEASURED}
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sweep.analysis.limits import judged_value
 from sweep.analysis.rows import average, distinct, mean_of, metric_values
 from sweep.columns import PointRow
-from sweep.metrics import metric_of, title_of
+from sweep.columns.meaning import metric_of, title_of
 
 NOT_MEASURED = "\N{EN DASH}"
 THIN_NOTE = "A value marked * rests on too few requests for that percentile."

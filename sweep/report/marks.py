@@ -8,8 +8,8 @@ from sweep.analysis.limits import overload
 from sweep.analysis.rows import distinct, failed, failed_an_eval
 from sweep.analysis.validity import is_spoiled
 from sweep.columns import PointRow
+from sweep.core.status import Status
 from sweep.report.document import Alert
-from sweep.status import Status
 
 FAILED_EVAL = Alert("failed an eval")
 NOT_VALID = Alert("not valid")

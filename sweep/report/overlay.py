@@ -11,11 +11,11 @@ from msgspec import Meta, Struct, field
 from sweep.analysis.names import aggregated_layout, joined, split_layout
 from sweep.analysis.rows import grouped, method_of, played_sessions
 from sweep.columns import PointRow
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
+from sweep.core.words import counted
+from sweep.inferencex.export import model_prefix
 from sweep.report.document import Alert, Numeric, ReportSection, Table
 from sweep.report.formatting import rounded
-from sweep.report.inferencex import model_prefix
-from sweep.words import counted
 
 MAX_FILE_BYTES = 2**26
 MAX_RESULTS = 50_000  # in one file

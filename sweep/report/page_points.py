@@ -9,7 +9,7 @@ from sweep.analysis.names import Names, arm_name, axis_values, load_name, worklo
 from sweep.analysis.rows import grouped, in_grid_order, run_of, succeeded
 from sweep.analysis.validity import is_spoiled
 from sweep.columns import PointRow, ServerRow
-from sweep.redact import hide_text
+from sweep.core.redact import hide_text
 from sweep.report.charts.chart import Json, short
 from sweep.report.commands import shell_line, start_script
 from sweep.report.document import Alert, note_of, signed

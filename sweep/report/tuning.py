@@ -8,14 +8,14 @@ from sweep.analysis.effects import Contrast, Value, effects
 from sweep.analysis.limits import Meets, check_limits
 from sweep.analysis.names import Names
 from sweep.analysis.statistics import ERROR_RATE, SINGLE_RUN_THRESHOLD, unpaired
+from sweep.columns.tuning import Finalist, TuningOutcome
+from sweep.core.status import Status
+from sweep.core.words import counted, some
 from sweep.report.commands import start_script
 from sweep.report.document import Alert
 from sweep.report.formatting import percent, rounded
 from sweep.report.sections.best import at_its_peak, left_out_of, throughput_unit
-from sweep.status import Status
 from sweep.store.results import Results
-from sweep.tuning_outcome import Finalist, TuningOutcome
-from sweep.words import counted, some
 
 _MAX_CONTRASTS = 3  # of one setting
 

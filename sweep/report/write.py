@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sweep.analysis.names import Names
 from sweep.analysis.verdicts import Criteria, Verdicts, compare_arms
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
 from sweep.report.charts.chart import Chart
 from sweep.report.charts.history import history_charts
 from sweep.report.charts.intervals import interval_charts

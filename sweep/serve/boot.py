@@ -7,16 +7,16 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
-from sweep.errors import Failure
-from sweep.plan.parts import wire
-from sweep.plan.values import Server, Timeouts
-from sweep.serve.cpu_wait import CpuReading
+from sweep.core.errors import Failure
+from sweep.core.status import Status
+from sweep.model import Server, Timeouts
+from sweep.model.parts import wire
+from sweep.node.cpu_wait import CpuReading
+from sweep.node.gpu_health import describe_gpus
+from sweep.runtimes.staging import build_of
 from sweep.serve.deployment import Deployment, Front, Observer, T, WorkerApi
-from sweep.serve.gpu_health import describe_gpus
 from sweep.serve.placed_part import POLL_S, PlacedPart
 from sweep.serve.running_part import RunningPart
-from sweep.serve.staging import build_of
-from sweep.status import Status
 
 _ACTOR_START_S = 60
 _EXIT_WAIT_S = 2  # the time that a failing process gets to log the cause and exit

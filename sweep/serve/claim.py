@@ -4,12 +4,12 @@ import socket
 import time
 from contextlib import ExitStack
 
-from sweep.errors import Failure
-from sweep.gpus import uuid_of
-from sweep.plan.parts import PORTS_EACH
-from sweep.serve.gpu_occupants import find_occupant
-from sweep.serve.node import Slot
-from sweep.status import Status
+from sweep.core.errors import Failure
+from sweep.core.status import Status
+from sweep.model.parts import PORTS_EACH
+from sweep.node.facts import Slot
+from sweep.node.gpu_occupants import find_occupant
+from sweep.node.gpus import uuid_of
 
 # These lie above the ports of Ray's workers, and below those at which the engines' ranks meet by default.
 _PORTS = range(20_000, 29_400, PORTS_EACH)

@@ -7,11 +7,11 @@ from typing import Any
 
 import httpx
 
+from sweep.core.errors import Failure
+from sweep.core.status import Status
+from sweep.core.target import HOW_TO_SEND_A_KEY, Target
 from sweep.engines.base import Engine
-from sweep.errors import Failure
 from sweep.serve.telemetry import read_metrics
-from sweep.status import Status
-from sweep.target import HOW_TO_SEND_A_KEY, Target
 
 _TIMEOUT_S = 10
 _SAMPLED = {"running", "waiting", "kv_use", "preemptions"}

@@ -6,13 +6,13 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from sweep.actors import Actor
-from sweep.errors import Failure
-from sweep.plan.values import Server
-from sweep.serve.cpu_wait import CpuReading
-from sweep.serve.runtimes.base import Launch
-from sweep.serve.staging import Staged
-from sweep.target import Target
+from sweep.core.errors import Failure
+from sweep.core.target import Target
+from sweep.model import Server
+from sweep.node.actors import Actor
+from sweep.node.cpu_wait import CpuReading
+from sweep.runtimes.base import Launch
+from sweep.runtimes.staging import Staged
 
 T = TypeVar("T")
 

@@ -4,20 +4,20 @@ import os
 from collections.abc import Generator
 from dataclasses import replace
 
-from sweep.actors import InProcess
+from sweep.core.errors import Failure
+from sweep.core.status import Status
+from sweep.core.target import Target
 from sweep.engines import engine_names, get_engine
 from sweep.engines.base import Dialect
-from sweep.errors import Failure
-from sweep.plan.values import Server, digest
+from sweep.model import Server, digest
+from sweep.node.actors import InProcess
+from sweep.runtimes import stage_runtime
+from sweep.runtimes.base import Launch
+from sweep.runtimes.engine_parser import learn_dialect
+from sweep.runtimes.python import Environment
+from sweep.runtimes.staging import Staged, stage_tokenizer
 from sweep.serve.control import Control
 from sweep.serve.deployment import Deployment, Front, Observer
-from sweep.serve.engine_parser import learn_dialect
-from sweep.serve.runtimes import stage_runtime
-from sweep.serve.runtimes.base import Launch
-from sweep.serve.runtimes.python import Environment
-from sweep.serve.staging import Staged, stage_tokenizer
-from sweep.status import Status
-from sweep.target import Target
 
 
 class Endpoint(Deployment):

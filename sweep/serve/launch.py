@@ -7,15 +7,15 @@ from dataclasses import replace
 import psutil
 
 from sweep.engines import get_engine
-from sweep.gpus import count_numa_nodes
-from sweep.plan.parts import LOOPBACK, Wiring
-from sweep.plan.values import Server
-from sweep.serve.node import Slot
-from sweep.serve.process import Command
+from sweep.model import Server
+from sweep.model.parts import LOOPBACK, Wiring
+from sweep.node.facts import Slot
+from sweep.node.gpus import count_numa_nodes
+from sweep.node.process import Command
+from sweep.runtimes.base import Installed, Launch, Overlay
+from sweep.runtimes.source import IMPORT_MARK
+from sweep.runtimes.staging import Staged
 from sweep.serve.profiles import nsys_command
-from sweep.serve.runtimes.base import Installed, Launch, Overlay
-from sweep.serve.runtimes.source import IMPORT_MARK
-from sweep.serve.staging import Staged
 
 
 def launch_for(wiring: Wiring, slot: Slot, staged: Staged) -> Launch:

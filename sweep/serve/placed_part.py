@@ -7,16 +7,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from sweep.actors import Actor
 from sweep.columns.server import ProcessColumns
-from sweep.errors import Failure
-from sweep.plan.parts import Part, Wiring
-from sweep.plan.values import Timeouts
-from sweep.redact import hide_argv
+from sweep.core.errors import Failure
+from sweep.core.redact import hide_argv
+from sweep.model import Timeouts
+from sweep.model.parts import Part, Wiring
+from sweep.node.actors import Actor
+from sweep.node.facts import Slot
+from sweep.runtimes.staging import Staged
 from sweep.serve.deployment import Observer
-from sweep.serve.node import Slot
 from sweep.serve.running_part import RunningPart
-from sweep.serve.staging import Staged
 
 POLL_S = 0.5
 

@@ -10,7 +10,7 @@ from threading import Thread
 
 import httpx
 
-from sweep.target import Target
+from sweep.core.target import Target
 
 _STOP_WITHIN_S = 0.05
 

@@ -11,23 +11,23 @@ from typing import Any
 
 import psutil
 
+from sweep.core.errors import Failure
+from sweep.core.status import Status
+from sweep.core.target import Target
 from sweep.engines import get_engine
 from sweep.engines.base import Role, Site
-from sweep.errors import Failure
-from sweep.plan.parts import Part, Wiring, site_of
-from sweep.plan.values import Timeouts
+from sweep.model import Timeouts
+from sweep.model.parts import Part, Wiring, site_of
+from sweep.node.cpu_wait import CpuReading, read_cpus
+from sweep.node.facts import Slot
+from sweep.node.process import Process
+from sweep.runtimes.base import Launch
+from sweep.runtimes.staging import Staged, require_unchanged
 from sweep.serve.claim import Claim
 from sweep.serve.control import Control
-from sweep.serve.cpu_wait import CpuReading, read_cpus
 from sweep.serve.launch import guarded, launch_for
-from sweep.serve.node import Slot
-from sweep.serve.process import Process
 from sweep.serve.profiles import finished_files
 from sweep.serve.relay import Relay
-from sweep.serve.runtimes.base import Launch
-from sweep.serve.staging import Staged, require_unchanged
-from sweep.status import Status
-from sweep.target import Target
 
 _SET_UP_S = 30
 

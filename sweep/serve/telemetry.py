@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from sweep.gpus import ask, handle_of
+from sweep.node.gpus import ask, handle_of
 
 CACHE_HIT_COUNTERS = (
     *("cached_tokens", "gpu_cached_tokens", "cpu_cached_tokens"),

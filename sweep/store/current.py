@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from sweep.plan.values import PlannedEval, Point
-from sweep.status import Status
+from sweep.core.status import Status
+from sweep.model import PlannedEval, Point
 from sweep.store.files import Row
 from sweep.store.newest import Place, newest_in_each_place
 

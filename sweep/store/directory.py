@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 from filelock import FileLock, Timeout
 
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
 from sweep.store.files import DamagedFile, Row, read_table, rows_of, write_bytes, write_table, write_text
 from sweep.store.journal import append_to_journal, read_journal
 from sweep.store.results import RunInfo, run_info_of

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
 from sweep.store.schema import FORMAT_VERSION
 
 Row = dict[str, Any]  # a row that is being built or saved; whole rows have the types in sweep.columns

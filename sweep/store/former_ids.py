@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from sweep.command_line import split_at_flags
-from sweep.plan.values import PlannedEval, Point, Server, digest
-from sweep.redact import hide_argv, hide_values
+from sweep.core.command_line import split_at_flags
+from sweep.core.redact import hide_argv, hide_values
+from sweep.model import PlannedEval, Point, Server, digest
 from sweep.store.files import Row
 
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import pyarrow as pa
 
-import sweep
 from sweep.analysis.failures import failures_among
 from sweep.analysis.validity import Flaw, validity_columns
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
+from sweep.core.status import Status
+from sweep.core.version import __version__
+from sweep.model import PlannedEval, Point, Work
 from sweep.plan.plan import Plan
-from sweep.plan.values import PlannedEval, Point, Work
-from sweep.status import Status
 from sweep.store.current import current_rows, vouched_for, with_checks_passed
 from sweep.store.directory import ResultsDirectory
 from sweep.store.files import Row
@@ -216,7 +216,7 @@ class Ledger:
         return tries < (_MAX_TRIES if seconds < _LONG_POINT_S else 2)
 
     def _stamp(self) -> Row:
-        return {"experiment": self.plan.experiment, "sweep_version": sweep.__version__}
+        return {"experiment": self.plan.experiment, "sweep_version": __version__}
 
     def _run_info(self, points: list[Row]) -> RunInfo:
         plan, config, left = self.plan, self.plan.config, list(filter(None, map(self.left, self.works())))

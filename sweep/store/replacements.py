@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from sweep.analysis.settings import ALONG_A_CURVE, differences
-from sweep.plan.values import PlannedEval, Point
-from sweep.redact import HIDDEN
+from sweep.core.redact import HIDDEN
+from sweep.core.words import counted
+from sweep.model import PlannedEval, Point
 from sweep.store.current import places_of
 from sweep.store.files import Row
-from sweep.words import counted
 
 _MAX_NAMED = 6
 

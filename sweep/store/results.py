@@ -9,7 +9,8 @@ from typing import Any
 import pyarrow as pa
 
 from sweep.columns import AnswerRow, BootRow, EvalRow, PointRow, SampleRow
-from sweep.errors import UsageError
+from sweep.columns.tuning import TuningOutcome
+from sweep.core.errors import UsageError
 from sweep.store.files import read_table, rows_of
 from sweep.store.newest import newest_in_each_place
 from sweep.store.schema import ANSWERS, BOOTS, EVALS, POINTS, SAMPLES
@@ -20,7 +21,6 @@ from sweep.store.upgrade import (
     upgraded_point,
     upgraded_server,
 )
-from sweep.tuning_outcome import TuningOutcome
 
 
 @dataclass(frozen=True)

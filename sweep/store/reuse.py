@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 from sweep.analysis.limits import lacks_burst_figures
 from sweep.analysis.validity import is_spoiled
-from sweep.plan.config import Config
-from sweep.plan.values import PlannedEval, Point
-from sweep.status import Fault, Status
+from sweep.config.run import Config
+from sweep.core.status import Fault, Status
+from sweep.model import PlannedEval, Point
 from sweep.store.files import Row
 
 

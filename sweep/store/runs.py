@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from sweep.analysis.failures import failures_among
 from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
 from sweep.analysis.verdicts import Criteria, Side
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
 from sweep.store.files import read_table, rows_of
 from sweep.store.journal import read_journal
 from sweep.store.live import HEARTBEAT_FILE

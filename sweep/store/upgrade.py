@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from sweep.analysis.names import own_axes
 from sweep.analysis.validity import Flaw, validity_columns
-from sweep.metrics import thin_percentiles
-from sweep.redact import HIDDEN, hide_argv, hide_text, hide_values, scrub, secrets_in
+from sweep.columns.meaning import thin_percentiles
+from sweep.core.redact import HIDDEN, hide_argv, hide_text, hide_values, scrub, secrets_in
 from sweep.store.files import Row, rows_of
 
 _COMMANDS = ("argv", "router_argv", "requirements", "server_command", "load_command", "eval_command")

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from sweep.columns.tuning import TuningOutcome
+from sweep.model import PlannedEval, Point, Work
 from sweep.plan.plan import Plan
-from sweep.plan.values import PlannedEval, Point, Work
-from sweep.tuning_outcome import TuningOutcome
 
 Rows = Mapping[str, Mapping[str, Any]]  # the finished rows, by the id of their point or eval
 

@@ -5,8 +5,8 @@ from math import sqrt
 from typing import Any
 
 from sweep.analysis.limits import looks_within
-from sweep.plan.values import Point, Search, Work
-from sweep.status import Fault, Status
+from sweep.core.status import Fault, Status
+from sweep.model import Point, Search, Work
 from sweep.strategy.grid import GridStrategy, Rows
 
 MAX_STEPS = 12

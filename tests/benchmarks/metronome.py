@@ -14,7 +14,7 @@ from pathlib import Path
 import httpx
 import pyarrow.parquet as pq
 
-from sweep.serve.staging import stage_tokenizer
+from sweep.runtimes.staging import stage_tokenizer
 
 ROOT = Path(__file__).parents[2]
 SOURCE = ROOT / "tests/data/metronome.c"

@@ -4,10 +4,10 @@ import tempfile
 import time
 from statistics import median
 
+from sweep.core.tokenizer import Tokenizer
 from sweep.load.sources.spool import Spool
 from sweep.load.workloads import RequestMaker
-from sweep.plan.values import Load
-from sweep.tokenizer import Tokenizer
+from sweep.model import Load
 
 MAX_SECONDS = {"ids": 2, "text": 20}
 

@@ -12,8 +12,8 @@ from statistics import median
 
 from sweep.cluster.jobs import job_for, take_turns
 from sweep.cluster.placement import Node, longest_first, place
+from sweep.model import Work
 from sweep.plan.plan import make_plan
-from sweep.plan.values import Work
 
 MOST_OVER_BOUND = 1.10
 MOST_PLACING_S = 2

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import httpx
 
-from sweep.tokenizer import Tokenizer
+from sweep.core.tokenizer import Tokenizer
 from tests.benchmarks.metronome import ROOT, SERVER_CORE, Metronome, Run
 from tests.load.server import STREAM_HEAD, event, framed
 

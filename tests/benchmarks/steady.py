@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from sweep.cli.main import main
-from sweep.plan.values import Load
+from sweep.model import Load
 from sweep.store.results import Results
 from tests.load.batching import BatchingServer, Speed, simulate
 

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from sweep.core.tokenizer import Tokenizer
 from sweep.serve.claim import Claim
-from sweep.tokenizer import Tokenizer
 from tests.serve.booting import eventually, new_slot
 
 
@@ -17,7 +17,7 @@ def stand_in(tmp_path_factory):
     toy.backend.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps(toy.config))
     with Claim(new_slot(), 0) as claim:
-        server = subprocess.Popen([sys.executable, "-m", "sweep.stand_in", "--port", str(claim.port)])
+        server = subprocess.Popen([sys.executable, "-m", "sweep.rehearsal.server", "--port", str(claim.port)])
 
         def listens():
             with socket.socket() as probe:

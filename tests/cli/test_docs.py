@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from sweep.plan.config import Config
-from sweep.plan.schema import LoadSettings
-from sweep.status import Status
+from sweep.config.run import Config
+from sweep.config.schema import LoadSettings
+from sweep.core.status import Status
 from sweep.store.results import Results
 from sweep.store.schema import ANSWERS, BOOTS, EVALS, POINTS, REQUESTS, SAMPLES
 

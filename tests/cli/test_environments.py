@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from sweep.cluster.ray_settings import private_folder
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
 from sweep.store.results import Results
 
 SWEEP = (sys.executable, "-m", "sweep")

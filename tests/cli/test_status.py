@@ -19,10 +19,10 @@ from sweep.cli.run import run_plan
 from sweep.cli.status import status
 from sweep.cli.status_text import counts_and_times
 from sweep.cluster.recorder import Recorder, log_name
-from sweep.errors import Failure, UsageError
+from sweep.core.errors import Failure, UsageError
+from sweep.core.status import Status
 from sweep.measure.measurer import Result
 from sweep.plan.plan import make_plan
-from sweep.status import Status
 from sweep.store.directory import ResultsDirectory
 from sweep.store.ledger import Ledger
 from sweep.store.live import RunSnapshot, read_heartbeat, write_heartbeat

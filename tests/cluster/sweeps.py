@@ -17,7 +17,7 @@ from sweep.store.results import Results
 ROOT = Path(__file__).parents[2]
 CONF = Path(__file__).with_name("conf")
 SWEEP = (sys.executable, "-m", "sweep")
-STAND_IN = "sweep.stand_in"
+STAND_IN = "sweep.rehearsal.server"
 
 
 def drill(*overrides):

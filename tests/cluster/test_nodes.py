@@ -1,9 +1,9 @@
 import pytest
 
 from sweep.cluster.nodes import nodes_of, require_room, slot_on
-from sweep.errors import UsageError
-from sweep.gpus import Gpu
-from sweep.serve.node import NodeFacts
+from sweep.core.errors import UsageError
+from sweep.node.facts import NodeFacts
+from sweep.node.gpus import Gpu
 from tests.cluster.sweeps import drill
 
 

@@ -4,8 +4,8 @@ from sweep.cluster.jobs import job_for
 from sweep.cluster.nodes import nodes_of, slots_on
 from sweep.cluster.placement import Placement, longest_first, place
 from sweep.cluster.reserving import place_in_turn
-from sweep.plan.parts import parts_of
-from sweep.serve.node import NodeFacts
+from sweep.model.parts import parts_of
+from sweep.node.facts import NodeFacts
 from tests.cluster.sweeps import drill
 from tests.cluster.test_nodes import facts
 from tests.cluster.test_placement import job, node, placed

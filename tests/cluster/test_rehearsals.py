@@ -118,8 +118,8 @@ def test_a_bug_of_ours_on_a_node_is_reported_as_ours_with_its_traceback(rehearse
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"
         "if any('default_worker' in w for w in sys.orig_argv):\n"
-        "    import sweep.serve.staging\n"
-        "    sweep.serve.staging.repositories = lambda server: 1 / 0\n"
+        "    import sweep.runtimes.staging\n"
+        "    sweep.runtimes.staging.repositories = lambda server: 1 / 0\n"
     )
     run = rehearse().start(env={"PYTHONPATH": str(tmp_path)})
     run.finish(1)

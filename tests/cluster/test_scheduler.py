@@ -4,8 +4,8 @@ import subprocess
 import sys
 from collections import Counter
 
-from sweep.errors import Failure
-from sweep.status import Status
+from sweep.core.errors import Failure
+from sweep.core.status import Status
 from sweep.store.journal import append_to_journal, read_journal
 from sweep.strategy.grid import GridStrategy
 from tests.cluster.sweeps import drill
@@ -76,7 +76,7 @@ def test_every_node_and_a_resumed_run_use_the_revision_that_was_looked_up_first(
 
 
 def on_the_host(tmp_path, *overrides):
-    engine = f"server.command={sys.executable} -m sweep.stand_in"
+    engine = f"server.command={sys.executable} -m sweep.rehearsal.server"
     real = ["simulate=false", "cluster=ray", "runtime=host", "hardware=cpu", engine, "concurrency=1"]
     return quickstart(tmp_path / "run", *real, *overrides)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from sweep.plan.values import Work
+from sweep.model import Work
 from sweep.strategy.grid import GridStrategy
 from tests.serve.booting import quickstart, schedule
 

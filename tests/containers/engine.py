@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from sweep import stand_in
+from sweep.rehearsal import server as stand_in
 
 
 def read_weights(name, revision):

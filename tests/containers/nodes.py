@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from sweep.plan.values import Runtime, Server
-from sweep.serve.runtimes import check_runtime, stage_runtime
-from sweep.serve.runtimes.base import Launch
+from sweep.model import Runtime, Server
+from sweep.runtimes import check_runtime, stage_runtime
+from sweep.runtimes.base import Launch
 from tests.cluster.network import require
 from tests.cluster.sweeps import until
 from tests.containers.registry import MOUNTS, PASSWORD, USER

@@ -10,14 +10,14 @@ from threading import Thread
 
 import pytest
 
-from sweep.errors import Failure
+from sweep.core.errors import Failure
 from sweep.plan.plan import make_plan
-from sweep.serve.findings import Download, Problem, Unchecked
-from sweep.serve.runtimes import check_runtime, runtime_at_hand, stage_runtime
-from sweep.serve.runtimes.base import run_to_end
-from sweep.serve.runtimes.enroot_settings import login_for
-from sweep.serve.runtimes.image_name import ImageName
-from sweep.serve.runtimes.registry import Reason, RegistryClient, RegistryError
+from sweep.runtimes import check_runtime, runtime_at_hand, stage_runtime
+from sweep.runtimes.base import run_to_end
+from sweep.runtimes.enroot_settings import login_for
+from sweep.runtimes.findings import Download, Problem, Unchecked
+from sweep.runtimes.image_name import ImageName
+from sweep.runtimes.registry import Reason, RegistryClient, RegistryError
 from tests.containers.registry import ELSEWHERE
 
 

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from sweep.plan.values import Runtime
-from sweep.serve.runtimes import docker, enroot, inside
-from sweep.serve.runtimes.base import Launch
-from sweep.serve.runtimes.docker import Container
-from sweep.serve.runtimes.enroot import Enroot
-from sweep.serve.runtimes.image_name import ImageName
+from sweep.model import Runtime
+from sweep.runtimes import docker, enroot, inside
+from sweep.runtimes.base import Launch
+from sweep.runtimes.docker import Container
+from sweep.runtimes.enroot import Enroot
+from sweep.runtimes.image_name import ImageName
 
 LAUNCH = Launch(
     name="sweep-1",

@@ -14,15 +14,15 @@ from pathlib import Path
 
 import pytest
 
-from sweep.errors import Failure
-from sweep.plan.values import digest
-from sweep.serve.findings import Download, Problem, Unchecked
-from sweep.serve.runtimes import (
+from sweep.core.errors import Failure
+from sweep.model import digest
+from sweep.runtimes import (
     download_runtime,
     image_store,
     inside,
     runtime_at_hand,
 )
+from sweep.runtimes.findings import Download, Problem, Unchecked
 from tests.containers.registry import ELSEWHERE, HERE, Registry
 
 pytestmark = pytest.mark.podman

@@ -114,7 +114,7 @@ def test_a_container_runs_a_checkouts_snapshot(network, registry, hub, new_node,
     (package / "__init__.py").write_text(
         f"import sys; sys.path.append({str(ROOT)!r}); print('From', __file__)"
     )
-    (package / "__main__.py").write_text("from sweep import stand_in; stand_in.main()")
+    (package / "__main__.py").write_text("from sweep.rehearsal import server as stand_in; stand_in.main()")
     run = Drill(
         tmp_path / "run",
         *("hardware=cpu", "grid.short.tp=1", "concurrency=1", "runtime=podman", BORROWED),

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 
+from sweep.config.compose import Library
 from sweep.engines import get_engine
-from sweep.plan.compose import Library
 from sweep.plan.plan import make_plan
-from sweep.serve.engine_parser import learn_dialect, member_findings, parser_findings
-from sweep.serve.findings import Problem
-from sweep.serve.runtimes import stage_runtime
+from sweep.runtimes import stage_runtime
+from sweep.runtimes.engine_parser import learn_dialect, member_findings, parser_findings
+from sweep.runtimes.findings import Problem
 from tests.serve.booting import finish
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1200)]

@@ -11,7 +11,7 @@ from tests.serve.hub import toy_checkpoint
 
 class Toy(Engine):
     name = "toy"
-    command = (sys.executable, "-m", "sweep.stand_in", "--weights")
+    command = (sys.executable, "-m", "sweep.rehearsal.server", "--weights")
     runner_flags = frozenset({"weights", "host", "port"})
     layout_flag_names = frozenset({"shards"})
     context_flag, tokenizer_flag, cache_reset_path = "window", "vocabulary", "/flush_cache"

@@ -12,8 +12,8 @@ from pathlib import Path
 import httpx
 import pytest
 
+from sweep.node.process import Command, Process
 from sweep.serve.claim import Claim
-from sweep.serve.process import Command, Process
 from sweep.store.results import Results
 from tests.engines.sweeps import SMALL, assert_counts_are_the_servers_own, sweep
 from tests.reference import REFERENCE

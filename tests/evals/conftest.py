@@ -4,8 +4,8 @@ from threading import Event, Thread
 
 import pytest
 
+from sweep.core.target import Target
 from sweep.evals import gsm8k
-from sweep.target import Target
 
 
 class Handler(BaseHTTPRequestHandler):

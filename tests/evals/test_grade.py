@@ -11,7 +11,7 @@ import pytest
 from sweep.evals import client, rehearsal
 from sweep.evals.grade import run_eval
 from sweep.evals.prepared import prepare
-from sweep.plan.values import Eval
+from sweep.model import Eval
 from sweep.store.schema import ANSWERS, EVALS
 
 SGLANG = Eval("gsm8k_sglang", "gsm8k", 4, "sglang", floor=0.84)

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from sweep.analysis.statistics import mcnemar
 from sweep.evals.grade import wilson_interval
 from sweep.evals.numbers import last_digits, last_marked_number, last_number
-from sweep.mcnemar import mcnemar
 
 MODELS = ("6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification")
 

@@ -5,10 +5,10 @@ from codecs import BOM_UTF8
 
 import pytest
 
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
 from sweep.evals import gsm8k
 from sweep.evals.prepared import prepare
-from sweep.plan.values import Eval
+from sweep.model import Eval
 
 INSTRUCTION = "End your response with the answer on the last line, formatted as: #### [number]"
 

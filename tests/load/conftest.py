@@ -8,15 +8,15 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
+from sweep import model as values
 from sweep.analysis.validity import validity_columns
 from sweep.cli.main import main
+from sweep.core.target import Target
+from sweep.core.tokenizer import Tokenizer
 from sweep.measure.measurer import Measurer
-from sweep.plan import values
+from sweep.runtimes.base import Launch
+from sweep.runtimes.staging import Staged
 from sweep.serve.deployment import Front
-from sweep.serve.runtimes.base import Launch
-from sweep.serve.staging import Staged
-from sweep.target import Target
-from sweep.tokenizer import Tokenizer
 from tests.load.server import Server
 
 TEMPLATE = "<s>{% for m in messages %}{{ m.role }}: {{ m.content | trim }}</s>{% endfor %}assistant:"

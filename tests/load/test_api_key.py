@@ -7,9 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from sweep.measure.client_runner import client_runner
-from sweep.plan.values import Runtime
-from sweep.serve.runtimes.base import Launch
-from sweep.serve.runtimes.python import Environment
+from sweep.model import Runtime
+from sweep.runtimes.base import Launch
+from sweep.runtimes.python import Environment
 from tests.load.server import Server, healthy
 
 KEY = "sk-made-up-key"

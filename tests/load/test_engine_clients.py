@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
+from sweep.core.errors import Failure
+from sweep.core.target import Target
 from sweep.engines.sglang import MOVED_CLIENT
-from sweep.errors import Failure
 from sweep.load.engine_clients import EngineClient
 from sweep.measure.client_runner import client_runner
-from sweep.plan.values import Load, Point, Runtime, Server
-from sweep.serve.runtimes.base import Launch
-from sweep.serve.runtimes.python import Environment
-from sweep.target import Target
+from sweep.model import Load, Point, Runtime, Server
+from sweep.runtimes.base import Launch
+from sweep.runtimes.python import Environment
 
 TARGET = Target("http://127.0.0.1:1", "served", "sk-do-not-keep-me")
 RESULT = {

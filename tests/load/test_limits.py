@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from sweep.analysis.limits import Meets, check_limits, judged_value, overload
+from sweep.model import Load, Search
 from sweep.plan.plan import make_plan
-from sweep.plan.values import Load, Search
 from sweep.strategy.search import next_concurrency
 from tests.load.batching import Speed, simulate
 

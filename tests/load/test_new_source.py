@@ -8,11 +8,11 @@ from time import monotonic, thread_time
 
 import pytest
 
+from sweep.core.target import Target
 from sweep.load.clients import Clients
 from sweep.load.records import request_table
 from sweep.load.sources.base import Request, RequestSource
 from sweep.load.summary import summarize
-from sweep.target import Target
 from tests.load.server import healthy
 
 CHATS, TURNS, PAUSE_S = 4, 3, 0.05

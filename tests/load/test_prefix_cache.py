@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import pytest
 
+from sweep.core.target import Target
 from sweep.engines import get_engine
 from sweep.measure.measurer import Measurer
+from sweep.model import Timeouts
 from sweep.plan.plan import make_plan
-from sweep.plan.values import Timeouts
+from sweep.runtimes.base import Launch
+from sweep.runtimes.staging import Staged
 from sweep.serve.deployment import Front
-from sweep.serve.runtimes.base import Launch
-from sweep.serve.staging import Staged
-from sweep.target import Target
 from tests.load.server import Call, Server, event, healthy, piece
 
 BLOCK_TOKENS, PREFILL_S_PER_TOKEN = 8, 0.0001

@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from sweep.core.tokenizer import Tokenizer
 from sweep.load.workloads import RequestMaker
-from sweep.plan.values import Load
-from sweep.tokenizer import Tokenizer
+from sweep.model import Load
 from tests.load.server import event, healthy
 from tests.load.test_workloads import shared, write_lines
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from sweep.plan.values import Search
+from sweep.model import Search
 from sweep.strategy.search import next_concurrency
 from tests.load.server import frozen, healthy
 

@@ -10,7 +10,7 @@ import pytest
 
 from sweep.analysis.limits import Meets, check_limits
 from sweep.load.tails import Side, side_of
-from sweep.plan.values import Load
+from sweep.model import Load
 from tests.load.batching import BatchingServer, Engine, Job, Speed, simulate
 from tests.load.server import frozen, healthy
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from sweep.errors import Failure
+from sweep.core.errors import Failure
 from sweep.load.workloads import RequestMaker
-from sweep.plan.values import Load
+from sweep.model import Load
 
 FORMS = {
     "text": {},

@@ -2,7 +2,7 @@ from copy import deepcopy
 
 import pytest
 
-from sweep.plan.compose import Library
+from sweep.config.compose import Library
 
 COMPOSED = {}
 

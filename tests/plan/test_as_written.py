@@ -2,9 +2,9 @@
 
 import pytest
 
+from sweep.core.redact import HIDDEN, hide_argv, is_secret
 from sweep.plan.diff import json_lines
 from sweep.plan.plan import make_plan
-from sweep.redact import HIDDEN, hide_argv, is_secret
 from tests.plan.commands import flags_of
 
 SMALL = ["model=smollm2_135m", "hardware=h100", "concurrency=1"]

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
 from sweep.plan.diff import json_lines
 from sweep.plan.plan import make_plan
 from tests.plan.commands import flags_of, rows

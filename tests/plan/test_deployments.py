@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sweep.core.errors import UsageError
 from sweep.engines.base import Dialect
-from sweep.errors import UsageError
+from sweep.model.packing import pack
+from sweep.model.parts import example_wiring
 from sweep.plan.best_experiment import best_experiment
 from sweep.plan.diff import describe_changes, json_lines
-from sweep.plan.parts import example_wiring
 from sweep.plan.plan import make_plan
-from sweep.plan.values.packing import pack
 from tests.plan.commands import flags_of
 
 SPLIT = ("prefill.replicas=3", "prefill.tp=2", "decode.replicas=2", "decode.tp=4")

@@ -13,10 +13,10 @@ from random import Random
 import pytest
 from pydantic import ValidationError
 
-from sweep.errors import UsageError
+from sweep.config.compose import Library
+from sweep.config.run import Config
+from sweep.core.errors import UsageError
 from sweep.plan import plan as planning
-from sweep.plan.compose import Library
-from sweep.plan.config import Config
 from tests.plan.every_key import keys_of, values_for
 
 SEED = 11

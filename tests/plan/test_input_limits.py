@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
 from sweep.plan import json_records, messages, prompt_lines
 from sweep.plan.plan import make_plan
 from sweep.plan.sessions import files, trace_format

@@ -1,7 +1,7 @@
 import pytest
 
-from sweep.errors import UsageError
-from sweep.plan.parts import example_wiring
+from sweep.core.errors import UsageError
+from sweep.model.parts import example_wiring
 from sweep.plan.plan import make_plan
 
 ONE_POINT = ["+exp=quickstart", "concurrency=4"]

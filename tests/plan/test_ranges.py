@@ -5,7 +5,7 @@ import re
 import hydra
 import pytest
 
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
 from sweep.plan.plan import make_plan
 from tests.plan.commands import first, rows
 

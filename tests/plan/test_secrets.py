@@ -2,10 +2,10 @@
 
 import pytest
 
+from sweep.core.redact import hide_argv, secrets_in
 from sweep.plan.best_experiment import best_experiment
 from sweep.plan.diff import json_lines
 from sweep.plan.plan import make_plan
-from sweep.redact import hide_argv, secrets_in
 
 SMALL = ["model=smollm2_135m", "hardware=h100", "concurrency=1"]
 SECRET = "made-up-value"

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
-from sweep.command_line import flags_in
-from sweep.plan.values.server import Server
+from sweep.core.command_line import flags_in
+from sweep.model.server import Server
 
 SERVER = Server(
     "org/model",

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from sweep.plan.compose import Library
+from sweep.config.compose import Library
 from sweep.plan.plan import make_plan
 from tests.plan.commands import first, rows
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
 from sweep.plan.plan import make_plan
 from tests.plan.commands import first, rows
 from tests.sessions.traces import call, trace, write

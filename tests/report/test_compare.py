@@ -1,6 +1,6 @@
 import pytest
 
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
 from sweep.report.compare import compare
 from tests.report.runs import gsm8k, line_with, point, repeats, save
 

@@ -8,9 +8,9 @@ import pytest
 
 from sweep.analysis.frontier import dots_of, frontier, frontier_axes
 from sweep.analysis.names import Names, axis_values, layout_name
+from sweep.inferencex.export import inferencex_result
 from sweep.plan.plan import make_plan
 from sweep.report.export import export
-from sweep.report.inferencex import inferencex_result
 from sweep.report.sections.differences import differences
 from tests.report.runs import point, save
 

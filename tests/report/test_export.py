@@ -4,9 +4,9 @@ import json
 import pyarrow as pa
 import pytest
 
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
+from sweep.inferencex.export import inferencex_result, model_prefix
 from sweep.report.export import export
-from sweep.report.inferencex import inferencex_result, model_prefix
 from sweep.store.files import read_table
 from tests.report.runs import KINDS_OF_RUN, LAYOUTS, START, open_loop, point, save
 

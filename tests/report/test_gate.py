@@ -8,7 +8,7 @@ import pytest
 
 from sweep.analysis.gate import Kind, findings_of
 from sweep.analysis.verdicts import Criteria, compare_arms, compare_sides
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
 from sweep.report.compare import compare
 from sweep.store.results import Results, RunInfo
 from sweep.store.runs import criteria_of, side_of

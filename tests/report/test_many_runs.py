@@ -4,8 +4,8 @@ import json
 import pytest
 
 from sweep.analysis.names import Names
+from sweep.inferencex.export import inferencex_result
 from sweep.report.charts.curves import Curves
-from sweep.report.inferencex import inferencex_result
 from sweep.report.overlay import read_published
 from tests.report.histories import night, noisy_points, save_nights
 from tests.report.runs import LAYOUTS, grid, line_with, point, repeats, report, save

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import sweep
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
 from sweep.store.journal import append_to_journal
 from tests.report.histories import night, noisy_points
 from tests.report.runs import START, gsm8k, point, save

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sweep.report.inferencex import inferencex_result
+from sweep.inferencex.export import inferencex_result
 from tests.report.runs import point, save
 
 RESULT = inferencex_result(point())

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from sweep.analysis.statistics import Standard, Verdict, paired, unpaired
-from sweep.mcnemar import mcnemar
+from sweep.analysis.statistics import Standard, Verdict, mcnemar, paired, unpaired
 from sweep.report.write import judge_arms
 from sweep.store.results import Results, RunInfo
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from sweep.actors import InProcess
 from sweep.cluster.base import Cluster
 from sweep.cluster.run import prepare_evals
 from sweep.cluster.scheduler import Scheduler
+from sweep.node.actors import InProcess
+from sweep.node.facts import NodeFacts, Slot
 from sweep.plan.plan import make_plan
-from sweep.serve.node import NodeFacts, Slot
 from sweep.store.directory import ResultsDirectory
 from sweep.store.ledger import Ledger
 from sweep.store.results import Results

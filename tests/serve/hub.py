@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 from urllib.parse import unquote, urlsplit
 
-from sweep.tokenizer import Tokenizer
+from sweep.core.tokenizer import Tokenizer
 
 TOKEN = "hf_may_read_gated_repositories"
 

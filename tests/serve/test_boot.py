@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sweep.errors import Failure
-from sweep.plan.parts import parts_of, wire
+from sweep.core.errors import Failure
+from sweep.model.parts import parts_of, wire
+from sweep.runtimes.needs import Pins
+from sweep.runtimes.staging import stage
 from sweep.serve.claim import Claim
-from sweep.serve.needs import Pins
 from sweep.serve.running_part import RunningPart
-from sweep.serve.staging import stage
 from tests.serve.booting import Watcher, eventually, finish, log_of, marked, new_slot, quickstart, schedule
 
 

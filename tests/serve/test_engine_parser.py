@@ -13,9 +13,9 @@ import pytest
 from sweep.engines import get_engine
 from sweep.engines.sglang import ATTN_DP_SIZE, MOVED_CLIENT
 from sweep.plan.plan import make_plan
-from sweep.serve.engine_parser import learn_dialect, parser_findings
-from sweep.serve.findings import Problem, Unchecked
-from sweep.serve.runtimes.python import Environment
+from sweep.runtimes.engine_parser import learn_dialect, parser_findings
+from sweep.runtimes.findings import Problem, Unchecked
+from sweep.runtimes.python import Environment
 
 HERE = Environment("", str(Path(sys.executable).parent))
 OLD, NEW = "    enable_dp_attention: A[bool] = False\n", "    attn_dp_size: A[int] = 1\n"

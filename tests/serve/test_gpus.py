@@ -9,23 +9,22 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from sweep import gpus
+from sweep.core.errors import Failure
+from sweep.core.status import Status
+from sweep.core.target import Target
 from sweep.engines import get_engine
-from sweep.errors import Failure
 from sweep.measure.measurer import Measurer
+from sweep.model import Load, Point, Runtime, Server, Timeouts
+from sweep.node import gpu_occupants, gpus
+from sweep.node.facts import Slot
+from sweep.node.gpu_health import GpuErrors, gpu_limits
 from sweep.plan.plan import make_plan
-from sweep.plan.values import Load, Point, Runtime, Server, Timeouts
-from sweep.serve import gpu_occupants
+from sweep.runtimes.base import Launch
+from sweep.runtimes.staging import Staged
 from sweep.serve.claim import Claim
 from sweep.serve.deployment import Front
-from sweep.serve.gpu_health import GpuErrors, gpu_limits
 from sweep.serve.launch import server_cpus
-from sweep.serve.node import Slot
-from sweep.serve.runtimes.base import Launch
-from sweep.serve.staging import Staged
 from sweep.serve.telemetry import GpuWindow, counter_metrics, read_metrics
-from sweep.status import Status
-from sweep.target import Target
 from tests.load.server import Server as LoadServer
 from tests.load.server import healthy
 

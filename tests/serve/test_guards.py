@@ -7,14 +7,14 @@ import re
 import httpx
 import pytest
 
+from sweep.core.target import Target
 from sweep.engines import get_engine
-from sweep.plan.parts import parts_of, site_of, wire, with_key
+from sweep.model.parts import parts_of, site_of, wire, with_key
+from sweep.runtimes.python import Environment
+from sweep.runtimes.staging import Staged
 from sweep.serve.control import Control
 from sweep.serve.launch import guarded, launch_for
 from sweep.serve.relay import Relay
-from sweep.serve.runtimes.python import Environment
-from sweep.serve.staging import Staged
-from sweep.target import Target
 from tests.load.server import Server
 from tests.serve.booting import new_slot, quickstart
 

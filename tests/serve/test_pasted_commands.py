@@ -14,10 +14,12 @@ from tests.serve.booting import eventually, quickstart, schedule
 from tests.serve.pasting import blocks_of, pasted, url_in
 
 # Each notes how it was started, and then becomes the stand-in. The router gives up if a worker is down.
-VLLM = f'echo "worker $CUDA_VISIBLE_DEVICES" >> "$STARTS"; exec {sys.executable} -m sweep.stand_in "$@"'
+VLLM = (
+    f'echo "worker $CUDA_VISIBLE_DEVICES" >> "$STARTS"; exec {sys.executable} -m sweep.rehearsal.server "$@"'
+)
 ROUTER = f"""
 for word; do case $word in http://*) curl -fs --noproxy '*' $word/health || exit 1;; esac; done
-echo router >> "$STARTS"; exec {sys.executable} -m sweep.stand_in "$@"
+echo router >> "$STARTS"; exec {sys.executable} -m sweep.rehearsal.server "$@"
 """
 
 

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sweep.errors import Failure
+from sweep.core.errors import Failure
+from sweep.node.process import Command, Process
 from sweep.plan.plan import make_plan
-from sweep.serve.process import Command, Process
-from sweep.serve.runtimes import stage_runtime
-from sweep.serve.runtimes.base import Launch
-from sweep.serve.weights import own_folder
+from sweep.runtimes import stage_runtime
+from sweep.runtimes.base import Launch
+from sweep.runtimes.weights import own_folder
 from tests.serve.booting import finish
 
 

@@ -8,17 +8,22 @@ from pathlib import Path
 import pytest
 
 import sweep
-from sweep.errors import Failure
+from sweep.core.errors import Failure
 from sweep.plan.plan import make_plan
-from sweep.serve.needs import Pins
-from sweep.serve.runtimes.base import Launch
-from sweep.serve.staging import stage
+from sweep.runtimes.base import Launch
+from sweep.runtimes.needs import Pins
+from sweep.runtimes.staging import stage
 from tests.serve.booting import Watcher, finish, log_of, schedule
 from tests.serve.hub import toy_checkpoint
 
-LAUNCHER = "import sglang, sweep.stand_in\nprint('It runs', sglang.CODE, flush=True)\nsweep.stand_in.main()\n"
+LAUNCHER = """
+import sglang
+from sweep.rehearsal.server import main
+print('It runs', sglang.CODE, flush=True)
+main()
+"""
 ROUTER = """
-from sweep import stand_in
+from sweep.rehearsal import server as stand_in
 class Router(stand_in.StandInServer):
     async def _route(self, path, request, writer):
         if path != "/workers":

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants, snapshot_download
 
-from sweep.errors import Failure
+from sweep.core.errors import Failure
 from sweep.plan.plan import make_plan
-from sweep.serve.needs import Pins
-from sweep.serve.staging import stage
-from sweep.serve.weights import mounts_for_links
+from sweep.runtimes.needs import Pins
+from sweep.runtimes.staging import stage
+from sweep.runtimes.weights import mounts_for_links
 from tests.serve.booting import finish
 from tests.serve.hub import TOKEN, toy_checkpoint
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
+from sweep.core.tokenizer import Tokenizer
 from sweep.load.sources.spool import encode_request
 from sweep.load.workloads import RequestMaker
-from sweep.tokenizer import Tokenizer
 from tests.sessions.traces import plan_for, simulate, write
 
 

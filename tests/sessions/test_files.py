@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
 from sweep.plan.plan import make_plan
 from sweep.plan.sessions import files
 from tests.serve.hub import Hub

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import pytest
 
+from sweep.core.target import Target
 from sweep.load.sessions import metrics
 from sweep.measure.measurer import Measurer
-from sweep.plan.values import Timeouts
+from sweep.model import Timeouts
+from sweep.runtimes.base import Launch
+from sweep.runtimes.staging import Staged
 from sweep.serve.deployment import Front
-from sweep.serve.runtimes.base import Launch
-from sweep.serve.staging import Staged
-from sweep.target import Target
 from tests.load.server import Call, Server, healthy
 from tests.serve.booting import quickstart, schedule
 from tests.sessions.traces import call, plan_for, subagent, trace, write

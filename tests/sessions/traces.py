@@ -6,11 +6,11 @@ from heapq import heappop, heappush
 from math import inf
 from types import SimpleNamespace
 
+from sweep.core.tokenizer import Tokenizer
 from sweep.load.records import ClientReport
 from sweep.load.sessions.prepared import PreparedSessions
 from sweep.load.sources.base import Request, RequestEnd
 from sweep.plan.plan import make_plan
-from sweep.tokenizer import Tokenizer
 
 BLOCK = 16
 

@@ -3,7 +3,7 @@
 import pyarrow.parquet as pq
 import pytest
 
-from sweep.metrics import METRIC_NAMES, higher_is_better, metric_of, title_of
+from sweep.columns.meaning import METRIC_NAMES, higher_is_better, metric_of, title_of
 from sweep.store.schema import POINTS
 from tests.report.runs import point, save
 

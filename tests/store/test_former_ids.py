@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sweep.core.redact import HIDDEN
 from sweep.plan.plan import make_plan
-from sweep.redact import HIDDEN
 from sweep.store.current import with_checks_passed
 from sweep.store.directory import ResultsDirectory
 from sweep.store.ledger import Ledger

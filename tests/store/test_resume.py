@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
 from sweep.plan.plan import make_plan
 from sweep.store.directory import ResultsDirectory
 from sweep.store.ledger import Ledger

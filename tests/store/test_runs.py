@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import sweep
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
 from sweep.store.schema import POINTS
 from tests.report.histories import night
 from tests.report.runs import point, save

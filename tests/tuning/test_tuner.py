@@ -2,9 +2,9 @@
 
 import pytest
 
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
+from sweep.model import Point
 from sweep.plan.plan import make_plan
-from sweep.plan.values import Point
 from tests.tuning import landscapes
 from tests.tuning.simulation import Simulation, tune_on, with_tune
 

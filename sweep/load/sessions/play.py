@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from math import inf
 
-from sweep.plan.values.sessions import Call, Place, Session
+from sweep.model.sessions import Call, Place, Session
 
 
 class Play:

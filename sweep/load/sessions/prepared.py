@@ -9,7 +9,10 @@ from math import ceil
 from random import Random
 from typing import Any
 
-from sweep.errors import Failure
+from sweep.core.errors import Failure
+from sweep.core.status import Status
+from sweep.core.target import Target
+from sweep.core.tokenizer import Tokenizer
 from sweep.load.builtin import Measurement, PreparedLoad, client_outcome
 from sweep.load.clients import Clients
 from sweep.load.records import request_table
@@ -22,10 +25,7 @@ from sweep.load.sources.spool import Spool
 from sweep.load.summary import summarize
 from sweep.load.supply import writing_prompts
 from sweep.load.workloads import RequestSpec
-from sweep.plan.values import Point
-from sweep.status import Status
-from sweep.target import Target
-from sweep.tokenizer import Tokenizer
+from sweep.model import Point
 
 _RANDOM_INPUT, _RANDOM_OUTPUT = (128, 128), (16, 16)
 _OPENINGS, _OPENING_CHARACTERS = 8, 16_000

@@ -9,11 +9,11 @@ from time import sleep
 import msgspec
 import numpy as np
 
+from sweep.core.tokenizer import Tokenizer
 from sweep.load.random_prompts import FIRST_WORD, one_token_texts
 from sweep.load.salt import with_prefix
+from sweep.model.sessions import Call, Role
 from sweep.plan.sessions.trace_format import MAX_BLOCK_TOKENS
-from sweep.plan.values.sessions import Call, Role
-from sweep.tokenizer import Tokenizer
 
 _STARTS = 2**18  # how many places in the corpus a block can start from
 _BLOCKS_AT_ONCE = 128

@@ -6,12 +6,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import msgspec
 
+from sweep.core.tokenizer import Tokenizer
 from sweep.load.sessions.prompts import ConversationPrompt, StreamPrompt, TracePrompt, corpus_of
 from sweep.load.sources.spool import encode_request
 from sweep.load.workloads import RequestMaker, RequestSpec, seed_of
-from sweep.plan.values import Load, digest
-from sweep.plan.values.sessions import Session
-from sweep.tokenizer import Tokenizer
+from sweep.model import Load, digest
+from sweep.model.sessions import Session
 
 _PARENT_HEADERS = {"x-dynamo-session-id": "X-Dynamo-Parent-Session-ID"}
 

@@ -12,7 +12,7 @@ import numpy as np
 from sweep.load.sources.base import ClientProcess, Request, RequestEnd, RequestSource
 from sweep.load.sources.request_list import OPEN_LOOP_IN_FLIGHT
 from sweep.load.sources.shared_rows import SharedRows
-from sweep.plan.values import Load
+from sweep.model import Load
 
 SpooledRequest = tuple[Request, tuple[int, int]]  # and where its body starts and ends in the spool
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sweep.load.sessions.play import Play
 from sweep.load.sessions.requests import PlayRequests
 from sweep.load.sources.base import Request, RequestEnd, RequestSource
-from sweep.plan.values import Load
+from sweep.model import Load
 
 _OVERFLOW = re.compile(
     "context length|context size|maximum context|context_length_exceeded|prompt is too long", re.I

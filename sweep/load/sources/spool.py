@@ -8,7 +8,7 @@ import msgspec
 
 from sweep.load.sources.base import Request
 from sweep.load.workloads import RequestSpec
-from sweep.plan.values import Load
+from sweep.model import Load
 
 
 def encode_request(spec: RequestSpec, load: Load, model: str) -> bytes:

@@ -2,8 +2,8 @@
 
 from itertools import takewhile
 
+from sweep.model.sessions import Call, Role
 from sweep.plan.sessions.trace_format import RecordedCall, shared_blocks
-from sweep.plan.values.sessions import Call, Role
 
 
 class Blocks:

@@ -7,12 +7,12 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
+from sweep.model.sessions import Call, Change, Session, Stream
 from sweep.plan.messages import INSTRUCTING_ROLES, Message
 from sweep.plan.prompt_lines import Line, Tokens
 from sweep.plan.records import convert
 from sweep.plan.request_fields import BOOKKEEPING
 from sweep.plan.sessions.trace_format import MAX_CALLS
-from sweep.plan.values.sessions import Call, Change, Session, Stream
 
 _Milliseconds = Annotated[float, Meta(ge=0, le=1e15)]
 _LENGTH_FIELDS = ("max_completion_tokens", "max_tokens")

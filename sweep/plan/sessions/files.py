@@ -9,9 +9,12 @@ from typing import Any
 
 import msgspec
 
-import sweep
-from sweep.errors import UsageError
-from sweep.paths import absolute
+from sweep.core.errors import UsageError
+from sweep.core.paths import absolute
+from sweep.core.version import __version__
+from sweep.model.ids import digest
+from sweep.model.prompts import PromptFile
+from sweep.model.sessions import PackedSessions, Session
 from sweep.plan.json_records import MAX_BYTES, check_count, check_size, in_units, read_records, too_large
 from sweep.plan.prompt_lines import LeftOut, LineReader, NoPrompt
 from sweep.plan.records import convert, refusing_at
@@ -19,9 +22,6 @@ from sweep.plan.sessions import hub
 from sweep.plan.sessions.conversations import Conversation, is_asked
 from sweep.plan.sessions.trace_format import Trace
 from sweep.plan.sessions.traces import session_of
-from sweep.plan.values.ids import digest
-from sweep.plan.values.prompts import PromptFile
-from sweep.plan.values.sessions import PackedSessions, Session
 
 MAX_FILE_BYTES = 2**35
 _SLOW_BYTES = 2**26  # a larger set is read once, and what was read is kept in the cache folder
@@ -66,7 +66,7 @@ def _session_file(name: str, versions: tuple[_Version, ...], cache: Path) -> Pro
 
 
 def _read_once(name: str, versions: tuple[_Version, ...], cache: Path) -> _Read:
-    kept = cache / "sessions" / f"{digest(sweep.__version__, name, repr(versions))}.msgpack"
+    kept = cache / "sessions" / f"{digest(__version__, name, repr(versions))}.msgpack"
     with suppress(OSError, msgspec.DecodeError):
         return msgspec.msgpack.decode(kept.read_bytes(), type=_Read)
     read = _read(name, versions)

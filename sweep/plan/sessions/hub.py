@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
 
 SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 

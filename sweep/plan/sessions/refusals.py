@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sweep.plan.values.load import Load
+from sweep.model.load import Load
 
 
 def session_problems(load: Load) -> Iterator[str]:

@@ -3,11 +3,11 @@
 from functools import cache
 from typing import Any
 
+from sweep.model.prompts import PromptFile
+from sweep.model.sessions import PackedSessions
 from sweep.plan.sessions.files import file_of
 from sweep.plan.sessions.trace_format import Trace
 from sweep.plan.sessions.traces import session_of
-from sweep.plan.values.prompts import PromptFile
-from sweep.plan.values.sessions import PackedSessions
 
 _SESSIONS, _TURNS, _TURN_S = 8, 4, 0.2
 

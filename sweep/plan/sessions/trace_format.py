@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from sweep.plan.load_settings import MAX_TOKENS
+from sweep.config.load_settings import MAX_TOKENS
 from sweep.plan.records import T, convert
 
 MAX_CALLS = 100_000  # this and the next two are for one session

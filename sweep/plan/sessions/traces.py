@@ -4,10 +4,10 @@ from bisect import bisect_left
 from collections import defaultdict
 from itertools import pairwise
 
+from sweep.model.sessions import Call, Place, Session, Stream
 from sweep.plan.sessions.blocks import Blocks
 from sweep.plan.sessions.chains import Chain, chains_of, predecessors
 from sweep.plan.sessions.trace_format import RecordedAgent, RecordedCall, Trace
-from sweep.plan.values.sessions import Call, Place, Session, Stream
 
 
 def session_of(trace: Trace, name: str) -> tuple[Session, int]:

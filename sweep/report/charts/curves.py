@@ -20,7 +20,7 @@ from sweep.analysis.rows import (
 )
 from sweep.analysis.validity import is_spoiled
 from sweep.columns import PointRow
-from sweep.metrics import title_of
+from sweep.columns.meaning import title_of
 from sweep.report.charts.chart import BAD, COLOURS, INK, MUTED, WARY, Chart, Json, axis, layout, plain, short
 from sweep.report.document import Alert, signed
 from sweep.report.marks import FAILED_EVAL, NOT_VALID, OVERLOADED, SEE_WARNINGS, exclusion, tally_of, warned

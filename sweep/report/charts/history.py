@@ -6,7 +6,7 @@ from itertools import cycle
 from sweep.analysis.names import Names
 from sweep.analysis.rows import average, grouped
 from sweep.analysis.trend import Track
-from sweep.metrics import title_of
+from sweep.columns.meaning import title_of
 from sweep.report.charts.chart import COLOURS, MUTED, Chart, Json, axis, layout, plain
 from sweep.report.history.history import History
 from sweep.report.history.trend_text import track_name

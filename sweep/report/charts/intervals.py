@@ -6,7 +6,7 @@ from sweep.analysis.names import Names
 from sweep.analysis.rows import grouped
 from sweep.analysis.statistics import Standard, Verdict
 from sweep.analysis.verdicts import SpeedChange, Verdicts
-from sweep.metrics import higher_is_better, title_of
+from sweep.columns.meaning import higher_is_better, title_of
 from sweep.report.charts.chart import BAD, GOOD, MUTED, Chart, Json, axis, layout, plain
 from sweep.report.document import Alert, signed
 from sweep.report.formatting import any_thin, percent

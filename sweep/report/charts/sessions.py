@@ -8,7 +8,7 @@ from sweep.analysis.names import load_name, workload_and_gpu_type
 from sweep.analysis.rows import grouped, in_grid_order, played_sessions
 from sweep.analysis.validity import valid_rows
 from sweep.columns import PointRow
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
 from sweep.report.charts.chart import MUTED, Chart, Json, axis, layout, plain
 from sweep.report.charts.curves import Curves
 from sweep.report.document import note_of

@@ -8,7 +8,7 @@ from sweep.analysis.gate import Finding, Kind
 from sweep.analysis.trend import Trend, find_trend
 from sweep.analysis.verdicts import Side
 from sweep.columns import AnswerRow, EvalRow
-from sweep.errors import UsageError
+from sweep.core.errors import UsageError
 from sweep.store.results import Results
 from sweep.store.runs import DamagedRun, Found, Run, criteria_of, open_runs, side_of
 

@@ -16,14 +16,14 @@ from sweep.analysis.steps import ENOUGH_RUNS
 from sweep.analysis.trend import Change, Track, Trend
 from sweep.analysis.validity import is_spoiled, valid_rows
 from sweep.columns import EvalRow, PointRow
-from sweep.metrics import title_of
+from sweep.columns.meaning import title_of
+from sweep.core.words import counted, some
 from sweep.report.document import Alert, Code, Document, Numeric, ReportSection, Table
 from sweep.report.formatting import percent, rounded
 from sweep.report.history.history import History
 from sweep.report.sections.differences import differences
 from sweep.report.sections.findings import finding_json, findings_section, subject_of
 from sweep.store.runs import Run
-from sweep.words import counted, some
 
 _BARS = "▁▂▃▄▅▆▇█"
 _MAX_BARS = 30

@@ -6,9 +6,9 @@ from sweep.analysis.matching import place_of
 from sweep.analysis.names import Names, eval_name
 from sweep.analysis.rows import grouped
 from sweep.columns import EvalRow
+from sweep.core.status import Status
 from sweep.report.document import Alert, ReportSection, Table, note_of
 from sweep.report.formatting import NOT_MEASURED
-from sweep.status import Status
 
 _OUTCOMES: dict[str, str] = {Status.OK: "passed", Status.CHECK_FAILED: Alert("FAILED")}
 _DETAILS = {

@@ -8,11 +8,11 @@ from sweep.analysis.limits import Meets, check_limits
 from sweep.analysis.names import Names, load_name
 from sweep.analysis.rows import average, run_of
 from sweep.columns import PointRow
-from sweep.metrics import metric_of
+from sweep.columns.meaning import metric_of
+from sweep.core.words import counted
 from sweep.report.formatting import rounded
 from sweep.report.marks import exclusion, tally_of, troubles
 from sweep.store.results import Results
-from sweep.words import counted
 
 _MAX_WORKLOADS = 6
 

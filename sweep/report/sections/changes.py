@@ -5,16 +5,15 @@ from collections.abc import Sequence
 
 from sweep.analysis.names import Names, eval_name
 from sweep.analysis.rows import grouped, succeeded
-from sweep.analysis.statistics import MAX_FURTHER_REPEATS, Standard, Verdict
+from sweep.analysis.statistics import MAX_FURTHER_REPEATS, Standard, Verdict, mcnemar
 from sweep.analysis.validity import valid_rows
 from sweep.analysis.verdicts import AccuracyChange, SpeedChange, Verdicts, dropped_share
 from sweep.columns import EvalRow, PointRow
-from sweep.mcnemar import mcnemar
-from sweep.metrics import title_of
+from sweep.columns.meaning import title_of
+from sweep.core.words import counted
 from sweep.report.document import Alert, Numeric, Record, ReportSection, Table, note_of
 from sweep.report.formatting import THIN_NOTE, any_thin, percent, shown
 from sweep.report.marks import troubles
-from sweep.words import counted
 
 _PAIRED = "Each repeat of an arm is compared with the same repeat of the baseline."
 _NOT_PAIRED = (

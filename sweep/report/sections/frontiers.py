@@ -9,7 +9,7 @@ from sweep.analysis.names import Names, joined, load_name, workload_name
 from sweep.analysis.rows import distinct, grouped
 from sweep.analysis.verdicts import FrontierChange
 from sweep.columns import PointRow
-from sweep.metrics import title_of
+from sweep.columns.meaning import title_of
 from sweep.report.across import ACROSS, value_of
 from sweep.report.document import Alert, Numeric, Record, ReportSection, Table, note_of
 from sweep.report.formatting import percent, rounded

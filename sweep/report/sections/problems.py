@@ -9,10 +9,10 @@ from sweep.analysis.names import Names, load_name, workload_name
 from sweep.analysis.rows import distinct, failed, grouped, run_of, succeeded
 from sweep.analysis.validity import is_spoiled
 from sweep.columns import BootRow, EvalRow, PointRow
-from sweep.redact import hide_text
+from sweep.core.redact import hide_text
+from sweep.core.words import some
 from sweep.report.document import Code, Record, ReportSection, Table
 from sweep.store.results import Results
-from sweep.words import some
 
 _MAX_CAUSE_LENGTH = 600
 

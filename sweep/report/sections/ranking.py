@@ -4,10 +4,10 @@ from sweep.analysis.best import Entry, Ranking, rankings
 from sweep.analysis.capacity import Capacity, cost_of_a_million
 from sweep.analysis.names import Names, load_name
 from sweep.analysis.rows import average, failed_an_eval, run_of
+from sweep.core.status import Status
 from sweep.report.document import Alert, Numeric, Record, ReportSection, Table, note_of
 from sweep.report.formatting import JUDGED_NOTE, figures, rounded
 from sweep.report.marks import FAILED_EVAL, SEE_WARNINGS, warned
-from sweep.status import Status
 from sweep.store.results import Results, RunInfo
 
 _COSTS = {

@@ -15,12 +15,12 @@ from sweep.analysis.rows import (
     succeeded,
 )
 from sweep.columns import PointRow
-from sweep.metrics import title_of
+from sweep.columns.meaning import title_of
+from sweep.core.words import counted
 from sweep.report.document import Alert, Numeric, Record, ReportSection, Table, note_of
 from sweep.report.formatting import NOT_MEASURED, rounded
 from sweep.report.marks import troubles
 from sweep.store.results import Results
-from sweep.words import counted
 
 _MAX_SHORTFALL = 0.05
 _FELL_BEHIND = Alert("far below the ideal")

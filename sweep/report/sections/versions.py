@@ -3,8 +3,8 @@
 from sweep.analysis.names import arm_name
 from sweep.analysis.rows import distinct, grouped
 from sweep.columns import ServerRow
+from sweep.core.status import Status
 from sweep.report.document import Code, Record, ReportSection, Table
-from sweep.status import Status
 from sweep.store.results import Results
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sweep.analysis.names import own_axes
+from sweep.model import Work
 from sweep.plan.plan import Plan
-from sweep.plan.values import Work
 from sweep.strategy.grid import ServerKey
 from sweep.strategy.tuning.optimiser import Optimiser
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import islice
 from math import ceil
 
-from sweep.plan.config import Config
+from sweep.config.run import Config
 from sweep.plan.tuning import confirming_boots
 from sweep.strategy.grid import ServerKey
 from sweep.strategy.tuning.standings import Standings

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from sweep.analysis.best import candidate_entry
+from sweep.columns.tuning import Finalist, TuningOutcome
 from sweep.strategy.grid import ServerKey
 from sweep.strategy.tuning.candidates import Candidates
 from sweep.strategy.tuning.optimiser import Optimiser
 from sweep.strategy.tuning.trial import Trial
-from sweep.tuning_outcome import Finalist, TuningOutcome
 
 
 @dataclass(frozen=True)

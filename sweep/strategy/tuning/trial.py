@@ -10,9 +10,9 @@ from sweep.analysis.best import Entry, entry_of, objective
 from sweep.analysis.capacity import is_crash
 from sweep.analysis.limits import Meets, check_limits, judged_value
 from sweep.analysis.validity import valid_rows
-from sweep.metrics import metric_of
-from sweep.plan.values import PlannedEval, Point, Work
-from sweep.status import Fault, Status
+from sweep.columns.meaning import metric_of
+from sweep.core.status import Fault, Status
+from sweep.model import PlannedEval, Point, Work
 from sweep.strategy.grid import Rows
 
 # Each is a fraction of the best score so far.

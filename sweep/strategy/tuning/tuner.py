@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from sweep.plan.values import PlannedEval, Point, Work
+from sweep.columns.tuning import TuningOutcome
+from sweep.model import PlannedEval, Point, Work
 from sweep.strategy.grid import GridStrategy, Rows, ServerKey
 from sweep.strategy.tuning.candidates import Candidates
 from sweep.strategy.tuning.next_boots import NextBoots
 from sweep.strategy.tuning.standings import Standings
 from sweep.strategy.tuning.trial import Trial
-from sweep.tuning_outcome import TuningOutcome
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,1 @@
+"""The config language: Hydra, overrides, the schema and formulas."""

@@ -1,0 +1,1 @@
+"""What every package needs: statuses, errors, secrets, paths and files."""

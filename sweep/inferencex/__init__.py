@@ -1,0 +1,1 @@
+"""InferenceX's formats: importing its configs, and reading and writing its results."""

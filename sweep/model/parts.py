@@ -1,0 +1,126 @@
+"""Lists the processes of a deployment, and works out what each must be told about the others."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from sweep.engines import get_engine
+from sweep.engines.base import Dialect, Rendezvous, Site
+from sweep.engines.routers.base import Additions
+from sweep.model import Server
+from sweep.model.packing import Spot, pack
+
+LOOPBACK = "127.0.0.1"
+PORTS_EACH = 256  # SGLang uses ports up to 247 above the one that it is given
+
+
+@dataclass(frozen=True)
+class Part:
+    """One process of a deployment: one rank of a worker, the router, or its discovery service."""
+
+    server: Server
+    name: str  # such as `prefill2` or `router`; it is empty for a server that has no router
+    spot: Spot
+    rank: int = 0  # a worker that spans nodes has one rank on each, and rank 0 takes its requests
+    key: str | None = field(default=None, repr=False)  # its boot's secret, if the deployment spans nodes
+
+    @property
+    def log_name(self) -> str:
+        return ".".join(filter(None, [self.name, f"rank{self.rank}" * bool(self.rank)]))
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """A part, with all that is decided at launch."""
+
+    part: Part
+    site: Site
+    additions: Additions
+
+    def command(self, dialect: Dialect) -> tuple[str, ...]:
+        server = self.part.server
+        if server.is_worker:
+            server = replace(server, flags=get_engine(str(server.engine)).translate(server.flags, dialect))
+        return *server.command(self.additions.flags), *self.additions.words
+
+
+def parts_of(server: Server) -> list[Part]:
+    """The workers' ranks come first. The router and its discovery service run on node 0."""
+    parts, numbers = [], Counter[str]()
+    sizes = [worker.gpus or 0 for worker in server.workers]
+    for worker, spots in zip(server.workers, pack(sizes, server.gpus_per_node), strict=True):
+        numbers[kind := "worker" if worker.role == "aggregated" else worker.role] += 1
+        name = f"{kind}{numbers[kind]}" if server.router else ""
+        parts += [Part(worker, name, spot, rank) for rank, spot in enumerate(spots)]
+    return parts + [Part(each, each.role, Spot(0, range(0))) for each in server.members if not each.is_worker]
+
+
+def with_key(parts: Sequence[Part], key: str) -> list[Part]:
+    """Gives one secret to the parts of a deployment that spans nodes, as they listen on the network."""
+    router, keyed = parts[0].server.routed_by, []
+    if not (router and any(part.spot.node for part in parts)):
+        return list(parts)
+    for part in parts:
+        server = part.server
+        added = router.key_settings(server.role, [each.server.flags for each in parts], key)
+        server = replace(
+            server,
+            flags={**server.flags, **added.flags},
+            env=server.env | added.env,
+            api_key=added.flags.get("api-key", server.api_key),
+        )
+        keyed.append(replace(part, server=server, key=key))
+    return keyed
+
+
+def site_of(part: Part, nodes: int, node_address: str, port: int, scratch: str) -> Site:
+    """A part of a deployment on `nodes` nodes listens on loopback, unless another node has to reach it."""
+    server, address = part.server, node_address if nodes > 1 else LOOPBACK
+    # SGLang's decode workers call a prefill worker's bootstrap server, which listens where its API does.
+    is_called = part.spot.node > 0 or server.role in ("prefill", "discovery")
+    if server.is_worker and (router := server.routed_by):
+        is_called = is_called and router.calls_workers_by_http
+    return Site(address if is_called and not part.rank else LOOPBACK, address, port, scratch)
+
+
+def wire(parts: Sequence[Part], sites: Sequence[Site]) -> list[Wiring]:
+    placed = list(zip(parts, sites, strict=True))
+    heads = {part.name: site for part, site in placed if not part.rank}
+    workers = [(part.server.role, site) for part, site in placed if part.server.is_worker and not part.rank]
+
+    def additions(part: Part, site: Site) -> Additions:
+        if part.server.is_worker:
+            return _worker_additions(part, site, heads[part.name], heads.get("discovery"))
+        router = part.server.routed_by
+        assert router
+        if part.server.role == "router":
+            return router.launch(site, workers, heads.get("discovery"))
+        return router.launch_discovery(site)
+
+    return [Wiring(part, site, additions(part, site)) for part, site in placed]
+
+
+def example_wiring(server: Server, address: str = "NODE{}") -> list[Wiring]:
+    """The wiring with made-up ports and addresses. `address` is formatted with each node's number."""
+    parts = parts_of(server)
+    sites = [
+        site_of(part, server.nodes, address.format(part.spot.node), 20_000 + number * PORTS_EACH, "/tmp")
+        for number, part in enumerate(parts)
+    ]
+    return wire(parts, sites)
+
+
+def _worker_additions(part: Part, site: Site, head: Site, discovery: Site | None) -> Additions:
+    worker = part.server
+    engine, router = get_engine(str(worker.engine)), worker.routed_by
+    own = Additions({"host": site.host, "port": site.port})
+    if router:
+        own = router.launch_worker(engine, site, discovery)
+    flags, env = engine.transfer_settings(worker.role, site, head)
+    if worker.nodes > 1 and worker.layout:
+        meeting = Rendezvous(part.rank, worker.nodes, head.address, head.port + 1)
+        flags = {**flags, **engine.rank_flags(worker.layout, meeting)}
+    if worker.profiler:
+        profiler_flags, profiler_env = engine.profiler_settings(worker.profiler, site.profile_folder)
+        flags, env = {**flags, **profiler_flags}, env | profiler_env
+    return Additions({**own.flags, **flags}, own.env | env)

@@ -1,0 +1,147 @@
+"""Points, and the work that one server is given."""
+
+import json
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from sweep.core.redact import hide_values
+from sweep.model.eval import Eval, PlannedEval
+from sweep.model.ids import digest
+from sweep.model.load import Counts, Load
+from sweep.model.server import Server
+
+
+@dataclass(frozen=True)
+class Search:
+    """Asks for the highest concurrency from `lowest` to `highest` whose metrics stay within `limits`."""
+
+    limits: tuple[tuple[str, float], ...]
+    lowest: int
+    highest: int
+
+
+@dataclass(frozen=True)
+class Point:
+    """One load on one server. It gives one row of `points.parquet`.
+
+    If `search` is set, it stands for all the points that the search will measure.
+
+    A series is one curve of the grid: the points that differ only in concurrency, rate, repeat or arm. They
+    share a `series_id`. Those of one arm also share a `recipe_family_id`, even if a flag is computed from the
+    concurrency and so gives them different servers.
+    """
+
+    server: Server
+    load: Load
+    workload: str
+    isl: int | None
+    osl: int | None
+    grid_row: str
+    series_id: str
+    arms: tuple[str, ...]  # more than one if several arms give the same server
+    evals: tuple[Eval, ...] = ()
+    search: Search | None = None
+    requests: Counts = field(default_factory=Counts)
+    warmups: Counts = field(default_factory=Counts)
+    load_overrides: tuple[str, ...] = ()  # the overrides that give `+exp=endpoint` this workload
+    recipe_family_id: str | None = None
+    rivals: tuple["Point", ...] = ()  # earlier searches whose steps could have the same ids as this one's
+
+    @cached_property
+    def id(self) -> str:
+        return digest(self.server.id, self._load_content, self.isl, self.osl)
+
+    @property
+    def _load_content(self) -> dict[str, Any]:
+        file = self.load.file
+        return self.load.content | ({"file": file.digest_on(self.server.served_name)} if file else {})
+
+    @property
+    def _shown_load(self) -> dict[str, Any]:
+        headers = hide_values(dict(self.load.headers), "headers")
+        return self._load_content | {"headers": headers} if headers else self._load_content
+
+    @cached_property
+    def cell_id(self) -> str:
+        """Equal for the points that are compared between arms, repeats and runs."""
+        return digest(self.series_id, self.load.concurrency, self.load.request_rate)
+
+    @property
+    def axes(self) -> tuple[tuple[str, str], ...]:
+        return self.server.axes
+
+    def at_concurrency(self, concurrency: int) -> "Point":
+        """The point that a search measures at this concurrency."""
+        requests, warmups = self.requests.at(concurrency, self.load.file), self.warmups.at(concurrency)
+        load = replace(self.load, concurrency=concurrency, num_requests=requests, warmup_requests=warmups)
+        step = replace(self, load=load, evals=(), rivals=())
+        taken = {rival.at_concurrency(concurrency).id for rival in self.rivals if rival.reaches(concurrency)}
+        while taken and step.id in taken:
+            step = step.with_next_seed()
+        return step
+
+    def reaches(self, concurrency: int) -> bool:
+        return self.search is not None and self.search.lowest <= concurrency <= self.search.highest
+
+    def with_next_seed(self) -> "Point":
+        """The same load with other random prompts, and so with an id of its own."""
+        load = replace(self.load, seed=self.load.seed + 1)
+        others = (word for word in self.load_overrides if not word.startswith("load.seed="))
+        return replace(self, load=load, load_overrides=(*others, f"load.seed={load.seed}"))
+
+    def columns(self) -> dict[str, Any]:
+        return {
+            "point_id": self.id,
+            "cell_id": self.cell_id,
+            "series_id": self.series_id,
+            "recipe_family_id": self.recipe_family_id,
+            "grid_row": self.grid_row,
+            "arm": self.arms[0],
+            "arms": list(self.arms),
+            **self.server.columns(),
+            "workload": self.workload,
+            "isl": self.isl,
+            "osl": self.osl,
+            "concurrency": self.load.concurrency,
+            "request_rate": self.load.request_rate,
+            "num_requests": self.load.planned_requests,
+            "warmup_requests": self.load.warmup_requests,
+            "measure": self.load.measure,
+            "chat_template": self.load.chat_template,
+            "loadgen": self.load.loadgen,
+            "load": json.dumps(self._shown_load),
+            "search": self.search is not None,
+            "profiled": self.load.profile is not None,
+            "evals": [evaluation.name for evaluation in self.evals],
+        }
+
+
+@dataclass(frozen=True)
+class Work:
+    """A server, with the points and evals to run on it."""
+
+    server: Server
+    points: tuple[Point, ...]
+    evals: tuple[PlannedEval, ...] = ()
+
+    @property
+    def checks(self) -> tuple[PlannedEval, ...]:
+        """The released name of `evals`."""
+        return self.evals
+
+    @property
+    def first(self) -> Point | PlannedEval:
+        """Its first point or eval, which stands for the server in labels."""
+        return (self.points or self.evals)[0]
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    """In seconds. None of them limits how long a healthy point may take."""
+
+    boot_s: float = 3600
+    stall_s: float = 300
+    flush_s: float = 30
+    drain_s: float = 120
+    stop_s: float = 10

@@ -1,0 +1,163 @@
+"""Finds what would keep servers from starting on this node. It downloads nothing and loads no model."""
+
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+from sweep.core.errors import Failure
+from sweep.core.paths import cache_dir
+from sweep.core.status import Status
+from sweep.core.tokenizer import FILES as TOKENIZER_FILES
+from sweep.core.tokenizer import Tokenizer
+from sweep.model import Server
+from sweep.runtimes import check_runtime, hub, runtime_at_hand
+from sweep.runtimes.engine_parser import member_findings, parser_of
+from sweep.runtimes.findings import Download, Finding, NoRoom, Problem, Unchecked
+from sweep.runtimes.needs import Pins, distinct_needs, own_paths, repositories
+from sweep.runtimes.weights import missing_files, own_folder
+
+_SPARE_BYTES = 10**9  # for logs, compile caches and whatever else shares the disk
+_ELSEWHERE = "Set cache_dir to a folder that has room, such as the node's own NVMe disk."
+
+
+def check_node(servers: Iterable[Server], environ: Mapping[str, str], pins: Pins) -> dict[str, list[Finding]]:
+    """The findings for each staging key. These checks are cheap, so every run makes them."""
+    distinct = distinct_needs(servers)
+    # Side by side, because each may wait for a registry or a hub that does not answer.
+    with ThreadPoolExecutor(16) as pool:
+        pending = {
+            key: [pool.submit(list, failure_as_problem(check)) for check in _checks(server, environ, pins)]
+            for key, server in distinct.items()
+        }
+    findings = {key: [each for check in checks for each in check.result()] for key, checks in pending.items()}
+    downloads = {each for found in findings.values() for each in found if isinstance(each, Download)}
+    for group in _by_disk(downloads):
+        problems = list(_check_room(group))
+        for found in findings.values():
+            found += problems if set(group).intersection(found) else []
+    return findings
+
+
+def check_node_and_commands(
+    servers: Sequence[Server], environ: Mapping[str, str], pins: Pins
+) -> list[Finding]:
+    """All that `check` looks at on one node."""
+    return [*chain(*check_node(servers, environ, pins).values()), *_check_commands(servers, environ, pins)]
+
+
+def _check_commands(servers: Iterable[Server], environ: Mapping[str, str], pins: Pins) -> Iterator[Finding]:
+    """Puts every command through its engine's own parser, where the engine is here already."""
+    groups = defaultdict(list)
+    for server in servers:
+        for role, member in {member.role: member for member in server.members}.items():
+            if not server.simulated and role != "discovery":
+                kind = (member.runtime, parser_of(member), member.cpu_architecture)
+                groups[kind].append((server, member))
+    for (runtime, parser, _), group in groups.items():
+        first = group[0][1]
+        if installed := runtime_at_hand(first, environ, pins.image_of(first)):
+            yield from member_findings(group, installed, environ)
+        else:
+            yield Unchecked(
+                f"The flags were not put through the parser of {runtime.image or parser.name}, which cannot "
+                "start here without a download. Check again after `python -m sweep stage`, "
+                "on a compute node."
+            )
+
+
+def check_tokenizer(name: str, environ: Mapping[str, str]) -> Iterator[Finding]:
+    """For a server that someone else runs, which needs nothing else here."""
+    return chain(*_checks(Server(model=name, tokenizer=name, url="endpoint"), environ, Pins()))
+
+
+def failure_as_problem(check: Iterable[Finding]) -> Iterator[Finding]:
+    """The findings of a check. If a Failure cuts it short, that is the last of them."""
+    try:
+        yield from check
+    except Failure as failure:
+        yield Problem(failure.message, "")
+
+
+def as_failure(findings: Iterable[Finding]) -> Failure | None:
+    problems = [f"{each.what} {each.remedy}".strip() for each in findings if isinstance(each, Problem)]
+    return Failure(Status.SETUP_FAILED, " ".join(dict.fromkeys(problems))) if problems else None
+
+
+def _checks(server: Server, environ: Mapping[str, str], pins: Pins) -> Iterator[Iterator[Finding]]:
+    if not (server.url or server.simulated):
+        yield check_runtime(server, environ, server.cpu_architecture, pins.image_of(server))
+        yield check_writable(cache_dir(environ), "cache_dir")
+    yield from map(partial(_check_folder, server), own_paths(server))
+    for repository in repositories(server):
+        yield _check_repository(server, repository, environ, pins)
+
+
+def _check_folder(server: Server, name: str) -> Iterator[Finding]:
+    folder = own_folder(name)
+    if (
+        name in server.checkpoints
+        and server.flags.get("load-format") != "dummy"
+        and (missing := missing_files(folder))
+    ):
+        yield Problem(
+            f"The checkpoint in {name} lacks {len(missing)} of its files, such as {missing[0]}.",
+            "Download or copy it again, with the files that its links lead to.",
+        )
+    if name == server.tokenizer:
+        yield from _load_tokenizer(folder)
+
+
+def _check_repository(
+    server: Server, repository: hub.Repository, environ: Mapping[str, str], pins: Pins
+) -> Iterator[Finding]:
+    snapshot, cache = pins.snapshot_of(repository, environ), hub.hub_cache(environ)
+    if snapshot.offline_note:
+        yield Unchecked(snapshot.offline_note)
+    if snapshot.missing:
+        yield Download(str(repository), str(cache), sum(snapshot.missing.values()))
+        yield from check_writable(cache, "cache_dir")
+    if repository.name == server.tokenizer and snapshot.missing.keys().isdisjoint(TOKENIZER_FILES):
+        yield from _load_tokenizer(snapshot.folder)
+
+
+def _load_tokenizer(folder: Path) -> Iterator[Finding]:
+    try:
+        Tokenizer.from_folder(folder)
+    except Failure as failure:
+        yield Problem(f"{failure.message}.", "Name the model's tokenizer with tokenizer=NAME_OR_DIR.")
+
+
+def check_writable(folder: Path, key: str) -> Iterator[Finding]:
+    existing = _nearest_existing(folder)
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        yield Problem(f"The folder {folder} cannot be written.", f"Set {key} to one that can.")
+
+
+def _by_disk(downloads: Iterable[Download]) -> Iterable[list[Download]]:
+    disks = defaultdict(list)
+    for download in sorted(downloads, key=lambda download: download.name):
+        disks[_nearest_existing(Path(download.folder)).stat().st_dev].append(download)
+    return disks.values()
+
+
+def _check_room(downloads: Sequence[Download]) -> Iterator[Problem]:
+    """`downloads` all go to one disk."""
+    needed = sum(download.size_bytes or 0 for download in downloads)
+    folder = max(downloads, key=lambda download: download.size_bytes or 0).folder
+    free = shutil.disk_usage(_nearest_existing(Path(folder))).free
+    if needed + min(needed, _SPARE_BYTES) > free:
+        names = ", ".join(download.name for download in downloads)
+        yield NoRoom(
+            f"{folder} has {free / 1e9:,.1f} GB free, "
+            f"which is too little for {needed / 1e9:,.1f} GB of downloads ({names}).",
+            _ELSEWHERE,
+        )
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110 - it never raises
