@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -13,9 +13,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from sweep.cluster.base import Cluster
 from sweep.cluster.ray_settings import REAL_HOME
-from sweep.core.errors import Failure, RunnerBug
+from sweep.core.errors import Failure, RunnerBug, UsageError
 from sweep.core.paths import CACHE_VARIABLE, absolute
 from sweep.core.status import Status
+from sweep.core.user_code import UserFile, loaded_files
 from sweep.node.actors import Actor, P, R, in_daemon_thread, with_result
 from sweep.node.facts import NodeFacts
 
@@ -46,7 +47,17 @@ class RayCluster(Cluster):
 
 
 class _Runner:
+    def __init__(self, user_files: Sequence[UserFile]) -> None:
+        self._failure: Failure | None = None
+        try:
+            for file in user_files:
+                file.load()
+        except UsageError as error:  # the node lacks a package, say. Raised here, it would reach us as text.
+            self._failure = Failure(Status.SETUP_FAILED, str(error))
+
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._failure:
+            raise self._failure
         return function(*args, **kwargs)
 
     def stream(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Iterator[Any]:
@@ -68,7 +79,7 @@ class _RayActor(Actor):
         # Ray does not pack, so we name the node. If that node is dead, calls fail rather than wait.
         here = NodeAffinitySchedulingStrategy(node.id, soft=False)
         options = {"scheduling_strategy": here, "num_gpus": gpus, "max_concurrency": _THREADS}
-        self._handle, self.node = kind.options(**options).remote(), node.name
+        self._handle, self.node = kind.options(**options).remote(loaded_files()), node.name
         self.environ = cast(Mapping[str, str], _NodeEnviron())
 
     async def run(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:

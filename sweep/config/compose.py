@@ -17,6 +17,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from sweep.config.formula import Typed, map_values
+from sweep.config.kinds import TARGET
 from sweep.config.library import GROUPS, MAX_CONFIG_CHARACTERS, MULTIPLE, ConfigFiles, RecipeSource, spelt
 from sweep.config.overrides import Override, read_overrides
 from sweep.config.run import Config, validate
@@ -66,6 +67,9 @@ class Library(ConfigFiles):
             if not isinstance(option, dict) or "name" in option:
                 continue
             has_file = name in self.options(group)
+            if any(each.path == (group, name, TARGET) for each in overrides):
+                option["name"] = name
+                continue
             if any(each.path[:2] == (group, name) for each in overrides) and "checkpoint" not in option:
                 unchosen = f"{group}.{name} has settings but is not chosen. To use it, add {group}={name}."
                 raise UsageError(unchosen if has_file else self._no_such_option(f"{group}/{name}"))

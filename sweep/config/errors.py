@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from sweep.config.load_settings import LoadSettings
-from sweep.core.errors import suggest
+from sweep.core.errors import UsageError, suggest
+
+Block = TypeVar("Block", bound=BaseModel)
 
 _SHOULD_BE = {  # by the type of a pydantic error, where its own message would puzzle a user
     "int_.*": "a whole number",
@@ -21,15 +23,24 @@ _SHOULD_BE = {  # by the type of a pydantic error, where its own message would p
 }
 
 
-def explain(problem: Mapping[str, Any], config_class: type[BaseModel]) -> str:
+def validated(block: type[Block], data: Any, key: str = "", context: Any = None) -> Block:
+    """Raises UsageError for wrong data. `key` is where the block stands in the config, as in `eval.eos`."""
+    try:
+        return block.model_validate(data, context=context)
+    except ValidationError as error:
+        problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise UsageError("\n".join(explain(problem, block, key) for problem in problems[:3])) from None
+
+
+def explain(problem: Mapping[str, Any], block: type[BaseModel], above: str = "") -> str:
     """The message for one of pydantic's errors. It names the key as the user would write it."""
     location = [part for part in problem["loc"] if isinstance(part, str) and part != "[key]"]
-    key = ".".join(location)
+    key = ".".join(filter(None, [above, *location]))
     if problem["type"] == "extra_forbidden":
-        known = _keys_at(config_class, location[:-1])
-        if len(location) == 1 and location[0] in LoadSettings.model_fields:
+        known = _keys_at(block, location[:-1])
+        if key in LoadSettings.model_fields:
             return f"Unknown key '{key}'. Did you mean 'load.{key}'?"
-        return f"Unknown key '{key}'. {suggest(location[-1], [*known, *([] if location[:-1] else ['exp'])])}"
+        return f"Unknown key '{key}'. {suggest(location[-1], known if '.' in key else [*known, 'exp'])}"
     if problem["type"] == "missing":
         return f"{key} is missing."
     message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")

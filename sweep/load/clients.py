@@ -5,7 +5,7 @@ import os
 import resource
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from itertools import count
 from multiprocessing.connection import Connection, wait
@@ -15,6 +15,7 @@ from time import monotonic
 from sweep.core.errors import Failure
 from sweep.core.status import Status
 from sweep.core.target import Target
+from sweep.core.user_code import UserFile, loaded_files
 from sweep.load.generator import LoadGenerator
 from sweep.load.records import ClientReport
 from sweep.load.sources.base import ClientProcess, RequestSource
@@ -58,7 +59,8 @@ class Clients(ExitStack):
             if not self._pipes:
                 self._next_ticket: Synchronized[int] = _SPAWN.Value("q")
             ours, theirs = _SPAWN.Pipe()
-            child = _SPAWN.Process(target=_run_client, args=(theirs, self._next_ticket), daemon=True)
+            arguments = (theirs, self._next_ticket, loaded_files())
+            child = _SPAWN.Process(target=_run_client, args=arguments, daemon=True)
             child.start()
             theirs.close()
             self.callback(child.join)
@@ -104,9 +106,11 @@ class Clients(ExitStack):
             raise
 
 
-def _run_client(pipe: Connection, next_ticket: "Synchronized[int]") -> None:
+def _run_client(pipe: Connection, next_ticket: "Synchronized[int]", user_files: Sequence[UserFile]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, the parent ends this process
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    for file in user_files:
+        file.load()
 
     def draw_ticket() -> int:
         with next_ticket.get_lock():

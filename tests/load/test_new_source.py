@@ -4,10 +4,12 @@ import json
 from contextlib import nullcontext
 from functools import partial
 from math import inf
+from pathlib import Path
 from time import monotonic, thread_time
 
 import pytest
 
+from sweep.config.kinds import kind_of
 from sweep.core.target import Target
 from sweep.load.clients import Clients
 from sweep.load.records import request_table
@@ -87,3 +89,11 @@ def test_the_work_that_a_source_does_counts_as_the_clients_cpu(serve):
     began = monotonic()
     [report] = send(serve(), Laborious())
     assert CHATS * TURNS * 0.02 / (monotonic() - began) <= report.cpu <= 1
+
+
+def test_a_source_in_a_users_file_reaches_client_processes_that_cannot_read_it(serve, words, tmp_path):
+    (file := tmp_path / "chats.py").write_text(Path(__file__).read_text())
+    source = kind_of("chats.Chats", RequestSource, "workload", tmp_path)()
+    file.unlink()
+    table = request_table(send(serve(), source, processes=2), words.tokenizer)
+    assert table["status"].to_pylist() == ["ok"] * CHATS * TURNS
