@@ -23,7 +23,7 @@ def test_a_new_field_of_a_prompt_changes_no_files_digest():
 
 def test_a_new_field_changes_no_id_until_it_is_set():
     plan = make_plan(["+exp=own", "eval=eos", "runtime=venv"], INPUTS / "conf")
-    point, check = plan.points[0], plan.checks[0]
+    point, check = plan.points[0], plan.evals[0]
     server = with_a_new_field(replace(point.server, runtime=with_a_new_field(point.server.runtime)))
     later = with_a_new_field(replace(point, server=server, load=with_a_new_field(point.load)))
     assert (later.id, later.cell_id) == (point.id, point.cell_id)

@@ -1,30 +1,23 @@
-"""Today's plans equal the release's, so that no finished sweep runs again. New keys are allowed."""
-
-import json
-import lzma
+"""Today's plans equal the recorded ones, so that no finished sweep runs again."""
 
 import pytest
 
-from tests.release.cases import PLANS, planned
-
-RELEASED = json.loads(lzma.decompress(PLANS.read_bytes()))
-for row in RELEASED["odd_flags"]["points"]:
-    if "half" in row["argv"]:
-        row["precision"] = "fp16"  # the release labelled `--dtype half` as bf16
-# The release left out a system turn, and labelled the file's two requests with 8 and 32 users as well as 1.
-SHAREGPT = RELEASED.pop("sharegpt")
+from tests.release.cases import CASES, DATA, PLANS, listing, planned
 
 
-@pytest.mark.parametrize("case", RELEASED)
-def test_every_released_key_and_id_is_unchanged(case):
-    today = planned(case)
-    for table, released_rows in RELEASED[case].items():
-        assert len(today[table]) == len(released_rows), table
-        for row, released in zip(today[table], released_rows, strict=True):
-            assert {key: row[key] for key in released} == released
+@pytest.mark.parametrize("case", CASES)
+def test_every_command_load_and_id_is_unchanged(case, tmp_path, monkeypatch):
+    monkeypatch.setenv("SWEEP_CACHE_DIR", str(tmp_path))  # a downloaded data set would change the ids
+    assert listing(case).splitlines() == (PLANS / f"{case}.txt").read_text().splitlines()
+
+
+def test_every_shipped_experiment_is_a_case():
+    shipped = {path.stem for path in (DATA.parents[2] / "conf/exp").glob("[!_]*.yaml")}
+    assert shipped <= CASES.keys()
 
 
 def test_a_file_whose_requests_changed_keeps_its_place_in_the_grid():
-    one_user, two_users = planned("sharegpt")["points"]
-    assert (one_user["cell_id"], two_users["concurrency"]) == (SHAREGPT["points"][0]["cell_id"], 2)
-    assert one_user["point_id"] != SHAREGPT["points"][0]["point_id"]
+    """Commit 4a75c11 left out a system turn, and gave the file's first point these two ids."""
+    one_user, two_users = planned("sharegpt")["point"]
+    assert (one_user["cell_id"], two_users["concurrency"]) == ("e3508655d6eceed7", 2)
+    assert one_user["point_id"] != "425c0da3b1371467"
