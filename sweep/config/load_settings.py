@@ -5,8 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from sweep.config.fields import Amount, ConfigBlock, Count, Fraction, Positive, Several
 from sweep.config.request_settings import Body, HeaderName, Headers, ImageSize
+from sweep.core.fields import Amount, ConfigBlock, Count, Fraction, Positive, Several
 from sweep.model.load import (
     IMAGE_SIZE,
     MAX_IDLE_S,

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from sweep.config.fields import Positive
 from sweep.config.formula import Typed
 from sweep.config.library import Loader
+from sweep.core.fields import Positive
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _OUR_HEADERS = ("content-length", "transfer-encoding", "accept-encoding")

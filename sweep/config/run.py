@@ -10,7 +10,6 @@ from urllib.parse import urlsplit
 from pydantic import Field, PrivateAttr, ValidationError, ValidationInfo, field_validator, model_validator
 
 from sweep.config.errors import explain
-from sweep.config.fields import Amount, ConfigBlock, Count, Positive, Several
 from sweep.config.library import ConfigFiles
 from sweep.config.load_settings import LoadSettings, Swept, WorkloadSettings
 from sweep.config.schema import (
@@ -27,6 +26,7 @@ from sweep.config.schema import (
     Words,
 )
 from sweep.core.errors import UsageError, suggest
+from sweep.core.fields import Amount, ConfigBlock, Count, Positive, Several
 from sweep.engines import engine_names
 from sweep.engines.base import ProfilerTool
 from sweep.engines.routers import router_names

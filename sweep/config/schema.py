@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from sweep.config.fields import Amount, ConfigBlock, Count, Fraction, Positive, Several
 from sweep.config.formula import parse_formulas
 from sweep.config.load_settings import LoadSettings, Swept
+from sweep.core.fields import Amount, ConfigBlock, Count, Fraction, Positive, Several
 from sweep.engines.base import Layout, Role
 from sweep.model.eval import EvalKind
 

@@ -9,11 +9,10 @@ import httpx
 from filelock import FileLock
 
 from sweep.core.errors import UsageError
+from sweep.core.json_records import convert, read_records, refusing_at
 from sweep.core.paths import cache_dir
 from sweep.evals.numbers import last_marked_number
 from sweep.plan.evals import MAX_DATA_BYTES
-from sweep.plan.json_records import read_records
-from sweep.plan.records import convert, refusing_at
 from sweep.store.files import replacing
 
 SOURCE = "https://raw.githubusercontent.com/openai/grade-school-math/master/grade_school_math/data"

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
+from sweep.core.json_records import convert
 from sweep.engines import engine_names
 from sweep.engines.routers import NATIVE
-from sweep.plan.records import convert
 
 _Positive = Annotated[int, Meta(gt=0)]
 SCENARIOS = _FIXED, _AGENTIC = "fixed-seq-len", "agentic-coding"

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct, field
 
 from sweep.config.library import read_yaml
 from sweep.core.errors import UsageError
-from sweep.plan.records import convert
+from sweep.core.json_records import convert
 
 # InferenceX keeps some recipes here, and copies them over srt-slurm's own `recipes` folder.
 _INFERENCEX_RECIPES = "benchmarks/multi_node/srt-slurm-recipes"

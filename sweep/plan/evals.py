@@ -8,13 +8,13 @@ from functools import lru_cache
 from pathlib import Path
 
 from sweep.config.schema import EvalSettings
+from sweep.core.json_records import check_size
 from sweep.core.paths import absolute
 from sweep.model.eval import Eval, PlannedEval
 from sweep.model.ids import digest
 from sweep.model.point import Point
 from sweep.model.server import Server
 from sweep.plan.cells import Cell
-from sweep.plan.json_records import check_size
 
 MAX_DATA_BYTES = 2**26  # of one file of questions; GSM8K's larger one has 4 MB
 _OPEN_LOOP_CONCURRENCY = 32

@@ -11,8 +11,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from sweep.plan.json_records import MAX_BYTES, MAX_RECORD_BYTES, in_units
-from sweep.plan.records import convert
+from sweep.core.json_records import MAX_BYTES, MAX_RECORD_BYTES, convert, in_units
 
 Message = dict[str, Any]
 Part = dict[str, Any]

@@ -9,15 +9,14 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from msgspec import Meta, Struct
 
+from sweep.core import json_records
 from sweep.core.errors import UsageError
+from sweep.core.json_records import check_size, convert, read_records, refusing_at
 from sweep.core.paths import absolute
 from sweep.model.load import TRACE_BLOCK_TOKENS
 from sweep.model.prompts import PackedPrompts, Prompt, PromptFile
-from sweep.plan import json_records
-from sweep.plan.json_records import check_size, read_records
 from sweep.plan.prompt_digests import as_first_released, digest_of, text_turns, without_model
 from sweep.plan.prompt_lines import DATA_SET_KEYS, LeftOut, LineReader, Tokens
-from sweep.plan.records import convert, refusing_at
 from sweep.plan.request_fields import CHANGE_THE_PROMPT
 
 _ReadLine = Callable[[Any], tuple[Prompt | None, list[str]]]

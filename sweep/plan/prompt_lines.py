@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from sweep.config.load_settings import MAX_TOKENS
+from sweep.core.json_records import convert
 from sweep.plan.messages import (
     INSTRUCTING_ROLES,
     ROLE_KEYS,
@@ -21,7 +22,6 @@ from sweep.plan.messages import (
     read_tools,
     unquoted,
 )
-from sweep.plan.records import convert
 from sweep.plan.request_fields import BOOKKEEPING, REQUEST_FIELDS
 
 Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]

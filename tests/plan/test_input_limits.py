@@ -5,8 +5,9 @@ import json
 
 import pytest
 
+from sweep.core import json_records
 from sweep.core.errors import UsageError
-from sweep.plan import json_records, messages, prompt_lines
+from sweep.plan import messages, prompt_lines
 from sweep.plan.plan import make_plan
 from sweep.plan.sessions import files, trace_format
 from tests.sessions.traces import call, plan_for, trace, write

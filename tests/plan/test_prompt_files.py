@@ -5,9 +5,9 @@ import json
 
 import pytest
 
+from sweep.core import json_records
 from sweep.core.errors import UsageError
 from sweep.model import Prompt, digest
-from sweep.plan import json_records
 from sweep.plan.diff import json_lines
 from sweep.plan.plan import make_plan
 from sweep.plan.prompt_files import read_prompt_file

@@ -7,10 +7,10 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
+from sweep.core.json_records import convert
 from sweep.model.sessions import Call, Change, Session, Stream
 from sweep.plan.messages import INSTRUCTING_ROLES, Message
 from sweep.plan.prompt_lines import Line, Tokens
-from sweep.plan.records import convert
 from sweep.plan.request_fields import BOOKKEEPING
 from sweep.plan.sessions.trace_format import MAX_CALLS
 

@@ -10,14 +10,22 @@ from typing import Any
 import msgspec
 
 from sweep.core.errors import UsageError
+from sweep.core.json_records import (
+    MAX_BYTES,
+    check_count,
+    check_size,
+    convert,
+    in_units,
+    read_records,
+    refusing_at,
+    too_large,
+)
 from sweep.core.paths import absolute
 from sweep.core.version import __version__
 from sweep.model.ids import digest
 from sweep.model.prompts import PromptFile
 from sweep.model.sessions import PackedSessions, Session
-from sweep.plan.json_records import MAX_BYTES, check_count, check_size, in_units, read_records, too_large
 from sweep.plan.prompt_lines import LeftOut, LineReader, NoPrompt
-from sweep.plan.records import convert, refusing_at
 from sweep.plan.sessions import hub
 from sweep.plan.sessions.conversations import Conversation, is_asked
 from sweep.plan.sessions.trace_format import Trace

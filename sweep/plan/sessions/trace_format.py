@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from sweep.config.load_settings import MAX_TOKENS
-from sweep.plan.records import T, convert
+from sweep.core.json_records import T, convert
 
 MAX_CALLS = 100_000  # this and the next two are for one session
 MAX_CALLS_AT_ONCE = 1000

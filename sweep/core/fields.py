@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from sweep.config.ranges import expanded
+from sweep.core.ranges import expanded
 
 T = TypeVar("T")
 

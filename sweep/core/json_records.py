@@ -1,4 +1,4 @@
-"""Reads a file of JSON records one at a time, so that a large file is never in memory whole."""
+"""Reads a user's file of JSON records one at a time, and says in plain words what is wrong with one."""
 
 import gzip
 import json
@@ -7,9 +7,9 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar, overload
 
-import numpy as np
+import msgspec
 
 from sweep.core.errors import UsageError
 
@@ -26,6 +26,11 @@ _NOT_SPACE = re.compile(r"\S")
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},'))
 _UNDECODED = re.compile("[\udc80-\udcff]")  # how `surrogateescape` marks a byte that is not UTF-8
 
+T = TypeVar("T")
+_TYPES = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text"}
+_TYPES |= {"array": "a list", "object": "a mapping", "|": "or"}
+_PHRASES = {"Object missing required field": "lacks the key", "Object contains unknown field": "cannot have"}
+
 
 def in_units(size: int) -> str:
     return f"{size >> 30} GiB" if size >> 30 else f"{size >> 20} MiB"
@@ -37,6 +42,8 @@ def too_large(name: object, limit: str) -> UsageError:
 
 def check_size(name: object, paths: Sequence[Path], max_bytes: int) -> int:
     """Returns the files' size, or refuses them as too large, far sooner than using their records would."""
+    import numpy as np  # slow to import, and most plans read no file
+
     files = [path for path in paths if path.is_file()]  # a pipe can be read only once
     size = sum(path.stat().st_size for path in files if not _is_gzip(path))
     unpacked = mappings = lines = 0
@@ -81,6 +88,40 @@ def read_records(path: Path, max_bytes: int) -> Iterator[tuple[str, Any]]:
     with _opened(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
         scanner = _Scanner(file, path, max_bytes)
         yield from _entries(scanner) if scanner.take("[") else _lines(scanner)
+
+
+@contextmanager
+def refusing_at(path: Path, place: str) -> Iterator[None]:
+    """Turns what is wrong with one record into a refusal that names it."""
+    try:
+        yield
+    except UnicodeEncodeError:  # JSON can escape half of a surrogate pair, which no tokenizer accepts
+        raise UsageError(f"{path}, {place}: its text has half of a Unicode character.") from None
+    except ValueError as error:
+        raise UsageError(f"{path}, {place}: {error}.") from None
+    except RecursionError:
+        raise UsageError(f"{path}, {place}: this is nested too deeply.") from None
+
+
+@overload
+def convert(record: Any, kind: type[T], name: str = "it") -> T: ...
+@overload
+def convert(record: Any, kind: Any, name: str = "it") -> Any: ...
+def convert(record: Any, kind: Any, name: str = "it") -> Any:
+    """Raises ValueError with a phrase such as "max_tokens should be a whole number, not text".
+
+    `name` is what to call the record as a whole.
+    """
+    try:
+        return msgspec.convert(record, kind, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).replace("`", "").partition(" - at $")
+    if problem.startswith("Expected "):
+        words = problem.removeprefix("Expected ").replace(" | null", "").replace(", got", ", not")
+        problem = "should be " + re.sub(r"\w+|\|", lambda word: _TYPES.get(word[0], word[0]), words)
+    for theirs, ours in _PHRASES.items():
+        problem = problem.replace(theirs, ours)
+    raise ValueError(f"{place[1:] if place.startswith('.') else name + place} {problem}")
 
 
 def _is_gzip(path: Path) -> bool:
