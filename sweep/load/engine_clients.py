@@ -13,6 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from sweep.columns.meaning import METRIC_NAMES, thin_percentiles
+from sweep.columns.schema import REQUESTS
 from sweep.core.errors import Failure
 from sweep.core.status import Status
 from sweep.core.target import Target
@@ -24,7 +25,6 @@ from sweep.load.salt import Salt
 from sweep.load.summary import throughputs
 from sweep.load.workloads import seed_of
 from sweep.model import Load, Point
-from sweep.store.schema import REQUESTS
 
 # (argv, env, folders that it must see, seconds that it may be silent) -> the command, as typed
 RunInRuntime = Callable[[Sequence[str], Mapping[str, str], Sequence[str], float], list[str]]

@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 from msgspec import Struct
 
+from sweep.columns.schema import REQUESTS
 from sweep.core.status import Status
 from sweep.core.tokenizer import Tokenizer
 from sweep.load.reply import StreamedReply
 from sweep.load.sources.base import Request
-from sweep.store.schema import REQUESTS
 
 PAUSE_S = 0.25  # a loop that is this late was not running at all
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from sweep.analysis.validity import Flaw
+from sweep.columns.schema import ANSWERS
 from sweep.core.errors import Failure
 from sweep.core.status import Status
 from sweep.core.tokenizer import Tokenizer
@@ -39,7 +40,6 @@ from sweep.model import Load, PlannedEval, Point, Timeouts
 from sweep.node.gpu_health import GpuErrors
 from sweep.serve.deployment import Front
 from sweep.serve.telemetry import GpuWindow, counter_metrics
-from sweep.store.schema import ANSWERS
 
 
 @dataclass(frozen=True)

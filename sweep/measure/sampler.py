@@ -8,9 +8,9 @@ from typing import NamedTuple, Self
 import pyarrow as pa
 
 from sweep.columns import SampleRow
+from sweep.columns.schema import SAMPLES
 from sweep.node.gpus import ask, handle_of
 from sweep.serve.control import Control
-from sweep.store.schema import SAMPLES
 
 
 class Sampled(NamedTuple):

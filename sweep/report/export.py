@@ -17,13 +17,13 @@ from sweep.analysis.limits import check_limits, judged_value, overload
 from sweep.analysis.names import Names
 from sweep.analysis.rows import distinct, grouped, measure_of, method_of, played_sessions
 from sweep.columns import PointRow
+from sweep.columns.schema import POINTS
 from sweep.core.errors import UsageError, suggest
 from sweep.core.words import counted
 from sweep.inferencex.export import inferencex_result
 from sweep.report.marks import OVERLOADED, exclusion, limits_label, tally_of
 from sweep.store.files import read_table, replacing
 from sweep.store.results import Results
-from sweep.store.schema import POINTS
 
 _STEADY = "steady"
 _FORMULA_STARTS = ("=", "+", "-", "@")

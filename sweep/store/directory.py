@@ -10,11 +10,11 @@ from pathlib import Path
 import pyarrow as pa
 from filelock import FileLock, Timeout
 
+from sweep.columns.schema import BOOTS, EVALS, POINTS
 from sweep.core.errors import UsageError
 from sweep.store.files import DamagedFile, Row, read_table, rows_of, write_bytes, write_table, write_text
 from sweep.store.journal import append_to_journal, read_journal
 from sweep.store.results import RunInfo, run_info_of
-from sweep.store.schema import BOOTS, EVALS, POINTS
 from sweep.store.upgrade import upgraded_point
 
 SCHEMAS = {"points": POINTS, "evals": EVALS, "boots": BOOTS}

@@ -10,8 +10,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sweep.columns.schema import FORMAT_VERSION
 from sweep.core.errors import UsageError
-from sweep.store.schema import FORMAT_VERSION
 
 Row = dict[str, Any]  # a row that is being built or saved; whole rows have the types in sweep.columns
 

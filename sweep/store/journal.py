@@ -7,8 +7,8 @@ from pathlib import Path
 
 import msgspec
 
+from sweep.columns.schema import FORMAT_VERSION
 from sweep.store.files import Row, require_known_format
-from sweep.store.schema import FORMAT_VERSION
 
 
 class _Line(msgspec.Struct):

@@ -9,11 +9,11 @@ from typing import Any
 import pyarrow as pa
 
 from sweep.columns import AnswerRow, BootRow, EvalRow, PointRow, SampleRow
+from sweep.columns.schema import ANSWERS, BOOTS, EVALS, POINTS, SAMPLES
 from sweep.columns.tuning import TuningOutcome
 from sweep.core.errors import UsageError
 from sweep.store.files import read_table, rows_of
 from sweep.store.newest import newest_in_each_place
-from sweep.store.schema import ANSWERS, BOOTS, EVALS, POINTS, SAMPLES
 from sweep.store.upgrade import (
     run_without_secrets,
     stored_command,

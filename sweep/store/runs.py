@@ -16,12 +16,12 @@ import pyarrow.compute as pc
 from sweep.analysis.failures import failures_among
 from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
 from sweep.analysis.verdicts import Criteria, Side
+from sweep.columns.schema import POINTS
 from sweep.core.errors import UsageError
 from sweep.store.files import read_table, rows_of
 from sweep.store.journal import read_journal
 from sweep.store.live import HEARTBEAT_FILE
 from sweep.store.results import Results, RunInfo
-from sweep.store.schema import POINTS
 from sweep.store.upgrade import stored_command, table_without_secrets, upgraded_point
 
 Opened = TypeVar("Opened")

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from sweep.columns.schema import ANSWERS, BOOTS, EVALS, POINTS, REQUESTS, SAMPLES
 from sweep.config.run import Config
 from sweep.config.schema import LoadSettings
 from sweep.core.status import Status
 from sweep.store.results import Results
-from sweep.store.schema import ANSWERS, BOOTS, EVALS, POINTS, REQUESTS, SAMPLES
 
 ROOT = Path(__file__).parents[2]
 

@@ -8,11 +8,11 @@ from threading import Barrier
 import pyarrow as pa
 import pytest
 
+from sweep.columns.schema import ANSWERS, EVALS
 from sweep.evals import client, rehearsal
 from sweep.evals.grade import run_eval
 from sweep.evals.prepared import prepare
 from sweep.model import Eval
-from sweep.store.schema import ANSWERS, EVALS
 
 SGLANG = Eval("gsm8k_sglang", "gsm8k", 4, "sglang", floor=0.84)
 INFERENCEX = Eval("gsm8k_inferencex", "gsm8k", 4, "inferencex", floor=0.9)

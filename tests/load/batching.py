@@ -15,13 +15,13 @@ import numpy as np
 import pyarrow as pa
 
 from sweep.analysis.validity import validity_columns
+from sweep.columns.schema import REQUESTS
 from sweep.core.tokenizer import Tokenizer
 from sweep.load.settling import EndedRequests, Progress, TokenCounts, estimate
 from sweep.load.steady import burst_columns, counted_metrics, overload_column, steady_metrics, unsettled
 from sweep.load.summary import summarize
 from sweep.load.supply import EndlessRequests
 from sweep.load.workloads import RequestMaker, RequestSpec
-from sweep.store.schema import REQUESTS
 from tests.load.server import STREAM_HEAD, Server, event, framed, piece
 
 ATTEND_EVERY_S = 0.05

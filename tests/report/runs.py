@@ -6,10 +6,10 @@ from itertools import product
 
 import pyarrow as pa
 
+from sweep.columns.schema import ANSWERS, BOOTS, EVALS, POINTS
 from sweep.report.write import write_reports
 from sweep.store.files import write_table
 from sweep.store.results import Results, RunInfo
-from sweep.store.schema import ANSWERS, BOOTS, EVALS, POINTS
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 COMMAND = ["python", "-m", "sweep", "+exp=demo", "concurrency=[1,8]"]

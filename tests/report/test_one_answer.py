@@ -17,8 +17,8 @@ import pyarrow as pa
 import pytest
 
 from sweep.analysis.validity import Flaw
+from sweep.columns.schema import ANSWERS
 from sweep.plan.plan import make_plan
-from sweep.store.schema import ANSWERS
 from sweep.strategy.grid import ServerKey
 from tests.report.runs import open_loop
 from tests.sessions import traces

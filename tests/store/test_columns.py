@@ -4,7 +4,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from sweep.columns.meaning import METRIC_NAMES, higher_is_better, metric_of, title_of
-from sweep.store.schema import POINTS
+from sweep.columns.schema import POINTS
 from tests.report.runs import point, save
 
 UNITS_BY_SUFFIX = {"_ms": "ms", "_w": "W", "_j": "J", "_gb": "GB", "_mhz": "MHz", "_per_gpu": "tok/s/GPU"}

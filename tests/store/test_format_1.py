@@ -7,12 +7,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from sweep.cli.main import main
+from sweep.columns.schema import BOOTS, POINTS
 from sweep.load.summary import summarize
 from sweep.plan.plan import make_plan
 from sweep.store.directory import ResultsDirectory
 from sweep.store.ledger import Ledger
 from sweep.store.results import Results
-from sweep.store.schema import BOOTS, POINTS
 
 
 @pytest.fixture

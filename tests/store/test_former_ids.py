@@ -6,13 +6,13 @@ from datetime import UTC, datetime, timedelta
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sweep.columns.schema import REQUESTS
 from sweep.core.redact import HIDDEN
 from sweep.plan.plan import make_plan
 from sweep.store.current import with_checks_passed
 from sweep.store.directory import ResultsDirectory
 from sweep.store.ledger import Ledger
 from sweep.store.results import Results
-from sweep.store.schema import REQUESTS
 
 SMALL = ["model=smollm2_135m", "hardware=h100", "concurrency=1"]
 

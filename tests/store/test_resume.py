@@ -8,12 +8,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from sweep.columns.schema import REQUESTS
 from sweep.core.errors import UsageError
 from sweep.plan.plan import make_plan
 from sweep.store.directory import ResultsDirectory
 from sweep.store.ledger import Ledger
 from sweep.store.results import Results
-from sweep.store.schema import REQUESTS
 
 GRID = ("+exp=minimax_m3_mtp", "hardware=b200", "isl=1024", "+only.dp_attention=false", "concurrency=[1,2]")
 POINTS = 8

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import sweep
+from sweep.columns.schema import POINTS
 from sweep.core.errors import UsageError
-from sweep.store.schema import POINTS
 from tests.report.histories import night
 from tests.report.runs import point, save
 

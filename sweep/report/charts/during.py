@@ -8,11 +8,11 @@ import pyarrow as pa
 
 from sweep.analysis.rows import grouped, run_of
 from sweep.columns import PointRow, SampleRow
+from sweep.columns.schema import SAMPLES
 from sweep.report.causes import cause_of
 from sweep.report.charts.chart import Json, short
 from sweep.store.files import DamagedFile
 from sweep.store.results import Results
-from sweep.store.schema import SAMPLES
 
 _MAX_POINTS = 400  # more would make the page slow to write and to open
 _MAX_MARKS = 150  # in one line of one chart
