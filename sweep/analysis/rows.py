@@ -1,10 +1,10 @@
 """Small questions about rows that several conclusions and reports ask."""
 
 import json
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cache
 from statistics import fmean, geometric_mean
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from sweep.analysis.validity import valid_rows
 from sweep.columns import PointRow, ServerRow
@@ -39,6 +39,11 @@ def failed(rows: Iterable[AnyRow]) -> list[AnyRow]:
 def rows_to_show(repeats: Sequence[PointRow]) -> list[PointRow]:
     """The valid repeats of a point. If it has none, those that have figures, which must then be marked."""
     return valid_rows(repeats) or succeeded(repeats)
+
+
+def passed_eval(row: Mapping[str, Any]) -> bool:
+    """An eval with no pass mark is `ok` at any score, and so says nothing for its server."""
+    return bool(row["status"] == Status.OK and row["has_pass_mark"])
 
 
 def failed_an_eval(*points: PointRow) -> bool:

@@ -14,6 +14,7 @@ from rich.text import Text
 
 from sweep.analysis.limits import Meets, check_limits, judged_value, overload
 from sweep.analysis.names import task_name
+from sweep.analysis.rows import passed_eval
 from sweep.analysis.validity import is_spoiled
 from sweep.cli.heartbeat import Heartbeat
 from sweep.cli.status_text import counts_and_times, printable, server_line
@@ -75,7 +76,7 @@ class Progress(ExitStack):
             outcome = row["status"] + (f": {row['error']}" if row["error"] != self._last_error else "")
             self._last_error = row["error"]
         elif "eval" in row:
-            outcome = f"passed, score {row['score']:.3f}"
+            outcome = f"{'passed' if passed_eval(row) else 'no floor to pass'}, score {row['score']:.3f}"
         else:
             outcome = _outcome_of(row, self._plan.config.limits)
             if row["point_id"] not in self._ledger.done:

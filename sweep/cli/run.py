@@ -40,7 +40,7 @@ def run_plan(plan: Plan) -> int:
                     ledger.publish(now=True)
                     write_reports(results := Results.open(plan.results_dir))
                     if results.run.tuning:
-                        directory.save_best(best_yaml(plan, results.run.tuning))
+                        directory.save_best(best_yaml(plan, results.run.tuning), plan.user_files)
                     directory.require_in_place()
             if ledger.begun:
                 for line in closing_lines(results, ledger.superseded):

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from sweep.cluster.pins import stored_pins
 from sweep.core.errors import Failure, UsageError
 from sweep.core.paths import cache_dir
-from sweep.evals.prepared import prepare
-from sweep.model import Eval
+from sweep.model.eval import AnyEval
 from sweep.plan.plan import Plan
 from sweep.runtimes.findings import NoRoom
 from sweep.runtimes.needs import distinct_needs
@@ -27,7 +26,7 @@ def stage_plan(plan: Plan) -> int:
                 raise UsageError(f"{finding.what} {finding.remedy}")
     steps = [step for server in servers for step in download_all(server, os.environ, pins)]
     errors: dict[str, None] = {}
-    for step in (*steps, *_eval_data(plan)):
+    for step in (*steps, *map(_fetch_questions, plan.distinct_evals)):
         try:
             for line in step:
                 print(line, flush=True)
@@ -40,9 +39,6 @@ def stage_plan(plan: Plan) -> int:
     return 2 if errors else 0
 
 
-def _eval_data(plan: Plan) -> Iterator[Iterator[str]]:
-    def fetch(settings: Eval) -> Iterator[str]:
-        prepare(settings, plan.config.simulated)
-        yield f"The questions of {settings.name} are here."
-
-    return map(fetch, {planned.eval.name: planned.eval for planned in plan.evals}.values())
+def _fetch_questions(eval: AnyEval) -> Iterator[str]:
+    eval.prepare()
+    yield f"The questions of {eval.name} are here."

@@ -10,7 +10,6 @@ from sweep.cluster.fleet import Fleet
 from sweep.cluster.nodes import room_problems, this_machine
 from sweep.cluster.pins import stored_pins
 from sweep.core.errors import Failure, UsageError
-from sweep.evals.prepared import prepare
 from sweep.node.facts import NodeFacts
 from sweep.plan.plan import Plan
 from sweep.runtimes.findings import Finding, Problem, Unchecked
@@ -52,13 +51,11 @@ def _at(node: str, findings: Iterable[Finding]) -> list[Located]:
 
 def _check_driver(plan: Plan) -> Iterator[Finding]:
     yield from check_writable(plan.results_dir.absolute(), "results_dir")
-    # Evals that differ only in concurrency ask the same questions.
-    for settings in {planned.eval.name: planned.eval for planned in plan.evals}.values():
+    for each in plan.distinct_evals:
         try:
-            prepare(settings, plan.config.simulated)
+            each.prepare()
         except UsageError as error:
-            remedy = "" if settings.data else "Or run `python -m sweep stage` where it can be downloaded."
-            yield Problem(str(error), remedy)
+            yield Problem(str(error), "")
 
 
 def _check_endpoint(plan: Plan) -> Iterator[Finding]:

@@ -30,7 +30,6 @@ _TOKEN_COSTS = [_TOKEN_COST * 2 ** (n / 4) for n in range(-16, 29)]  # those tha
 _TIMING_NOISE = 0.03
 _UNKNOWN_LENGTHS = (1024, 1024)
 _EVAL_TOKENS = (1000, 150)  # of a question with its worked examples, and of a reply
-_GSM8K_QUESTIONS = 1319
 _LOAD_SIZES = ("concurrency", "request_rate", "warmup_requests", "duration_s", "measure", "trace_speed")
 
 
@@ -155,8 +154,8 @@ def point_task(point: Point) -> Task:
 
 def eval_task(planned: PlannedEval) -> Task:
     asked = planned.eval
-    questions = asked.questions or (_GSM8K_QUESTIONS if asked.kind == "gsm8k" else asked.concurrency)
-    return _eval_task(_setup(planned.server), asked.name, asked.kind, questions, asked.concurrency)
+    sizes = asked.expected_questions, asked.concurrency or 1
+    return _eval_task(_setup(planned.server), asked.name, "serial" in asked.phases, *sizes)
 
 
 def _steps_left(point: Point, rows: Rows) -> list[Point]:
@@ -214,10 +213,10 @@ def _arrivals_s(load: Load) -> float:
     return load.expected_requests / load.request_rate if load.request_rate else 0
 
 
-def _eval_task(setup: Kind, name: str, kind: str, questions: int, concurrency: int) -> Task:
+def _eval_task(setup: Kind, name: str, asks_serially: bool, questions: int, concurrency: int) -> Task:
     inputs, outputs = _EVAL_TOKENS
     asked, rounds = questions, max(questions / concurrency, 1)
-    if kind in ("canary", "image"):  # they also ask each question alone
+    if asks_serially:  # as well as in a batch
         asked, rounds = asked + questions, rounds + questions
     return Task(
         _ever_wider(("eval", name, *setup), shortest=2),
@@ -230,7 +229,8 @@ def _eval_task(setup: Kind, name: str, kind: str, questions: int, concurrency: i
 def _task_of_row(row: Row, with_warmup: bool) -> Task:
     setup = _setup_of_row(row)
     if "check_id" in row:
-        return _eval_task(setup, row["eval"], row["kind"], row.get("questions") or 1, row["concurrency"] or 1)
+        sizes = row.get("questions") or 1, row["concurrency"] or 1
+        return _eval_task(setup, row["eval"], row.get("serial_score") is not None, *sizes)
     stored = json.loads(row.get("load") or "{}")
     load = Load(
         stored.get("input_tokens"),

@@ -1,21 +1,21 @@
 """Takes one deployment from its start to its stop, and measures whatever the strategy wants on it."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from sweep.analysis.validity import Flaw
 from sweep.cluster.recorder import Recorder
 from sweep.core.errors import Failure
 from sweep.core.status import Status
-from sweep.evals.prepared import PreparedEval
+from sweep.evals import Question
 from sweep.measure.measurer import Measurer, Result
-from sweep.model import Eval, Point, Timeouts, Work
+from sweep.model import Point, Timeouts, Work
 from sweep.node.actors import Remote
 from sweep.node.cpu_wait import cpu_wait
 from sweep.serve.deployment import Deployment
 
-PreparedEvals = Mapping[Eval, PreparedEval]
+PreparedEvals = Mapping[str, Sequence[Question]]  # by the eval's name
 PART_LOST = (Status.RANK_DIED, Status.WORKER_DIED, Status.ROUTER_DIED)
 
 
@@ -62,7 +62,7 @@ async def _measure_next(
             result = await _measure_point(deployment, measurer, work.points[0], context)
         else:
             planned = work.evals[0]
-            result = await measurer.call(Measurer.evaluate, planned, prepared[planned.eval], context)
+            result = await measurer.call(Measurer.evaluate, planned, prepared[planned.eval.name], context)
     except Failure as failure:
         if not deployment.can_restart or failure.status in (Status.NODE_LOST, Status.RUNNER_ERROR):
             raise

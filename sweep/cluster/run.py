@@ -11,7 +11,6 @@ from sweep.cluster.recorder import Recorder, Watcher, new_boot_id, record_failur
 from sweep.cluster.scheduler import Scheduler
 from sweep.core.errors import Failure, UsageError
 from sweep.core.status import Status
-from sweep.evals.prepared import prepare
 from sweep.load.clients import raise_file_limit
 from sweep.plan.plan import Plan
 from sweep.serve.endpoint import Endpoint
@@ -33,7 +32,7 @@ def refuse_early(plan: Plan) -> None:
 
 def prepare_evals(plan: Plan) -> PreparedEvals:
     """Downloads the evals' questions if they are not in the cache."""
-    return {each: prepare(each, plan.config.simulated) for each in {planned.eval for planned in plan.evals}}
+    return {each.name: each.prepare() for each in plan.distinct_evals}
 
 
 def run(ledger: Ledger, watcher: Watcher) -> None:

@@ -17,8 +17,11 @@ class _EvalIds(RowId):
 
 class _EvalSettings(TypedDict):
     eval: Annotated[str, Column("The eval's name.")]
-    kind: Annotated[str, Column("`gsm8k`, `canary`, `eos` or `image`.")]
-    protocol: Annotated[str | None, Column("The GSM8K protocol: `sglang` or `inferencex`.")]
+    kind: Annotated[str, Column("`gsm8k`, `canary`, `eos`, `image`, or the `_target_` of your own.")]
+    protocol: Annotated[
+        str | None,
+        Column("GSM8K's `sglang` or `inferencex`. For your own eval, a hash of its code and own keys."),
+    ]
     concurrency: Annotated[int, Column("How many questions were in flight at once.")]
 
 
@@ -41,6 +44,9 @@ class _Scores(TypedDict):
     ]
     p_value: Annotated[float | None, Column("The p-value of the canary's McNemar test.")]
     floor: Annotated[float | None, Column("The lowest score that passes.")]
+    has_pass_mark: Annotated[
+        bool, Column("False if the eval has no floor and no test of its own, so that any score is `ok`.")
+    ]
     questions: Annotated[int | None, Column("How many answers the score covers.")]
     correct: Annotated[int | None, Column("How many of those were right.")]
     truncated: Annotated[

@@ -97,6 +97,8 @@ def _value(path: tuple[str, ...], kind: Any, text: str) -> Any:
     is_request = path[0] in ("load", "grid", "workload") and not {"body", "headers"}.isdisjoint(path)
     if (section == "env" and takes_words) or is_request:
         return Typed(text)
+    if kind is None and not text.startswith(("[", "{")):
+        kind = str  # a key of a user's own class, whose field says whether `1.10` is a number
     if kind is str or (kind == tuple[str, ...] and not text.startswith("[")):
         if text.startswith(_FROM_ENVIRONMENT):
             return text

@@ -4,25 +4,25 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import Field, PrivateAttr, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
-from sweep.config.errors import explain
+from sweep.config.errors import validated
+from sweep.config.kinds import TARGET, kind_of
 from sweep.config.library import ConfigFiles
 from sweep.config.load_settings import LoadSettings, Swept, WorkloadSettings
 from sweep.config.schema import (
     Arm,
     Axes,
-    EvalSettings,
     GridRow,
     Hardware,
     Model,
     Option,
     Rule,
     Settings,
-    When,
     Words,
 )
 from sweep.core.errors import UsageError, suggest
@@ -30,6 +30,8 @@ from sweep.core.fields import Amount, ConfigBlock, Count, Positive, Several
 from sweep.engines import engine_names
 from sweep.engines.base import ProfilerTool
 from sweep.engines.routers import router_names
+from sweep.evals import Eval, eval_kinds, get_eval
+from sweep.model.conditions import When
 from sweep.model.server import RuntimeKind
 
 URL_NOT_GIVEN = "required"
@@ -89,7 +91,7 @@ class Config(Swept):
     engine: dict[str, Option] = {}
     router: Option
     workload: dict[str, WorkloadSettings] = {}
-    eval: dict[str, EvalSettings] = {}
+    eval: dict[str, Eval] = {}
     runtime: RuntimeSettings
     cluster: ClusterSettings
 
@@ -151,6 +153,13 @@ class Config(Swept):
             config._url_api = "chat" if route[1] else "completions"
         return config
 
+    @field_validator("eval", mode="before")
+    @classmethod
+    def _evals_of_their_kinds(cls, options: Any, info: ValidationInfo) -> Any:
+        if not isinstance(options, dict):
+            return options
+        return {name: _eval_of(f"eval.{name}", option, info.context) for name, option in options.items()}
+
     @field_validator("url")
     @classmethod
     def _base_url(cls, url: str) -> str:
@@ -191,17 +200,28 @@ class Config(Swept):
         return os.environ[self.api_key_env].strip() if self.api_key_env else self.api_key
 
 
+def _eval_of(key: str, option: Any, config_dir: Path | None) -> Eval:
+    """`_target_` wins over a `kind`, which may come from a bundled file that the user's builds on."""
+    settings = dict(option) if isinstance(option, dict) else {}
+    target, kind = settings.pop(TARGET, None), str(settings.pop("kind", None) or "").lower()
+    if target:
+        return validated(kind_of(target, Eval, "eval", config_dir), settings, key)  # type: ignore[type-abstract]
+    if kind not in eval_kinds():
+        problem = f"{key}.kind: there is no kind '{kind}'" if kind else f"{key}.kind is missing"
+        raise UsageError(f"{problem}. {suggest(kind, eval_kinds())} Or name your own class with {TARGET}.")
+    return validated(get_eval(kind), settings, key)
+
+
 def validate(data: Mapping[str, Any], library: ConfigFiles) -> Config:
-    try:
-        config = Config.model_validate(data)
-    except ValidationError as error:
-        problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        raise UsageError("\n".join(explain(problem, Config) for problem in problems[:3])) from None
+    config = validated(Config, data, context=library.user_dir)
     for engine in config.engine.values():
         if engine.name not in engine_names():
             raise UsageError(f"engine/{engine.name}.yaml needs a module of that name in sweep/engines.")
     if config.router.name not in router_names():
         raise UsageError(f"router.name: sweep/engines/routers has no module named {config.router.name}.")
+    names = [each.name for each in config.eval.values()]
+    if len(set(names)) < len(names):
+        raise UsageError(f"Two evals are named {max(names, key=names.count)}. Give each a name of its own.")
     _check_conditions(config, library)
     return config
 
@@ -225,7 +245,7 @@ def _check_conditions(config: Config, library: ConfigFiles) -> None:
 
 
 def _conditions(config: Config) -> Iterator[tuple[str, When]]:
-    sections: dict[str, Mapping[str, Settings | EvalSettings | Rule | None]] = {
+    sections: dict[str, Mapping[str, Settings | Eval | Rule | None]] = {
         name: getattr(config, name) for name in ("grid", "recipe", "arms", "eval", "rules")
     }
     for group in ("model", "hardware", "engine"):

@@ -1,4 +1,4 @@
-"""The config keys that describe servers, grid rows and evals. docs/experiments.md explains each one."""
+"""The config keys that describe servers and grid rows. docs/experiments.md explains each one."""
 
 # ruff: noqa: RUF012 - pydantic copies mutable defaults
 import re
@@ -10,8 +10,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from sweep.config.formula import parse_formulas
 from sweep.config.load_settings import LoadSettings, Swept
 from sweep.core.fields import Amount, ConfigBlock, Count, Fraction, Positive, Several
-from sweep.engines.base import Layout, Role
-from sweep.model.eval import EvalKind
+from sweep.engines.base import Layout
+from sweep.model.conditions import Keyword, When
 
 MAX_GPUS = 1024  # for the workers of one role
 
@@ -34,39 +34,10 @@ def _axes(axes: Any) -> Any:
     return parse_formulas({name: values for name, values in axes.items() if values is not None})
 
 
-Keyword = Annotated[str, AfterValidator(str.lower)]
 Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
 Values = Annotated[dict[str, Any], BeforeValidator(parse_formulas)]
 Environment = Annotated[Values, AfterValidator(_environment)]
 Size = Annotated[Positive, Field(le=1024)]
-
-
-class When(ConfigBlock):
-    """Conditions that must all hold. A condition with several values holds if any of them matches."""
-
-    model: Several[str] = ()
-    precision: Several[Keyword] = ()
-    hardware: Several[str] = ()
-    generation: Several[Keyword] = ()
-    vendor: Several[Keyword] = ()
-    engine: Several[str] = ()
-    workload: Several[str] = ()
-    row: Several[str] = ()
-    arm: Several[str] = ()
-    role: Several[Role] = ()
-    router: Several[str] = ()
-    parallelism: Several[Literal["tp", "tp_ep", "dp_attention"]] = ()
-    tp: Several[int] = ()
-    ep: Several[int] = ()
-    pp: Several[int] = ()
-    dp: Several[int] = ()
-    replicas: Several[int] = ()
-    dp_attention: Several[bool] = ()
-    isl: Several[int] = ()
-    osl: Several[int] = ()
-
-    def holds(self, facts: dict[str, Any]) -> bool:
-        return all(facts[name] in getattr(self, name) for name in self.model_fields_set)
 
 
 class Settings(ConfigBlock):
@@ -220,19 +191,6 @@ class GridRow(Swept, Settings, Sizes):
         if self.prefill and changed:
             raise ValueError(f"has prefill and decode, so {changed[0]} belongs inside those")
         return self
-
-
-class EvalSettings(ConfigBlock):
-    name: str
-    kind: EvalKind
-    protocol: Literal["sglang", "inferencex"] | None = None
-    questions: Positive | None = None
-    concurrency: Annotated[Positive, Field(le=4096)] | None = None
-    floor: Fraction | None = None
-    data: str | None = None
-    when: When = When()
-    at: Literal["each_server", "highest_and_median"] = "each_server"
-    min_concurrency: Positive = 1
 
 
 class Rule(ConfigBlock):

@@ -7,6 +7,8 @@ parent, and can then be sent any object whose class is in one of them.
 import hashlib
 import linecache
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from traceback import format_exception_only, walk_tb
@@ -50,6 +52,21 @@ class UserFile:
         if isinstance(error, ModuleNotFoundError):
             message += " This file is sent to the nodes alone, so whatever it imports must be installed."
         return message
+
+
+@contextmanager
+def naming_the_line() -> Iterator[None]:
+    """Turns an exception from a user's file into a UsageError. Our own bugs stay as they are."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        modules = [frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__)]
+        files = [_loaded[name] for name in modules if name in _loaded]
+        if not files:
+            raise
+        raise UsageError(files[-1].explain(error)) from None
 
 
 def loaded_files() -> list[UserFile]:

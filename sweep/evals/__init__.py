@@ -1,1 +1,17 @@
-"""Accuracy evals against a running server."""
+"""Accuracy evals. One module an eval, each with an `EVAL`; its name is the `kind` in conf/eval."""
+
+from importlib import import_module
+from pkgutil import iter_modules
+
+from sweep.evals.base import Eval, Question, Reply
+
+__all__ = ["Eval", "Question", "Reply", "eval_kinds", "get_eval"]
+
+
+def eval_kinds() -> list[str]:
+    return [module.name for module in iter_modules(__path__) if module.name not in ("base", "client")]
+
+
+def get_eval(kind: str) -> type[Eval]:
+    found: type[Eval] = import_module(f"{__name__}.{kind}").EVAL
+    return found

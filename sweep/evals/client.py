@@ -1,31 +1,24 @@
 """Sends an eval's questions to a server, and gives up if the server stops answering."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from threading import Thread
-from typing import Annotated
+from typing import Annotated, Any
 
 import httpx
 import msgspec
 
 from sweep.core.redact import scrub
 from sweep.core.target import HOW_TO_SEND_A_KEY, Target
-from sweep.evals.protocols import EvalProtocol, Question
+from sweep.evals.base import Reply
 
 # Replies are not streamed, so a server is given the time to write a whole token budget at this pace.
 SLOWEST_TOKENS_PER_S = 5
 _MAX_ERROR_LENGTH = 300
 _BUSY_CODES = (429, 502, 503, 504)  # a gateway or a full queue turned the question away
 RETRY_PAUSES_S = (0.5, 2.0)
-
-
-class Completion(msgspec.Struct, frozen=True):
-    text: str | None = None
-    finish_reason: str | None = None
-    error: str | None = None
-    turned_away: bool = False
 
 
 class _ResponseMessage(msgspec.Struct):
@@ -44,31 +37,34 @@ class _ResponseBody(msgspec.Struct):
     choices: Annotated[list[_Choice], msgspec.Meta(min_length=1)]
 
 
-_Questions = SimpleQueue[tuple[int, Question]]
-_Replies = SimpleQueue[tuple[int, Completion]]
+_Requests = SimpleQueue[tuple[int, str, bytes]]  # each with its number and its route
+_Replies = SimpleQueue[tuple[int, Reply]]
 
 
 class EvalClient:
-    def __init__(self, target: Target, protocol: EvalProtocol, context: int | None, timeout_s: float) -> None:
-        self._target = target
-        self._protocol = protocol
-        self._max_tokens = protocol.budget(context)
-        self._patience_s = max(timeout_s, self._max_tokens / SLOWEST_TOKENS_PER_S)
+    """`timeout_s` limits a stall, not the whole eval."""
+
+    def __init__(self, target: Target, context: int | None, timeout_s: float) -> None:
+        self.target, self.context, self.timeout_s = target, context, timeout_s
+        self._patience_s = timeout_s
         self._given_up = False
 
-    def ask(self, questions: Sequence[Question], concurrency: int) -> list[Completion]:
-        """Returns a reply to each question, in order. After a stall, later calls send nothing."""
-        unasked: _Questions = SimpleQueue()
+    def ask(self, requests: Sequence[Mapping[str, Any]], concurrency: int) -> list[Reply]:
+        """Returns a reply to each request, in order. After a stall, later calls send nothing."""
+        unasked: _Requests = SimpleQueue()
         finished: _Replies = SimpleQueue()
-        for numbered in enumerate(questions):
-            unasked.put(numbered)
+        for number, request in enumerate(requests):
+            route = "/v1/chat/completions" if "messages" in request else "/v1/completions"
+            unasked.put((number, route, msgspec.json.encode({"model": self.target.model, **request})))
+            budget = request.get("max_tokens") or request.get("max_completion_tokens") or 0
+            self._patience_s = max(self._patience_s, budget / SLOWEST_TOKENS_PER_S)
         # A thread pool would wait at exit for the threads that a frozen server is holding.
-        for _ in range(min(concurrency, len(questions))):
+        for _ in range(min(concurrency, len(requests))):
             Thread(target=self._work, args=(unasked, finished), daemon=True).start()
-        replies: dict[int, Completion] = {}
+        replies: dict[int, Reply] = {}
         deadline = time.monotonic() + self._patience_s
         try:
-            while len(replies) < len(questions) and not self._given_up:
+            while len(replies) < len(requests) and not self._given_up:
                 number, reply = finished.get(timeout=max(deadline - time.monotonic(), 0))
                 replies[number] = reply
                 # An error is no sign of life: connections to a frozen server time out one after another.
@@ -77,34 +73,33 @@ class EvalClient:
         except Empty:
             pass
         finally:
-            self._given_up = len(replies) < len(questions)
-        stalled = Completion(error=f"the server answered nothing for {self._patience_s:g} s")
-        return [replies.get(number, stalled) for number in range(len(questions))]
+            self._given_up = len(replies) < len(requests)
+        stalled = Reply(error=f"the server answered nothing for {self._patience_s:g} s")
+        return [replies.get(number, stalled) for number in range(len(requests))]
 
-    def _work(self, unasked: _Questions, finished: _Replies) -> None:
+    def _work(self, unasked: _Requests, finished: _Replies) -> None:
         # Each thread has its own client, because a shared one scans all its connections on every request.
-        with self._target.client(self._patience_s) as client, suppress(Empty):
+        with self.target.client(self._patience_s) as client, suppress(Empty):
             client.timeout = httpx.Timeout(None, connect=client.timeout.connect)
             while not self._given_up:
-                number, question = unasked.get_nowait()
-                finished.put((number, self._ask_until_taken(client, question)))
+                number, route, body = unasked.get_nowait()
+                finished.put((number, self._ask_until_taken(client, route, body)))
 
-    def _ask_until_taken(self, client: httpx.Client, question: Question) -> Completion:
-        reply = self._ask_one(client, question)
+    def _ask_until_taken(self, client: httpx.Client, route: str, body: bytes) -> Reply:
+        reply = self._ask_one(client, route, body)
         for pause_s in RETRY_PAUSES_S:
             if self._given_up or not reply.turned_away:
                 break
             time.sleep(pause_s)
-            reply = self._ask_one(client, question)
+            reply = self._ask_one(client, route, body)
         return reply
 
-    def _ask_one(self, client: httpx.Client, question: Question) -> Completion:
-        request = self._protocol.request(question, self._target.model, self._max_tokens)
+    def _ask_one(self, client: httpx.Client, route: str, body: bytes) -> Reply:
         try:
-            response = client.post(self._protocol.route, json=request)
+            response = client.post(route, content=body, headers={"Content-Type": "application/json"})
             if response.status_code == 401:
                 refusal = self._failed(f"HTTP 401: {response.text}").error
-                return Completion(error=f"{refusal} {HOW_TO_SEND_A_KEY}")
+                return Reply(error=f"{refusal} {HOW_TO_SEND_A_KEY}")
             if not response.is_success:
                 return self._failed(
                     f"HTTP {response.status_code}: {response.text}", response.status_code in _BUSY_CODES
@@ -118,10 +113,10 @@ class EvalClient:
             return self._failed(f"the server ended the reply with '{choice.finish_reason}'")
         message = choice.message
         texts = (choice.text, message.content, message.reasoning, message.reasoning_content)
-        return Completion(next((text for text in texts if text and text.strip()), ""), choice.finish_reason)
+        return Reply(next((text for text in texts if text and text.strip()), ""), choice.finish_reason)
 
-    def _failed(self, why: str, turned_away: bool = False) -> Completion:
-        return Completion(
-            error=" ".join(scrub(why, self._target.secrets).split())[:_MAX_ERROR_LENGTH],
+    def _failed(self, why: str, turned_away: bool = False) -> Reply:
+        return Reply(
+            error=" ".join(scrub(why, self.target.secrets).split())[:_MAX_ERROR_LENGTH],
             turned_away=turned_away,
         )

@@ -2,7 +2,6 @@
 
 from sweep.core.redact import HIDDEN, hide_argv
 from sweep.core.target import Target
-from sweep.engines.base import as_word
 from sweep.model import PlannedEval, Point, Server
 
 
@@ -21,16 +20,8 @@ def load_command(point: Point, target: Target) -> list[str]:
 
 
 def eval_command(planned: PlannedEval, target: Target) -> list[str]:
-    """In terms of the bundled eval of its kind, so that it needs no file of the user's."""
-    evaluation = planned.eval
-    bundled = f"gsm8k_{evaluation.protocol}" if evaluation.kind == "gsm8k" else evaluation.kind
-    settings = {name: getattr(evaluation, name) for name in ("concurrency", "questions", "floor", "data")}
-    settings = {name: value for name, value in settings.items() if value is not None}
-    if evaluation.kind == "canary":
-        settings |= {"protocol": evaluation.protocol, "questions": evaluation.questions or "null"}
-    given = [f"eval.{bundled}.{name}={as_word(value)}" for name, value in settings.items()]
-    given += hide_argv([f"load.headers.{name}={text}" for name, text in target.own_headers])
-    return [*_endpoint(planned.server, target), "checks_only=true", f"eval={bundled}", *given]
+    headers = hide_argv([f"load.headers.{name}={text}" for name, text in target.own_headers])
+    return [*_endpoint(planned.server, target), "checks_only=true", *planned.eval.overrides(), *headers]
 
 
 def _endpoint(server: Server, target: Target) -> list[str]:

@@ -15,8 +15,8 @@ from sweep.columns.schema import ANSWERS
 from sweep.core.errors import Failure
 from sweep.core.status import Status
 from sweep.core.tokenizer import Tokenizer
-from sweep.evals.grade import run_eval
-from sweep.evals.prepared import PreparedEval
+from sweep.evals import Question
+from sweep.evals.client import EvalClient
 from sweep.load.buffering import without_buffered_metrics
 from sweep.load.builtin import Measurement, PreparedLoad
 from sweep.load.clients import Clients, raise_file_limit
@@ -112,11 +112,11 @@ class Measurer(ExitStack):
             flaws.append(Flaw("A GPU had a fault during this point.", may_pass=True))
         return Result(row, measured.requests, is_stuck, sampler.table(), flaws=flaws)
 
-    def evaluate(self, planned: PlannedEval, prepared: PreparedEval, context: int | None) -> Result:
+    def evaluate(self, planned: PlannedEval, questions: Sequence[Question], context: int | None) -> Result:
         row = planned.columns() | {"started_at": datetime.now(UTC)}
         raise_file_limit(0)
         with _pinned(self._front.client_launch.cpus):
-            grade = run_eval(prepared, self._target, context, self._timeouts.stall_s)
+            grade = planned.eval.grade(questions, EvalClient(self._target, context, self._timeouts.stall_s))
         row |= grade.columns | {
             "finished_at": datetime.now(UTC),
             "eval_command": eval_command(planned, self._target),

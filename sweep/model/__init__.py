@@ -1,6 +1,6 @@
 """What planning produces. Everything after planning works from these frozen values."""
 
-from sweep.model.eval import Eval, PlannedEval
+from sweep.model.eval import PlannedEval
 from sweep.model.ids import digest
 from sweep.model.load import TRACE_BLOCK_TOKENS, Load
 from sweep.model.point import Point, Search, Timeouts, Work
@@ -9,7 +9,6 @@ from sweep.model.server import Runtime, Server
 
 __all__ = [
     "TRACE_BLOCK_TOKENS",
-    "Eval",
     "Load",
     "PlannedEval",
     "Point",

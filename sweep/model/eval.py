@@ -1,32 +1,30 @@
 """Accuracy evals, as they are planned."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, ClassVar, Protocol
 
-from sweep.model.ids import digest, set_fields
+from sweep.model.ids import digest
 from sweep.model.server import Server
 
-EvalKind = Literal["gsm8k", "canary", "eos", "image"]
 
-
-@dataclass(frozen=True)
-class Eval:
-    """What an eval asks, and the score that it must reach."""
+class AnyEval(Protocol):
+    """All that a run asks of an eval, whatever its kind. `sweep.evals.Eval` provides it."""
 
     name: str
-    kind: EvalKind
-    concurrency: int
-    protocol: Literal["sglang", "inferencex"] | None = None
-    questions: int | None = None  # None asks them all
-    floor: float | None = None
-    data: str | None = None  # a folder with test.jsonl and train.jsonl, in place of the download
-    data_digest: str | None = None
+    concurrency: int | None
+    phases: ClassVar[tuple[str, ...]]
 
     @property
-    def content(self) -> dict[str, Any]:
-        """The settings that count towards an id. The data counts by its content, so it can be moved."""
-        return {key: value for key, value in set_fields(self).items() if key not in ("name", "data")}
+    def content(self) -> dict[str, Any]: ...
+    @property
+    def expected_questions(self) -> int: ...
+    def columns(self) -> dict[str, Any]: ...
+    def overrides(self) -> list[str]: ...
+    def rehearsed(self) -> "AnyEval": ...
+    def prepare(self) -> Sequence[Any]: ...
+    def grade(self, questions: Sequence[Any], client: Any) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class PlannedEval:
     """
 
     server: Server
-    eval: Eval
+    eval: AnyEval
     vouches_for: str
     cell_id: str
     arms: tuple[str, ...]
@@ -58,9 +56,5 @@ class PlannedEval:
             "arm": self.arms[0],
             "arms": list(self.arms),
             **self.server.columns(),
-            "eval": self.eval.name,
-            "kind": self.eval.kind,
-            "protocol": self.eval.protocol,
-            "concurrency": self.eval.concurrency,
-            "floor": self.eval.floor,
+            **self.eval.columns(),
         }

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from sweep.core.redact import hide_values
-from sweep.model.eval import Eval, PlannedEval
+from sweep.model.eval import AnyEval, PlannedEval
 from sweep.model.ids import digest
 from sweep.model.load import Counts, Load
 from sweep.model.server import Server
@@ -40,7 +40,7 @@ class Point:
     grid_row: str
     series_id: str
     arms: tuple[str, ...]  # more than one if several arms give the same server
-    evals: tuple[Eval, ...] = ()
+    evals: tuple[AnyEval, ...] = ()
     search: Search | None = None
     requests: Counts = field(default_factory=Counts)
     warmups: Counts = field(default_factory=Counts)
@@ -124,11 +124,6 @@ class Work:
     server: Server
     points: tuple[Point, ...]
     evals: tuple[PlannedEval, ...] = ()
-
-    @property
-    def checks(self) -> tuple[PlannedEval, ...]:
-        """The released name of `evals`."""
-        return self.evals
 
     @property
     def first(self) -> Point | PlannedEval:

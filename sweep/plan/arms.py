@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from sweep.config.run import Config
-from sweep.config.schema import Model, When
+from sweep.config.schema import Model
 from sweep.core.errors import UsageError, suggest
+from sweep.model.conditions import When
 from sweep.plan.cells import Cell
 from sweep.plan.precision import UNQUANTISED, contradicts, precision_in_name
 

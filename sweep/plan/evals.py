@@ -2,21 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from pathlib import Path
 
-from sweep.config.schema import EvalSettings
-from sweep.core.json_records import check_size
-from sweep.core.paths import absolute
-from sweep.model.eval import Eval, PlannedEval
+from sweep.evals import Eval
+from sweep.model.eval import PlannedEval
 from sweep.model.ids import digest
 from sweep.model.point import Point
 from sweep.model.server import Server
 from sweep.plan.cells import Cell
 
-MAX_DATA_BYTES = 2**26  # of one file of questions; GSM8K's larger one has 4 MB
 _OPEN_LOOP_CONCURRENCY = 32
 
 
@@ -38,19 +32,20 @@ class PendingPoint:
         return self.point.load.concurrency or _OPEN_LOOP_CONCURRENCY
 
 
-def attach_evals(grid: list[PendingPoint], evals: Iterable[EvalSettings]) -> None:
+def attach_evals(grid: list[PendingPoint], evals: Iterable[Eval]) -> None:
     """Adds each eval to the points that it follows. Only the first repeat gets evals."""
     first_repeat = [each for each in grid if each.point.server.repeat == 0]
     for settings in evals:
         applies = [each for each in first_repeat if settings.when.holds(each.cell.facts)]
         choose = _busiest_of_each_server if settings.at == "each_server" else _highest_and_median
         for each in choose([each for each in applies if each.concurrency >= settings.min_concurrency]):
-            each.point = replace(each.point, evals=(*each.point.evals, _eval_after(each, settings)))
+            planned = settings.planned(each.concurrency, each.cell.model.floors)
+            if each.point.server.simulated:
+                planned = planned.rehearsed()
+            each.point = replace(each.point, evals=(*each.point.evals, planned))
 
 
-def evals_to_run(
-    grid: list[PendingPoint], kept: list[Point], evals: Iterable[EvalSettings]
-) -> list[PlannedEval]:
+def evals_to_run(grid: list[PendingPoint], kept: list[Point], evals: Iterable[Eval]) -> list[PlannedEval]:
     """The evals of the points that a filter kept. An `each_server` eval stays as long as its server does."""
     kept_ids = {point.id for point in kept} | {point.server.id for point in kept}
     per_server = {settings.name for settings in evals if settings.at == "each_server"}
@@ -91,31 +86,3 @@ def _highest_and_median(grid: list[PendingPoint]) -> Iterator[PendingPoint]:
     for group in groups.values():
         levels = sorted({each.concurrency for each in group})
         yield from (each for each in group if each.concurrency in (levels[-1], levels[len(levels) // 2]))
-
-
-def _eval_after(pending: PendingPoint, settings: EvalSettings) -> Eval:
-    floor = settings.floor
-    if floor is None and settings.kind == "gsm8k" and settings.protocol:
-        floor = pending.cell.model.floors.get(settings.protocol)
-    return Eval(
-        **settings.model_dump(include={"name", "kind", "protocol", "questions"}),
-        concurrency=settings.concurrency or pending.concurrency,
-        floor=floor,
-        data=settings.data and str(absolute(settings.data)),
-        data_digest=settings.data and _data_digest(absolute(settings.data)),
-    )
-
-
-def _data_digest(folder: Path) -> str:
-    """A file that cannot be read is left out here. The run reports it when it prepares its evals."""
-    digests = {}
-    for path in (folder / "test.jsonl", folder / "train.jsonl"):
-        with suppress(OSError, UnicodeDecodeError):
-            digests[path.name] = _file_digest(path, path.stat().st_mtime_ns)
-    return digest(digests)
-
-
-@lru_cache(maxsize=8)  # every eval asks for the same files
-def _file_digest(path: Path, modified: int) -> str:
-    check_size(path, [path], MAX_DATA_BYTES)
-    return digest(path.read_text(encoding="utf-8-sig").split())

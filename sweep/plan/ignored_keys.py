@@ -70,5 +70,4 @@ def _ignored(config: Config) -> Iterator[tuple[str, str]]:
         runtime = ["runtime"] if config.loadgen == "builtin" else []
         yield from ((key, "url= starts no server") for key in (*_BOOT_KEYS, *layouts, *runtime))
     for name, settings in config.eval.items():
-        if settings.kind in ("eos", "image"):
-            yield from ((f"eval.{name}.{key}", "it asks no GSM8K questions") for key in ("protocol", "data"))
+        yield from ((f"eval.{name}.{key}", reason) for key, reason in settings.unused_keys.items())

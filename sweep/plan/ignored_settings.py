@@ -5,8 +5,8 @@ from itertools import product
 
 from sweep.config.load_settings import Swept
 from sweep.config.run import Config
-from sweep.config.schema import When
 from sweep.config.written import Written
+from sweep.model.conditions import When
 from sweep.plan.cells import Cell
 from sweep.plan.recipe import Recipe, layers_of
 

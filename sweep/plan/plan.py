@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,15 @@ import yaml
 from sweep.analysis.names import Names
 from sweep.columns.meaning import METRIC_NAMES
 from sweep.config.compose import Library
+from sweep.config.kinds import files_in
 from sweep.config.run import ENDPOINT, Config, validate
 from sweep.config.schema import Hardware, Model
 from sweep.config.written import Written
 from sweep.core.errors import UsageError, suggest
 from sweep.core.paths import absolute
 from sweep.core.redact import hide_argv, hide_values
-from sweep.model.eval import PlannedEval
+from sweep.core.user_code import UserFile
+from sweep.model.eval import AnyEval, PlannedEval
 from sweep.model.point import Point, Timeouts, Work
 from sweep.node.gpus import visible_gpus
 from sweep.plan.cells import arms_of
@@ -45,6 +47,7 @@ class Plan:
     config_yaml: str
     command: list[str]
     grid_notes: tuple[str, ...] = ()
+    user_files: dict[Path, UserFile] = field(default_factory=dict)  # by their place in a config folder
 
     @cached_property
     def points(self) -> list[Point]:
@@ -55,9 +58,9 @@ class Plan:
         return [planned for work in self.works for planned in work.evals]
 
     @property
-    def checks(self) -> list[PlannedEval]:
-        """The released name of `evals`."""
-        return self.evals
+    def distinct_evals(self) -> list[AnyEval]:
+        """One of each name. Those that share a name differ only in concurrency or floor."""
+        return list({planned.eval.name: planned.eval for planned in self.evals}.values())
 
     @property
     def experiment(self) -> str:
@@ -143,7 +146,8 @@ def plan_of(data: dict[str, Any], overrides: Sequence[str], library: Library) ->
         works = tuning_candidates(grid, works)
     options = ["--config-dir", str(library.user_dir)] if library.user_dir else []
     command = ["python", "-m", "sweep", *options, *hide_argv(overrides)]
-    return Plan(config, works, grid.origins, as_yaml(data), command, notes)
+    user_files = dict(files_in(data, library.user_dir))
+    return Plan(config, works, grid.origins, as_yaml(data), command, notes, user_files)
 
 
 def as_yaml(data: dict[str, Any]) -> str:

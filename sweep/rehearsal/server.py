@@ -13,8 +13,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from sweep.evals.rehearsal import answer
-
+USUAL_REPLY = "Yes."  # an eval that is rehearsed sends the right reply with each question
 _STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 
 
@@ -51,7 +50,8 @@ class StandInServer:
             return await self._stream(request, writer)
         status, content = 200, dict[str, Any]()
         if path.endswith("/completions"):
-            text = "I do not know." if self._behaviour.wrong_answers else answer(request) or "Yes."
+            right = request.get("rehearsed_reply", USUAL_REPLY)
+            text = "I do not know." if self._behaviour.wrong_answers else right
             content = {"choices": [{"text": text, "message": {"content": text}, "finish_reason": "stop"}]}
         elif path == "/v1/models":
             content = {"data": [{"id": self._model}]}

@@ -6,7 +6,7 @@ from sweep.analysis.failures import failures_among
 from sweep.analysis.limits import overload
 from sweep.analysis.matching import between_arms, of_arm
 from sweep.analysis.names import Names
-from sweep.analysis.rows import failed, failed_an_eval, succeeded
+from sweep.analysis.rows import failed, failed_an_eval, passed_eval, succeeded
 from sweep.analysis.statistics import Verdict
 from sweep.analysis.validity import is_spoiled
 from sweep.analysis.verdicts import Verdicts
@@ -105,9 +105,11 @@ def _profile_lines(results: Results) -> list[str]:
 
 def _count(rows: Sequence[ServerRow], noun: str, verb: str) -> str:
     spoiled = sum(is_spoiled(row) for row in rows if "point_id" in row)
-    good, bad = len(succeeded(rows)) - spoiled, len(failed(failures_among(rows)))
+    unjudged = sum(not passed_eval(row) for row in succeeded(rows) if "eval" in row)
+    good, bad = len(succeeded(rows)) - spoiled - unjudged, len(failed(failures_among(rows)))
     others = {
         "not valid": spoiled,
+        "scored with no floor to pass": unjudged,
         "failed": bad,
         "overloaded the server in a search": len(failed(rows)) - bad,
     }

@@ -19,10 +19,11 @@ from sweep.analysis.rows import distinct, grouped, measure_of, method_of, played
 from sweep.columns import PointRow
 from sweep.columns.schema import POINTS
 from sweep.core.errors import UsageError, suggest
+from sweep.core.files import replacing
 from sweep.core.words import counted
 from sweep.inferencex.export import inferencex_result
 from sweep.report.marks import OVERLOADED, exclusion, limits_label, tally_of
-from sweep.store.files import read_table, replacing
+from sweep.store.files import read_table
 from sweep.store.results import Results
 
 _STEADY = "steady"

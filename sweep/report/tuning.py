@@ -7,9 +7,9 @@ from sweep.analysis.best import Ranking, rankings
 from sweep.analysis.effects import Contrast, Value, effects
 from sweep.analysis.limits import Meets, check_limits
 from sweep.analysis.names import Names
+from sweep.analysis.rows import passed_eval
 from sweep.analysis.statistics import ERROR_RATE, SINGLE_RUN_THRESHOLD, unpaired
 from sweep.columns.tuning import Finalist, TuningOutcome
-from sweep.core.status import Status
 from sweep.core.words import counted, some
 from sweep.report.commands import start_script
 from sweep.report.document import Alert
@@ -90,8 +90,10 @@ class _Summary:
 
     def _accuracy(self) -> str:
         own = [row for row in self._results.evals if row["vouches_for"] == self._row["recipe_id"]]
-        passed = ", ".join(dict.fromkeys(row["eval"] for row in own if row["status"] == Status.OK))
-        return f"It passed {passed}." if passed else "No eval checked its accuracy."
+        passed = ", ".join(dict.fromkeys(row["eval"] for row in own if passed_eval(row)))
+        if passed:
+            return f"It passed {passed}."
+        return "No eval with a floor checked its accuracy." if own else "No eval checked its accuracy."
 
 
 def _change(start: Finalist, leader: Finalist) -> tuple[str, bool]:

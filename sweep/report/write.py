@@ -7,6 +7,7 @@ from pathlib import Path
 from sweep.analysis.names import Names
 from sweep.analysis.verdicts import Criteria, Verdicts, compare_arms
 from sweep.core.errors import UsageError
+from sweep.core.files import write_text
 from sweep.report.charts.chart import Chart
 from sweep.report.charts.history import history_charts
 from sweep.report.charts.intervals import interval_charts
@@ -18,7 +19,6 @@ from sweep.report.history.history import History
 from sweep.report.markdown import render_markdown
 from sweep.report.overlay import Published, beside, overlay_line, overlay_section
 from sweep.report.page import render_page
-from sweep.store.files import write_text
 from sweep.store.results import Results
 from sweep.store.runs import side_of
 

@@ -12,10 +12,13 @@ from filelock import FileLock, Timeout
 
 from sweep.columns.schema import BOOTS, EVALS, POINTS
 from sweep.core.errors import UsageError
-from sweep.store.files import DamagedFile, Row, read_table, rows_of, write_bytes, write_table, write_text
+from sweep.core.files import write_bytes, write_text
+from sweep.core.redact import hide_text
+from sweep.core.user_code import UserFile
+from sweep.store.files import DamagedFile, Row, read_table, rows_of, write_table
 from sweep.store.journal import append_to_journal, read_journal
 from sweep.store.results import RunInfo, run_info_of
-from sweep.store.upgrade import upgraded_point
+from sweep.store.upgrade import upgraded_eval, upgraded_point
 
 SCHEMAS = {"points": POINTS, "evals": EVALS, "boots": BOOTS}
 _DETAILS = {"points": "requests", "evals": "answers"}
@@ -91,8 +94,11 @@ class ResultsDirectory(ExitStack):
             self._journal.touch()
             write_text(self.path / "config.yaml", config_yaml)
 
-    def save_best(self, experiment: str | None) -> None:
-        """Saves or removes best.yaml. `+exp=` looks only in an exp/ folder, so one holds a link to it."""
+    def save_best(self, experiment: str | None, user_files: Mapping[Path, UserFile]) -> None:
+        """Saves or removes best.yaml. `+exp=` looks only in an exp/ folder, so one holds a link to it.
+
+        The user's Python files that it names are copied there. One that may hold a secret is only linked.
+        """
         best, link = self.path / BEST_FILE, self.path / BEST_CONFIG_DIR / "exp" / BEST_FILE
         with self._saving():
             link.unlink(missing_ok=True)
@@ -102,6 +108,14 @@ class ResultsDirectory(ExitStack):
             write_text(best, experiment)
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(Path("../..", BEST_FILE))
+            for name, file in user_files.items():
+                copy = self.path / BEST_CONFIG_DIR / name
+                if copy.resolve() == file.path.resolve():
+                    continue
+                write_text(copy, hide_text(file.source))
+                if hide_text(file.source) != file.source:
+                    copy.unlink()
+                    copy.symlink_to(file.path)
 
     def publish(self, run: RunInfo, points: Sequence[Row], evals: Sequence[Row], simulated: bool) -> None:
         """Rewrites the tables. Rows that are not current go under superseded/."""
@@ -166,7 +180,7 @@ class ResultsDirectory(ExitStack):
 
     def _remember(self, table: str, row: Row) -> None:
         self.rows[table].pop(row["row_id"], None)
-        self.rows[table][row["row_id"]] = upgraded_point(row) if table == "points" else row
+        self.rows[table][row["row_id"]] = upgraded_point(row) if table == "points" else upgraded_eval(row)
 
     def _write(self, name: str, table: str, rows: Iterable[Row], run: RunInfo | None = None) -> None:
         write_table(

@@ -1,9 +1,7 @@
-"""Writing a file whole or not at all, and reading a table of a known format."""
+"""Writes and reads tables of a known format."""
 
 import json
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,37 +10,13 @@ import pyarrow.parquet as pq
 
 from sweep.columns.schema import FORMAT_VERSION
 from sweep.core.errors import UsageError
+from sweep.core.files import replacing
 
 Row = dict[str, Any]  # a row that is being built or saved; whole rows have the types in sweep.columns
 
 
 class DamagedFile(UsageError):
     """A table is missing or cannot be read."""
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which takes the place of `path` once it is whole and on disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Readers of a folder of Parquet files pass over names that start with a dot.
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        yield partial
-        with partial.open("rb") as written:
-            os.fsync(written.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def write_bytes(path: Path, content: bytes) -> None:
-    with replacing(path) as partial:
-        partial.write_bytes(content)
-
-
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
 
 
 def write_table(path: Path, table: pa.Table, run: Mapping[str, Any] | None = None) -> None:

@@ -18,6 +18,7 @@ from sweep.store.upgrade import (
     run_without_secrets,
     stored_command,
     table_without_secrets,
+    upgraded_eval,
     upgraded_point,
     upgraded_server,
 )
@@ -108,4 +109,5 @@ def _rows(path: Path, schema: pa.Schema, run_command: Sequence[str] = ()) -> lis
 def _complete(table: pa.Table, schema: pa.Schema, run_command: Sequence[str]) -> list[Any]:
     """The table's rows, with None in the columns that were added after it was written."""
     nulls = dict.fromkeys(schema.names)
-    return [upgraded_server(nulls | row) for row in rows_of(table_without_secrets(table, run_command))]
+    rows = rows_of(table_without_secrets(table, run_command))
+    return [upgraded_eval(upgraded_server(nulls | row)) for row in rows]

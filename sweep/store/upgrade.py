@@ -36,6 +36,14 @@ def upgraded_server(row: Row) -> Row:
     return row | {"axes": own_axes(row["axes"], is_split=is_split)}
 
 
+def upgraded_eval(row: Row) -> Row:
+    """Of the released evals, only GSM8K could be run with nothing to fail by. Other rows stay as they are."""
+    if "vouches_for" not in row or row.get("has_pass_mark") is not None:
+        return row
+    has_own_mark = row["kind"] == "canary" or (row["kind"] != "gsm8k" and row.get("floor") is None)
+    return row | {"has_pass_mark": has_own_mark or bool(row.get("floor"))}
+
+
 def upgraded_point(row: Row) -> Row:
     if row.get("valid") is not None:
         return row

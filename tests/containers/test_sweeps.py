@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from sweep.evals import rehearsal
 from sweep.plan.plan import make_plan
 from tests.cluster.network import Cluster, Network
 from tests.cluster.sweeps import ROOT, SWEEP, Drill, kill, matching
@@ -176,7 +175,7 @@ def test_minimax_m3_mtp_runs_to_the_end_from_fresh_nodes(network, registry, hub,
     [digest] = registry.push("vllm/vllm-openai:minimax-m3", "1")
     checkpoints = ("MiniMaxAI/MiniMax-M3-MXFP8", "Inferact/MiniMax-M3-EAGLE3")
     revisions = {name: hub.push(name, toy_checkpoint()) for name in checkpoints}
-    questions = "\n".join(json.dumps({"question": q, "answer": a}) for q, a in rehearsal.problems())
+    questions = "\n".join(json.dumps({"question": f"{n} + {18 - n}?", "answer": "#### 18"}) for n in range(8))
     for name in ("train.jsonl", "test.jsonl"):
         (tmp_path / name).write_text(questions)
     whole = bool(os.environ.get("SWEEP_TEST_WHOLE_GRID"))

@@ -9,16 +9,18 @@ import pyarrow as pa
 import pytest
 
 from sweep.columns.schema import ANSWERS, EVALS
-from sweep.evals import client, rehearsal
-from sweep.evals.grade import run_eval
-from sweep.evals.prepared import prepare
-from sweep.model import Eval
+from sweep.evals import client, get_eval
+from tests.evals import oracle
 
-SGLANG = Eval("gsm8k_sglang", "gsm8k", 4, "sglang", floor=0.84)
-INFERENCEX = Eval("gsm8k_inferencex", "gsm8k", 4, "inferencex", floor=0.9)
-CANARY = Eval("canary", "canary", 8, "sglang", questions=40)
-EOS = Eval("eos", "eos", 4)
-IMAGE = Eval("image", "image", 9)
+SGLANG = get_eval("gsm8k")(name="gsm8k_sglang", concurrency=4, protocol="sglang", floor=0.84)
+INFERENCEX = get_eval("gsm8k")(name="gsm8k_inferencex", concurrency=4, protocol="inferencex", floor=0.9)
+CANARY = get_eval("canary")(name="canary", concurrency=8, protocol="sglang", questions=40)
+EOS = get_eval("eos")(name="eos", concurrency=4)
+IMAGE = get_eval("image")(name="image", concurrency=9)
+
+
+def changed(eval, **settings):
+    return eval.model_copy(update=settings)
 
 
 def says(request, text, finish_reason="stop", **message):
@@ -27,7 +29,7 @@ def says(request, text, finish_reason="stop", **message):
 
 
 def right(request):
-    return says(request, rehearsal.answer(request))
+    return says(request, oracle.answer(request))
 
 
 def scripted(exceptions):
@@ -41,8 +43,9 @@ def wrong(request):
 
 
 def grade(eval, server, context=None, timeout_s=30, copies=1):
-    exam = prepare(eval, simulated=True)
-    return run_eval(replace(exam, questions=exam.questions * copies), server.target, context, timeout_s)
+    """It asks a rehearsal's questions as a real run would, with no reply in the requests."""
+    questions = eval.rehearsed().prepare() * copies
+    return eval.grade(questions, client.EvalClient(server.target, context, timeout_s))
 
 
 @pytest.mark.parametrize(
@@ -55,7 +58,7 @@ def grade(eval, server, context=None, timeout_s=30, copies=1):
         (IMAGE, 18, 18, {"serial_score"}),
     ],
 )
-def test_the_stand_in_passes_every_eval(serve, eval, questions, answers, extra):
+def test_right_replies_pass_every_eval(serve, eval, questions, answers, extra):
     result = grade(eval, serve(right))
     expected = {"status": "ok", "error": None, "questions": questions, "correct": questions}
     expected |= dict.fromkeys(("truncated", "unparsed", "failed"), 0)
@@ -66,16 +69,25 @@ def test_the_stand_in_passes_every_eval(serve, eval, questions, answers, extra):
     assert pa.Table.from_pylist(result.answers, ANSWERS).num_rows == answers
 
 
-@pytest.mark.parametrize("request_", [{}, {"prompt": [1, 2]}, {"prompt": "Hello"}, {"messages": []}])
-def test_the_stand_in_has_no_answer_to_other_requests(request_):
-    assert rehearsal.answer(request_) is None
+@pytest.mark.parametrize("eval", [SGLANG, INFERENCEX, CANARY, EOS, IMAGE])
+def test_only_a_rehearsal_tells_the_server_the_right_replies(serve, eval):
+    rehearsed, echo = eval.rehearsed(), serve(lambda request: says(request, request["rehearsed_reply"]))
+    result = rehearsed.grade(rehearsed.prepare(), client.EvalClient(echo.target, None, 30))
+    assert (result.columns["status"], result.columns["score"]) == ("ok", 1)
+    grade(eval, real := serve(right))
+    assert {key for request in real.requests for key in request} <= {
+        *("model", "prompt", "messages", "temperature", "max_tokens", "stop")
+    }
 
 
 def test_heavy_libraries_are_imported_only_when_used():
     script = """
-import sys, sweep.evals.rehearsal
+import sys, sweep.rehearsal.server
 assert not {"PIL", "httpx", "numpy"} & set(sys.modules)
-import sweep.evals.grade
+from sweep.evals import eval_kinds, get_eval
+list(map(get_eval, eval_kinds()))
+assert not {"PIL", "httpx", "pyarrow", "tokenizers"} & set(sys.modules)
+import sweep.evals.client
 assert not {"PIL", "scipy"} & set(sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
@@ -115,12 +127,12 @@ def test_questions_are_asked_at_the_concurrency_given(serve):
 @pytest.mark.parametrize("eval", [SGLANG, INFERENCEX])
 def test_truncated_unparsed_and_failed_are_counted_apart(serve, eval):
     script = {
-        0: lambda request: says(request, "Take 7.\n\n" + rehearsal.answer(request)),
+        0: lambda request: says(request, "Take 7.\n\n" + oracle.answer(request)),
         1: lambda request: says(request, "Let me think about", "length"),
         2: lambda request: says(request, "No idea."),
         3: lambda request: (500, b"out of\nmemory"),
     }
-    result = grade(replace(eval, concurrency=1, floor=None), serve(scripted(script)), copies=3)
+    result = grade(changed(eval, concurrency=1, floor=None), serve(scripted(script)), copies=3)
     counts = [result.columns[name] for name in ("status", "correct", "truncated", "unparsed", "failed")]
     assert counts == ["ok", 21, 1, 1, 1]
     assert result.columns["score"] == 21 / 23
@@ -130,7 +142,7 @@ def test_truncated_unparsed_and_failed_are_counted_apart(serve, eval):
 
 @pytest.mark.parametrize(("floor", "status"), [(None, "ok"), (0.75, "ok"), (0.76, "check_failed")])
 def test_a_score_must_reach_its_floor(serve, floor, status):
-    columns = grade(replace(SGLANG, floor=floor), serve(scripted({0: wrong, 1: wrong}))).columns
+    columns = grade(changed(SGLANG, floor=floor), serve(scripted({0: wrong, 1: wrong}))).columns
     assert (columns["score"], columns["status"]) == (0.75, status)
 
 
@@ -142,7 +154,7 @@ def test_a_score_must_reach_its_floor(serve, floor, status):
     ],
 )
 def test_inferencex_needs_both_scores(serve, spoil, scores, error):
-    server = serve(lambda request: says(request, spoil(rehearsal.answer(request))))
+    server = serve(lambda request: says(request, spoil(oracle.answer(request))))
     columns = grade(INFERENCEX, server).columns
     assert (columns["score"], columns["flexible_score"]) == scores
     assert columns["error"].startswith(error)
@@ -150,7 +162,7 @@ def test_inferencex_needs_both_scores(serve, spoil, scores, error):
 
 @pytest.mark.parametrize(("content", "field"), [(None, "reasoning"), ("\n", "reasoning_content")])
 def test_empty_content_falls_back_to_the_reasoning(serve, content, field):
-    server = serve(lambda request: says(request, content, **{field: rehearsal.answer(request)}))
+    server = serve(lambda request: says(request, content, **{field: oracle.answer(request)}))
     assert grade(INFERENCEX, server).columns["score"] == 1
 
 
@@ -172,7 +184,7 @@ def test_one_reply_that_never_ends_fails_the_eos_eval(serve):
 @pytest.mark.parametrize(("floor", "status"), [(None, "check_failed"), (0.1, "ok")])
 def test_a_blind_model_gets_one_picture_in_nine(serve, floor, status):
     server = serve(lambda request: says(request, "Not a blue square: a **Red** circle, on white."))
-    columns = grade(replace(IMAGE, floor=floor), server).columns
+    columns = grade(changed(IMAGE, floor=floor), server).columns
     assert (columns["correct"], columns["status"]) == (2, status)
 
 
@@ -186,7 +198,7 @@ def test_a_blind_model_gets_one_picture_in_nine(serve, floor, status):
         (None, "disconnected"),
     ],
 )
-@pytest.mark.parametrize("eval", [replace(SGLANG, floor=None), CANARY])
+@pytest.mark.parametrize("eval", [changed(SGLANG, floor=None), CANARY])
 def test_failed_requests_leave_no_score_and_no_pass(serve, eval, response, cause):
     columns = grade(eval, serve(lambda request: response)).columns
     assert columns["status"] == "check_failed"
@@ -211,7 +223,7 @@ def test_a_question_that_is_turned_away_is_asked_again(serve, no_pauses):
 @pytest.mark.parametrize("eval", [SGLANG, CANARY, EOS])
 def test_a_request_that_fails_is_not_a_wrong_answer(serve, no_pauses, eval):
     server = serve(scripted(dict.fromkeys(range(3), busy)))
-    columns = grade(replace(eval, concurrency=1, floor=1), server, copies=5).columns
+    columns = grade(changed(eval, concurrency=1, floor=1), server, copies=5).columns
     assert (columns["status"], columns["score"], columns["failed"]) == ("ok", 1, 1)
 
 
@@ -243,4 +255,4 @@ def test_a_long_answer_may_outlast_the_stall_deadline(serve):
         time.sleep(0.3)
         return right(request)
 
-    assert grade(replace(SGLANG, questions=1), serve(slowly), timeout_s=0.01).columns["status"] == "ok"
+    assert grade(changed(SGLANG, questions=1), serve(slowly), timeout_s=0.01).columns["status"] == "ok"

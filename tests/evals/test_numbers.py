@@ -3,8 +3,8 @@ import json
 import pytest
 
 from sweep.analysis.statistics import mcnemar
-from sweep.evals.grade import wilson_interval
-from sweep.evals.numbers import last_digits, last_marked_number, last_number
+from sweep.evals.base import wilson_interval
+from sweep.evals.gsm8k import last_digits, last_marked_number, last_number
 
 MODELS = ("6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification")
 

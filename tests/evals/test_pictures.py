@@ -1,6 +1,6 @@
 import pytest
 
-from sweep.evals.pictures import last_named, recognise
+from sweep.evals.image import last_named
 
 
 @pytest.mark.parametrize(
@@ -16,7 +16,3 @@ from sweep.evals.pictures import last_named, recognise
 )
 def test_a_reply_must_name_a_colour_and_its_shape(reply, named):
     assert last_named(reply) == named
-
-
-def test_what_is_no_picture_is_not_recognised():
-    assert recognise("data:image/png;base64,AAAA") is None

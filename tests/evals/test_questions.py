@@ -7,8 +7,7 @@ import pytest
 
 from sweep.core.errors import UsageError
 from sweep.evals import gsm8k
-from sweep.evals.prepared import prepare
-from sweep.model import Eval
+from sweep.plan.plan import make_plan
 
 INSTRUCTION = "End your response with the answer on the last line, formatted as: #### [number]"
 
@@ -22,7 +21,7 @@ TEST, TRAIN = lines("Test", 7), lines("Train", 6)
 
 
 def questions(protocol="sglang", data=None, **settings):
-    return prepare(Eval("math", "gsm8k", 4, protocol, data=data and str(data), **settings), False).questions
+    return gsm8k.Gsm8k(name="math", protocol=protocol, data=data and str(data), **settings).prepare()
 
 
 @pytest.fixture
@@ -83,9 +82,9 @@ def test_five_shots_need_five_problems(folder):
         questions(data=folder)
 
 
-def test_gsm8k_needs_a_protocol(folder):
+def test_gsm8k_needs_a_protocol(conf):
     with pytest.raises(UsageError, match=r"eval\.math\.protocol"):
-        questions(data=folder, protocol=None)
+        make_plan(["+exp=quickstart", "eval=math"], conf(eval__math="kind: gsm8k"))
 
 
 def test_each_file_is_downloaded_once_and_only_if_needed(source, published):
@@ -123,7 +122,8 @@ def test_the_pinned_hashes_are_those_of_the_published_files(source, reference):
 
 
 def test_a_simulated_eval_needs_no_data_and_can_travel(source):
-    prepared = prepare(Eval("math", "gsm8k", 4, "inferencex"), simulated=True)
-    assert len(prepared.questions) == 8
+    rehearsed = gsm8k.Gsm8k(name="math", protocol="inferencex").rehearsed()
+    prepared = rehearsed, rehearsed.prepare()
+    assert len(prepared[1]) == 8
     assert source.requests == []
     assert pickle.loads(pickle.dumps(prepared)) == prepared

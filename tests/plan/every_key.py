@@ -18,6 +18,7 @@ WORDS = {
     "url": ["http://127.0.0.1:9"],
     "metrics": ["median_ttft_ms"],
     "api_key_env": ["HOME"],
+    "protocol": ["sglang"],
     "prompt_salt": ["123"],
 }
 

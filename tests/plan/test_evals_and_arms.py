@@ -6,7 +6,7 @@ QUICK = ("+exp=quickstart", "hardware=cpu")
 
 def test_a_filter_keeps_the_evals_of_the_servers_that_it_keeps():
     whole, narrowed = (make_plan([*QUICK, "eval=eos", *only]) for only in ([], ["+only.concurrency=1"]))
-    assert [check.id for check in narrowed.checks] == [check.id for check in whole.evals] != []
+    assert [check.id for check in narrowed.evals] == [check.id for check in whole.evals] != []
 
 
 def test_an_evals_data_counts_by_its_content(tmp_path):

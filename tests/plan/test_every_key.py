@@ -68,7 +68,7 @@ def changes_of(base, path, kind, random):
     for value in values_for(path[-1], kind, random):
         data = deepcopy(base)
         reduce(lambda block, name: block.setdefault(name, {}), path[:-1], data)[path[-1]] = value
-        with suppress(ValidationError):
+        with suppress(ValidationError, UsageError):
             if value_at(Config.model_validate(data), path) != before:
                 yield data, value
 

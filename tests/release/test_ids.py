@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from pydantic import create_model
+
 from sweep.plan import prompt_files
 from sweep.plan.plan import make_plan
 from tests.release.cases import INPUTS
@@ -27,7 +29,12 @@ def test_a_new_field_changes_no_id_until_it_is_set():
     server = with_a_new_field(replace(point.server, runtime=with_a_new_field(point.server.runtime)))
     later = with_a_new_field(replace(point, server=server, load=with_a_new_field(point.load)))
     assert (later.id, later.cell_id) == (point.id, point.cell_id)
-    assert replace(check, server=server, eval=with_a_new_field(check.eval)).id == check.id
+    later_kind = create_model(
+        "Later", __base__=type(check.eval), __module__=check.eval.__module__, added=(int, 0)
+    )
+    later_eval = later_kind(**check.eval.given())
+    assert replace(check, server=server, eval=later_eval).id == check.id
+    assert replace(check, eval=later_eval.model_copy(update={"added": 1})).id != check.id
     assert replace(later, load=replace(later.load, added=1)).id != point.id
 
 

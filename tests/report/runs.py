@@ -104,6 +104,7 @@ def gsm8k(correctness=(True,) * 10, *, arm="baseline", **columns):
         "cell_id": "check",
         "eval": "gsm8k",
         "kind": "gsm8k",
+        "has_pass_mark": True,
         "protocol": "sglang",
         "score": correctness.count(True) / len(correctness),
         "correct": correctness.count(True),

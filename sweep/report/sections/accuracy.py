@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from sweep.analysis.matching import place_of
 from sweep.analysis.names import Names, eval_name
-from sweep.analysis.rows import grouped
+from sweep.analysis.rows import grouped, passed_eval
 from sweep.columns import EvalRow
 from sweep.core.status import Status
 from sweep.report.document import Alert, ReportSection, Table, note_of
@@ -44,6 +44,8 @@ def _outcome(row: EvalRow | None) -> str:
     if row is None:
         return NOT_MEASURED
     outcome = _OUTCOMES.get(row["status"], Alert(row["status"]))
+    if row["status"] == Status.OK and not passed_eval(row):
+        outcome = "no floor to pass"
     if row["score"] is None:
         return outcome
     interval = "" if row["score_low"] is None else " ({score_low:.3f} to {score_high:.3f})".format_map(row)

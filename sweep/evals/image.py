@@ -1,17 +1,33 @@
-"""The image eval's pictures: one plain shape in one colour, on white."""
+"""Asks about nine pictures, each of one plain shape in one colour, one at a time and then all at once."""
 
 import base64
 import io
 import re
+from itertools import product
+
+from sweep.evals.base import Eval, Question, Reply
 
 # Asked outright for colour and shape, a small model gives only one of them.
 QUESTION = "Describe this picture in one sentence."
 COLOURS = {"red": (220, 0, 0), "green": (0, 160, 0), "blue": (0, 0, 220)}
-# How much of its bounding box each shape covers.
-SHAPES = {"circle": 0.785, "square": 1.0, "triangle": 0.5}
+SHAPES = ("circle", "square", "triangle")
 
 _SIDE, _MARGIN = 448, 96
-_PNG_URL = "data:image/png;base64,"
+
+
+class Pictures(Eval):
+    phases = scored_phases = ("serial", "batch")
+    default_floor = 1.0
+    unused_keys = dict.fromkeys(("protocol", "data"), "it asks no GSM8K questions")
+
+    def load_questions(self) -> list[Question]:
+        return [
+            Question(QUESTION, f"{colour} {shape}", picture=draw(colour, shape))
+            for colour, shape in product(COLOURS, SHAPES)
+        ]
+
+    def read(self, reply: Reply) -> str | None:
+        return last_named(reply.text)
 
 
 def draw(colour: str, shape: str) -> str:
@@ -29,25 +45,7 @@ def draw(colour: str, shape: str) -> str:
         pen.polygon([(near, far), (_SIDE // 2, near), (far, far)], fill)
     png = io.BytesIO()
     picture.save(png, "PNG")
-    return _PNG_URL + base64.b64encode(png.getvalue()).decode()
-
-
-def recognise(url: str) -> str | None:
-    """Tells from its pixels what a picture made by `draw` shows, such as "red circle"."""
-    from PIL import Image, ImageChops
-
-    try:
-        picture = Image.open(io.BytesIO(base64.b64decode(url.removeprefix(_PNG_URL)))).convert("RGB")
-    except (OSError, ValueError):
-        return None
-    drawn = picture.crop(ImageChops.invert(picture).getbbox())
-    area = drawn.width * drawn.height
-    pixels = {rgb: count for count, rgb in drawn.getcolors() or ()}
-    for colour, rgb in COLOURS.items():
-        if rgb in pixels:
-            shape = min(SHAPES, key=lambda shape: abs(SHAPES[shape] - pixels[rgb] / area))
-            return f"{colour} {shape}"
-    return None
+    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
 
 
 def last_named(text: str) -> str | None:
@@ -59,3 +57,6 @@ def last_named(text: str) -> str | None:
     # The next shape, for "a red circle on a white square"; or the one before, for "the circle is red".
     nearby = words[colours[-1] :] + words[: colours[-1]][::-1]
     return next((f"{words[colours[-1]]} {word}" for word in nearby if word in SHAPES), None)
+
+
+EVAL = Pictures
