@@ -1,4 +1,4 @@
-# Every key is explained in docs/experiments.md.
+# Every key is explained in docs/reference/keys.md.
 defaults:
   - _self_
   - rules

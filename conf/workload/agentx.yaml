@@ -1,4 +1,5 @@
-# InferenceX's timed protocol for agent sessions. `concurrency` counts sessions. See docs/sessions.md.
+# InferenceX's timed protocol for agent sessions. `concurrency` counts sessions.
+# See docs/reference/inferencex.md.
 prompts: sessions
 api: chat
 file: hf://datasets/semianalysisai/cc-traces-weka-062126

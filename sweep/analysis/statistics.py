@@ -1,4 +1,4 @@
-"""Confidence intervals and verdicts. Each repeat gives one sample; docs/reports.md has the method."""
+"""Confidence intervals and verdicts. Each repeat is one sample; see docs/reference/judging.md."""
 
 import math
 from bisect import bisect_left

@@ -1,6 +1,6 @@
 """Finds the steps and drifts in series of measurements, learning the noise from the series themselves.
 
-The values are logarithms, so that a difference is a relative change. docs/history.md has the method.
+The values are logarithms, so that a difference is a relative change. See docs/reference/judging.md.
 """
 
 import math

@@ -89,7 +89,7 @@ def _failures(results: Results) -> Iterator[str]:
     if others := sum(times for _, times in causes[_MAX_CAUSES:]):
         yield f"{counted(others, 'more row')} failed. The reports give each cause."
     if causes:
-        yield "docs/failures.md explains each status. If you correct the recipe, its rows run again."
+        yield "docs/reference/statuses.md explains each status. If you fix the recipe, its rows run again."
         yield "To run the failed rows again as they are, add retry_failed=true.\n"
 
 

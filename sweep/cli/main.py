@@ -28,15 +28,30 @@ python -m sweep +exp=NAME [overrides]           run, or resume
        python -m sweep compare DIR_A DIR_B             compare two finished runs
        python -m sweep trend RESULTS_DIR...            find the first run at which something changed
        python -m sweep export RESULTS_DIR --format FORMAT --out PATH
-       python -m sweep import-inferencex MASTER_YAML KEY... --out FILE [--recipes DIR]"""
-_OVERRIDES = """\
-overrides:
-  model=NAME  hardware=[b200,b300]  engine=sglang    choose options; several multiply the grid
-  concurrency=[1,8]  isl=  osl=  num_requests=  repeats=    replace a value on every row
-  +only.tp=4                                         keep the points whose columns match
-  +server.args.FLAG=VALUE  +server.env.NAME=VALUE    win over every recipe; =null removes
-  +arms.NAME.args.FLAG=VALUE                         compare with the recipe as it stands
-  results_dir=DIR  retry_failed=true  cluster=rehearsal"""
+       python -m sweep import-inferencex MASTER_YAML KEY... --out FILE [--recipes DIR]
+       python -m sweep COMMAND --help                  show that command's options"""
+_EXAMPLES = """\
+examples:
+  Arms compare a change with the experiment as it stands, and give a verdict (docs/ab-test.md):
+    python -m sweep +exp=quickstart +arms.uncached.args.disable-radix-cache=true repeats=4
+  Axes try every combination of some flags' values (docs/experiments.md):
+    python -m sweep +exp=quickstart '+axes.args.max-running-requests=[2,4]'
+  Limits bound the latency, and a search finds the highest load within them (docs/latency-limits.md):
+    python -m sweep +exp=quickstart limits.median_tpot_ms=200 search=true concurrency=1..16
+  Tuning looks for the best combination within a budget of boots (docs/tuning.md):
+    python -m sweep +exp=quickstart +axes.args.max-running-requests=1..8 \\
+      +axes.args.chunked-prefill-size=64..512 tune.boots=6
+  An endpoint is a server that is already running (docs/endpoint.md):
+    python -m sweep +exp=endpoint url=http://127.0.0.1:8000 concurrency=1..64
+
+common overrides (docs/reference/keys.md has them all):
+  model=NAME  'hardware=[b200,b300]'  engine=sglang   choose from the groups below; a list runs each
+  concurrency=1..64  isl=1024  osl=256                replace a value on every row; a range doubles
+  +only.tp=4                                          keep only the points that match
+  +server.args.FLAG=VALUE  +server.env.NAME=VALUE     set this on every server; null removes it
+  results_dir=DIR                                     write the results there
+  cluster=rehearsal                                   simulate the run, with no GPU
+  retry_failed=true                                   run the failed points again"""
 
 
 def main(argv: Sequence[str]) -> int:
@@ -72,9 +87,9 @@ def _parser(name: str, description: str) -> argparse.ArgumentParser:
 
 
 def _with_config(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="overrides of the config")
     parser.add_argument(
-        "--config-dir", "-cd", type=Path, metavar="DIR", help="your own exp/, model/ and hardware/"
+        "--config-dir", "-cd", type=Path, metavar="DIR", help="your own files, laid out like conf/"
     )
     parser.add_argument("--cfg", "-c", choices=["job"], help="print the composed config, and stop")
     parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # it always is
@@ -119,7 +134,7 @@ def _run(argv: Sequence[str]) -> int:
 
         library = Library(arguments.config_dir)
         groups = [f"  {group}: {', '.join(library.options(group))}" for group in ("exp", *GROUPS)]
-        print(parser.format_help(), _OVERRIDES, "\nconfig groups:", *groups, sep="\n")
+        print(parser.format_help(), _EXAMPLES, "\nconfig groups:", *groups, sep="\n")
         return 0
     if arguments.cfg:
         return _print_config(arguments)

@@ -69,7 +69,7 @@ def _find(address: str) -> str:
     if not address:
         raise UsageError(
             "cluster=ray found no Ray cluster on this machine. Name one with cluster.address=HOST:PORT, "
-            "or start one with a file of launch/ (docs/cluster.md)."
+            "or start one with a file of launch/ (docs/reference/cluster.md)."
         )
     try:
         ray_settings.knock(address)

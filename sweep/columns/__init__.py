@@ -1,6 +1,6 @@
 """The row types of the result tables. Each field of a row type is the one definition of a column.
 
-The Arrow schemas, the titles in reports and the tables in docs/results.md all follow from these fields.
+The Arrow schemas, the titles in reports and docs/reference/columns.md all follow from these fields.
 """
 
 from sweep.columns.evals import AnswerRow, EvalRow

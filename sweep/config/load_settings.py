@@ -1,4 +1,4 @@
-"""The config keys that describe a load. docs/load.md and docs/experiments.md explain each one."""
+"""The config keys that describe a load. docs/reference/keys.md explains each one."""
 
 # ruff: noqa: RUF012 - pydantic copies mutable defaults
 from typing import Annotated, Literal, Self

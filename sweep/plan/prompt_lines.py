@@ -1,4 +1,4 @@
-"""Reads one record of a prompt file or of a file of conversations. docs/requests.md lists the forms.
+"""Reads one record of a prompt file or of a file of conversations. See docs/reference/formats.md.
 
 A record is an OpenAI request, perhaps inside a line of a batch file or a log, or else a line of a data set.
 """

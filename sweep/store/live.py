@@ -40,7 +40,7 @@ class FailureCause(msgspec.Struct, frozen=True):
 
 
 class RunSnapshot(msgspec.Struct, frozen=True, kw_only=True):
-    """A run at one moment. `status --json` prints it, and docs/status.md explains each key."""
+    """A run at one moment. `status --json` prints it, and docs/reference/commands.md has each key."""
 
     experiment: str
     simulated: bool

@@ -114,7 +114,8 @@ def test_a_run_is_followed_from_staging_to_its_failures(tmp_path, shown):
     ]
     assert "node_lost, tried again" in text and "Bad  [2J<hidden>" in text
     assert f"Log: {tmp_path / recorder.boot['log']}" in text and (tmp_path / recorder.boot["log"]).exists()
-    assert all(f"`{key}`" in (ROOT / "docs/status.md").read_text() for key in (*run, *run["failures"][0]))
+    manual = (ROOT / "docs/reference/commands.md").read_text()
+    assert all(f"`{key}`" in manual for key in (*run, *run["failures"][0]))
 
 
 def test_progress_lines_and_beats_go_on_while_the_driver_is_silent(tmp_path, capfd):
