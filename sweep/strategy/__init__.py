@@ -9,7 +9,6 @@ def strategy_for(plan: Plan) -> GridStrategy:
     loads = LatencySearch(plan) if plan.config.search else GridStrategy(plan)
     if not plan.config.tune.boots:
         return loads
-    from sweep.strategy.tuning.candidates import Candidates  # Optuna and scipy are slow to import
-    from sweep.strategy.tuning.tuner import Tuner
+    from sweep.strategy.tuning.tuner import Candidates, Tuner  # SciPy is slow to import
 
     return Tuner(plan, candidates=Candidates(plan), loads=loads)

@@ -7,8 +7,6 @@ import argparse
 import random
 from statistics import mean
 
-import optuna
-
 from sweep.analysis.statistics import unpaired
 from sweep.plan.tuning import confirming_boots
 from tests.tuning import landscapes
@@ -17,6 +15,9 @@ from tests.tuning.simulation import starting_combination, tune_on
 
 def with_tpe(landscape, seed):
     """Optuna's own sampler with as many trials. A combination that it asks for again costs no boot."""
+    import optuna  # no dependency of ours: `pip install optuna`
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
     rng, axes = random.Random(f"{landscape.name} {seed}"), landscape.axes
     sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=4, multivariate=True)
     study, seen = optuna.create_study(direction="maximize", sampler=sampler), {}
@@ -49,7 +50,6 @@ def main():
     parser.add_argument("--at-once", type=int, default=1, help="how many servers the cluster holds")
     parser.add_argument("--tpe", action="store_true", help="use Optuna's TPE sampler instead")
     options = parser.parse_args()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
     found, covered, by_chance = [], [], []
     for each in landscapes.held_out(options.edition) if options.edition else landscapes.development():
         if options.tpe:

@@ -89,6 +89,6 @@ def test_the_estimate_scales_with_the_requests_and_the_servers(folder, monkeypat
     assert hours == pytest.approx(2 * (1 + 10 * 2), rel=0.15)
 
 
-def test_only_a_run_that_tunes_imports_optuna():
-    code = "import sys, sweep.cli.run, sweep.cli.plan_text; sys.exit('optuna' in sys.modules)"
+def test_only_a_run_that_tunes_imports_the_optimiser():
+    code = "import sys, sweep.cli.run, sweep.cli.plan_text; sys.exit('scipy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -97,8 +97,8 @@ def test_a_trial_whose_heaviest_load_is_not_valid_teaches_nothing_and_gives_no_g
         return rising(item) | (SPOILED | {"output_throughput": 50} if is_spoiled else {})
 
     outcome = (simulation := Simulation(plan, slow_client)).run()
-    optimiser = simulation.strategy._turn(simulation.rows).standings.optimiser
-    assert outcome["start"]["recipe_id"] not in (*optimiser.scores, *optimiser.failed)
+    scores, failed = simulation.strategy._turn(simulation.rows).standings.observations
+    assert outcome["start"]["recipe_id"] not in (*scores, *failed)
     assert outcome["start"]["scores"] == [] and outcome["winner"]["scores"][0] == 2400
 
 

@@ -38,7 +38,7 @@ class Trial:
         """The heaviest load goes first, because it shows soonest what the server can reach."""
         ordered = sorted(self.loads, key=lambda point: _weight(vars(point.load)), reverse=True)
         left = [point for point in ordered if point.id not in self.rows]
-        if left and (self._crashes or self._has_no_more_to_give(left[0])):
+        if left and (self._crashes or self._can_skip(left[0])):
             return [point for point in ordered if point.id in self.rows]
         return ordered
 
@@ -62,7 +62,7 @@ class Trial:
         return len(self.points) < len(replace(self, to_beat=0).points)
 
     @property
-    def took_a_boot(self) -> bool:
+    def was_booted(self) -> bool:
         """A server that no node could stage, for example because its image does not exist, took none."""
         unstaged = (not row.get("boot_id") and row["status"] != Status.NODE_LOST for row in self.measured)
         return not any(unstaged)
@@ -99,7 +99,7 @@ class Trial:
         return broken or any(Status(row["status"]).fault is Fault.RECIPE for row in evals)
 
     @property
-    def lesson(self) -> float | None:
+    def training_score(self) -> float | None:
         """The score that the optimiser is told. Missing the limits narrowly costs less than by far."""
         if self.is_open:
             return None
@@ -122,7 +122,7 @@ class Trial:
         """The rows after which the server would need another boot."""
         return list(filter(is_crash, self.measured))
 
-    def _has_no_more_to_give(self, upcoming: Point) -> bool:
+    def _can_skip(self, upcoming: Point) -> bool:
         """Where throughput rises with the load, no lighter load can beat the next heavier one.
 
         Past its peak a server slows down, so a second point has to show that the curve is rising.

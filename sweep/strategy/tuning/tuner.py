@@ -1,16 +1,214 @@
 """The strategy behind `tune.boots`: it tries the most promising candidates, and then confirms the best."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
+from math import ceil
 
-from sweep.columns.tuning import TuningOutcome
+from sweep.analysis.best import candidate_entry
+from sweep.analysis.names import own_axes
+from sweep.columns.tuning import Finalist, TuningOutcome
+from sweep.config.run import Config
 from sweep.model import PlannedEval, Point, Work
+from sweep.plan.plan import Plan
+from sweep.plan.tuning import confirming_boots
 from sweep.strategy.grid import GridStrategy, Rows, ServerKey
-from sweep.strategy.tuning.candidates import Candidates
-from sweep.strategy.tuning.next_boots import NextBoots
-from sweep.strategy.tuning.standings import Standings
+from sweep.strategy.tuning.optimiser import Optimiser
 from sweep.strategy.tuning.trial import Trial
+
+
+class Candidates:
+    """A candidate is known by its `recipe_id`. The first is the starting recipe."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._works = {ServerKey(work.server.recipe_id, 0): work for work in plan.works}
+        self.places = {work.server.recipe_id: place for place, work in enumerate(plan.works)}
+        self.start = plan.works[0].server.recipe_id
+        # A starting recipe that the axes miss has no values on them, so it teaches the optimiser nothing.
+        self.settings = _settings([work for work in plan.works if _is_on_axes(work, plan)])
+        self.optimiser = Optimiser(self.settings, plan.config.tune.seed)
+
+    def work(self, key: ServerKey) -> Work:
+        """Repeat 0 is a trial. A later repeat measures the recipe again, and needs no evals."""
+        if key not in self._works:
+            trial = self._works[ServerKey(key.recipe_id, 0)]
+            server = replace(trial.server, repeat=key.repeat)
+            self._works[key] = Work(server, tuple(replace(p, server=server, evals=()) for p in trial.points))
+        return self._works[key]
+
+
+def _is_on_axes(work: Work, plan: Plan) -> bool:
+    is_split = work.server.role != "aggregated"
+    return bool(work.server.axes) or not own_axes(plan.config.axes.choices, is_split=is_split)
+
+
+def _settings(works: Sequence[Work]) -> dict[str, dict[str, str]]:
+    """For each candidate, its values of the settings in which candidates differ. Empty if it has none."""
+    by_concurrency = len({work.points[0].recipe_family_id for work in works}) < len(works)
+    found = {work.server.recipe_id: _settings_of(work, by_concurrency) for work in works}
+    names = dict.fromkeys(name for own in found.values() for name in own)
+    varying = [name for name in names if len({own.get(name) for own in found.values()}) > 1]
+    return {recipe_id: {name: own.get(name, "") for name in varying} for recipe_id, own in found.items()}
+
+
+def _settings_of(work: Work, by_concurrency: bool) -> dict[str, str]:
+    """A layout is just a row of the grid with a number of GPUs. Nothing here looks inside it."""
+    server, heaviest = work.server, max(point.load.concurrency or 0 for point in work.points)
+    return {
+        "model": server.model,
+        "engine": str(server.engine),
+        "gpus": str(server.gpus),
+        "row": work.points[0].grid_row,
+        "concurrency": str(heaviest) if by_concurrency else "",  # if a flag is computed from it
+        **dict(server.axes),
+    }
+
+
+@dataclass(frozen=True)
+class Standings:
+    """`boots` holds every server that was begun: each candidate's trial, and the repeats that confirm one."""
+
+    candidates: Candidates
+    boots: Mapping[ServerKey, Trial]
+
+    @cached_property
+    def trials(self) -> dict[str, Trial]:
+        return {key.recipe_id: trial for key, trial in self.boots.items() if not key.repeat}
+
+    @property
+    def spent(self) -> int:
+        return sum(trial.was_booted for trial in self.boots.values())
+
+    @cached_property
+    def observations(self) -> tuple[dict[str, float], list[str]]:
+        """The scores and the failures that the optimiser is told. The repeats are left to test its choice."""
+        known = self.candidates.settings
+        over = {name: trial for name, trial in self.trials.items() if trial.is_over and name in known}
+        failed = [name for name, trial in over.items() if trial.failed]
+        scores = {name: trial.training_score for name, trial in over.items() if not trial.failed}
+        return {name: score for name, score in scores.items() if score}, failed
+
+    @cached_property
+    def leader(self) -> str | None:
+        """The contender whose trial scored highest. The starting recipe comes first, and so wins a tie."""
+        return max(self._contenders, key=self._contenders.__getitem__, default=None)
+
+    @property
+    def winner(self) -> str | None:
+        start, leader = self.candidates.start, self.leader
+        if leader is None or start not in self._contenders or not self._fair_scores(leader):
+            return leader
+        return leader if self._ranked_score(leader) > self._ranked_score(start) else start
+
+    def outcome(self, budget: int, finished: bool) -> TuningOutcome:
+        return TuningOutcome(
+            budget=budget,
+            boots=self.spent,
+            finished=finished,
+            candidates=len(self.candidates.places),
+            tried=sum(trial.is_over for trial in self.trials.values()),
+            failed=sum(trial.failed for trial in self.trials.values()),
+            ended_early=sum(trial.ended_early for trial in self.trials.values()),
+            start=self._finalist(self.candidates.start),
+            leader=self._finalist(self.leader) if self.leader else None,
+            winner=self._finalist(self.winner) if self.winner else None,
+        )
+
+    @cached_property
+    def _contenders(self) -> dict[str, float]:
+        """The scores of the recipes that passed their evals, and never failed or missed the limits."""
+        over = {key: trial for key, trial in self.boots.items() if trial.is_over}
+        out = {key.recipe_id for key, each in over.items() if not each.score and (each.failed or each.misses)}
+        trials = {name: each for name, each in self.trials.items() if each.is_over and name not in out}
+        return {name: each.score for name, each in trials.items() if each.score and each.can_win}
+
+    def _ranked_score(self, recipe_id: str) -> float:
+        """The score that the report's ranking gives it."""
+        own = [each for key, each in self.boots.items() if key.recipe_id == recipe_id and each.is_over]
+        rows = [row for each in own for row in each.measured]
+        return candidate_entry(rows, own[0].limits, is_start=recipe_id == self.candidates.start).score or 0
+
+    def _fair_scores(self, recipe_id: str) -> list[float]:
+        """The starting recipe was not chosen for its score, so its trial counts too."""
+        first = 0 if recipe_id == self.candidates.start else 1
+        own = [each for key, each in self.boots.items() if key.recipe_id == recipe_id and key.repeat >= first]
+        return [each.score for each in own if each.is_over and each.score and not each.is_open]
+
+    def _finalist(self, recipe_id: str) -> Finalist:
+        trial = self.trials.get(recipe_id)
+        return Finalist(
+            recipe_id=recipe_id,
+            settings=self.candidates.settings.get(recipe_id, {}),
+            row_id=trial.entry.peak[0]["row_id"] if trial and trial.entry.peak else None,
+            scores=self._fair_scores(recipe_id),
+        )
+
+
+@dataclass(frozen=True)
+class NextBoots:
+    standings: Standings
+    config: Config
+    gpus: int
+
+    @property
+    def budget(self) -> int:
+        return self.config.tune.boots or 0
+
+    @cached_property
+    def keys(self) -> list[ServerKey]:
+        """Trials come first, until only the boots for confirming are left. Those wait for the last trial."""
+        standings, start = self.standings, self.standings.candidates.start
+        of_leader, of_start = confirming_boots(self.budget)
+        baseline = standings.trials.get(start)
+        has_no_score = baseline and baseline.is_over and not baseline.score
+        for_start = [] if has_no_score else self._repeats(start, of_start)
+        unspent = max(self.budget - standings.spent, 0)
+        trials = list(islice(self._trials(), max(unspent - of_leader - len(for_start), 0)))
+        if trials or not all(trial.is_over for trial in standings.trials.values()):
+            return [ServerKey(name, 0) for name in trials]
+        if standings.leader is None:  # there is nothing to confirm, so the search may as well go on
+            return [ServerKey(name, 0) for name in islice(self._trials(), unspent)]
+        if standings.leader == start:
+            return []
+        wanted = self._repeats(standings.leader, of_leader) + for_start
+        return sorted(wanted, key=lambda key: key.repeat)[:unspent]  # in turns, in case the speed drifts
+
+    def _repeats(self, recipe_id: str, count: int) -> list[ServerKey]:
+        keys = (ServerKey(recipe_id, repeat) for repeat in range(1, count + 1))
+        return [key for key in keys if key not in self.standings.boots]
+
+    def _trials(self) -> Iterator[str]:
+        """As many as it takes to fill the cluster.
+
+        The first may be too wide for the GPUs that are free. It then waits for them, since narrow trials
+        would otherwise keep it out for ever. The others are chosen from those that fit beside it.
+        """
+        trials, candidates = self.standings.trials, self.standings.candidates
+        pending = [name for name, trial in trials.items() if not trial.is_over]
+        running, known = len(pending), candidates.settings
+        free = max(self.gpus, 1) - sum(map(self._width, pending))
+        while free > 0 and len(pending) < (self.config.tune.parallel or self.budget):
+            ruled_out = {name for name in (*trials, *pending) if name in known}
+            if len(pending) > running:
+                ruled_out.update(name for name in known if self._width(name) > free)
+            if candidates.start not in (*trials, *pending):
+                choice = candidates.start
+            elif len(ruled_out) < len(known):
+                scores, failed = self.standings.observations
+                choice = candidates.optimiser.choose(scores, failed, known.keys() & pending, ruled_out)
+            else:
+                return
+            yield choice
+            pending.append(choice)
+            free -= self._width(choice)
+
+    def _width(self, recipe_id: str) -> int:
+        """How many GPUs a candidate keeps from others."""
+        [gpu_type] = self.config.hardware.values()
+        share = max(gpu_type.gpus_per_node, 1) if self.config.exclusive else 1
+        gpus = self.standings.candidates.work(ServerKey(recipe_id, 0)).server.gpus
+        return ceil((gpus or 1) / share) * share
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,9 +241,9 @@ class Tuner(GridStrategy):
 
     def _trial(self, work: Work, rows: Rows) -> Trial:
         begun = self._turn(rows).standings.boots.get(ServerKey(work.server.recipe_id, work.server.repeat))
-        return begun or self._unrivalled(work, rows)
+        return begun or self._new_trial(work, rows)
 
-    def _unrivalled(self, work: Work, rows: Rows) -> Trial:
+    def _new_trial(self, work: Work, rows: Rows) -> Trial:
         return Trial(work, self.loads.points(work, rows), rows, self.plan.config.limits)
 
     def _turn(self, rows: Rows) -> NextBoots:
@@ -64,7 +262,7 @@ class Tuner(GridStrategy):
         """The gain is measured on the repeats and the starting recipe, so those are never given up."""
         with_rows = {ServerKey(row["recipe_id"], row["repeat"]) for row in rows.values()}
         begun = self._own(self.circumstances.placed | with_rows)
-        boots = {key: self._unrivalled(self.candidates.work(key), rows) for key in begun}
+        boots = {key: self._new_trial(self.candidates.work(key), rows) for key in begun}
         trials = {key: trial for key, trial in boots.items() if not key.repeat}
         to_beat = max((trial.score or 0 for trial in trials.values() if trial.can_win), default=0)
         trials.pop(ServerKey(self.candidates.start, 0), None)
