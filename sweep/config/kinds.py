@@ -4,6 +4,7 @@
 my_conf/capitals.py. Hydra's `instantiate` is not used, as it finds only what is on every process's path.
 """
 
+import filecmp
 import inspect
 from collections.abc import Iterator, Mapping
 from importlib import import_module
@@ -65,7 +66,7 @@ def _is_dotted(module: str) -> bool:
 
 def _find(module: str, group: str, config_dir: Path | None) -> Path:
     own, installed = _in_folder(module, group, config_dir), _installed(module)
-    if own and installed and Path(installed).resolve() != own.resolve():
+    if own and installed and not (Path(installed).is_file() and filecmp.cmp(own, installed)):
         raise UsageError(f"{own} has the name of an installed module ({installed}). Rename your file.")
     if own:
         return own

@@ -7,6 +7,7 @@ and accents, and takes seconds over a long list. The config's schema says how ea
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from types import UnionType
@@ -97,8 +98,11 @@ def _value(path: tuple[str, ...], kind: Any, text: str) -> Any:
     is_request = path[0] in ("load", "grid", "workload") and not {"body", "headers"}.isdisjoint(path)
     if (section == "env" and takes_words) or is_request:
         return Typed(text)
-    if kind is None and not text.startswith(("[", "{")):
-        kind = str  # a key of a user's own class, whose field says whether `1.10` is a number
+    if kind is None:  # a key of a user's own class, whose field says whether `1.10` is a number
+        kind = str
+        if text.startswith(("[", "{")):
+            with suppress(_Unreadable):
+                return _as_in_a_file(path, text)
     if kind is str or (kind == tuple[str, ...] and not text.startswith("[")):
         if text.startswith(_FROM_ENVIRONMENT):
             return text

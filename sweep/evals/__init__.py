@@ -3,9 +3,9 @@
 from importlib import import_module
 from pkgutil import iter_modules
 
-from sweep.evals.base import Eval, Question, Reply
+from sweep.evals.base import Eval, Grade, Question, Reply
 
-__all__ = ["Eval", "Question", "Reply", "eval_kinds", "get_eval"]
+__all__ = ["Eval", "Grade", "Question", "Reply", "eval_kinds", "get_eval"]
 
 
 def eval_kinds() -> list[str]:

@@ -83,6 +83,7 @@ class Eval(ConfigBlock, ABC):
     phases: ClassVar[tuple[str, ...]] = ("batch",)  # "serial" asks the questions one at a time
     scored_phases: ClassVar[tuple[str, ...]] = ("batch",)
     default_floor: ClassVar[float | None] = None
+    has_own_test: ClassVar[bool] = False  # true if `failure` can fail a server that has no floor
     unused_keys: ClassVar[Mapping[str, str]] = {}  # each with the reason
 
     _data_digest: str | None = PrivateAttr(None)
@@ -172,7 +173,7 @@ class Eval(ConfigBlock, ABC):
     @property
     def has_pass_mark(self) -> bool:
         """False if any score would do. The eval then measures the server, but does not pass it."""
-        return bool(self.default_floor if self.floor is None else self.floor)
+        return self.has_own_test or bool(self.default_floor if self.floor is None else self.floor)
 
     def _graded(self, number: int, phase: str, question: Question, reply: Reply) -> GradedReply:
         """A truncated reply is still read."""

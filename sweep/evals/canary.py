@@ -13,6 +13,7 @@ SIGNIFICANCE = 0.05
 
 class Canary(Gsm8k):
     phases = ("serial", "batch")
+    has_own_test = True
 
     def scores(self, answers: Sequence[GradedReply]) -> Columns:
         alone = {answer["question"]: answer["correct"] for answer in answered(answers, "serial")}
@@ -27,10 +28,6 @@ class Canary(Gsm8k):
             f"The score is {columns['serial_score']:.3f} one at a time but {columns['score']:.3f} in a batch "
             f"(exact McNemar p = {columns['p_value']:.2g})."
         )
-
-    @property
-    def has_pass_mark(self) -> bool:
-        return True
 
     def model_floor(self, floors: Mapping[Any, float]) -> None:
         """A model's floors are for the whole of GSM8K."""

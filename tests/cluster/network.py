@@ -91,13 +91,15 @@ class Network:
 class Cluster:
     """Separate raylets, each declaring eight B200s unless told otherwise."""
 
-    def __init__(self, network, options=("--num-gpus=8", "--labels=ray.io/accelerator-type=B200")):
-        self._network, self._options = network, options
+    def __init__(
+        self, network, options=("--num-gpus=8", "--labels=ray.io/accelerator-type=B200"), head_options=None
+    ):
+        self._network, self._options = network, head_options or options
         self.env = network.env | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
         self.head = self._start()
         self.env["RAY_ADDRESS"] = self.head.stdout.readline().strip()
         assert self.env["RAY_ADDRESS"], "The head did not start."
-        self.workers = []
+        self.workers, self._options = [], options
 
     def add(self, count=1, network=None, **env):
         added = [self._start("--join", self.env["RAY_ADDRESS"], network=network, **env) for _ in range(count)]

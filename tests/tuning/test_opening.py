@@ -5,7 +5,7 @@ import pytest
 from sweep.analysis.names import Names
 from sweep.cli.closing import closing_lines
 from sweep.report.tuning import tuning_lines
-from tests.report.runs import LAYOUTS, line_with, point, report, save
+from tests.report.runs import LAYOUTS, gsm8k, line_with, point, report, save
 
 LIMITS = {"median_tpot_ms": 25}
 
@@ -131,3 +131,10 @@ def test_a_disaggregated_winner_keeps_the_role_of_each_axis(tmp_path):
     outcome["leader"]["settings"] = axes
     text = said(tmp_path, [boot("", 100, layout=LAYOUTS[0]), split], outcome)
     assert text.startswith("Winner: 3P1D TP2/TP8 · prefill.replicas=3 · decode.replicas=1 at c=8")
+
+
+@pytest.mark.parametrize(("has_one", "line"), [(True, "It passed gsm8k."), (False, "No eval with a floor")])
+def test_a_winner_has_passed_only_an_eval_that_it_could_have_failed(tmp_path, has_one, line):
+    evals = [gsm8k(vouches_for="a=1", has_pass_mark=has_one)]
+    text = said(tmp_path, [boot("a=1", 100)], outcome_of("a=1", "a=1"), evals=evals)
+    assert line in text and ("passed" in text) == has_one

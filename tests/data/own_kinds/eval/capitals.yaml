@@ -1,0 +1,3 @@
+_target_: capitals.Capitals
+floor: 0.75
+concurrency: 4
