@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 
 from sweep.analysis.capacity import Capacity
+from sweep.analysis.limits import looks_within
 from sweep.analysis.matching import Match
 from sweep.analysis.rows import curve_of, distinct, failed, grouped, metric_values, run_of
 from sweep.analysis.settings import work_differences
@@ -232,7 +233,8 @@ class _Gate:
             yield Finding(Kind.OTHER_WORK, "The searches had different limits.", search, whole_curve=True)
             return
         old, new = (Capacity(list(rows), limits) for rows in (search.baseline, search.candidate))
-        before, after = users_of(old), users_of(new)
+        # A baseline that had too few requests to prove its answer must not clear any candidate.
+        before, after = map(_users_that_look_within if old.undecided else users_of, (old, new))
         # One user is the smallest step that a search can take, so chance alone can cost that much.
         if before - after > max(threshold * before, min(after, 1)):
             reason = f"The highest concurrency within the limits fell from {before} to {after}"
@@ -261,6 +263,11 @@ _DOUBTS = {
     Verdict.NOT_MEASURED: "no repeat has both sides",
     Verdict.INVALID: "no repeat has both sides",
 }
+
+
+def _users_that_look_within(capacity: Capacity) -> int:
+    within = (row for row in capacity.tried if row["valid"] and looks_within(row, capacity.limits))
+    return max((row["concurrency"] or 0 for row in within), default=0)
 
 
 def users_of(capacity: Capacity) -> int:

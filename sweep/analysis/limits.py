@@ -10,6 +10,7 @@ from sweep.core.status import Fault, Status
 
 Row = Mapping[str, Any]
 
+_MIN_SERVED = 0.6  # of the offered rate
 _PERCENTILE = re.compile(r"p([\d.]+)_\w+_ms$")
 
 
@@ -40,6 +41,8 @@ def check_limits(row: Row, limits: Mapping[str, float]) -> LimitCheck:
     for answer in (Meets.NO, Meets.UNDECIDED):
         if reasons := [check.reason for check in checks if check.answer is answer]:
             return LimitCheck(answer, " and ".join(reasons))
+    if limits and _is_too_brief(row) and not row.get("simulated"):
+        return LimitCheck(Meets.UNDECIDED, f"the point was {rate_shortfall(row)}")
     return LimitCheck(Meets.YES)
 
 
@@ -65,11 +68,30 @@ def judged_value(row: Row, metric: str) -> float | None:
 
 
 def overload(row: Row) -> str | None:
-    """A clause for an open loop whose server did not keep up. Show it wherever its rate is shown."""
-    if not row.get("overloaded"):
-        return None
-    offered, served = row["request_rate"], row["request_throughput"]
-    return f"the server served {served:.3g} of the {offered:g} requests a second that were offered"
+    """A clause for an open loop whose server did not keep up."""
+    return _served(row) if row.get("overloaded") else None
+
+
+def rate_shortfall(row: Row) -> str | None:
+    """What to say, wherever an open loop's rate is shown, if the server served much less than that."""
+    if row.get("overloaded"):
+        return f"overloaded: {_served(row)}"
+    return f"too brief to show whether it keeps up: {_served(row)}" if _is_too_brief(row) else None
+
+
+def _is_too_brief(row: Row) -> bool:
+    """Its replies went on long after its sending, so the server never had to sustain that rate."""
+    offered, served = _offered(row), row.get("request_throughput")
+    return bool(offered and served is not None and served < _MIN_SERVED * offered)
+
+
+def _offered(row: Row) -> float | None:
+    return row.get("offered_request_rate") or row.get("request_rate")
+
+
+def _served(row: Row) -> str:
+    served, offered = row["request_throughput"], _offered(row)
+    return f"the server served {served:.3g} of the {offered:.4g} requests a second that were offered"
 
 
 def lacks_burst_figures(row: Row, limits: Mapping[str, float]) -> bool:
@@ -84,15 +106,21 @@ def _check(row: Row, metric: str, limit: float) -> LimitCheck:
         return LimitCheck(Meets.UNDECIDED, f"{metric} was not measured")
     if _failures_reach(row, metric):
         return LimitCheck(Meets.NO, f"{metric} falls among the failed requests")
+    if row.get("simulated"):  # a rehearsal sends only a few requests, and is there to show what follows
+        return LimitCheck(Meets.YES) if value <= limit else _over(metric, value, limit)
     if value > limit and _includes_burst(row, metric):
         return LimitCheck(Meets.UNDECIDED, f"{metric} is {value:,.5g}, but only with the opening burst")
     if value > limit:
-        return LimitCheck(Meets.NO, f"{metric} is {value:,.5g}, over {limit:g}")
+        return _over(metric, value, limit)
     # The burst only adds to a latency, so its requests may make up the number if they are within it too.
     burst_is_needed = metric in (row.get("after_burst_thin") or ())
     if metric in (row.get("thin_percentiles") or ()) or (burst_is_needed and row[metric] > limit):
         return LimitCheck(Meets.UNDECIDED, f"there were too few requests for {metric}")
     return LimitCheck(Meets.YES)
+
+
+def _over(metric: str, value: float, limit: float) -> LimitCheck:
+    return LimitCheck(Meets.NO, f"{metric} is {value:,.5g}, over {limit:g}")
 
 
 def _includes_burst(row: Row, metric: str) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from sweep.analysis.best import objective
 from sweep.analysis.failures import failures_among
-from sweep.analysis.limits import overload
+from sweep.analysis.limits import rate_shortfall
 from sweep.analysis.names import Names, eval_name, load_name, workload_name
 from sweep.analysis.rows import distinct, failed, grouped
 from sweep.analysis.validity import is_spoiled
@@ -103,7 +103,7 @@ def _points(rows: Sequence[PointRow], limits: Mapping[str, float], names: Names)
             "status": status_label(row),
             **{figure.title: _number(figure.value([row]), ",.1f") for figure in columns},
             "within the limits": limits_label([row], limits),
-            "note": note_of([overload(row), SEE_WARNINGS if warned(row) else None]),
+            "note": note_of([rate_shortfall(row), SEE_WARNINGS if warned(row) else None]),
         }
         for row in rows
     ]

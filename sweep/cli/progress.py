@@ -12,7 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from sweep.analysis.limits import Meets, check_limits, judged_value, overload
+from sweep.analysis.limits import Meets, check_limits, judged_value, rate_shortfall
 from sweep.analysis.names import task_name
 from sweep.analysis.rows import passed_eval
 from sweep.analysis.validity import is_spoiled
@@ -135,8 +135,8 @@ def _outcome_of(point: Row, limits: Mapping[str, float]) -> str:
     values = {name: judged_value(point, name) if name in limits else point.get(name) for name in _FIGURES}
     known = [_FIGURES[name].format(value) for name, value in values.items() if value is not None]
     parts = [", ".join(known) or "ok"]
-    if clause := overload(point):
-        parts.append(f"overloaded: {clause}")
+    if clause := rate_shortfall(point):
+        parts.append(clause)
     if is_spoiled(point):
         parts.append(f"not valid: {point['invalid_reason']}")
     elif limits:

@@ -73,7 +73,7 @@ def progress(results: Results) -> list[str]:
         lines.append(
             Alert(
                 f"Not valid: {counted(spoiled, 'point')}. Such a point wins nothing, meets no limit and is "
-                "on no frontier. Run the same command to measure it again."
+                "on no frontier. Remove the cause, and the same command measures it again."
             )
         )
     if run.unfinished_points or run.unfinished_checks:

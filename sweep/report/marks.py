@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from sweep.analysis.capacity import check_repeats
-from sweep.analysis.limits import overload
+from sweep.analysis.limits import overload, rate_shortfall
 from sweep.analysis.rows import distinct, failed, failed_an_eval
 from sweep.analysis.validity import is_spoiled
 from sweep.columns import PointRow
@@ -41,8 +41,8 @@ def troubles(repeats: Sequence[PointRow]) -> list[str]:
         )
     if failed_an_eval(*repeats):
         found.append(FAILED_EVAL)
-    if clauses := distinct(map(overload, repeats)):
-        found.append(Alert(f"{OVERLOADED}: {clauses[0]}"))
+    if clauses := distinct(map(rate_shortfall, repeats)):
+        found.append(Alert(clauses[0]))
     if warned(*repeats):
         found.append(SEE_WARNINGS)
     return found

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from sweep.analysis.best import objective
-from sweep.analysis.limits import overload
+from sweep.analysis.limits import rate_shortfall
 from sweep.analysis.names import Names, arm_name, axis_values, load_name, workload_name
 from sweep.analysis.rows import grouped, in_grid_order, run_of, succeeded
 from sweep.analysis.validity import is_spoiled
@@ -93,6 +93,6 @@ class PagePoints:
 
 def _problems(row: PointRow) -> str:
     invalid = f"Not valid: {row['invalid_reason']}" if is_spoiled(row) else None
-    overloaded = f"Overloaded: {clause}." if (clause := overload(row)) else None
-    text = "\n".join(filter(None, [row["error"], invalid, overloaded, *(row["warnings"] or ())]))
+    shortfall = f"{clause.capitalize()}." if (clause := rate_shortfall(row)) else None
+    text = "\n".join(filter(None, [row["error"], invalid, shortfall, *(row["warnings"] or ())]))
     return text and hide_text(text)

@@ -20,10 +20,21 @@ def current_rows(
         for row in stored
         if row["simulated"] == simulated and (row.get("point_id") or row["check_id"]) not in ids
     ]
+    others = _without_earlier_starts(others, done.values())
     if not others:
         return own
     places = (place for item in planned for place in places_of(item))
     return [*newest_in_each_place(others, places, (done.get(i.id) or i.columns() for i in planned)), *own]
+
+
+def _without_earlier_starts(rows: list[Row], own: Iterable[Row]) -> list[Row]:
+    """An endpoint that is known to have restarted is another server, and nothing that it did before holds."""
+    starts = {row["recipe_id"]: start for row in own if (start := _known_start(row))}
+    return [row for row in rows if starts.get(row["recipe_id"]) in (None, row.get("endpoint_id"))]
+
+
+def _known_start(row: Row) -> str | None:
+    return None if row.get("endpoint_id") == row.get("boot_id") else row.get("endpoint_id")
 
 
 def vouched_for(row: Row) -> set[str]:

@@ -160,6 +160,15 @@ def test_two_searches_are_compared_by_the_load_that_they_found(gate, holds, step
     assert found == status == text.count("fell from 60 to 40")
 
 
+@pytest.mark.parametrize(("holds", "status"), [(60, 0), (0, 1)])
+def test_a_search_of_too_few_requests_is_compared_by_what_it_seemed_to_hold(gate, holds, status):
+    def thin(rows):
+        return [row | {"thin_percentiles": ["p99_ttft_ms"]} for row in rows]
+
+    before, after = search(60, (32, 60, 61)), search(holds, (32, 60, 61) if holds else (1, 6, 32))
+    assert gate(thin(before), thin(after), limits={"p99_ttft_ms": 100})[0] == status
+
+
 @pytest.mark.parametrize(("invalid_step", "status"), [(512, 0), (61, 1)])
 def test_a_searchs_invalid_step_fails_unless_it_lies_beyond_the_answer(gate, invalid_step, status):
     steps = (32, 60, 61, 512)

@@ -45,7 +45,7 @@ def test_a_row_that_is_not_valid_is_shown_with_its_reason_and_wins_nothing(tmp_p
     for text in texts:
         assert "random 1024/1024: TP4 at c=8, with 100.0 output" in text and "left out: 1 not valid." in text
         assert REASON in text and "1 point measured, 1 not valid." in text
-        assert "Run the same command to measure it again." in text
+        assert "Remove the cause, and the same command measures it again." in text
     assert "not valid" in line_with(terminal, " 8,000.0 ") and "⚠" not in terminal
     assert "⚠ not valid" in line_with(markdown, "| 8,000 |")
     assert "failed" not in terminal and "### Failures\n" not in markdown
