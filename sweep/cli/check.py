@@ -6,7 +6,7 @@ from sweep.cli.plan_text import summary
 from sweep.cluster.check import HERE, check
 from sweep.core.words import counted
 from sweep.plan.plan import Plan
-from sweep.runtimes.findings import Download, Finding, Problem, Unchecked
+from sweep.runtimes.base import Download, Finding, Problem, Unchecked
 
 _HEADINGS = {Problem: "Problems:", Download: "Still to download:", Unchecked: "Not checked:"}
 _MAX_NODES_NAMED = 4

@@ -9,10 +9,9 @@ from sweep.core.errors import Failure, UsageError
 from sweep.core.paths import cache_dir
 from sweep.model.eval import AnyEval
 from sweep.plan.plan import Plan
-from sweep.runtimes.findings import NoRoom
-from sweep.runtimes.needs import distinct_needs
+from sweep.runtimes.base import NoRoom
 from sweep.runtimes.readiness import check_node
-from sweep.runtimes.staging import download_all
+from sweep.runtimes.staging import distinct_needs, download_all
 
 
 def stage_plan(plan: Plan) -> int:

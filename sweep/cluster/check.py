@@ -12,7 +12,7 @@ from sweep.cluster.pins import stored_pins
 from sweep.core.errors import Failure, UsageError
 from sweep.node.facts import NodeFacts
 from sweep.plan.plan import Plan
-from sweep.runtimes.findings import Finding, Problem, Unchecked
+from sweep.runtimes.base import Finding, Problem, Unchecked
 from sweep.runtimes.readiness import (
     check_node_and_commands,
     check_tokenizer,

@@ -20,8 +20,7 @@ from sweep.model.parts import parts_of, with_key
 from sweep.node.actors import Actor
 from sweep.node.facts import NodeFacts, Slot, inspect_node
 from sweep.plan.plan import Plan
-from sweep.runtimes.needs import distinct_needs
-from sweep.runtimes.staging import Staged
+from sweep.runtimes.staging import Staged, distinct_needs
 from sweep.serve.boot import Boot
 from sweep.serve.claim import wait_until_released
 from sweep.serve.placed_part import PlacedPart

@@ -11,7 +11,7 @@ from sweep.core.errors import UsageError
 from sweep.model.parts import Part
 from sweep.node.facts import NodeFacts, Slot, inspect_node
 from sweep.plan.plan import Plan
-from sweep.runtimes.findings import Problem
+from sweep.runtimes.base import Problem
 
 _SPARE_FILES = 128
 

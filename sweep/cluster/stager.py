@@ -15,9 +15,8 @@ from sweep.model import Server, Work
 from sweep.node.actors import Actor
 from sweep.node.facts import NodeFacts
 from sweep.plan.plan import Plan
-from sweep.runtimes.needs import Pins, distinct_needs, staging_key
 from sweep.runtimes.readiness import as_failure, check_node
-from sweep.runtimes.staging import Staged, stage
+from sweep.runtimes.staging import Pins, Staged, distinct_needs, stage, staging_key
 
 
 class Stager:

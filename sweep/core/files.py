@@ -1,31 +1,51 @@
-"""Writes a file whole or not at all."""
+"""Reads text as users save it, and writes a file or a folder whole or not at all."""
 
 import os
+import shutil
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+USERS_ENCODING = "utf-8-sig"  # UTF-8, which Windows begins with a byte order mark
+
+
+def read_text(path: Path) -> str:
+    return path.read_text(encoding=USERS_ENCODING)
+
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which takes the place of `path` once it is whole and on disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+def replacing(path: Path, *, concurrent: bool = False, sync: bool = True) -> Iterator[Path]:
+    """Yields a place for a new file or folder, which becomes `path` once it is whole.
+
+    It clears what a killed writer left there. So without a lock, several writers need `concurrent`.
+    """
     # Readers of a folder of Parquet files pass over names that start with a dot.
-    partial = path.with_name(f".{path.name}.partial")
+    writer = f".{uuid.uuid4().hex}" if concurrent else ""
+    partial = path.with_name(f".{path.name}{writer}.partial")
+    _remove(partial)
     try:
         yield partial
-        with partial.open("rb") as written:
-            os.fsync(written.fileno())
+        if sync and partial.is_file():
+            with partial.open("rb") as written:
+                os.fsync(written.fileno())
         partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        _remove(partial)
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    with replacing(path) as partial:
+def write_bytes(path: Path, content: bytes, *, concurrent: bool = False) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path, concurrent=concurrent) as partial:
         partial.write_bytes(content)
 
 
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+def write_text(path: Path, text: str, *, concurrent: bool = False) -> None:
+    write_bytes(path, text.encode(), concurrent=concurrent)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

@@ -51,7 +51,9 @@ def export(
     else:
         write = partial(_write_arrow if format == "arrow" else _write_csv, results)
     try:
-        with replacing(_destination(out, results.directory)) as path:
+        destination = _destination(out, results.directory)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(destination) as path:
             written = write(path)
     except OSError as error:
         raise UsageError(f"Cannot write {out}: {error.strerror or error}.") from None

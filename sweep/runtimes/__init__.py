@@ -4,18 +4,47 @@ A pin is what makes another node, or a resumed run, use the same image: usually 
 architecture is what `uname -m` prints on the nodes, and None stands for this machine's.
 """
 
+import re
+import shutil
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from sweep.core.errors import Failure
 from sweep.core.redact import hide_argv
 from sweep.model import Runtime, Server
-from sweep.runtimes.base import Installed, Unready, own_architecture, silently
-from sweep.runtimes.containers import check_container, store_of
-from sweep.runtimes.findings import Download, Finding, Unchecked
-from sweep.runtimes.packages import download_packages, lacks_packages, packages_folder, with_packages
-from sweep.runtimes.python import StandIn, is_built, stage_host, stage_venv, venv_folder
+from sweep.runtimes.base import (
+    Download,
+    Finding,
+    Installed,
+    Problem,
+    RuntimeUnavailable,
+    Unchecked,
+    last_lines,
+    own_architecture,
+    run_briefly,
+    silently,
+)
+from sweep.runtimes.docker import DockerStore
+from sweep.runtimes.enroot import EnrootStore
+from sweep.runtimes.image_store import ImageStore, Tool
+from sweep.runtimes.python import (
+    StandIn,
+    download_packages,
+    is_built,
+    lacks_packages,
+    packages_folder,
+    stage_host,
+    stage_venv,
+    venv_folder,
+    with_packages,
+)
+from sweep.runtimes.registry import ImageName
 from sweep.runtimes.source import find_package, with_source
+
+# In order of preference, each with the oldest version that is supported.
+TOOLS = {"enroot": (3, 4), "docker": (20, 10), "podman": (4, 3)}
+_IMAGE_NAME = re.compile(r"[^/\s]+(/[a-z0-9][a-z0-9._-]*)+(:\w[\w.-]*|@\w+:[0-9a-f]+)")
 
 
 def stage_runtime(
@@ -67,7 +96,7 @@ def check_runtime(
     try:
         if runtime.source:
             find_package(server)
-    except Unready as error:
+    except RuntimeUnavailable as error:
         yield error.problem
     if lacks_packages(runtime, environ, architecture):
         folder = packages_folder(runtime, environ, architecture).parent
@@ -81,11 +110,11 @@ def check_runtime(
             stage_host(server, environ)
         else:
             yield Unchecked(f"Only the {architecture} nodes can tell whether they have {server.engine}.")
-    except Unready as error:
+    except RuntimeUnavailable as error:
         yield error.problem
 
 
-def runtime_at_hand(server: Server, environ: Mapping[str, str], pin: str | None = None) -> Installed | None:
+def cached_runtime(server: Server, environ: Mapping[str, str], pin: str | None = None) -> Installed | None:
     """The runtime, if it can be started without a download. An image in the cache folder is unpacked."""
     runtime = server.runtime
     if lacks_packages(runtime, environ, own_architecture()):
@@ -95,7 +124,7 @@ def runtime_at_hand(server: Server, environ: Mapping[str, str], pin: str | None 
             is_here = runtime.kind == "host" or is_built(venv_folder(runtime, environ, own_architecture()))
             return silently(stage_runtime(server, environ)) if is_here else None
         store = store_of(runtime, environ, own_architecture())
-        image = store.at_hand(pin)
+        image = store.cached(pin)
         return silently(_with_additions(silently(store.install(image)), server, environ)) if image else None
     except Failure:
         return None
@@ -124,4 +153,79 @@ def _foreign_venv(architecture: str) -> str:
     return (
         f"An environment for {architecture} cannot be built on this {own_architecture()} machine. "
         "The nodes will build it, and they need a route to a package index for that."
+    )
+
+
+def store_of(runtime: Runtime, environ: Mapping[str, str], architecture: str) -> ImageStore:
+    name = _find_tool(runtime, environ)
+    if not name:
+        raise _no_tool(runtime)
+    if name != "enroot" and _is_file(runtime):
+        raise RuntimeUnavailable(
+            f"{name} cannot run the enroot image {runtime.image}.", "Use runtime=enroot."
+        )
+    if not (_is_file(runtime) or _IMAGE_NAME.fullmatch(ImageName.parse(str(runtime.image)).for_docker())):
+        raise RuntimeUnavailable(f"'{runtime.image}' is not an image's name.", "Correct server.image.")
+    store = EnrootStore if name == "enroot" else DockerStore
+    return store(_supported_tool(name, environ), str(runtime.image), environ, architecture)
+
+
+def _supported_tool(name: str, environ: Mapping[str, str]) -> Tool:
+    """`version` also fails if Docker's daemon or Podman's store cannot be reached."""
+    answer = run_briefly([name, "version"], environ)
+    printed = re.search(r"(\d+)\.(\d+)", answer.stdout)
+    if answer.returncode or not printed:
+        raise RuntimeUnavailable(
+            f"{name} does not work here ({last_lines(answer.stderr).rstrip('.')}).",
+            f"Check that `{name} version` works for this user.",
+        )
+    version = tuple(map(int, printed.groups()))
+    major, minor = TOOLS["podman" if "Podman" in answer.stdout else name]  # it may be installed as `docker`
+    if version < (major, minor):
+        raise RuntimeUnavailable(
+            f"{name} {printed[0]} is too old.",
+            f"Install version {major}.{minor} or later, or use another runtime.",
+        )
+    return Tool(name, version)
+
+
+def check_container(
+    runtime: Runtime, environ: Mapping[str, str], architecture: str, pin: str | None
+) -> Iterator[Finding]:
+    for mount in runtime.mounts:
+        folder = mount.partition(":")[0]
+        if not Path(folder).exists():
+            yield Problem(f"There is no {folder} to mount.", "Create it, or correct server.mounts.")
+    if _find_tool(runtime, environ):
+        yield from store_of(runtime, environ, architecture).check(pin)
+        return
+    if architecture == own_architecture():
+        yield _no_tool(runtime).problem
+    else:  # A login node need not have what the compute nodes have.
+        yield Unchecked(f"{_no_tool(runtime).problem.what} So the image was not checked.")
+    if _is_file(runtime):
+        yield from EnrootStore(Tool("enroot"), str(runtime.image), environ, architecture).check(pin)
+
+
+def _is_file(runtime: Runtime) -> bool:
+    return str(runtime.image).lower().endswith(".sqsh")
+
+
+def _wanted_tools(runtime: Runtime) -> tuple[str, ...]:
+    if runtime.kind != "container":
+        return (runtime.kind,)
+    return ("enroot",) if _is_file(runtime) else tuple(TOOLS)
+
+
+def _find_tool(runtime: Runtime, environ: Mapping[str, str]) -> str | None:
+    return next(
+        (tool for tool in _wanted_tools(runtime) if shutil.which(tool, path=environ.get("PATH"))), None
+    )
+
+
+def _no_tool(runtime: Runtime) -> RuntimeUnavailable:
+    tools = " or ".join(_wanted_tools(runtime))
+    return RuntimeUnavailable(
+        f"The image {runtime.image} needs {tools}, which is not installed here.",
+        "Put it on PATH, or use runtime=host or runtime=venv, which need no container.",
     )

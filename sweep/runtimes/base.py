@@ -1,36 +1,89 @@
-"""What every runtime offers."""
+"""What every runtime offers, what `check` finds about one, and running commands to set one up."""
 
+import json
 import os
+import re
 import signal
 import subprocess
+import tempfile
 import time
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from filelock import FileLock
 
 from sweep.core.errors import Failure
 from sweep.core.status import Status
-from sweep.model import Runtime
+from sweep.model import Runtime, Server
 from sweep.node.actors import with_result
 from sweep.node.process import Command, Process
-from sweep.runtimes.findings import Problem
 
 _MAX_SILENCE_S = 30
 _Result = TypeVar("_Result")
+_MAX_WAIT_S = 300  # importing an engine from a cold network disk takes minutes
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "VLLM_NO_USAGE_STATS": "1"}
+
+# Files carry the question and the answer, because engines log to their output as they are imported.
+_FRAME = """
+import json, pathlib, sys
+folder = pathlib.Path(sys.argv[1])
+del sys.argv[1:]
+question = json.loads((folder / "question.json").read_text())
+{program}
+(folder / "answer.json").write_text(json.dumps(answer))
+"""
 
 
-class Unready(Failure):
+@dataclass(frozen=True)
+class Problem:
+    """Something that would make a run fail. Both fields are full sentences."""
+
+    what: str
+    remedy: str
+
+
+class NoRoom(Problem):
+    """The downloads do not fit on their disk."""
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    """Something that could not be checked here, and why."""
+
+    what: str
+
+
+@dataclass(frozen=True)
+class Download:
+    """Something that is not here yet and can be fetched into `folder`."""
+
+    name: str
+    folder: str
+    size_bytes: int | None = None
+
+
+Finding = Problem | Unchecked | Download
+
+
+class RuntimeUnavailable(Failure):
     """A runtime that cannot be made ready. A run stores it as a failure, and `check` lists it."""
 
     def __init__(self, what: str, remedy: str) -> None:
         super().__init__(Status.SETUP_FAILED, f"{what} {remedy}")
         self.problem = Problem(what, remedy)
         self.args = (what, remedy)  # so that it can be pickled
+
+
+class CommandFailed(Failure):
+    def __init__(self, doing: str, output: str) -> None:
+        super().__init__(Status.SETUP_FAILED, f"{doing} failed: {output}")
+        self.output = output
+        self.args = (doing, output)  # so that it can be pickled
 
 
 @dataclass(frozen=True)
@@ -102,34 +155,35 @@ class Overlay(Installed):
 
 
 def run_to_end(
-    argv: Sequence[str], environ: Mapping[str, str], doing: str, *, reassure: bool = False
+    argv: Sequence[str], environ: Mapping[str, str], doing: str, *, report_silence: bool = False
 ) -> Generator[str, None, None]:
     """Yields the command's lines as they come. It ends with us, however we end.
 
-    With `reassure`, a command that stays silent for a long time gets a line of ours.
+    With `report_silence`, a command that stays silent for a long time gets a line of ours.
     """
     began = last_line = time.monotonic()
     with Process(Command(argv, environ), stop_s=5) as process:
         status = None
         while status is None:
-            if (status := process.exit_status(wait_s=0.5)) is not None:
+            status = process.exit_status(wait_s=0.5)
+            if status is not None:
                 process.stop()
             # Not `yield from`: Ray resumes a generator with `send`, which a list's iterator lacks.
             for line in filter(str.strip, process.new_log().splitlines()):
                 last_line = time.monotonic()
                 yield line
-            if reassure and time.monotonic() - last_line > _MAX_SILENCE_S:
+            if report_silence and time.monotonic() - last_line > _MAX_SILENCE_S:
                 last_line = time.monotonic()
                 yield f"{doing} has taken {last_line - began:.0f} s so far."
         if status:
-            raise Failure(Status.SETUP_FAILED, f"{doing} failed: {last_lines(process.log())}")
+            raise CommandFailed(doing, last_lines(process.log()))
 
 
 def last_lines(log: str) -> str:
     return " ".join(" ".join(log.splitlines()[-6:]).split())[-800:]
 
 
-def ask(
+def run_briefly(
     argv: Sequence[str], environ: Mapping[str, str], wait_s: float | None = None
 ) -> subprocess.CompletedProcess[str]:
     """Runs a short command. After `wait_s`, it is killed with all that it started."""
@@ -156,8 +210,27 @@ def own_architecture() -> str:
 
 
 @contextmanager
-def alone_with(path: Path) -> Generator[None, None, None]:
+def build_lock(path: Path) -> Generator[None, None, None]:
     """One builder at a time, also among nodes that share the folder."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock"):
         yield
+
+
+def run_python(
+    program: str, question: Any, server: Server, installed: Installed, environ: Mapping[str, str]
+) -> Any:
+    """Runs Python source in the server's runtime. The source reads `question` and sets `answer`."""
+    is_python = server.program and re.fullmatch(r"python[\d.]*", Path(server.program[0]).name)
+    with tempfile.TemporaryDirectory(prefix="sweep-", ignore_cleanup_errors=True) as folder:
+        Path(folder, "question.json").write_text(json.dumps(question))
+        Path(folder, "ask.py").write_text(_FRAME.format(program=program))
+        argv = [server.program[0] if is_python else "python3", f"{folder}/ask.py", folder]
+        name = f"sweep-ask-{uuid.uuid4().hex[:8]}"
+        launch = Launch(name, server.runtime, argv, server.env, _OFFLINE, scratch=folder)
+        with Process(installed.command(launch, environ), stop_s=2) as process:
+            if process.exit_status(wait_s=_MAX_WAIT_S) is None:
+                raise Failure(Status.SETUP_FAILED, f"It gave no answer in {_MAX_WAIT_S} s.")
+            if not (answer := Path(folder, "answer.json")).exists():
+                raise Failure(Status.SETUP_FAILED, process.cause())
+            return json.loads(answer.read_text())

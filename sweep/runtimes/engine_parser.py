@@ -1,7 +1,7 @@
 """Asks an installed engine which flags it takes. This needs no GPU and no model."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from sweep.analysis.names import Names
@@ -12,9 +12,7 @@ from sweep.engines import get_engine
 from sweep.engines.base import Dialect
 from sweep.model import Server
 from sweep.model.parts import example_wiring
-from sweep.runtimes.asking import ask_runtime
-from sweep.runtimes.base import Installed
-from sweep.runtimes.findings import Finding, Problem, Unchecked
+from sweep.runtimes.base import Finding, Installed, Problem, Unchecked, run_python
 
 _MAX_NAMED_SERVERS = 3
 
@@ -42,7 +40,7 @@ def learn_dialect(server: Server, installed: Installed, environ: Mapping[str, st
     if program is None or server.simulated or not server.is_worker:
         return Dialect()
     try:
-        return Dialect(ask_runtime(program, None, server, installed, environ))
+        return Dialect(run_python(program, None, server, installed, environ))
     except Failure:
         return Dialect()
 
@@ -64,15 +62,23 @@ def parser_of(member: Server) -> Parser:
 
 
 def parser_findings(
-    servers: Sequence[Server], installed: Installed, environ: Mapping[str, str]
+    servers: Iterable[Server], runtime_of: Callable[[Server], Installed | None], environ: Mapping[str, str]
 ) -> Iterator[Finding]:
-    """Puts the commands of all these servers' workers through the parsers of one installed engine."""
+    """Puts every command through its engine's own parser, where `runtime_of` gives that engine."""
     groups = defaultdict(list)
     for server in servers:
-        for worker in {worker.role: worker for worker in server.workers}.values():
-            groups[parser_of(worker)].append((server, worker))
-    for group in groups.values():
-        yield from member_findings(group, installed, environ)
+        for role, member in {member.role: member for member in server.members}.items():
+            if not server.simulated and role != "discovery":
+                groups[member.runtime, parser_of(member), member.cpu_architecture].append((server, member))
+    for (runtime, parser, _), group in groups.items():
+        if installed := runtime_of(group[0][1]):
+            yield from member_findings(group, installed, environ)
+        else:
+            yield Unchecked(
+                f"The flags were not put through the parser of {runtime.image or parser.name}, which cannot "
+                "start here without a download. Check again after `python -m sweep stage`, "
+                "on a compute node."
+            )
 
 
 def member_findings(
@@ -84,7 +90,8 @@ def member_findings(
         yield Unchecked(
             f"The flags of {_some(custom, names)} were not checked, because server.command is set."
         )
-    if not (members := [(server, member) for server, member in members if member.program == parser.command]):
+    members = [(server, member) for server, member in members if member.program == parser.command]
+    if not members:
         return
     first = members[0][1]
     dialect = learn_dialect(first, installed, environ)
@@ -94,7 +101,7 @@ def member_findings(
             if wiring.part.server.role == member.role:
                 users[tuple(hide_argv(wiring.command(dialect)))[len(parser.command) :]].append(server)
     try:
-        refusals = ask_runtime(parser.program + _PARSE_EACH, list(users), first, installed, environ)
+        refusals = run_python(parser.program + _PARSE_EACH, list(users), first, installed, environ)
     except Failure as failure:
         yield Unchecked(
             f"The flags of {_some([server for server, _ in members], names)} were not checked, because "

@@ -2,24 +2,35 @@
 
 import json
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
-from sweep.core.errors import Failure
+from sweep.core.files import write_text
 from sweep.core.paths import cache_dir
 from sweep.core.words import counted
 from sweep.model import digest
-from sweep.runtimes.base import Installed, Unready, run_to_end
-from sweep.runtimes.findings import Download, Finding, Unchecked
-from sweep.runtimes.image_name import DOCKER_HUB, ImageName
-from sweep.runtimes.registry import Offer, Reason, RegistryError
+from sweep.runtimes.base import (
+    CommandFailed,
+    Download,
+    Finding,
+    Installed,
+    RuntimeUnavailable,
+    Unchecked,
+    run_to_end,
+)
+from sweep.runtimes.registry import DOCKER_HUB, ImageName, Offer, Reason, RegistryError
 
 MAX_LOOKUP_S = 8
 MAX_UNCACHED_LOOKUP_S = 45  # With no image to fall back on, a slow registry is worth the wait.
 _STAGED_FOR_HOURS = 24  # for so long, `stage` answers for a moving tag on nodes that cannot ask its registry
+
+
+class Tool(NamedTuple):
+    name: str
+    version: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -46,15 +57,16 @@ class Image:
         )
 
 
-class ImageUnavailable(Unready):
+class ImageUnavailable(RuntimeUnavailable):
     """Neither the registry nor the cache gives the image."""
 
 
 class ImageStore(ABC):
     """One tool's copies of one image, for one architecture."""
 
-    def __init__(self, tool: str, image: str, environ: Mapping[str, str], architecture: str) -> None:
-        self.tool, self.image, self.environ, self.architecture = tool, image, environ, architecture
+    def __init__(self, tool: Tool, image: str, environ: Mapping[str, str], architecture: str) -> None:
+        self.tool, self.version = tool
+        self.image, self.environ, self.architecture = image, environ, architecture
         self.name = ImageName.parse(image)
         self.folder = cache_dir(environ) / "images"
 
@@ -62,7 +74,6 @@ class ImageStore(ABC):
         """The pinned image or else the tag's current one, downloaded if it is not here."""
         if image := self._settled(pin):
             return image
-        pin = _registry_digest(pin)
         try:
             image = yield from self._fetch(pin)
         except RegistryError as error:
@@ -72,7 +83,8 @@ class ImageStore(ABC):
         if not pin:
             known = self._remembered()
             staged_at = known.staged_at if known and known.digest == image.digest else None
-            self._remember(image := replace(image, current_at=time.time(), staged_at=staged_at))
+            image = replace(image, current_at=time.time(), staged_at=staged_at)
+            self._remember(image)
         return image
 
     def obtain_for_later(self, pin: str | None) -> Generator[str, None, Image]:
@@ -86,17 +98,16 @@ class ImageStore(ABC):
             self._remember(replace(image, staged_at=image.current_at))
             yield (
                 f"For {_STAGED_FOR_HOURS} hours, nodes that cannot reach {self.name.registry} take this "
-                f"image for {self.image}. After that, name it as server.image={self._with_digest(image)}."
+                f"image for {self.image}. After that, name it as server.image={self.image}@{image.digest}."
             )
         return image
 
-    def at_hand(self, pin: str | None) -> Image | None:
-        return self._settled(pin) or (None if _registry_digest(pin) else self._last_known())
+    def cached(self, pin: str | None) -> Image | None:
+        return self._settled(pin) or (None if pin else self._last_known())
 
     def check(self, pin: str | None) -> Iterator[Finding]:
         if self._settled(pin):
             return
-        pin = _registry_digest(pin)
         try:
             yield from self._check_offer(self._describe(pin))
         except RegistryError as error:
@@ -118,10 +129,6 @@ class ImageStore(ABC):
     def _find(self, pin: str) -> Image | None: ...
 
     @abstractmethod
-    def _last_known(self) -> Image | None:
-        """What the tag stood for when it was last fetched."""
-
-    @abstractmethod
     def _describe(self, pin: str | None) -> Offer: ...
 
     @abstractmethod
@@ -132,6 +139,10 @@ class ImageStore(ABC):
 
     @abstractmethod
     def _how_to_log_in(self) -> str: ...
+
+    def _last_known(self) -> Image | None:
+        """What the tag stood for when it was last fetched."""
+        return self._remembered()
 
     def _settled(self, pin: str | None) -> Image | None:
         """The image, if it is known without asking a registry."""
@@ -175,11 +186,8 @@ class ImageStore(ABC):
             raise ImageUnavailable(
                 f"{self._trouble(error, None)}, and that tag may have moved. The cached image {image.age}.",
                 "Run `python -m sweep stage` with this cache folder where the registry gives the image, or "
-                f"choose the cached one with server.image={self._with_digest(image)}.",
+                f"choose the cached one with server.image={self.image}@{image.digest}.",
             )
-
-    def _with_digest(self, image: Image) -> str:
-        return f"{self.image}@{image.digest}" if image.digest else image.location
 
     def _falling_back(self, error: RegistryError, image: Image) -> str:
         return f"{self._trouble(error, None)}, so the cached image is used. It {image.age}."
@@ -194,7 +202,7 @@ class ImageStore(ABC):
 
     def _require_architecture(self, offered: Sequence[str]) -> None:
         if offered and self.architecture not in offered:
-            raise Unready(
+            raise RuntimeUnavailable(
                 f"The image {self.image} is built for {' and '.join(offered)}, "
                 f"and the nodes' architecture is {self.architecture}.",
                 f"Set server.image to an image for {self.architecture}.",
@@ -202,9 +210,9 @@ class ImageStore(ABC):
 
     def _download(self, argv: Sequence[str], doing: str) -> Generator[str, None, None]:
         try:
-            yield from run_to_end(argv, self.environ, doing, reassure=True)
-        except Failure as failure:
-            raise RegistryError.read(failure.message.removeprefix(f"{doing} failed: ")) or failure from None
+            yield from run_to_end(argv, self.environ, doing, report_silence=True)
+        except CommandFailed as failure:
+            raise RegistryError.read(failure.output) or failure from None
 
     def _file(self, image_digest: str, suffix: str) -> Path:
         label = self.name.repository.rpartition("/")[2]
@@ -214,10 +222,7 @@ class ImageStore(ABC):
         return self._file(digest(self.name.for_docker(), self.tool == "enroot"), ".json")
 
     def _remember(self, image: Image) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        partial = self.folder / f"{uuid.uuid4().hex}.partial"
-        partial.write_text(json.dumps(asdict(image)))
-        partial.replace(self._tag_file())
+        write_text(self._tag_file(), json.dumps(asdict(image)), concurrent=True)
 
     def _remembered(self) -> Image | None:
         """The tag's image as any machine that shares the cache folder last saw it, if it is still here."""
@@ -226,10 +231,6 @@ class ImageStore(ABC):
         noted = Image(**json.loads(self._tag_file().read_text()))
         found = self._find(str(noted.digest))
         return found and replace(noted, location=found.location)
-
-
-def _registry_digest(pin: str | None) -> str | None:
-    return pin if pin and pin.startswith("sha256:") else None
 
 
 def _ago(moment: float) -> str:

@@ -1,4 +1,4 @@
-"""Engines that run as plain processes: the host's own, a cached environment's, and the stand-in."""
+"""Engines that run as plain processes, and Python packages that are laid over a runtime of any kind."""
 
 import json
 import os
@@ -10,6 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from uv import find_uv_bin
+
+from sweep.core.files import replacing
 from sweep.core.paths import PACKAGE, cache_dir
 from sweep.core.redact import hide_argv
 from sweep.model import Runtime, Server, digest
@@ -18,11 +21,13 @@ from sweep.node.process import Command
 from sweep.runtimes.base import (
     Installed,
     Launch,
-    Unready,
-    alone_with,
-    ask,
+    Overlay,
+    RuntimeUnavailable,
+    build_lock,
     own_architecture,
+    run_briefly,
     run_to_end,
+    silently,
 )
 
 _INSTALLED = "installed.txt"  # written last, so it also marks the environment as whole
@@ -121,7 +126,7 @@ def stage_host(server: Server, environ: Mapping[str, str]) -> Installed:
         remedy = (
             "Put it on every node's PATH, or give an image for it in a recipe with `when: {role: discovery}`."
         )
-    raise Unready(f"{package} is not installed here.", remedy)
+    raise RuntimeUnavailable(f"{package} is not installed here.", remedy)
 
 
 def _python_of(programs: Sequence[str]) -> str:
@@ -141,7 +146,7 @@ def _find_package(
     """Its version, and its folder if it can change under that version, as an editable install does."""
     sees_working_folder = "yes" if "-m" in server.program else ""
     argv = [python, "-c", _FIND_PACKAGE, package, sees_working_folder]
-    answer = ask(argv, {**environ, **server.env}) if Path(python).exists() else None
+    answer = run_briefly(argv, {**environ, **server.env}) if Path(python).exists() else None
     if not answer or answer.returncode:
         return None, None
     version, folder = json.loads(answer.stdout.splitlines()[-1])
@@ -159,7 +164,7 @@ def is_built(folder: Path) -> bool:
 
 def stage_venv(runtime: Runtime, environ: Mapping[str, str]) -> Generator[str, None, Installed]:
     folder = venv_folder(runtime, environ, own_architecture())
-    with alone_with(folder):
+    with build_lock(folder):
         if not is_built(folder):
             yield from _build(runtime, folder, environ)
     installed = folder / _INSTALLED
@@ -168,8 +173,6 @@ def stage_venv(runtime: Runtime, environ: Mapping[str, str]) -> Generator[str, N
 
 
 def _build(runtime: Runtime, folder: Path, environ: Mapping[str, str]) -> Generator[str, None, None]:
-    from uv import find_uv_bin
-
     names = " ".join(hide_argv(runtime.requirements))
     yield f"Installing {names} into {folder}. This is done once."
     uv, python = find_uv_bin(), ("--python", str(folder / "bin/python"))
@@ -194,3 +197,38 @@ def _build(runtime: Runtime, folder: Path, environ: Mapping[str, str]) -> Genera
     size = sum(path.lstat().st_size for path in folder.rglob("*"))
     (folder / _INSTALLED).write_text(frozen)
     yield f"Installed {size / 1e9:.1f} GB."
+
+
+def packages_folder(runtime: Runtime, environ: Mapping[str, str], architecture: str) -> Path:
+    return cache_dir(environ) / "packages" / digest(runtime.packages, sys.version_info[:2], architecture)
+
+
+def lacks_packages(runtime: Runtime, environ: Mapping[str, str], architecture: str) -> bool:
+    return bool(runtime.packages) and not packages_folder(runtime, environ, architecture).exists()
+
+
+def download_packages(
+    runtime: Runtime, environ: Mapping[str, str], architecture: str
+) -> Generator[str, None, None]:
+    if not lacks_packages(runtime, environ, architecture):
+        return
+    folder, names = packages_folder(runtime, environ, architecture), " ".join(hide_argv(runtime.packages))
+    with build_lock(folder):
+        if folder.exists():
+            return
+        yield f"Installing {names} into {folder}. This is done once."
+        install = [find_uv_bin(), "pip", "install", "--no-deps", "--python", sys.executable]
+        if architecture != own_architecture():
+            install.append(f"--python-platform={architecture}-manylinux_2_35")
+        with replacing(folder) as partial:
+            install += [f"--target={partial}", *runtime.packages]
+            silently(run_to_end(install, environ, f"Installing {names}"))
+
+
+def with_packages(installed: Installed, runtime: Runtime, environ: Mapping[str, str]) -> Installed:
+    """The packages must have been downloaded."""
+    if not runtime.packages:
+        return installed
+    folder = packages_folder(runtime, environ, own_architecture())
+    versions = " ".join(sorted(path.stem for path in folder.glob("*.dist-info")))
+    return Overlay.on(installed, folder, versions)

@@ -15,11 +15,10 @@ from sweep.core.status import Status
 from sweep.core.tokenizer import FILES as TOKENIZER_FILES
 from sweep.core.tokenizer import Tokenizer
 from sweep.model import Server
-from sweep.runtimes import check_runtime, hub, runtime_at_hand
-from sweep.runtimes.engine_parser import member_findings, parser_of
-from sweep.runtimes.findings import Download, Finding, NoRoom, Problem, Unchecked
-from sweep.runtimes.needs import Pins, distinct_needs, own_paths, repositories
-from sweep.runtimes.weights import missing_files, own_folder
+from sweep.runtimes import cached_runtime, check_runtime, weights
+from sweep.runtimes.base import Download, Finding, NoRoom, Problem, Unchecked
+from sweep.runtimes.engine_parser import parser_findings
+from sweep.runtimes.staging import Pins, distinct_needs, own_paths, repositories
 
 _SPARE_BYTES = 10**9  # for logs, compile caches and whatever else shares the disk
 _ELSEWHERE = "Set cache_dir to a folder that has room, such as the node's own NVMe disk."
@@ -47,27 +46,8 @@ def check_node_and_commands(
     servers: Sequence[Server], environ: Mapping[str, str], pins: Pins
 ) -> list[Finding]:
     """All that `check` looks at on one node."""
-    return [*chain(*check_node(servers, environ, pins).values()), *_check_commands(servers, environ, pins)]
-
-
-def _check_commands(servers: Iterable[Server], environ: Mapping[str, str], pins: Pins) -> Iterator[Finding]:
-    """Puts every command through its engine's own parser, where the engine is here already."""
-    groups = defaultdict(list)
-    for server in servers:
-        for role, member in {member.role: member for member in server.members}.items():
-            if not server.simulated and role != "discovery":
-                kind = (member.runtime, parser_of(member), member.cpu_architecture)
-                groups[kind].append((server, member))
-    for (runtime, parser, _), group in groups.items():
-        first = group[0][1]
-        if installed := runtime_at_hand(first, environ, pins.image_of(first)):
-            yield from member_findings(group, installed, environ)
-        else:
-            yield Unchecked(
-                f"The flags were not put through the parser of {runtime.image or parser.name}, which cannot "
-                "start here without a download. Check again after `python -m sweep stage`, "
-                "on a compute node."
-            )
+    commands = parser_findings(servers, lambda one: cached_runtime(one, environ, pins.image_of(one)), environ)
+    return [*chain(*check_node(servers, environ, pins).values()), *commands]
 
 
 def check_tokenizer(name: str, environ: Mapping[str, str]) -> Iterator[Finding]:
@@ -98,12 +78,9 @@ def _checks(server: Server, environ: Mapping[str, str], pins: Pins) -> Iterator[
 
 
 def _check_folder(server: Server, name: str) -> Iterator[Finding]:
-    folder = own_folder(name)
-    if (
-        name in server.checkpoints
-        and server.flags.get("load-format") != "dummy"
-        and (missing := missing_files(folder))
-    ):
+    folder = weights.own_folder(name)
+    needs_weights = name in server.checkpoints and server.flags.get("load-format") != "dummy"
+    if needs_weights and (missing := weights.missing_files(folder)):
         yield Problem(
             f"The checkpoint in {name} lacks {len(missing)} of its files, such as {missing[0]}.",
             "Download or copy it again, with the files that its links lead to.",
@@ -113,9 +90,9 @@ def _check_folder(server: Server, name: str) -> Iterator[Finding]:
 
 
 def _check_repository(
-    server: Server, repository: hub.Repository, environ: Mapping[str, str], pins: Pins
+    server: Server, repository: weights.Repository, environ: Mapping[str, str], pins: Pins
 ) -> Iterator[Finding]:
-    snapshot, cache = pins.snapshot_of(repository, environ), hub.hub_cache(environ)
+    snapshot, cache = pins.snapshot_of(repository, environ), weights.hub_cache(environ)
     if snapshot.offline_note:
         yield Unchecked(snapshot.offline_note)
     if snapshot.missing:

@@ -1,4 +1,4 @@
-"""What a registry says about an image, and why it may say nothing."""
+"""An image's name, what a registry says about that image, and why it may say nothing."""
 
 import base64
 import hashlib
@@ -13,21 +13,71 @@ from urllib.error import HTTPError
 from urllib.parse import urlencode
 from urllib.request import Request, urlopen
 
-from sweep.runtimes.image_name import DOCKER_HUB, ImageName, architecture_of, platform_of
-
+DOCKER_HUB = "docker.io"
+# A version, a date or a commit, as in v0.27.0, nightly-dev-20261230 and nightly-5e35a6f4.
+_NAMES_ONE_BUILD = re.compile(r"^v?\d+\.\d+\.\d+|\d{4}-\d\d-\d\d|^\d\d\.\d\d\b|(?=[a-f]*\d)[\da-f]{7}")
+_PLATFORMS = {"x86_64": "amd64", "aarch64": "arm64"}
 _ACCEPT = (
     "application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.oci.image.index.v1+json, "
     "application/vnd.docker.distribution.manifest.v2+json, application/vnd.oci.image.manifest.v1+json"
 )
 
 
+@dataclass(frozen=True)
+class ImageName:
+    registry: str
+    repository: str
+    tag: str
+    digest: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Also reads enroot's spelling, docker://REGISTRY#NAME:TAG."""
+        name, _, digest = text.removeprefix("docker://").replace("#", "/").partition("@")
+        registry, slash, rest = name.partition("/")
+        if not (slash and ("." in registry or ":" in registry or registry == "localhost")):
+            registry, rest = DOCKER_HUB, name
+        repository, _, tag = rest.partition(":")
+        if registry == DOCKER_HUB and "/" not in repository:
+            repository = f"library/{repository}"
+        return cls(registry, repository, tag or "latest", digest or None)
+
+    @property
+    def moves(self) -> bool:
+        """Whether the name is expected to stand for another image tomorrow, as `latest` and `nightly` are."""
+        return not (self.digest or _NAMES_ONE_BUILD.search(self.tag))
+
+    def reference(self, pin: str | None = None) -> str:
+        """What to ask the registry for: a digest if there is one, or else the tag."""
+        return pin or self.digest or self.tag
+
+    def for_docker(self, pin: str | None = None) -> str:
+        """With its registry, as Podman assumes none."""
+        separator = "@" if pin or self.digest else ":"
+        return f"{self.registry}/{self.repository}{separator}{self.reference(pin)}"
+
+    def for_enroot(self, pin: str | None = None) -> str:
+        """A digest stands in the tag's place, which every version of enroot accepts."""
+        registry = "" if self.registry == DOCKER_HUB else f"{self.registry}#"
+        return f"docker://{registry}{self.repository}:{self.reference(pin)}"
+
+
+def platform_of(architecture: str) -> str:
+    """A registry's word for what `uname -m` prints."""
+    return _PLATFORMS.get(architecture, architecture)
+
+
+def architecture_of(platform: str) -> str:
+    return next((name for name, known in _PLATFORMS.items() if known == platform), platform)
+
+
 class Reason(Enum):
-    """Each value matches what Docker, Podman, enroot and Python print in that case."""
+    """Each value matches what Docker, Podman and enroot print, since their exit statuses do not tell."""
 
     NO_ROUTE = (
         r"dial tcp|timed out|timeout|deadline exceeded|no such host|connection (refused|reset)|x509"
-        r"|curl: \(\d+\)|urlopen error|toomanyrequests|pinging container registry"
-        r"|(code|status|HTTP Error):? (429|5\d\d)"
+        r"|curl: \(\d+\)|toomanyrequests|pinging container registry"
+        r"|(code|status):? (429|5\d\d)"
     )
     NO_LOGIN = (
         r"unauthorized|access denied|(?<!permission )denied: |is denied|forbidden|no basic auth credentials"
@@ -37,6 +87,9 @@ class Reason(Enum):
         r"manifest unknown|name unknown|no such manifest|404:? Not Found"
         r"|(manifest for|reference) .* not found"
     )
+
+
+_HTTP_REASONS = {401: Reason.NO_LOGIN, 403: Reason.NO_LOGIN, 404: Reason.NO_IMAGE}
 
 
 class RegistryError(Exception):
@@ -91,8 +144,10 @@ class RegistryClient:
             manifest = json.loads(content)
             config_digest = manifest["config"]["digest"]
             platform = json.loads(self._get(f"blobs/{config_digest}"))["architecture"]
+        except HTTPError as error:
+            raise RegistryError(_HTTP_REASONS.get(error.code, Reason.NO_ROUTE), str(error)) from None
         except (OSError, HTTPException, ValueError, KeyError) as error:
-            raise RegistryError.read(str(error)) or RegistryError(Reason.NO_ROUTE, str(error)) from None
+            raise RegistryError(Reason.NO_ROUTE, str(error)) from None
         digest = f"sha256:{hashlib.sha256(content).hexdigest()}"
         return Offer(digest, config_digest, size_of(manifest), (architecture_of(platform),))
 

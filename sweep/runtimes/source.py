@@ -9,14 +9,14 @@ import os
 import shutil
 import tempfile
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
+from sweep.core.files import replacing
 from sweep.core.paths import cache_dir
 from sweep.core.words import counted
 from sweep.model import Server, digest
-from sweep.runtimes.asking import ask_runtime
-from sweep.runtimes.base import Installed, Overlay, Unready, alone_with
+from sweep.runtimes.base import Installed, Overlay, RuntimeUnavailable, build_lock, run_python
 
 # Names a file, which the snapshot's package creates as it is imported.
 IMPORT_MARK = "SWEEP_IMPORT_MARK"
@@ -39,14 +39,14 @@ def find_package(server: Server) -> Path:
     """The folder of the engine's package in its checkout. A router's checkout may hold the router's."""
     checkout, router = Path(str(server.runtime.source)), server.routed_by
     if not checkout.is_dir():
-        raise Unready(f"The source checkout {checkout} is not a folder.", "Correct server.source.")
+        raise RuntimeUnavailable(f"The source checkout {checkout} is not a folder.", "Correct server.source.")
     names = [str(server.engine)]
     if router and not server.is_worker:
         names.append(router.name.replace("-", "_"))
     for package in (checkout / root / name for name in names for root in _IMPORT_ROOTS):
         if (package / "__init__.py").is_file():
             return package
-    raise Unready(
+    raise RuntimeUnavailable(
         f"The source checkout {checkout} has no package {names[0]}, at its root or in python/.",
         f"Set server.source to the root of a checkout of {names[0]}.",
     )
@@ -59,7 +59,7 @@ def with_source(
     package, store = find_package(server), cache_dir(environ) / "sources"
     snapshot = store / pin if pin and (store / pin).exists() else take_snapshot(package, store)
     if pin and snapshot.name != pin:
-        raise Unready(
+        raise RuntimeUnavailable(
             f"The source checkout {server.runtime.source} is not the same here as when the run began.",
             "Give every node the same checkout, or a cache folder that they share.",
         )
@@ -67,7 +67,7 @@ def with_source(
         yield f"{package} runs from its snapshot in {snapshot}."
     folder = snapshot
     # Without them, SGLang would fall back to slower Python code and not say so.
-    compiled = ask_runtime(_LIST_COMPILED, package.name, server, installed, environ)
+    compiled = run_python(_LIST_COMPILED, package.name, server, installed, environ)
     if borrowed := {name: file for name, file in compiled.items() if not (snapshot / name).exists()}:
         folder = _with_links(snapshot, borrowed)
         if not pin:
@@ -87,9 +87,9 @@ def take_snapshot(package: Path, store: Path) -> Path:
         for file in files_in(entry)
     }
     snapshot = store / digest(stored)[:12]
-    with alone_with(snapshot):
+    with build_lock(snapshot):
         if not snapshot.exists():
-            with _building(snapshot) as folder:
+            with replacing(snapshot) as folder:
                 for name, content in stored.items():
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     (folder / name).hardlink_to(store / "files" / content)
@@ -122,21 +122,11 @@ def _store(file: Path, appended: str, store: Path) -> str:
 def _with_links(snapshot: Path, links: Mapping[str, str]) -> Path:
     """A copy of the snapshot with links to the runtime's own files, which may be inside a container."""
     linked = snapshot.with_name(f"{snapshot.name}-{digest(links)[:8]}")
-    with alone_with(linked):
+    with build_lock(linked):
         if not linked.exists():
-            with _building(linked) as folder:
-                shutil.copytree(snapshot, folder, copy_function=os.link, dirs_exist_ok=True)
+            with replacing(linked) as folder:
+                shutil.copytree(snapshot, folder, copy_function=os.link)
                 for name, target in links.items():
                     if (folder / name).parent.exists():
                         (folder / name).symlink_to(target)
     return linked
-
-
-@contextmanager
-def _building(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder, which gets its final name once it is whole."""
-    partial = folder.with_suffix(".partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
-    yield partial
-    partial.rename(folder)

@@ -1,8 +1,8 @@
-"""Makes everything that a server needs ready on a node, before any GPU is taken."""
+"""Makes all that a server needs ready on a node, in the versions that its run uses everywhere."""
 
 import hashlib
 import os
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -14,14 +14,82 @@ from sweep.engines import get_engine
 from sweep.engines.base import Dialect, Role
 from sweep.model import Server, digest
 from sweep.plan.engine_files import engine_files, scripts_of
-from sweep.runtimes import download_runtime, hub, stage_runtime
+from sweep.runtimes import download_runtime, stage_runtime, weights
 from sweep.runtimes.base import Installed
 from sweep.runtimes.engine_parser import learn_dialect
-from sweep.runtimes.needs import Pins, image_key, own_paths, repositories, source_key
 from sweep.runtimes.source import files_in
-from sweep.runtimes.weights import commit_of, mounts_for_links, own_folder
 
+ImageKey = tuple[str, str | None]  # an image's name, and the CPU architecture that it is for
+SourceKey = tuple[str, str | None, str | None]  # a checkout's path, its engine, and the CPU architecture
 _CODE_SUFFIXES = (".py", ".so", ".json", ".cu", ".cuh", ".cpp", ".h")
+
+
+@dataclass(frozen=True)
+class Pins:
+    """What each moving name stands for in one run. The first node to look a name up decides."""
+
+    images: Mapping[ImageKey, str] = field(default_factory=dict)  # -> digest
+    revisions: Mapping[str, str] = field(default_factory=dict)  # repository -> commit
+    sources: Mapping[SourceKey, str] = field(default_factory=dict)  # -> snapshot
+    checked_at: Mapping[ImageKey, float] = field(default_factory=dict)  # when each tag was looked up
+
+    def __or__(self, newer: "Pins") -> "Pins":
+        return Pins(**{name: {**ours, **getattr(newer, name)} for name, ours in vars(self).items()})
+
+    def image_of(self, server: Server) -> str | None:
+        return self.images.get(image_key(server))
+
+    def snapshot_of(self, repository: weights.Repository, environ: Mapping[str, str]) -> weights.Snapshot:
+        """Asks the hub about the pinned commit or, if there is none yet, about the recipe's revision."""
+        return weights.look_up(repository, weights.hub_cache(environ), self.revisions.get(str(repository)))
+
+
+def image_key(server: Server) -> ImageKey:
+    return str(server.runtime.image), server.cpu_architecture
+
+
+def source_key(server: Server) -> SourceKey:
+    return str(server.runtime.source), server.engine, server.cpu_architecture
+
+
+def staging_key(server: Server) -> str:
+    """Equal for servers that need the same things."""
+    if server.simulated:
+        return "stand-in"
+    file_flags = get_engine(server.engine).file_flags if server.engine else ()
+    files = [*map(server.flags.get, file_flags), server.env.get("PYTHONPATH")]
+    needs = (server.runtime.content, server.engine, server.program, server.checkpoints, server.revision)
+    return digest(needs, files, server.tokenizer, server.cpu_architecture)
+
+
+def distinct_needs(servers: Iterable[Server]) -> dict[str, Server]:
+    """One worker, router or discovery service for each staging key that these deployments have."""
+    return {staging_key(member): member for server in servers for member in server.members}
+
+
+def repositories(server: Server) -> list[weights.Repository]:
+    """The checkpoint, draft model and tokenizer that come from the Hugging Face hub."""
+    return [
+        weights.Repository(
+            name,
+            server.revision if name in server.checkpoints[:1] else None,
+            tokenizer_only=name not in server.checkpoints,
+            token=server.env.get("HF_TOKEN"),
+        )
+        for name in _names(server)
+        if not name.startswith("/")
+    ]
+
+
+def own_paths(server: Server) -> list[str]:
+    """The checkpoint, draft model and tokenizer that the user keeps on the nodes."""
+    return [name for name in _names(server) if name.startswith("/")]
+
+
+def _names(server: Server) -> list[str]:
+    if server.simulated:
+        return []
+    return list(filter(None, dict.fromkeys([*server.checkpoints, server.tokenizer])))
 
 
 @dataclass(frozen=True)
@@ -54,22 +122,22 @@ def stage(server: Server, environ: Mapping[str, str], pins: Pins) -> Generator[s
 def stage_tokenizer(name: str, environ: Mapping[str, str]) -> Generator[str, None, Path]:
     """Returns the folder of a tokenizer, for a server that someone else runs."""
     if name.startswith("/"):
-        return own_folder(name)
-    snapshot = hub.look_up(hub.Repository(name, tokenizer_only=True), hub.hub_cache(environ))
-    yield from hub.download(snapshot)
+        return weights.own_folder(name)
+    snapshot = weights.look_up(weights.Repository(name, tokenizer_only=True), weights.hub_cache(environ))
+    yield from weights.download(snapshot)
     return snapshot.folder
 
 
 def download_all(server: Server, environ: Mapping[str, str], pins: Pins) -> Iterator[Iterator[str]]:
     """A server's downloads, for other nodes. Each starts when its lines of progress are read."""
 
-    def weights(repository: hub.Repository) -> Iterator[str]:
+    def checkpoint(repository: weights.Repository) -> Iterator[str]:
         snapshot = pins.snapshot_of(repository, environ)
-        yield from hub.download(snapshot)
-        yield f"{repository} is at revision {snapshot.commit} in {hub.hub_cache(environ)}."
+        yield from weights.download(snapshot)
+        yield f"{repository} is at revision {snapshot.commit} in {weights.hub_cache(environ)}."
 
     yield download_runtime(server, environ, server.cpu_architecture, pins.image_of(server))
-    yield from map(weights, repositories(server))
+    yield from map(checkpoint, repositories(server))
 
 
 def _stage(server: Server, environ: Mapping[str, str], pins: Pins) -> Generator[str | Pins, None, Staged]:
@@ -95,26 +163,26 @@ def _stage(server: Server, environ: Mapping[str, str], pins: Pins) -> Generator[
     if not server.is_worker:
         return Staged(labelled, files=files)
     for snapshot in snapshots:
-        yield from hub.download(snapshot)
-    own = {name: own_folder(name) for name in own_paths(server)}
+        yield from weights.download(snapshot)
+    own = {name: weights.own_folder(name) for name in own_paths(server)}
     downloaded = {snapshot.repository.name: snapshot.folder for snapshot in snapshots}
     tokenizer = (own | downloaded)[server.tokenizer]
     Tokenizer.from_folder(tokenizer)  # better to learn now that it does not load
     compile_cache = _compile_cache(installed, environ)
     folders, env = [*own.values(), compile_cache], {}
     if snapshots:
-        view = hub.pinned_cache(snapshots, environ)
-        folders += [hub.hub_cache(environ), view]
+        view = weights.pinned_cache(snapshots, environ)
+        folders += [weights.hub_cache(environ), view]
         env["HF_HUB_CACHE"] = str(view)
     return Staged(
         labelled,
         tokenizer,
         tuple(map(str, folders)),
-        tuple(dict.fromkeys(mount for folder in own.values() for mount in mounts_for_links(folder))),
+        tuple(dict.fromkeys(mount for folder in own.values() for mount in weights.mounts_for_links(folder))),
         env,
         str(compile_cache),
         learn_dialect(server, installed, environ),
-        revisions | {name: commit for name, folder in own.items() if (commit := commit_of(folder))},
+        revisions | {name: commit for name, folder in own.items() if (commit := weights.commit_of(folder))},
         files,
     )
 

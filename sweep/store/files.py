@@ -21,6 +21,7 @@ class DamagedFile(UsageError):
 
 def write_table(path: Path, table: pa.Table, run: Mapping[str, Any] | None = None) -> None:
     metadata = {"format_version": str(FORMAT_VERSION)} | ({"run": json.dumps(run)} if run else {})
+    path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as partial:
         pq.write_table(table.replace_schema_metadata(metadata), partial, write_page_checksum=True)
 

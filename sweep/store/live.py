@@ -7,6 +7,8 @@ from typing import Literal
 
 import msgspec
 
+from sweep.core.files import replacing
+
 HEARTBEAT_FILE = ".heartbeat.json"
 BEAT_S = 3.0
 _RECENT = timedelta(seconds=30)
@@ -79,9 +81,8 @@ class RunSnapshot(msgspec.Struct, frozen=True, kw_only=True):
 
 def write_heartbeat(directory: Path, snapshot: RunSnapshot) -> None:
     """A reader sees the old file or the new one. It is not synced to disk, since it holds no result."""
-    partial = directory / f"{HEARTBEAT_FILE}.partial"
-    partial.write_bytes(msgspec.json.encode(snapshot))
-    partial.replace(directory / HEARTBEAT_FILE)
+    with replacing(directory / HEARTBEAT_FILE, sync=False) as partial:
+        partial.write_bytes(msgspec.json.encode(snapshot))
 
 
 def read_heartbeat(directory: Path, watch_s: float = 3 * BEAT_S + 1) -> RunSnapshot | None:

@@ -12,12 +12,10 @@ import pytest
 
 from sweep.core.errors import Failure
 from sweep.plan.plan import make_plan
-from sweep.runtimes import check_runtime, runtime_at_hand, stage_runtime
-from sweep.runtimes.base import run_to_end
-from sweep.runtimes.enroot_settings import login_for
-from sweep.runtimes.findings import Download, Problem, Unchecked
-from sweep.runtimes.image_name import ImageName
-from sweep.runtimes.registry import Reason, RegistryClient, RegistryError
+from sweep.runtimes import cached_runtime, check_runtime, stage_runtime
+from sweep.runtimes.base import Download, Problem, Unchecked, run_to_end
+from sweep.runtimes.enroot import login_for
+from sweep.runtimes.registry import ImageName, Reason, RegistryClient, RegistryError
 from tests.containers.registry import ELSEWHERE
 
 
@@ -52,13 +50,36 @@ def test_a_missing_tool_stops_a_node_but_is_only_a_doubt_on_a_login_node(bare):
     assert [type(finding) for finding in check_runtime(server, bare, ELSEWHERE)] == [Unchecked]
 
 
+@pytest.mark.parametrize(
+    ("tool", "script", "problem"),
+    [
+        ("enroot", "echo 3.3.1", "enroot 3.3 is too old. Install version 3.4 or later"),
+        ("podman", "echo 'Version:      3.4.4'", "podman 3.4 is too old. Install version 4.3 or later"),
+        ("docker", "echo 'Client:'; echo ' Version:  19.03.15'", "docker 19.03 is too old"),
+        ("docker", "echo ' Version:  20.10.24'; echo 'Cannot connect.' >&2; exit 1", "(Cannot connect)"),
+    ],
+)
+def test_a_tool_that_is_too_old_or_does_not_work_is_named(bare, tmp_path, tool, script, problem):
+    (tmp_path / tool).write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / tool).chmod(0o755)
+    [finding] = check_runtime(server_of("runtime=container", "+server.image=localhost/engine:1"), bare)
+    assert isinstance(finding, Problem) and problem in f"{finding.what} {finding.remedy}"
+
+
+@pytest.mark.parametrize("image", ["team/Engine:1", "team/engine:1:2", "team//engine"])
+def test_a_malformed_image_name_is_a_problem(bare, tmp_path, image):
+    (tmp_path / "podman").touch(mode=0o755)
+    [finding] = check_runtime(server_of("runtime=podman", f"+server.image={image}"), bare)
+    assert finding == Problem(f"'{image}' is not an image's name.", "Correct server.image.")
+
+
 def test_a_missing_engine_is_a_problem_and_an_unbuilt_environment_is_a_download(bare):
     host, venv = server_of("runtime=host", "server.command=no-such-vllm serve"), server_of("runtime=venv")
     assert [type(finding) for server in (host, venv) for finding in check_runtime(server, bare)] == [
         Problem,
         Download,
     ]
-    assert runtime_at_hand(host, bare) is runtime_at_hand(venv, bare) is None
+    assert cached_runtime(host, bare) is cached_runtime(venv, bare) is None
 
 
 def test_lines_of_progress_survive_being_resumed_as_ray_resumes_them():

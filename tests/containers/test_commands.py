@@ -9,7 +9,7 @@ from sweep.runtimes import docker, enroot, inside
 from sweep.runtimes.base import Launch
 from sweep.runtimes.docker import Container
 from sweep.runtimes.enroot import Enroot
-from sweep.runtimes.image_name import ImageName
+from sweep.runtimes.registry import ImageName
 
 LAUNCH = Launch(
     name="sweep-1",

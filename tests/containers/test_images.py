@@ -15,14 +15,13 @@ from pathlib import Path
 import pytest
 
 from sweep.core.errors import Failure
-from sweep.model import digest
 from sweep.runtimes import (
+    cached_runtime,
     download_runtime,
     image_store,
     inside,
-    runtime_at_hand,
 )
-from sweep.runtimes.findings import Download, Problem, Unchecked
+from sweep.runtimes.base import Download, Problem, Unchecked
 from tests.containers.registry import ELSEWHERE, HERE, Registry
 
 pytestmark = pytest.mark.podman
@@ -46,7 +45,7 @@ def test_a_tag_gives_its_current_image_and_a_pin_keeps_the_old_one(registry, new
     node, other = new_node(registry), new_node(registry)
     [first] = registry.push(IMAGE, "1")
     assert only(node.check(IMAGE), Download).size_bytes > 100
-    assert runtime_at_hand(node.server(IMAGE), node.environ) is None
+    assert cached_runtime(node.server(IMAGE), node.environ) is None
     installed = node.stage(IMAGE)
     assert (installed.build, installed.pin, node.run(installed)) == (first, first, "1")
     assert node.check(IMAGE) == []
@@ -151,7 +150,7 @@ def test_a_login_node_stages_any_architecture_for_nodes_with_no_route(registry, 
     assert login.check(IMAGE, ELSEWHERE) == []
     registry.stop()
 
-    assert runtime_at_hand(node.server(IMAGE), node.environ)
+    assert cached_runtime(node.server(IMAGE), node.environ)
     installed = node.stage(IMAGE)
     assert installed.pin == {"enroot": ours, "docker": index, "podman": min(ours, index)}[node.tool]
     assert node.run(installed) == "1"
@@ -252,18 +251,6 @@ class TestEnroot:
         subprocess.run(["mksquashfs", tmp_path / "root", file, "-quiet", "-no-progress"], check=True)
         assert node.check(file) == []
         assert f"built for {HERE}" in only(node.check(file, ELSEWHERE), Problem).what
-
-    def test_a_run_that_recorded_a_checksum_resumes_with_its_file(self, registry, new_node):
-        node = new_node(registry)
-        registry.push(IMAGE, "1")
-        node.stage(IMAGE)
-        by_name = node.cache / "images" / f"{digest(node.server(IMAGE).runtime.image)}.sqsh"
-        next(by_name.parent.glob("*.sqsh")).replace(by_name)
-        stored = f"sqsh:{hashlib.sha256(by_name.read_bytes()).hexdigest()}"
-        [current] = registry.push(IMAGE, "2")
-        installed = node.stage(IMAGE, pin=stored)
-        assert (installed.build, installed.pin, node.run(installed)) == (stored, stored, "1")
-        assert node.stage(IMAGE).build == current
 
     def test_a_sites_settings_bring_in_neither_the_home_nor_other_devices(self, registry, new_node, tmp_path):
         node = new_node(registry)

@@ -9,8 +9,8 @@ from sweep.config.compose import Library
 from sweep.engines import get_engine
 from sweep.plan.plan import make_plan
 from sweep.runtimes import stage_runtime
+from sweep.runtimes.base import Problem
 from sweep.runtimes.engine_parser import learn_dialect, member_findings, parser_findings
-from sweep.runtimes.findings import Problem
 from tests.serve.booting import finish
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1200)]
@@ -45,7 +45,7 @@ def assert_only_a_misspelt_flag_is_refused(shipped, like):
     installed = finish(stage_runtime(like, os.environ))
     servers = [replace(one, runtime=like.runtime) for one in shipped if one.engine == like.engine]
     misspelt = replace(like, flags={**like.flags, "no-such-flag": True})
-    findings = list(parser_findings([*servers, misspelt], installed, os.environ))
+    findings = list(parser_findings([*servers, misspelt], lambda _: installed, os.environ))
     assert sum({server.argv: server.nodes for server in servers}.values()) > 20
     assert any(server.nodes > 1 for server in servers) and any(s.layout.dp_attention for s in servers)
     assert [type(finding) for finding in findings] == [Problem], findings

@@ -12,8 +12,7 @@ import pytest
 
 from sweep.core.errors import Failure
 from sweep.model.parts import parts_of, wire
-from sweep.runtimes.needs import Pins
-from sweep.runtimes.staging import stage
+from sweep.runtimes.staging import Pins, stage
 from sweep.serve.claim import Claim
 from sweep.serve.running_part import RunningPart
 from tests.serve.booting import Watcher, eventually, finish, log_of, marked, new_slot, quickstart, schedule

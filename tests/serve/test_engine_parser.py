@@ -13,8 +13,8 @@ import pytest
 from sweep.engines import get_engine
 from sweep.engines.sglang import ATTN_DP_SIZE, MOVED_CLIENT
 from sweep.plan.plan import make_plan
+from sweep.runtimes.base import Problem, Unchecked
 from sweep.runtimes.engine_parser import learn_dialect, parser_findings
-from sweep.runtimes.findings import Problem, Unchecked
 from sweep.runtimes.python import Environment
 
 HERE = Environment("", str(Path(sys.executable).parent))
@@ -66,7 +66,7 @@ def test_the_dialect_is_read_without_importing_the_engine(tmp_path, version, fil
 def test_a_runtime_without_python_is_launched_as_planned_and_is_unchecked(tmp_path):
     empty, environ = Environment("", str(tmp_path)), {"PATH": str(tmp_path)}
     assert learn_dialect(server(), empty, environ) == set()
-    [finding] = parser_findings([server()], empty, environ)
+    [finding] = parser_findings([server()], lambda _: empty, environ)
     assert isinstance(finding, Unchecked) and "python3" in finding.what
 
 
@@ -82,7 +82,7 @@ def test_only_the_flags_of_dp_attention_are_translated():
 @pytest.fixture
 def findings(tmp_path):
     environ = install(tmp_path, "1.0.1", {"__init__.py": "print('noise')", "srt/server_args.py": PARSER})
-    return lambda *servers: list(parser_findings(servers, HERE, environ))
+    return lambda *servers: list(parser_findings(servers, lambda _: HERE, environ))
 
 
 def test_every_rank_is_checked_as_it_would_be_launched(findings):
@@ -108,5 +108,5 @@ def test_a_custom_command_is_unchecked(findings):
 
 def test_an_engine_that_cannot_be_imported_is_unchecked_with_the_cause(tmp_path):
     environ = install(tmp_path, "1.0.1", {"__init__.py": "import no_such_kernel"})
-    [finding] = parser_findings([server()], HERE, environ)
+    [finding] = parser_findings([server()], lambda _: HERE, environ)
     assert isinstance(finding, Unchecked) and "No module named 'no_such_kernel'" in finding.what

@@ -11,8 +11,7 @@ import sweep
 from sweep.core.errors import Failure
 from sweep.plan.plan import make_plan
 from sweep.runtimes.base import Launch
-from sweep.runtimes.needs import Pins
-from sweep.runtimes.staging import stage
+from sweep.runtimes.staging import Pins, stage
 from tests.serve.booting import Watcher, finish, log_of, schedule
 from tests.serve.hub import toy_checkpoint
 

@@ -9,8 +9,7 @@ from huggingface_hub import constants, snapshot_download
 
 from sweep.core.errors import Failure
 from sweep.plan.plan import make_plan
-from sweep.runtimes.needs import Pins
-from sweep.runtimes.staging import stage
+from sweep.runtimes.staging import Pins, stage
 from sweep.runtimes.weights import mounts_for_links
 from tests.serve.booting import finish
 from tests.serve.hub import TOKEN, toy_checkpoint
