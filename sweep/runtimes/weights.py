@@ -74,13 +74,18 @@ def hub_cache(environ: Mapping[str, str]) -> Path:
 
 def look_up(repository: Repository, cache: Path, commit: str | None = None) -> Snapshot:
     """Asks the hub what to download. If the hub does not answer, a whole copy in the cache will do."""
-    from huggingface_hub import HfApi, RepoFile
+    from huggingface_hub import HfApi, RepoFile, hf_hub_url
 
     hub, revision = HfApi(token=repository.token), commit or repository.revision
     try:
         info = hub.model_info(repository.name, revision=revision, timeout=_ANSWER_S)
-        folder = repository.folder(cache) / "snapshots" / str(info.sha)
-        entries = hub.list_repo_tree(repository.name, recursive=True, revision=info.sha)
+        found = info.sha
+        if any(file.rfilename == "config.json" for file in info.siblings or ()) and not info.gated:
+            # Some mirrors make up `info.sha`, and serve the files under their real commit.
+            url = hf_hub_url(repository.name, "config.json", revision=revision)
+            found = hub.get_hf_file_metadata(url=url, timeout=_ANSWER_S).commit_hash
+        folder = repository.folder(cache) / "snapshots" / str(found)
+        entries = hub.list_repo_tree(repository.name, recursive=True, revision=found)
         sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
         missing = {name: sizes[name] for name in _wanted(sizes, repository) if not (folder / name).exists()}
         if missing and info.gated:  # anyone may list a gated repository

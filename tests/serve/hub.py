@@ -32,6 +32,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.gated, self.claimed_sizes, self.downloads = {}, set(), {}, []
+        self.made_up_commit = None  # what some mirrors give as every model's `sha`
         Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def push(self, name, files):
@@ -68,7 +69,8 @@ class _Handler(BaseHTTPRequestHandler):
         if kind != "resolve":
             siblings = [{"rfilename": path} for path in files]
             gated = "manual" if name in hub.gated else False
-            return self._reply(200, {"id": name, "sha": commit, "gated": gated, "siblings": siblings})
+            sha = hub.made_up_commit or commit
+            return self._reply(200, {"id": name, "sha": sha, "gated": gated, "siblings": siblings})
         if file not in files:
             return self._reply(404, b"Entry not found", X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
         if self.command == "GET":

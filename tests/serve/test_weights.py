@@ -50,6 +50,12 @@ def test_a_fresh_node_downloads_the_pinned_revision_and_not_the_latest(hub):
     assert engine_reads(staged(pins=Pins(revisions={MODEL: old}))).startswith(b"old")
 
 
+def test_a_mirror_that_makes_up_a_commit_still_gives_the_files_and_their_real_commit(hub):
+    commit = hub.push(MODEL, toy_checkpoint())
+    hub.made_up_commit = "7" * 40
+    assert staged().revisions == {MODEL: commit}
+
+
 def test_other_formats_are_left_on_the_hub_and_nothing_is_downloaded_twice(hub):
     hub.push(MODEL, toy_checkpoint() | {"pytorch_model.bin": b"1", "onnx/model.onnx": b"2"})
     staged(), staged()
