@@ -78,18 +78,17 @@ def mean_of(values: Sequence[float]) -> float | None:
     return geometric_mean(values) if min(values) > 0 else fmean(values)
 
 
-def measure_of(row: PointRow) -> str:
-    """`steady` or `count`. Rows of the first release have no such column."""
-    return row.get("measure") or "count"
-
-
 def method_of(row: PointRow) -> str:
     """How a point departs from a closed loop of a fixed count, such as `open loop, steady`.
 
     Points that differ in this are never part of one curve, ranking or comparison.
     """
-    open_loop = row["request_rate"] or _follows_a_trace(row.get("load") or "{}")
-    return ", ".join(["open loop"] * bool(open_loop) + ["steady"] * (measure_of(row) == "steady"))
+    parts = []
+    if row["request_rate"] or _follows_a_trace(row.get("load") or "{}"):
+        parts.append("open loop")
+    if row.get("measure") == "steady":
+        parts.append("steady")
+    return ", ".join(parts)
 
 
 @cache

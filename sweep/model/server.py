@@ -102,8 +102,6 @@ class Server:
     files: tuple[EngineFile, ...] = ()
     twin: int = 0
     profiler: ProfilerTool | None = None
-    # The command and environment of an old row. They replace the shown ones, to work out that row's id.
-    stored_as: tuple[list[str], dict[str, str]] | None = field(default=None, repr=False)
 
     @property
     def members(self) -> tuple["Server", ...]:
@@ -140,7 +138,7 @@ class Server:
 
     @cached_property
     def shown_argv(self) -> list[str]:
-        return self.stored_as[0] if self.stored_as else hide_argv(self.argv)
+        return hide_argv(self.argv)
 
     @property
     def shown_flags(self) -> dict[str, list[str]]:
@@ -149,7 +147,7 @@ class Server:
 
     @cached_property
     def shown_env(self) -> dict[str, str]:
-        return self.stored_as[1] if self.stored_as else dict(hide_values(self.env))
+        return dict(hide_values(self.env))
 
     @property
     def file_digests(self) -> dict[str, str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from sweep.analysis.gate import Finding, findings_of
 from sweep.analysis.matching import Compared, Match
 from sweep.analysis.names import Names
-from sweep.analysis.rows import distinct, measure_of
+from sweep.analysis.rows import distinct
 from sweep.analysis.verdicts import compare_sides, matching_arms
 from sweep.columns import EvalRow, PointRow
 from sweep.core.errors import UsageError
@@ -113,7 +113,8 @@ def _headline(findings: Sequence[Finding]) -> str:
 
 
 def _why_none_match(a: Results, b: Results, across: Sequence[str]) -> str:
-    if a.points and b.points and set(map(measure_of, a.points)).isdisjoint(map(measure_of, b.points)):
+    before, after = ({row["measure"] for row in run.points} for run in (a, b))
+    if before and after and before.isdisjoint(after):
         return "One measured the steady state and the other a fixed count, and those are never compared."
     for column in ("engine", "model", "hardware", "workload", "tp", "isl", "osl", "concurrency"):
         in_a, in_b = (distinct(str(row.get(column)) for row in run.points) for run in (a, b))

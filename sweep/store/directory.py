@@ -18,7 +18,7 @@ from sweep.core.user_code import UserFile
 from sweep.store.files import DamagedFile, Row, read_table, rows_of, write_table
 from sweep.store.journal import append_to_journal, read_journal
 from sweep.store.results import RunInfo, run_info_of
-from sweep.store.upgrade import upgraded_eval, upgraded_point
+from sweep.store.upgrade import stored_command, upgraded_rows
 
 SCHEMAS = {"points": POINTS, "evals": EVALS, "boots": BOOTS}
 _DETAILS = {"points": "requests", "evals": "answers"}
@@ -42,6 +42,7 @@ class ResultsDirectory(ExitStack):
             for table, row in read_journal(self._journal):
                 self._remember(table, row)
             self._recover_from_tables()
+            self._upgrade()
         except BaseException:
             self.close()
             raise
@@ -73,15 +74,6 @@ class ResultsDirectory(ExitStack):
         except DamagedFile:
             return False
         return True
-
-    def relabel_details(self, table: str, row: Row, column: str) -> None:
-        """Gives a row's requests or answers its new value of a column."""
-        paths = [self._details_path(table, row), self._details_path(table, row, _SUPERSEDED)]
-        with self._saving():
-            for path in filter(Path.exists, paths):
-                details = read_table(path)
-                index, values = details.schema.get_field_index(column), pa.repeat(row[column], len(details))
-                write_table(path, details.set_column(index, details.field(column), values))
 
     def append_log(self, name: str, text: str) -> None:
         with self._saving():
@@ -170,6 +162,17 @@ class ResultsDirectory(ExitStack):
                 listed = {row["row_id"] for row in (*older, *current)}
                 self.save(table, [*older, *current, *(row for row in newer if row["row_id"] not in listed)])
 
+    def _upgrade(self) -> None:
+        path = self.path / "points.parquet"
+        command = stored_command(read_table(path, columns=[])) if path.exists() else []
+        for table in SCHEMAS:
+            stored = list(self.rows[table].values())
+            rows = upgraded_rows(stored, self.path, command)
+            self.rows[table] = {row["row_id"]: row for row in rows}
+            # A message may quote a secret that only the command names, and this run replaces the command.
+            if list(map(_messages, rows)) != list(map(_messages, stored)):
+                self.save(table, rows)
+
     def _read(self, path: Path) -> list[Row]:
         try:
             return rows_of(read_table(path)) if path.exists() else []
@@ -180,7 +183,7 @@ class ResultsDirectory(ExitStack):
 
     def _remember(self, table: str, row: Row) -> None:
         self.rows[table].pop(row["row_id"], None)
-        self.rows[table][row["row_id"]] = upgraded_point(row) if table == "points" else upgraded_eval(row)
+        self.rows[table][row["row_id"]] = row
 
     def _write(self, name: str, table: str, rows: Iterable[Row], run: RunInfo | None = None) -> None:
         write_table(
@@ -220,3 +223,7 @@ class ResultsDirectory(ExitStack):
                 f"Cannot write to {self.path}: {error.strerror or error}. "
                 "Earlier rows are intact. Run the same command to resume."
             ) from None
+
+
+def _messages(row: Row) -> object:
+    return row.get("error"), row.get("warnings")

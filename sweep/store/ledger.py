@@ -19,7 +19,6 @@ from sweep.plan.plan import Plan
 from sweep.store.current import current_rows, vouched_for, with_checks_passed
 from sweep.store.directory import ResultsDirectory
 from sweep.store.files import Row
-from sweep.store.former_ids import FormerIds
 from sweep.store.newest import newest_in_each_place
 from sweep.store.replacements import Replacements
 from sweep.store.results import RunInfo
@@ -45,7 +44,6 @@ _LABELS = {
     "also_vouches_for",
     "precision",
 }
-_IDENTITY = {*_KEYS.values(), "server_id", "recipe_id", "argv", "workers", "env", "requirements", "files"}
 _MAX_TRIES, _LONG_POINT_S = 3, 60  # a point that takes longer is tried only twice
 _PUBLISHING_SHARE = 0.05  # of the driver's time, however large the tables grow
 
@@ -62,7 +60,6 @@ class Ledger:
             self._newest |= {r["row_id"]: r for r in newest_in_each_place(directory.rows[table].values())}
             for row in directory.rows[table].values():
                 self._stored[row[key]].append(row)
-        self._former = FormerIds(self._stored)
         self.replacements = Replacements(self._newest.values())
         self.superseded = 0  # how many of the rows that the run found are no longer current
         self._tries: Counter[str] = Counter()
@@ -183,7 +180,7 @@ class Ledger:
     def _take_up(self, table: str, item: Point | PlannedEval, builds: Collection[str]) -> bool:
         """Makes the newest saved row that still holds the item's own, or else notes why there is none."""
         reason = None
-        for row in reversed(self._stored[item.id] or self._former.rows_of(item)):
+        for row in reversed(self._stored[item.id]):
             if passed_over := why_not_the_servers(row, item, builds, self._only_from):
                 reason = reason or passed_over
                 continue
@@ -192,11 +189,7 @@ class Ledger:
             if not self.directory.is_whole(table, row):
                 reason = "a file of requests or answers is missing or damaged"
                 break
-            is_former = row[_KEYS[table]] != item.id
-            updated = _LABELS | _IDENTITY if is_former else _LABELS
-            current = row | {name: value for name, value in item.columns().items() if name in updated}
-            if is_former:
-                self.directory.relabel_details(table, current, _KEYS[table])
+            current = row | {name: value for name, value in item.columns().items() if name in _LABELS}
             if current != row or row["row_id"] not in self._newest:
                 self.directory.save(table, [current])  # the journal ends with what is current
             self.done[item.id] = current

@@ -14,14 +14,7 @@ from sweep.columns.tuning import TuningOutcome
 from sweep.core.errors import UsageError
 from sweep.store.files import read_table, rows_of
 from sweep.store.newest import newest_in_each_place
-from sweep.store.upgrade import (
-    run_without_secrets,
-    stored_command,
-    table_without_secrets,
-    upgraded_eval,
-    upgraded_point,
-    upgraded_server,
-)
+from sweep.store.upgrade import run_without_secrets, stored_command, upgraded_rows
 
 
 @dataclass(frozen=True)
@@ -58,7 +51,7 @@ class Results:
             raise UsageError(f"{directory} is not a results directory: it has no points.parquet.")
         points = read_table(directory / "points.parquet")
         command = stored_command(points)
-        rows: list[Any] = list(map(upgraded_point, _complete(points, POINTS, command)))
+        rows = _complete(points, POINTS, directory, command)
         if (run := run_info_of(points)) is None:
             return cls._superseded(directory, [row for row in rows if not row["profiled"]])
         evals = _rows(directory / "evals.parquet", EVALS, command)
@@ -103,11 +96,10 @@ def run_info_of(points: pa.Table) -> RunInfo | None:
 
 
 def _rows(path: Path, schema: pa.Schema, run_command: Sequence[str] = ()) -> list[Any]:
-    return _complete(read_table(path), schema, run_command) if path.exists() else []
+    return _complete(read_table(path), schema, path.parent, run_command) if path.exists() else []
 
 
-def _complete(table: pa.Table, schema: pa.Schema, run_command: Sequence[str]) -> list[Any]:
+def _complete(table: pa.Table, schema: pa.Schema, folder: Path, run_command: Sequence[str]) -> list[Any]:
     """The table's rows, with None in the columns that were added after it was written."""
     nulls = dict.fromkeys(schema.names)
-    rows = rows_of(table_without_secrets(table, run_command))
-    return [upgraded_eval(upgraded_server(nulls | row)) for row in rows]
+    return upgraded_rows([nulls | row for row in rows_of(table)], folder, run_command)

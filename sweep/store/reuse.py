@@ -40,5 +40,5 @@ def why_measure_again(row: Row, config: Config) -> str | None:
         return "the saved row has no latencies without the opening burst"
     for name in (*config.limits, *config.verdict.metrics):
         if row.get(name) is None and row.get(name.replace("p95", "p90")) is not None:
-            return f"the earlier release did not record {name}"
+            return f"the saved row has no {name}"
     return None

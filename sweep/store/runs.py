@@ -18,11 +18,12 @@ from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
 from sweep.analysis.verdicts import Criteria, Side
 from sweep.columns.schema import POINTS
 from sweep.core.errors import UsageError
+from sweep.core.version import __version__
 from sweep.store.files import read_table, rows_of
 from sweep.store.journal import read_journal
 from sweep.store.live import HEARTBEAT_FILE
 from sweep.store.results import Results, RunInfo
-from sweep.store.upgrade import stored_command, table_without_secrets, upgraded_point
+from sweep.store.upgrade import stored_command, upgraded_rows
 
 Opened = TypeVar("Opened")
 PathOrGlob = str | os.PathLike[str]
@@ -147,16 +148,15 @@ def _open_each(found: Found, read: Callable[[Path], Opened]) -> tuple[dict[str, 
 
 def _read_points(directory: Path) -> pa.Table:
     table = read_table(directory / _POINTS)
-    table = table_without_secrets(table, stored_command(table))
-    if "valid" in table.column_names and not table["valid"].null_count:
+    if table["sweep_version"].unique().to_pylist() == [__version__]:
         return table
     # Converting a column is slow, so the empty ones are not read, and only those that change are written.
     nulls = dict.fromkeys(POINTS.names)
     filled = table.select([name for name in table.column_names if table[name].null_count < len(table)])
     stored = [nulls | row for row in rows_of(filled)]
-    upgraded = list(map(upgraded_point, stored))
+    upgraded = upgraded_rows(stored, directory, stored_command(table))
     pairs = zip(stored, upgraded, strict=True)
-    for name in {name for old, new in pairs for name in nulls if new[name] is not old[name]}:
+    for name in {name for old, new in pairs for name in nulls if new[name] != old[name]}:
         column = pa.array([row[name] for row in upgraded], POINTS.field(name).type)
         others = table.select([other for other in table.column_names if other != name])
         table = others.append_column(POINTS.field(name), column)

@@ -16,6 +16,7 @@ from tests.report.histories import save_nights
 from tests.report.runs import grid, point
 
 RUNS = (25, 100)
+CURRENT = {"valid": True, "sweep_version": sweep.__version__}
 # From the change of a filter to the frame that shows it, and then until the charts in sight are drawn too.
 FILTER = """async ([name, index]) => {
   const frame = () => new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
@@ -48,7 +49,7 @@ def seconds(action, *arguments, **options):
 
 
 def measure(folder, runs, browser):
-    save_nights(folder / "runs", runs, lambda night: [row | {"valid": True} for row in points_of(night)])
+    save_nights(folder / "runs", runs, lambda night: [row | CURRENT for row in points_of(night)])
     save_nights(folder / "older", runs, points_of)
     command = [sys.executable, "-m", "sweep", "report", folder / "runs", "--out", folder]
     figures = {

@@ -77,8 +77,6 @@ def test_each_opens_with_every_stored_value_and_as_listed(folder):
     for table, listed in EXPECTED[folder.name].items():
         for row, expected in zip(getattr(results, table), listed, strict=True):
             row = row | {"samples": len(results.samples(row))}
-            if table == "points":
-                row["measure"] = row["measure"] or "count"
             assert {name: row[name] for name in expected} == pytest.approx(expected, abs=0.005)
 
 

@@ -122,7 +122,7 @@ def test_the_terminal_shows_every_warning(run):
     [
         (["num_requests=77"], "v1", "load.num_requests changed"),
         ([], "v2", "the engine's build changed from v1 to v2"),
-        (["limits.p95_ttft_ms=100"], "v1", "the earlier release did not record p95_ttft_ms"),
+        (["limits.p95_ttft_ms=100"], "v1", "the saved row has no p95_ttft_ms"),
     ],
 )
 def test_a_rerun_says_what_it_replaces_and_why(run, overrides, build, reason):

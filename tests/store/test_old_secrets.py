@@ -2,9 +2,12 @@
 
 import json
 
+import pyarrow.parquet as pq
 import pytest
 
 import sweep
+from sweep.store.directory import ResultsDirectory
+from sweep.store.results import RunInfo
 from tests.report.runs import COMMAND, point, save
 
 SECRET = "made-up-value"
@@ -40,6 +43,16 @@ def test_reports_exports_and_read_results_hide_by_todays_rules(folder, tmp_path,
     assert SECRET not in str(shown) and "only-in-the-command" not in str(shown)
     [load, _] = sweep.read_results(folder)["load"].to_pylist()
     assert json.loads(load) == {"headers": {"Helicone-Auth": "<hidden>", "Accept": "*/*"}}
+
+
+def test_a_run_in_the_folder_rewrites_its_tables_without_them(folder):
+    for _ in range(2):  # the first run replaces the stored command, which alone named one secret
+        with ResultsDirectory(folder) as directory:
+            current, _ = directory.rows["points"].values()
+            directory.publish(RunInfo("demo", COMMAND, ["baseline"]), [current], [], simulated=False)
+        for name in ("points.parquet", "superseded/points.parquet"):
+            [row] = pq.read_table(folder / name).to_pylist()
+            assert SECRET not in str(row) and "only-in-the-command" not in str(row)
 
 
 def test_an_old_vllm_rows_hit_rate_gains_its_offloaded_kv(tmp_path):
