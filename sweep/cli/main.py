@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sweep.core.errors import UsageError, suggest
-from sweep.core.paths import CACHE_VARIABLE, absolute, cache_dir
+from sweep.core.paths import CACHE_VARIABLE, absolute
 from sweep.core.redact import scrub, secrets_in
 from sweep.core.version import __version__
 
@@ -145,17 +145,16 @@ def _run(argv: Sequence[str]) -> int:
 
 
 def _make_plan(arguments: argparse.Namespace, downloads: bool = False) -> "Plan":
-    """With `downloads`, sessions on the hub are fetched first, since a point's id goes by their content."""
+    """With `downloads`, a `load.file` on the hub is fetched first, since a point's id goes by its content."""
     from sweep.plan.plan import make_plan
-    from sweep.plan.sessions.hub import download
 
     plan = make_plan(arguments.overrides, arguments.config_dir)
     if plan.config.cache_dir:
         os.environ[CACHE_VARIABLE] = plan.config.cache_dir
-    if downloads and plan.missing_sessions:
-        for name in plan.missing_sessions:
+    if downloads and plan.downloads:
+        for name, download in plan.downloads.items():
             print(f"Downloading and reading {name}. This is done once.", flush=True)
-            download(name, cache_dir())
+            download()
         plan = make_plan(arguments.overrides, arguments.config_dir)
     for note in plan.notes:
         print(f"warning: {note}", file=sys.stderr)

@@ -15,6 +15,7 @@ from typing import Any
 
 from sweep.core.status import Status
 from sweep.model import Load, PlannedEval, Point, Server, Work
+from sweep.model.load import LoadSettings
 from sweep.strategy.grid import Rows
 from sweep.strategy.search import next_concurrency, outcomes
 
@@ -30,7 +31,7 @@ _TOKEN_COSTS = [_TOKEN_COST * 2 ** (n / 4) for n in range(-16, 29)]  # those tha
 _TIMING_NOISE = 0.03
 _UNKNOWN_LENGTHS = (1024, 1024)
 _EVAL_TOKENS = (1000, 150)  # of a question with its worked examples, and of a reply
-_LOAD_SIZES = ("concurrency", "request_rate", "warmup_requests", "duration_s", "measure", "trace_speed")
+_LOAD_SIZES = ("concurrency", "request_rate", "warmup_requests")
 
 
 @dataclass(frozen=True)
@@ -195,21 +196,22 @@ def _point_task(setup: Kind, series_id: str, load: Load) -> Task:
     batch = min(load.concurrency or requests, requests)
     kinds = _ever_wider(("point", *setup, series_id))
     task = Task(kinds, requests / batch * outputs, batch * (inputs + outputs) / outputs)
-    if load.duration_s and load.measure == "steady":
-        task = replace(task, at_most_s=load.duration_s)
-    elif load.duration_s:
-        return Task((), at_least_s=load.duration_s, at_most_s=load.duration_s)
-    if not (load.request_rate or load.trace_speed):
+    duration_s = load.settings.duration_s
+    if duration_s and load.is_steady:
+        task = replace(task, at_most_s=duration_s)
+    elif duration_s:
+        return Task((), at_least_s=duration_s, at_most_s=duration_s)
+    if not load.is_open_loop:
         return task
     # An open loop waits for its arrivals, so its time says nothing about the speed of the server.
-    own_kind = ("open loop", *setup, series_id, load.request_rate, load.trace_speed, load.expected_requests)
+    speed = load.own_content.get("trace_speed")
+    own_kind = ("open loop", *setup, series_id, load.request_rate, speed, load.expected_requests)
     return replace(task, kinds=(own_kind,), similar_kinds=kinds, at_least_s=_arrivals_s(load))
 
 
 def _arrivals_s(load: Load) -> float:
-    if load.trace_speed and load.file and load.file.prompts:
-        last = load.file.prompts[min(load.num_requests, len(load.file.prompts)) - 1]
-        return ((last.at_ms or 0) - (load.file.prompts[0].at_ms or 0)) / 1000 / load.trace_speed
+    if load.schedule_s is not None:
+        return load.schedule_s
     return load.expected_requests / load.request_rate if load.request_rate else 0
 
 
@@ -233,10 +235,13 @@ def _task_of_row(row: Row, with_warmup: bool) -> Task:
         return _eval_task(setup, row["eval"], row.get("serial_score") is not None, *sizes)
     stored = json.loads(row.get("load") or "{}")
     load = Load(
+        LoadSettings.model_construct(measure=stored.get("measure"), duration_s=stored.get("duration_s")),
         stored.get("input_tokens"),
         stored.get("output_tokens"),
         stored.get("num_requests", 1),
         **{name: stored[name] for name in _LOAD_SIZES if name in stored},
+        own_content=stored,
+        schedule_s=0 if "trace_speed" in stored else None,
     )
     return _point_task(setup, row["series_id"], load if with_warmup else replace(load, warmup_requests=0))
 

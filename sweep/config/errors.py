@@ -6,7 +6,7 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from sweep.config.load_settings import LoadSettings
+from sweep.config.load_settings import LoadBlock
 from sweep.core.errors import UsageError, suggest
 
 Block = TypeVar("Block", bound=BaseModel)
@@ -38,7 +38,7 @@ def explain(problem: Mapping[str, Any], block: type[BaseModel], above: str = "")
     key = ".".join(filter(None, [above, *location]))
     if problem["type"] == "extra_forbidden":
         known = _keys_at(block, location[:-1])
-        if key in LoadSettings.model_fields:
+        if key in LoadBlock.model_fields:
             return f"Unknown key '{key}'. Did you mean 'load.{key}'?"
         return f"Unknown key '{key}'. {suggest(location[-1], known if '.' in key else [*known, 'exp'])}"
     if problem["type"] == "missing":

@@ -1,110 +1,148 @@
-"""The config keys that describe a load. docs/reference/keys.md explains each one."""
+"""The config's blocks that describe a load: a workload's file, a row's `load` and the top-level `load`.
 
-# ruff: noqa: RUF012 - pydantic copies mutable defaults
-from typing import Annotated, Literal, Self
+A block may hold the keys of any kind of workload, because one run may have several.
+"""
 
-from pydantic import AfterValidator, BeforeValidator, Field
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from copy import copy
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from sweep.config.request_settings import Body, HeaderName, Headers, ImageSize
-from sweep.core.fields import Amount, ConfigBlock, Count, Fraction, Positive, Several
-from sweep.model.load import (
-    IMAGE_SIZE,
-    MAX_IDLE_S,
-    MAX_REQUESTS,
-    MAX_SESSION_IDLE_S,
-    SESSION_HEADERS,
-    TRACE_BLOCK_TOKENS,
-)
+import yaml
+from pydantic import ConfigDict, Field, PrivateAttr, create_model, field_validator
+
+from sweep.config.formula import Typed
+from sweep.config.kinds import TARGET, kind_of
+from sweep.config.library import Loader
+from sweep.core.errors import UsageError, suggest
+from sweep.core.fields import Amount, ConfigBlock, Count, Positive, Several
+from sweep.model.load import MAX_REQUESTS, Load, LoadSettings, Tokens
+from sweep.workloads import KINDS, Workload
 
 MAX_CONCURRENCY = 65_536
-MAX_TOKENS = 16_000_000
 EXACT_COUNTS = {"requests_per_user": "num_requests", "warmups_per_user": "warmup_requests"}
 
-
-def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:
-    if not 0 < bounds[0] <= bounds[1] <= 100:
-        raise ValueError("should be [lowest, highest] multiples of the length, such as [0.8, 1.0]")
-    return bounds
-
-
-Tokens = Annotated[Positive, Field(le=MAX_TOKENS)]
-Concurrency = Annotated[Positive, Field(le=MAX_CONCURRENCY)]
-Bounds = Annotated[tuple[float, float], AfterValidator(_ordered)]
+_KEYS_OF_KINDS: dict[str, Any] = {
+    name: (field.annotation, copy(field))
+    for kind in KINDS.values()
+    for name, field in kind.model_fields.items()
+    if name not in LoadSettings.model_fields
+}
+_KindSettings = create_model("_KindSettings", __base__=LoadSettings, **_KEYS_OF_KINDS)
 
 
-class LoadSettings(ConfigBlock):
-    prompts: Literal["random", "file", "trace", "sessions"] = "random"
-    file: str | None = None
-    isl: Tokens = 1024
-    osl: Tokens = 1024
-    input_bounds: Bounds = (1, 1)
-    output_bounds: Bounds = (1, 1)
-    requests_per_user: Annotated[Count, Field(le=10_000)] = 0
-    warmups_per_user: Annotated[Count, Field(le=10_000)] = 0
+class _ExactCounts(ConfigBlock):
     num_requests: Annotated[Positive, Field(le=MAX_REQUESTS)] | None = None
     warmup_requests: Annotated[Count, Field(le=MAX_REQUESTS)] | None = None
-    duration_s: Amount | None = None
-    measure: Literal["count", "steady"] = "count"
-    tolerance: Annotated[float, Field(gt=0, lt=1)] = 0.02
-    arrival: Literal["poisson", "even"] = "poisson"
-    pace: Literal["trace", "closed"] = "trace"
-    speed: Amount = 1.0
-    api: Literal["completions", "chat"] = "completions"
-    prompt_format: Literal["text", "ids"] = "text"
-    chat_template: bool = False
-    allow_raw_speculation: bool = False
-    ignore_eos: bool = True
-    running_usage: bool = True
-    shared_prefix_fraction: Annotated[float, Field(ge=0, lt=1)] = 0
-    shared_prefixes: Annotated[Positive, Field(le=100_000)] = 1
-    seed: Count = 0
-    prompt_salt: Annotated[str, BeforeValidator(str), Field(pattern=r"^\w{1,32}$")] | None = None
-    goodput: dict[Literal["ttft_ms", "tpot_ms", "e2el_ms"], Amount] = {}
-    max_failed_fraction: Fraction = 0.05
-    max_prompt_error: Amount = 0.1
-    client_processes: Annotated[Positive, Field(le=256)] | None = None
-    sample_s: Annotated[float, Field(ge=0, le=3600)] = 1
-    body: Body = {}
-    headers: Headers = {}
-    images: Annotated[Count, Field(le=256)] = 0
-    image_size: ImageSize = IMAGE_SIZE
-    trace_block_tokens: Annotated[Positive, Field(le=2**20)] = TRACE_BLOCK_TOKENS
-    start_within: (
-        Annotated[tuple[Fraction, Fraction], AfterValidator(lambda ends: (min(ends), max(ends)))] | None
-    ) = None
-    max_idle_s: Amount = MAX_IDLE_S
-    max_session_idle_s: Amount = MAX_SESSION_IDLE_S
-    session_headers: Several[HeaderName] = SESSION_HEADERS
+
+
+class Swept(_ExactCounts):
+    """The values that a grid row sweeps. Given at the top level, each one replaces it on every row."""
+
+    concurrency: Several[Annotated[Positive, Field(le=MAX_CONCURRENCY)]] | None = None
+    request_rate: Several[Amount] | None = None
+    isl: Several[Tokens] | None = None
+    osl: Several[Tokens] | None = None
+    repeats: Positive | None = None
+
+
+class LoadBlock(_KindSettings, _ExactCounts):  # type: ignore[misc, valid-type]
+    """The keys of a user's own kind are kept as they were written, for its class to validate."""
+
+    model_config = ConfigDict(extra="allow")
+
+    prompts: Literal[*KINDS] = "random"  # type: ignore[valid-type]
+    requests_per_user: Annotated[Count, Field(le=10_000)] = 0
+    warmups_per_user: Annotated[Count, Field(le=10_000)] = 0
+
+    @field_validator("body", mode="before")
+    @classmethod
+    def _read_body(cls, body: Any) -> Any:
+        return _parsed(body)
+
+    @field_validator("headers", mode="before")
+    @classmethod
+    def _read_headers(cls, headers: Any) -> Any:
+        """best.yaml reads them from an environment variable, as text."""
+        return _parsed(Typed(headers)) if isinstance(headers, str) else headers
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in self if name in self.model_fields_set and value is not None}
+
+
+class WorkloadBlock(LoadBlock):
+    """A file in conf/workload."""
+
+    name: str
+    _target: type[Workload] | None = PrivateAttr(None)
 
     @property
-    def sent_headers(self) -> tuple[tuple[str, str], ...]:
-        """The last spelling of a name wins, and null removes a header that an earlier layer set."""
-        headers = {name.title(): value for name, value in self.headers.items()}
-        return tuple(sorted((name, value) for name, value in headers.items() if value is not None))
+    def kind(self) -> type[Workload]:
+        return self._target or KINDS[self.prompts]
 
-    def overridden_by(self, row: "LoadSettings", everywhere: "LoadSettings") -> Self:
+    def overridden_by(self, row: LoadBlock, everywhere: LoadBlock) -> Self:
         """Each layer replaces the keys that it sets. `body` and `headers` are merged key by key."""
         given = row.given() | everywhere.given()
         for name in given.keys() & {"body", "headers"}:
             given[name] = getattr(self, name) | getattr(row, name) | getattr(everywhere, name)
         # The workload's exact count would otherwise win over a count per user that was asked for.
         replaced = {exact: None for per_user, exact in EXACT_COUNTS.items() if per_user in given}
-        return self.model_copy(update=replaced | given)
+        return self.model_copy(update=self._class_defaults() | replaced | given)
+
+    def _class_defaults(self) -> dict[str, Any]:
+        """A user's class may have another default for a common key, such as `osl`."""
+        defaults = {name: self.kind.model_fields[name].default for name in LoadSettings.model_fields}
+        unset = defaults.keys() - self.model_fields_set
+        return {name: defaults[name] for name in unset if defaults[name] != getattr(self, name)}
 
 
-class WorkloadSettings(LoadSettings):
-    """A file in conf/workload."""
+def find_workload_kinds(
+    workloads: Mapping[str, WorkloadBlock], loads: Mapping[str, LoadBlock], config_dir: Path | None
+) -> None:
+    """Loads each class that a `_target_` names, and refuses the keys that no kind has.
 
-    name: str
+    `loads` holds the `load` blocks, each under its place in the config.
+    """
+    for name, workload in workloads.items():
+        if TARGET in workload.given():
+            workload._target = kind_of(workload.given()[TARGET], Workload, "workload", config_dir)  # type: ignore[type-abstract]
+            _refuse_taken_names(workload.kind)
+        _refuse_unknown_keys(f"workload.{name}", workload, [TARGET, *workload.kind.model_fields])
+    own_keys = [name for workload in workloads.values() for name in workload.kind.model_fields]
+    for place, block in loads.items():
+        _refuse_unknown_keys(place, block, own_keys)
 
 
-class Swept(ConfigBlock):
-    """The values that a grid row sweeps. Given at the top level, each one replaces it on every row."""
+def _refuse_taken_names(kind: type[Workload]) -> None:
+    taken = {*WorkloadBlock.model_fields, *(field.name for field in fields(Load))}
+    for name in kind.users_settings():
+        if name in taken or hasattr(kind, name):
+            raise UsageError(
+                f"{kind.__name__} cannot have a setting named {name}, which is taken. Rename it."
+            )
 
-    concurrency: Several[Concurrency] | None = None
-    request_rate: Several[Amount] | None = None
-    isl: Several[Tokens] | None = None
-    osl: Several[Tokens] | None = None
-    num_requests: Annotated[Positive, Field(le=MAX_REQUESTS)] | None = None
-    warmup_requests: Annotated[Count, Field(le=MAX_REQUESTS)] | None = None
-    repeats: Positive | None = None
+
+def _refuse_unknown_keys(place: str, block: LoadBlock, own_keys: list[str]) -> None:
+    for name in block.model_extra or ():
+        if name not in own_keys:
+            hint = suggest(name, dict.fromkeys([*LoadBlock.model_fields, *own_keys]))
+            raise UsageError(f"Unknown key '{place}.{name}'. {hint}")
+
+
+def _parsed(value: Any) -> Any:
+    """Reads text from the command line as JSON or, like `[a,b]`, as YAML. Any other text stays as it is."""
+    if isinstance(value, dict):
+        return {key: _parsed(item) for key, item in value.items()}
+    if not isinstance(value, Typed):
+        return value
+    with suppress(json.JSONDecodeError, RecursionError):
+        return json.loads(value.lower() if value in ("True", "False") else value)
+    if not value.startswith(("[", "{")):
+        return str(value)
+    if ":" not in value:  # a secret in a YAML mapping could not be hidden in the stored command
+        with suppress(yaml.YAMLError, RecursionError):
+            return yaml.load(str(value), Loader)
+    raise ValueError('should be valid JSON, as in {"a": 1}. To send it as text, put it in double quotes')

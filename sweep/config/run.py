@@ -13,7 +13,7 @@ from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_
 from sweep.config.errors import validated
 from sweep.config.kinds import TARGET, kind_of
 from sweep.config.library import ConfigFiles
-from sweep.config.load_settings import LoadSettings, Swept, WorkloadSettings
+from sweep.config.load_settings import LoadBlock, Swept, WorkloadBlock, find_workload_kinds
 from sweep.config.schema import (
     Arm,
     Axes,
@@ -90,7 +90,7 @@ class Config(Swept):
     hardware: dict[str, Hardware] = {}
     engine: dict[str, Option] = {}
     router: Option
-    workload: dict[str, WorkloadSettings] = {}
+    workload: dict[str, WorkloadBlock] = {}
     eval: dict[str, Eval] = {}
     runtime: RuntimeSettings
     cluster: ClusterSettings
@@ -103,7 +103,7 @@ class Config(Swept):
     weights: dict[str, str] = {}
     rules: dict[str, Rule | None] = {}
 
-    load: LoadSettings = LoadSettings()
+    load: LoadBlock = LoadBlock()
     prompt_format: Literal["text", "ids"] | None = None
     loadgen: Literal["builtin", "vllm", "sglang"]
     only: dict[str, Several[Any]] = {}
@@ -214,6 +214,8 @@ def _eval_of(key: str, option: Any, config_dir: Path | None) -> Eval:
 
 def validate(data: Mapping[str, Any], library: ConfigFiles) -> Config:
     config = validated(Config, data, context=library.user_dir)
+    loads = {"load": config.load} | {f"grid.{name}.load": row.load for name, row in config.rows.items()}
+    find_workload_kinds(config.workload, loads, library.user_dir)
     for engine in config.engine.values():
         if engine.name not in engine_names():
             raise UsageError(f"engine/{engine.name}.yaml needs a module of that name in sweep/engines.")

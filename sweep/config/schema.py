@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from sweep.config.formula import parse_formulas
-from sweep.config.load_settings import LoadSettings, Swept
+from sweep.config.load_settings import LoadBlock, Swept
 from sweep.core.fields import Amount, ConfigBlock, Count, Fraction, Positive, Several
 from sweep.engines.base import Layout
 from sweep.model.conditions import Keyword, When
@@ -181,7 +181,7 @@ class RoleBlock(Sizes):
 class GridRow(Swept, Settings, Sizes):
     prefill: RoleBlock | None = None
     decode: RoleBlock | None = None
-    load: LoadSettings = LoadSettings()
+    load: LoadBlock = LoadBlock()
 
     @model_validator(mode="after")
     def _has_both_roles_or_neither(self) -> Self:

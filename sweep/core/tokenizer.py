@@ -85,6 +85,11 @@ class Tokenizer:
         """Some models, such as DeepSeek-V4, have their chat format in the engine's code."""
         return bool(self.config.get("chat_template"))
 
+    @property
+    def template_tokens(self) -> int:
+        """How many tokens the chat template puts around one message."""
+        return len(self.encode(self.chat([("user", "")]))) if self.has_template else 0
+
     def chat(self, messages: Messages) -> str:
         """Applies the chat template, which ends where the assistant's reply begins."""
         special = {

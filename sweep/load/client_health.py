@@ -17,8 +17,8 @@ _NOTICEABLE_IDLE_S, _MAX_IDLE = 0.01, 0.02  # between two requests of a user, an
 _LONG_PAUSE_S, _RUINOUS_PAUSES = 1, 0.1  # the second is a share of the point's time
 
 
-def client_columns(reports: Sequence[ClientReport]) -> tuple[dict[str, Any], list[Flaw]]:
-    """Returns the client's columns, and the ways in which it spoiled the figures."""
+def client_outcome(reports: Sequence[ClientReport]) -> tuple[dict[str, Any], list[Flaw]]:
+    """The client's columns, and how it spoiled the figures. Call it before `request_table` empties these."""
     lags_s = [np.asarray(report.lags_s) for report in reports]
     harms = [*_idle_users(reports), *_late_first_tokens(reports), *_late_chunks(reports)]
     flaws = [Flaw(f"The load generator could not keep up: {harm}.", may_pass=True) for harm in harms[:1]]
@@ -28,6 +28,10 @@ def client_columns(reports: Sequence[ClientReport]) -> tuple[dict[str, Any], lis
         "client_lag_p99_ms": max(float(np.percentile(lags, 99)) * 1000 for lags in lags_s),
         "client_saturated": bool(flaws),
     }
+    if gave_up := next((report.gave_up for report in reports if report.gave_up), None):
+        errors = [sent.reply.error for report in reports for sent in report.sent if sent.reply.error]
+        error = f"The point was stopped early, after {len(errors):,} requests had failed. {errors[-1]}"
+        columns |= {"status": gave_up, "error": error}
     # A long pause may also be why requests failed, so it must not leave the server with the blame.
     paused_s = max(float(lags[lags >= PAUSE_S].sum()) for lags in lags_s)
     if paused_s > max(_RUINOUS_PAUSES * max(report.ticks_s[-1] for report in reports), _LONG_PAUSE_S):

@@ -19,10 +19,7 @@ from sweep.core.user_code import UserFile, loaded_files
 from sweep.load.generator import LoadGenerator
 from sweep.load.records import ClientReport
 from sweep.load.sources.base import ClientProcess, RequestSource
-from sweep.model import Load
 
-_STREAMS_PER_PROCESS = 1024
-_TOKEN_RATE_PER_PROCESS = 80_000
 _OTHER_FILES = 128
 _ATTEND_EVERY_S = 0.05
 _SPAWN = multiprocessing.get_context("spawn")
@@ -35,14 +32,6 @@ def raise_file_limit(streams: int) -> None:
         message = f"{streams} streams need more open files than the hard limit (ulimit -Hn) of {hard}."
         raise Failure(Status.SETUP_FAILED, message)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
-def processes_for(load: Load) -> int:
-    """Returns how many client processes a load needs. There are never more processes than users."""
-    token_rate = (load.request_rate or 0) * (load.output_tokens or (0, 0))[1]
-    needed = max((load.concurrency or 0) / _STREAMS_PER_PROCESS, token_rate / _TOKEN_RATE_PER_PROCESS)
-    wanted = load.client_processes or min(int(needed) + 1, len(os.sched_getaffinity(0)))
-    return min(wanted, load.concurrency or wanted)
 
 
 class Clients(ExitStack):

@@ -8,9 +8,9 @@ from contextlib import closing
 from math import inf
 from time import monotonic, sleep, thread_time, time
 
+from sweep.core.status import Status
 from sweep.core.target import Target
 from sweep.load.connection import Connection
-from sweep.load.giving_up import FailureCount
 from sweep.load.pool import Pool
 from sweep.load.records import PAUSE_S, ClientReport, SentRequest
 from sweep.load.reply import StreamedReply
@@ -21,6 +21,9 @@ _MAX_SENDS_PER_TURN = 64  # so that a burst of requests does not hold up reading
 _TICK_S = 0.02  # how often the loop measures its own lag and looks for a stall
 _MANY_STREAMS = 128
 _GATHER_S = 0.001
+
+_MIN_FAILURES = 20
+_UNREACHABLE_IN_A_ROW = 3
 
 
 class LoadGenerator:
@@ -208,3 +211,26 @@ class LoadGenerator:
         for sent in (*self._streaming.values(), *self._waiting):
             sent.reply.fail("stalled", f"No request received a token for {self._stall_s:g} s.")
             self._record(sent, self._now())
+
+
+class FailureCount:
+    """Stops a client process once its requests fail so often that the point cannot pass.
+
+    `planned` is how many it will send, or 0 if nobody knows.
+    """
+
+    def __init__(self, max_failed_fraction: float, planned: int) -> None:
+        self._max_failed_fraction, self._planned = max_failed_fraction, planned
+        self.sent = self._failed = self._unreachable = 0
+        self.gave_up: Status | None = None
+
+    def add(self, status: str) -> None:
+        """Hears how a request ended."""
+        self._failed += status != Status.OK
+        self._unreachable = self._unreachable + 1 if status == Status.UNREACHABLE else 0
+        # Twice those sent, so that the requests still in flight could not make up for the failures.
+        allowed = self._max_failed_fraction * max(2 * self.sent, self._planned)
+        if self._unreachable >= _UNREACHABLE_IN_A_ROW:
+            self.gave_up = Status.UNREACHABLE
+        elif self._failed > max(allowed, _MIN_FAILURES):
+            self.gave_up = self.gave_up or Status.REQUESTS_FAILED

@@ -8,7 +8,6 @@ import numpy as np
 from sweep.columns.meaning import thin_percentiles
 from sweep.load.summary import tpot_of
 from sweep.load.tails import Mask, Numbers, unclear_limits
-from sweep.load.window import Window
 from sweep.model import Load
 
 MAX_SECONDS, MAX_ROUNDS = 120, 12  # a point ends when it has passed both, unless it has a duration_s
@@ -26,6 +25,18 @@ _MIN_BACKLOG_GROWTH, _NOTICEABLE_S = 0.02, 0.05  # the first is in seconds of la
 _WAVE = 0.25  # the share of the users by which the queue for a first token swells
 _CHANCE = 2.5  # times the root of the users is five standard deviations, if they are independent
 _WAVE_FORGOTTEN, _MAX_WAVE_GROWTH = 0.5, 1.1
+
+
+class Window(NamedTuple):
+    start_s: float
+    end_s: float
+
+    @property
+    def seconds(self) -> float:
+        return self.end_s - self.start_s
+
+    def holds(self, times_s: Numbers) -> Mask:
+        return (times_s > self.start_s) & (times_s <= self.end_s)
 
 
 class TokenCounts(NamedTuple):
@@ -71,11 +82,11 @@ class Estimate(NamedTuple):
 
 def estimate(load: Load, progress: Progress) -> Estimate:
     tokens, rate, users = progress.tokens, load.request_rate, load.concurrency or 1
-    now = float(tokens.times_s[-1])
+    now, duration_s = float(tokens.times_s[-1]), load.settings.duration_s
     ramp_s, rounds = _open_ramp(progress.ended, now) if rate else _closed_ramp(load, progress.ended)
     # How far the point is on its way to its time limit.
-    spent = now / load.duration_s if load.duration_s else min(now / MAX_SECONDS, rounds / MAX_ROUNDS)
-    out_of_time = spent >= (1 if load.duration_s else OVERTIME)
+    spent = now / duration_s if duration_s else min(now / MAX_SECONDS, rounds / MAX_ROUNDS)
+    out_of_time = spent >= (1 if duration_s else OVERTIME)
     window = Window(max(ramp_s, now * _FORGOTTEN), now)
     if window.seconds < _MIN_WINDOW_S:
         return Estimate(Window(0, now), None, False, out_of_time)
@@ -96,7 +107,7 @@ def estimate(load: Load, progress: Progress) -> Estimate:
     else:
         error = _closed_error(users, window, tokens, inside)
         is_changing = in_a_wave and (rounds < MAX_ROUNDS or _wave_grows(tokens, window))
-    if error is None or error > load.tolerance or is_changing:
+    if error is None or error > load.settings.tolerance or is_changing:
         return Estimate(window, error, False, out_of_time)
 
     samples = _latencies(window, inside, progress.gaps)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from sweep.columns.meaning import STATISTICS, THROUGHPUTS, thin_percentiles
-from sweep.load.tails import Numbers
+from sweep.load.tails import Mask, Numbers
 
 
 def summarize(
@@ -19,8 +19,7 @@ def summarize(
     `gpus` adds the throughputs for each GPU. `goodput` holds limits such as `("ttft_ms", 500)`, and
     adds the rate of the requests that met them all.
     """
-    statuses = requests["status"].to_pylist()
-    ok = np.array(statuses) == "ok"
+    statuses, ok = requests["status"].to_pylist(), succeeded(requests)
     failures = Counter(status for status in statuses if status not in ("ok", "over_context", "after_window"))
     metrics: dict[str, Any] = {
         "completed": int(ok.sum()),
@@ -109,6 +108,10 @@ def throughputs(metrics: dict[str, Any], gpus: int | None) -> dict[str, float]:
 def numbers(requests: pa.Table, name: str) -> Numbers:
     """Returns a column as floats, with NaN in place of null."""
     return np.array(requests[name].to_pylist(), dtype=float)
+
+
+def succeeded(requests: pa.Table) -> Mask:
+    return np.array([status == "ok" for status in requests["status"].to_pylist()], dtype=bool)
 
 
 def _spread(latency: str, values: Numbers) -> dict[str, float]:

@@ -3,19 +3,71 @@
 This work is done beside the client processes, so that none of it delays the loop that times the streams.
 """
 
-from collections.abc import Sequence
-from math import inf
+from collections.abc import Iterator, Sequence
+from itertools import islice, pairwise
+from math import ceil, inf
+from typing import IO
 
 import numpy as np
+from msgspec import structs
 
 from sweep.load.settling import EndedRequests, Estimate, Progress, TokenCounts, estimate
 from sweep.load.sources.base import Request
-from sweep.load.sources.request_feed import Channels, RequestFeed
-from sweep.load.supply import Supply
+from sweep.load.sources.request_feed import Channels, RequestFeed, SpooledRequest
+from sweep.load.sources.spool import Encode, RequestSpec, Spool
 from sweep.load.tails import Numbers
 from sweep.model import Load
 
+_BATCH_TOKENS = 65_536
+_BATCH_REQUESTS = (4, 256)  # the fewest and the most, unless the concurrency or the rate calls for more
+_BATCH_S = 2
+_EARLY_BATCHES = 5  # most steady points need no more
 _BATCHES_AHEAD = 4
+
+
+class Supply:
+    """Encodes requests into `file`. The first batches are made at once, and the rest as they are needed."""
+
+    def __init__(
+        self,
+        file: IO[bytes],
+        load: Load,
+        specs: Iterator[RequestSpec],
+        encode: Encode,
+        due_times_s: Iterator[float] | None,
+    ) -> None:
+        self._file, self._load, self._encode, self._due_times_s = file, load, encode, due_times_s
+        self._specs = islice(out_of_step(specs, load), load.num_requests)
+        by_length = np.clip(_BATCH_TOKENS // (load.input_tokens or (0, 1024))[1], *_BATCH_REQUESTS)
+        self.batch = max(int(by_length), load.concurrency or 0, ceil((load.request_rate or 0) * _BATCH_S))
+        self._made = 0
+        self._ready = self._make(load.num_requests if load.is_paced else _EARLY_BATCHES * self.batch)
+
+    @property
+    def exhausted(self) -> bool:
+        return not self._ready and self._made == self._load.num_requests
+
+    def take(self) -> list[SpooledRequest]:
+        made, self._ready = self._ready or self._make(self.batch), []
+        return made
+
+    def _make(self, size: int) -> list[SpooledRequest]:
+        spool = Spool(self._file, islice(self._specs, size), self._encode, self._due_times_s)
+        self.path, first = spool.path, self._made
+        self._made += len(spool.requests)
+        requests = (structs.replace(request, index=first + request.index) for request in spool.requests)
+        return list(zip(requests, pairwise(spool.offsets), strict=True))
+
+
+def out_of_step(specs: Iterator[RequestSpec], load: Load) -> Iterator[RequestSpec]:
+    """Shortens the first reply of each user of a steady point, so that their next requests are spread out.
+
+    The longest goes first. Otherwise the first users would be back while the last were still queueing.
+    """
+    users = (load.concurrency or 1) if load.is_steady and not load.request_rate else 0
+    for user, spec in enumerate(islice(specs, users)):
+        yield spec._replace(max_tokens=ceil(spec.max_tokens * (users - user - 0.5) / users))
+    yield from specs
 
 
 class Supervisor:
@@ -29,8 +81,8 @@ class Supervisor:
         self._too_long: list[Request] = []
         self.estimate: Estimate | None = None
         self._offer_more(sent=0)
-        if load.measure == "count":
-            self._channels.orders.add([(load.duration_s or inf, inf)])
+        if not load.is_steady:
+            self._channels.orders.add([(load.settings.duration_s or inf, inf)])
 
     def close(self) -> None:
         self._channels.close()
@@ -51,7 +103,7 @@ class Supervisor:
         sent = int(sum(report[-1, -1] for report in reports))
         if self.ran_out(sent):  # the drain has begun, so the last estimate stands
             return
-        if self._load.measure == "steady":
+        if self._load.is_steady:
             ended = EndedRequests(*self._channels.ends.so_far().T)
             so_far = Progress(_token_counts(reports), ended, self._channels.gaps.so_far())
             self.estimate = estimate(self._load, so_far)

@@ -1,38 +1,33 @@
-"""Computes the metrics of a point's steady window from its request table."""
+"""A point's steady window: where it lies, its metrics, and what the point's row takes from them."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from sweep.analysis.validity import Flaw
 from sweep.columns.column import columns_of
+from sweep.columns.metrics import Metrics
 from sweep.columns.steady import SteadyColumns
+from sweep.load.settling import Estimate, Window, backlog_grows
 from sweep.load.summary import (
     all_gaps,
     latency_metrics,
     numbers,
     request_metrics,
+    succeeded,
     throughputs,
     token_pace_ms,
     tpot_of,
 )
-from sweep.load.tails import Mask, Numbers
+from sweep.load.tails import Numbers
+from sweep.model import Load
 
 _STEADY_NAMES = [name for name in columns_of(SteadyColumns) if name.startswith("steady_")]
 _RAMP_ROUNDS = 2
 
-
-class Window(NamedTuple):
-    start_s: float
-    end_s: float
-
-    @property
-    def seconds(self) -> float:
-        return self.end_s - self.start_s
-
-    def holds(self, times_s: Numbers) -> Mask:
-        return (times_s > self.start_s) & (times_s <= self.end_s)
+RAN_OUT = "The requests ran out before the point was over. Give more prompts, or a higher num_requests."
 
 
 class WindowedRequests:
@@ -44,7 +39,7 @@ class WindowedRequests:
 
     def __init__(self, requests: pa.Table, window: Window) -> None:
         self._window, self._gaps = window, requests["itl_ms"]
-        self._rows = np.flatnonzero(np.array(requests["status"].to_pylist()) == "ok")
+        self._rows = np.flatnonzero(succeeded(requests))
         names = ("start_s", "ttft_ms", "e2el_ms", "input_tokens", "output_tokens", "first_chunk_tokens")
         self._start, self._ttft, self._e2el, self._inputs, self._outputs, self._first_chunk = (
             numbers(requests, name)[self._rows] for name in names
@@ -130,3 +125,75 @@ def window_of(requests: pa.Table, users: int | None) -> Window | None:
         return Window(float(skipped * round_s), float(starts[-1]))
     window = Window(float(starts[skipped * users + users // 2]), float(starts[rounds * users + users // 2]))
     return window if window.seconds > 0 else None
+
+
+def counted_metrics(whole: dict[str, Any], requests: pa.Table, load: Load) -> dict[str, Any]:
+    """Adds the `steady_` columns to a counted point's metrics, if it was long enough to have a window."""
+    users = None if load.request_rate else load.concurrency
+    window = window_of(requests, users) if whole["completed"] and not load.is_paced else None
+    return WindowedRequests(requests, window).with_steady_columns(whole) if window else whole
+
+
+def steady_metrics(
+    whole: dict[str, Any], requests: pa.Table, load: Load, gpus: int | None, known: Estimate | None
+) -> dict[str, Any]:
+    """Replaces a steady point's metrics with those of its window. The counts of requests stay whole."""
+    whole = whole | {"settled": False} | overload_column(requests, load)
+    if not (whole["completed"] and known and known.window.start_s):
+        return whole
+    windowed = WindowedRequests(requests, known.window)
+    counts = {name: value for name, value in whole.items() if name not in columns_of(Metrics)}
+    metrics = windowed.with_steady_columns(counts | windowed.metrics(gpus, load.settings.goodput.items()))
+    if "median_ttft_ms" not in metrics or "median_e2el_ms" not in metrics:
+        return whole
+    overloaded = {"overloaded": False} if known.settled and load.request_rate else {}
+    return metrics | {"settled": known.settled, "throughput_error": known.error} | overloaded
+
+
+def unsettled(metrics: dict[str, Any], load: Load, ran_out: bool) -> list[Flaw]:
+    """An overloaded open loop never settles, and that is its result."""
+    if metrics["settled"] or metrics.get("overloaded"):
+        return []
+    if "window_s" in metrics:
+        what = f"The throughput did not settle within {load.settings.tolerance * 100:g}%."
+    else:
+        what = "The point ended before it had a steady window, so its metrics include the ramp and the drain."
+    if ran_out:
+        return [Flaw(f"{what} {RAN_OUT}")]
+    if "window_s" not in metrics:
+        return [Flaw(f"{what} Give it a longer load.duration_s.")]
+    advice = "Give it a longer load.duration_s, or a wider load.tolerance."
+    return [Flaw(f"{what} The server's speed drifts or varies. {advice}")]
+
+
+def overload_column(requests: pa.Table, load: Load) -> dict[str, bool]:
+    if not load.request_rate:
+        return {}
+    start_s, ttft_ms, e2el_ms = (numbers(requests, name) for name in ("start_s", "ttft_ms", "e2el_ms"))
+    if np.isnan(start_s).all():  # SGLang's client gives no times, so take the requests as evenly spaced
+        start_s = numbers(requests, "index") / load.request_rate
+    times = np.array([start_s, start_s + ttft_ms / 1000, start_s + e2el_ms / 1000])
+    return {"overloaded": backlog_grows(*times[:, ~np.isnan(e2el_ms)])}
+
+
+def burst_columns(requests: pa.Table, load: Load, has_rounds: bool = True) -> dict[str, Any]:
+    """A counted closed loop's latencies without its opening burst, in which all its users arrive at once.
+
+    They are those of its steady window or, if it has none, of the requests that followed the first round.
+    Without `has_rounds`, the users' requests are too unlike for a window.
+    """
+    users = load.concurrency or 1
+    if users == 1 or load.request_rate or load.is_steady:
+        return {}
+    sent = requests.filter(np.array(requests["status"].to_pylist()) != "over_context")
+    has_times = not np.isnan(numbers(sent, "start_s")).all() and not np.isnan(numbers(sent, "e2el_ms")).all()
+    if has_times and has_rounds and (window := window_of(sent, users)):
+        after = WindowedRequests(sent, window)
+    else:
+        later = sent.slice(users)
+        start = later.schema.get_field_index("start_s")
+        undated = later.set_column(start, "start_s", pa.array(np.zeros(len(later))))
+        after = WindowedRequests(undated, Window(-np.inf, np.inf))
+    metrics = latency_metrics(after.latencies()) | {"mean_token_pace_ms": after.token_pace_ms()}
+    latencies = {name: ms for name, ms in metrics.items() if name.endswith("_ms") and ms is not None}
+    return {"after_burst_ms": latencies, "after_burst_thin": metrics["thin_percentiles"]}

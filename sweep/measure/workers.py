@@ -5,14 +5,18 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
 from sweep.core.status import Status
 from sweep.engines import get_engine
+from sweep.load.summary import numbers
 from sweep.measure.profiler import Profiler
 from sweep.measure.sampler import Sampled, Sampler
 from sweep.model import Point, Server
-from sweep.serve.control import Control
+from sweep.serve.control import CacheReset, Control
 from sweep.serve.deployment import Front
-from sweep.serve.telemetry import CACHE_HIT_COUNTERS
+from sweep.serve.telemetry import CACHE_HIT_COUNTERS, counter_metrics
 
 Readings = Sequence[Mapping[str, float]]  # each worker's counters at one time
 
@@ -22,6 +26,9 @@ _LEFT_TO_THE_OTHER_SIDE = {
     "decode": {"input_tokens", *CACHE_HIT_COUNTERS},
 }
 _MAX_RECOMPUTED = 0.1  # of a decode worker's prompt tokens, beyond the last token of each prompt
+
+_MAX_DISAGREEMENT = 0.05
+_DRAFT_OVERSHOOT = 8  # tokens that a request's last speculative step may make beyond its limit
 
 
 class Workers(ExitStack):
@@ -34,8 +41,8 @@ class Workers(ExitStack):
         self._controls = [self.enter_context(closing(Control(each, self._engine))) for each in targets]
         self._roles = [worker.server.role for worker in front.workers] or ["aggregated"]
 
-    def reset_caches(self, server: Server, wait_s: float) -> str:
-        """Returns the value for the `cache_reset` column, which is the worst of the workers'."""
+    def reset_caches(self, server: Server, wait_s: float) -> CacheReset:
+        """Returns the worst of the workers' outcomes."""
         engine, router = self._engine, server.routed_by
         assert engine
         path = router.cache_reset_path(engine) if router else engine.cache_reset_path
@@ -44,14 +51,14 @@ class Workers(ExitStack):
             for control, worker in zip(self._controls, server.workers, strict=True)
             if worker.prefix_cache
         ]
-        return max(outcomes, key=lambda outcome: (not outcome.startswith("ok"), len(outcome)))
+        return max(outcomes, key=lambda outcome: (not outcome.ok, outcome.tries))
 
     def sampler(self, point: Point) -> Sampler:
         named = [(worker.name, worker.gpu_ids) for worker in self._workers] or [("", ())]
         workers = [
             Sampled(name, control, gpus) for (name, gpus), control in zip(named, self._controls, strict=True)
         ]
-        return Sampler(point.id, 0 if point.server.simulated else point.load.sample_s, workers)
+        return Sampler(point.id, 0 if point.server.simulated else point.load.settings.sample_s, workers)
 
     def profiler(self, point: Point, timeout_s: float) -> Profiler:
         return Profiler(point, self._controls, timeout_s)
@@ -66,6 +73,34 @@ class Workers(ExitStack):
             for name in counters.keys() - _LEFT_TO_THE_OTHER_SIDE.get(role, set()):
                 totals[name] = totals.get(name, 0) + counters[name]
         return totals
+
+    def counted(
+        self, first: Readings, last: Readings, requests: pa.Table, in_flight: int
+    ) -> tuple[dict[str, float], list[str]]:
+        """The metrics from the counters, or else a warning that they did not count this point alone."""
+        before, after = self.totals(first), self.totals(last)
+        if "output_tokens" not in before or "output_tokens" not in after:
+            return {}, []
+        left_out = "The figures from /metrics are left out."
+        if not all(after.get(name, 0) - before.get(name, 0) >= 0 for name in {*before, *after}):
+            return {}, [
+                f"The server's counters fell, so it restarted or several replicas answer in turn. {left_out}"
+            ]
+        metrics, outputs = counter_metrics(before, after), numbers(requests, "output_tokens")
+        ours, theirs = int(np.nansum(outputs)), metrics["server_output_tokens"]
+        unseen = numbers(requests, "max_tokens")[
+            np.isnan(outputs) & ~np.isnan(numbers(requests, "start_s"))
+        ].sum()
+        unseen += _DRAFT_OVERSHOOT * len(outputs) * ("acceptance_length" in metrics)
+        slack = _MAX_DISAGREEMENT * ours + in_flight  # the counters may be a step behind
+        if not ours or ours - slack <= theirs <= ours + unseen + slack:
+            return metrics, []
+        cause = (
+            "it has other traffic, or several replicas" if theirs > ours else "it may have several replicas"
+        )
+        return {}, [
+            f"The server counted {theirs:,} output tokens where {ours:,} arrived, so {cause}. {left_out}"
+        ]
 
     def judged(self, columns: Mapping[str, Any], before: Readings, after: Readings) -> dict[str, Any]:
         """Adds the workers' shares and transfers to a point's columns. It fails if no KV was sent."""

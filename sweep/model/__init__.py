@@ -2,17 +2,14 @@
 
 from sweep.model.eval import PlannedEval
 from sweep.model.ids import digest
-from sweep.model.load import TRACE_BLOCK_TOKENS, Load
+from sweep.model.load import Load
 from sweep.model.point import Point, Search, Timeouts, Work
-from sweep.model.prompts import Prompt
 from sweep.model.server import Runtime, Server
 
 __all__ = [
-    "TRACE_BLOCK_TOKENS",
     "Load",
     "PlannedEval",
     "Point",
-    "Prompt",
     "Runtime",
     "Search",
     "Server",

@@ -50,17 +50,12 @@ class Point:
 
     @cached_property
     def id(self) -> str:
-        return digest(self.server.id, self._load_content, self.isl, self.osl)
-
-    @property
-    def _load_content(self) -> dict[str, Any]:
-        file = self.load.file
-        return self.load.content | ({"file": file.digest_on(self.server.served_name)} if file else {})
+        return digest(self.server.id, self.load.content, self.isl, self.osl)
 
     @property
     def _shown_load(self) -> dict[str, Any]:
-        headers = hide_values(dict(self.load.headers), "headers")
-        return self._load_content | {"headers": headers} if headers else self._load_content
+        headers = hide_values(dict(self.load.settings.sent_headers), "headers")
+        return self.load.content | {"headers": headers} if headers else self.load.content
 
     @cached_property
     def cell_id(self) -> str:
@@ -73,7 +68,7 @@ class Point:
 
     def at_concurrency(self, concurrency: int) -> "Point":
         """The point that a search measures at this concurrency."""
-        requests, warmups = self.requests.at(concurrency, self.load.file), self.warmups.at(concurrency)
+        requests, warmups = self.requests.at(concurrency), self.warmups.at(concurrency)
         load = replace(self.load, concurrency=concurrency, num_requests=requests, warmup_requests=warmups)
         step = replace(self, load=load, evals=(), rivals=())
         taken = {rival.at_concurrency(concurrency).id for rival in self.rivals if rival.reaches(concurrency)}
@@ -86,9 +81,9 @@ class Point:
 
     def with_next_seed(self) -> "Point":
         """The same load with other random prompts, and so with an id of its own."""
-        load = replace(self.load, seed=self.load.seed + 1)
+        load = self.load.with_settings(seed=self.load.settings.seed + 1)
         others = (word for word in self.load_overrides if not word.startswith("load.seed="))
-        return replace(self, load=load, load_overrides=(*others, f"load.seed={load.seed}"))
+        return replace(self, load=load, load_overrides=(*others, f"load.seed={load.settings.seed}"))
 
     def columns(self) -> dict[str, Any]:
         return {
@@ -107,8 +102,8 @@ class Point:
             "request_rate": self.load.request_rate,
             "num_requests": self.load.planned_requests,
             "warmup_requests": self.load.warmup_requests,
-            "measure": self.load.measure,
-            "chat_template": self.load.chat_template,
+            "measure": self.load.settings.measure,
+            "chat_template": self.load.settings.templated,
             "loadgen": self.load.loadgen,
             "load": json.dumps(self._shown_load),
             "search": self.search is not None,

@@ -53,9 +53,7 @@ def _narrowed(plan: Plan, work: Work) -> dict[str, Any]:
     config["only"] = {name: values for name, values in config["only"].items() if not name.startswith("axes.")}
     if sum(other.points[0].recipe_family_id == work.points[0].recipe_family_id for other in plan.works) > 1:
         config["only"]["concurrency"] = [point.load.concurrency for point in work.points]
-    if all(
-        point.load.measure == "steady" for point in work.points
-    ):  # which is tuning's default, not a grid's
+    if all(point.load.is_steady for point in work.points):  # which is tuning's default, not a grid's
         config["load"]["measure"] = "steady"
     if work.server.axes:
         _lay_over(config, cell, dict(work.server.axes))

@@ -7,7 +7,7 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from sweep.config.load_settings import LoadSettings, Swept
+from sweep.config.load_settings import Swept, WorkloadBlock
 from sweep.config.run import Config
 from sweep.config.schema import Arm, GridRow, Hardware, Model, Option, Sizes
 from sweep.core.errors import UsageError
@@ -31,7 +31,7 @@ class Cell:
     row_name: str
     row: GridRow
     swept: Swept
-    load: LoadSettings
+    load: WorkloadBlock
     isl: int
     osl: int
     arm_name: str
@@ -173,7 +173,7 @@ def _swept(config: Config, row: GridRow) -> Swept:
     return Swept.model_construct(**values | everywhere)
 
 
-def _load_settings(config: Config, workload: LoadSettings, row: GridRow, swept: Swept) -> LoadSettings:
+def _load_settings(config: Config, workload: WorkloadBlock, row: GridRow, swept: Swept) -> WorkloadBlock:
     """The workload, overridden by the row's `load`, then the top-level `load`, then the short keys."""
     short = {name: getattr(swept, name) for name in ("num_requests", "warmup_requests")}
     short["prompt_format"] = config.prompt_format
@@ -185,11 +185,9 @@ def _load_settings(config: Config, workload: LoadSettings, row: GridRow, swept: 
     return settings
 
 
-def _may_be_steady(config: Config, settings: LoadSettings, asked: set[str]) -> bool:
+def _may_be_steady(config: Config, settings: WorkloadBlock, asked: set[str]) -> bool:
     """A file may run out before a point is steady, and a count or a time that the user gave is kept."""
     is_decided = (
         "measure" in settings.given() or settings.duration_s or asked & {"num_requests", "requests_per_user"}
     )
-    return (
-        settings.prompts == "random" and config.loadgen == "builtin" and not (is_decided or config.simulated)
-    )
+    return config.loadgen == "builtin" and not (settings.file or is_decided or config.simulated)

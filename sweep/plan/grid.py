@@ -1,6 +1,5 @@
 """Expands cells into points, and gathers the points and evals under their servers."""
 
-import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -20,12 +19,10 @@ from sweep.plan.cells import Cell, cells_of
 from sweep.plan.deployments import Recipes, shape_of
 from sweep.plan.evals import PendingPoint, attach_evals, evals_to_run
 from sweep.plan.ignored_settings import IgnoredSettings
-from sweep.plan.load_notes import unused_load_settings
-from sweep.plan.load_refusals import load_problems
+from sweep.plan.load_checks import load_problems, request_notes, unused_load_settings
 from sweep.plan.loads import Loads
 from sweep.plan.only import filtered
 from sweep.plan.recipe import Recipe
-from sweep.plan.request_notes import request_notes
 from sweep.plan.series import separate_series
 from sweep.plan.servers import endpoint_server
 
@@ -60,7 +57,8 @@ class Grid:
         if refusal := next((each.refusal for each in kept if each.refusal), None):
             raise UsageError(refusal)
         points = [each.point for each in kept]
-        self.notes += unused_load_settings((each.cell for each in grid), self.config, self._written)
+        loads = ((each.cell, each.point.load) for each in grid)
+        self.notes += unused_load_settings(loads, self.config, self._written)
         self.notes += request_notes(points, self.config)
         measured = [] if self.config.checks_only else points
         works = _by_server(measured, evals_to_run(grid, points, evals))
@@ -110,17 +108,18 @@ class Grid:
     def _points_of(self, listed: Cell) -> Iterator[PendingPoint]:
         cell = as_its_arm_runs_it(listed, self.catalog, self.notes)
         loads = Loads(cell, self.config)
-        isl, osl = (None, None) if loads.file else (cell.isl, cell.osl)
+        isl, osl = (cell.isl, cell.osl) if loads.input_tokens else (None, None)
         place = [listed.facts[name] for name in ("model", "hardware", "engine", "workload", "tp", "ep")]
-        file_name = loads.file and Path(loads.file.path).name
+        file_name = loads.workload.data and Path(loads.workload.data.path).name
         series_id = digest(place, cell.layout.dp_attention, isl, osl, file_name)
         if shape := None if self.config.url else shape_of(cell):
             series_id = digest(series_id, shape)
         if axes := cell.combination.shown:
             series_id = digest(series_id, dict(axes))
         servers_at, refusal = self._endpoint(cell) if self.config.url else self._servers_of(cell, listed)
-        for load in loads:
-            measured, eval_server = servers_at(load.concurrency)
+        for concurrency, rate in loads.levels():
+            measured, eval_server = servers_at(concurrency)
+            load = loads.load(concurrency, rate, measured)
             load_refusal = refusal or next(load_problems(cell, measured, load), None)
             for repeat in range(cell.swept.repeats or 1):
                 point = Point(
@@ -195,7 +194,8 @@ class Grid:
 def _needs_its_own_row(point: Point, same_id: Point) -> bool:
     """An id holds neither the workload's name, which labels a curve, nor the secrets that a request has."""
     ours, theirs = (
-        (each.workload, each.load.headers, json.loads(each.load.body)) for each in (point, same_id)
+        (each.workload, each.load.settings.sent_headers, each.load.settings.body, each.load.secrets)
+        for each in (point, same_id)
     )
     return ours != theirs
 
@@ -205,7 +205,9 @@ def _name_rival_searches(grid: list[PendingPoint]) -> None:
     alike: dict[str, list[Point]] = defaultdict(list)
     for each in grid:
         if (point := each.point).search:
-            shape = replace(point.load, concurrency=None, num_requests=0, warmup_requests=0, seed=0)
+            shape = replace(
+                point.load.with_settings(seed=0), concurrency=None, num_requests=0, warmup_requests=0
+            )
             earlier = alike[replace(point, load=shape).id]
             if rivals := tuple(other for other in earlier if _needs_its_own_row(point, other)):
                 each.point = replace(point, rivals=rivals)

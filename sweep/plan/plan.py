@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -31,6 +31,7 @@ from sweep.plan.profiling import profiled
 from sweep.plan.reserved import refuse_layout_in_config
 from sweep.plan.server_notes import server_notes
 from sweep.plan.tuning import check_tuning_size, tuning_candidates
+from sweep.workloads.base import workload_of
 
 
 @dataclass(frozen=True)
@@ -81,10 +82,10 @@ class Plan:
         return absolute(name) if name.startswith("~") else Path(name)
 
     @property
-    def missing_sessions(self) -> list[str]:
-        """The hub data sets that the points play, and that have yet to be downloaded."""
-        files = (point.load.file for point in self.points if point.load.plays_sessions)
-        return list(dict.fromkeys(file.path for file in files if file and not file.sessions))
+    def downloads(self) -> dict[str, Callable[[], None]]:
+        """For each `load.file` that has yet to be downloaded, the function that does it."""
+        files = (workload_of(point.load).data for point in self.points)
+        return {file.path: file.download for file in files if file and file.download}
 
     @property
     def timeouts(self) -> Timeouts:

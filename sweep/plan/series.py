@@ -38,4 +38,4 @@ def _separate_kinds_of_load(grid: list[PendingPoint]) -> None:
 
 
 def _kind(load: Load) -> tuple[bool, str]:
-    return bool(load.request_rate or load.trace_speed), load.measure
+    return load.is_open_loop, load.settings.measure

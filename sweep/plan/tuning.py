@@ -53,7 +53,7 @@ def _require_tunable(config: Config, works: Sequence[Work]) -> None:
         "chooses its own repeats. Add repeats=1.": any(work.server.repeat for work in works),
         "tunes for one GPU type. Choose it with hardware=NAME.": len(config.hardware) > 1,
         "tunes for one workload. Choose it with workload=NAME, +only.isl=N and +only.osl=N.": (
-            len({(point.workload, point.isl, point.osl, point.load.file) for point in points}) > 1
+            len({(point.workload, point.isl, point.osl, point.load.settings.file) for point in points}) > 1
         ),
         "runs evals on the server that it measures, and a fixed acceptance length garbles its answers. "
         "Add eval=null, and run the evals on best.yaml afterwards.": any(not work.points for work in works),

@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import httpx
 
@@ -16,6 +16,19 @@ from sweep.serve.telemetry import read_metrics
 _TIMEOUT_S = 10
 _SAMPLED = {"running", "waiting", "kv_use", "preemptions"}
 _REFUSAL = re.compile(r'"success": *false|"status": *"error"')
+
+
+class CacheReset(NamedTuple):
+    outcome: Literal["ok", "refused", "unsupported", "failed"]
+    tries: int
+
+    @property
+    def ok(self) -> bool:
+        return self.outcome == "ok"
+
+    def __str__(self) -> str:
+        """The value of the `cache_reset` column."""
+        return f"ok after {self.tries} tries" if self.ok and self.tries > 1 else self.outcome
 
 
 class Control:
@@ -77,24 +90,21 @@ class Control:
             return f"{path} failed: {str(error) or 'no answer'}."
         return None if reply.is_success else f"{path} answered HTTP {reply.status_code}: {reply.text[:200]}"
 
-    def reset_cache(self, path: str, query: Mapping[str, str], wait_s: float) -> str:
-        """Resets the prefix cache, and returns the value for the `cache_reset` column.
-
-        An engine refuses while it is still finishing requests, so this keeps trying for `wait_s`.
-        """
+    def reset_cache(self, path: str, query: Mapping[str, str], wait_s: float) -> CacheReset:
+        """An engine refuses while it is still finishing requests, so this keeps trying for `wait_s`."""
         deadline, tries = time.monotonic() + wait_s, 0
         while True:
             tries += 1
             try:
                 reply = self._http.post(path, params=query, json={})
             except httpx.HTTPError:
-                return "failed"
+                return CacheReset("failed", tries)
             if reply.status_code in (404, 405):
-                return "unsupported"
+                return CacheReset("unsupported", tries)
             if reply.is_success and not _REFUSAL.search(reply.text):
-                return "ok" if tries == 1 else f"ok after {tries} tries"
+                return CacheReset("ok", tries)
             if time.monotonic() > deadline:
-                return "refused"
+                return CacheReset("refused", tries)
             time.sleep(min(0.1 * tries, 1))
 
     def metrics(self, names: Mapping[str, str]) -> dict[str, list[float]]:

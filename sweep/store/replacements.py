@@ -1,6 +1,5 @@
 """Says which saved rows a run is about to replace, and why."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
@@ -32,20 +31,13 @@ class Replacements:
             held = (self._holders[place] for place in places_of(item) if place in self._holders)
             if (earlier := next(held, None)) is None:
                 return
-            reason = _what_was_dropped(earlier, item) or _what_changed(earlier, item.columns())
+            reason = _what_changed(earlier, item.columns())
         if reason:
             self._reasons[item.id] = ("point" if isinstance(item, Point) else "eval", reason)
 
     def lines(self) -> Iterator[str]:
         for (noun, reason), count in Counter(self._reasons.values()).items():
             yield f"Measuring {counted(count, noun)} again, because {reason}."
-
-
-def _what_was_dropped(earlier: Row, item: Point | PlannedEval) -> str | None:
-    former = item.load.file.former_digest if isinstance(item, Point) and item.load.file else None
-    if former and former == json.loads(earlier.get("load") or "{}").get("file"):
-        return "the earlier release left out parts of the file's requests, such as tools or sampling settings"
-    return None
 
 
 def _what_changed(earlier: Row, planned: Row) -> str:

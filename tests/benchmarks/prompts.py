@@ -2,23 +2,26 @@
 
 import tempfile
 import time
+from functools import partial
 from statistics import median
 
 from sweep.core.tokenizer import Tokenizer
 from sweep.load.sources.spool import Spool
-from sweep.load.workloads import RequestMaker
-from sweep.model import Load
+from sweep.workloads.requests import RequestMaker, encode_request
+from tests.load.loads import random_load
 
 MAX_SECONDS = {"ids": 2, "text": 20}
 
 
 def seconds_to_make(folder, prompt_format):
     """From loading the tokenizer to the last encoded request."""
-    load = Load((8192, 8192), (256, 256), num_requests=2560, concurrency=256, prompt_format=prompt_format)
+    load = random_load(
+        (8192, 8192), (256, 256), num_requests=2560, concurrency=256, prompt_format=prompt_format
+    )
     began = time.monotonic()
     maker = RequestMaker(load, 0, Tokenizer.from_folder(folder))
     with tempfile.TemporaryFile() as file:
-        Spool(file, maker.timed(), load, "model")
+        Spool(file, maker.timed(), partial(encode_request, settings=load.settings, model="model"))
         return time.monotonic() - began
 
 

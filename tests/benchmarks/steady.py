@@ -9,15 +9,14 @@ or with --sockets behind a real socket, where the whole command measures it.
 import argparse
 import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from sweep.cli.main import main
-from sweep.model import Load
 from sweep.store.results import Results
 from tests.load.batching import BatchingServer, Speed, simulate
+from tests.load.loads import changed, random_load
 
 TOLERANCE, MIN_WITHIN, MAX_TIME = 0.02, 0.95, 0.4
 SHAPES = ((1024, 256), (1024, 1024), (8192, 1024))
@@ -26,8 +25,8 @@ USERS, SOCKET_USERS = (1, 4, 16, 64, 256), (1, 16, 64)
 
 def loads(isl, osl, users):
     lengths = ((int(0.8 * isl), isl), (int(0.8 * osl), osl))
-    counted = Load(*lengths, 10 * users, users, 2 * users, prompt_format="ids")
-    return counted, replace(counted, measure="steady", num_requests=10**7, warmup_requests=0)
+    counted = random_load(*lengths, 10 * users, users, 2 * users, prompt_format="ids")
+    return counted, changed(counted, measure="steady", num_requests=10**7, warmup_requests=0)
 
 
 def in_virtual_time(seeds, speed):

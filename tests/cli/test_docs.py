@@ -15,8 +15,9 @@ from sweep.analysis.gate import Kind
 from sweep.cli.main import _COMMANDS, _EXAMPLES, main
 from sweep.columns.metrics import LATENCIES, STATISTICS
 from sweep.columns.schema import ANSWERS, BOOTS, EVALS, POINTS, REQUESTS, SAMPLES
+from sweep.config.load_settings import LoadBlock
 from sweep.config.run import Config
-from sweep.config.schema import LoadSettings, Settings, When
+from sweep.config.schema import Settings, When
 from sweep.core.status import Status
 from sweep.plan.plan import make_plan
 from sweep.store.results import Results
@@ -213,7 +214,7 @@ def test_the_reference_describes_each_column_as_it_is_defined(schema, headings):
 
 def test_every_key_is_documented():
     code = " ".join(re.findall(r"`+[^`]+`+", page("reference/keys")))
-    keys = {key for block in (Config, LoadSettings, Settings, When) for key in block.model_fields}
+    keys = {key for block in (Config, LoadBlock, Settings, When) for key in block.model_fields}
     assert [key for key in keys - {"experiment"} if not re.search(rf"\b{key}\b", code)] == []
 
 

@@ -18,10 +18,11 @@ from sweep.analysis.validity import validity_columns
 from sweep.columns.schema import REQUESTS
 from sweep.core.tokenizer import Tokenizer
 from sweep.load.settling import EndedRequests, Progress, TokenCounts, estimate
-from sweep.load.steady import burst_columns, counted_metrics, overload_column, steady_metrics, unsettled
+from sweep.load.sources.spool import RequestSpec
 from sweep.load.summary import summarize
-from sweep.load.supply import EndlessRequests
-from sweep.load.workloads import RequestMaker, RequestSpec
+from sweep.load.supervisor import out_of_step
+from sweep.load.window import burst_columns, counted_metrics, overload_column, steady_metrics, unsettled
+from sweep.workloads.requests import RequestMaker
 from tests.load.server import STREAM_HEAD, Server, event, framed, piece
 
 ATTEND_EVERY_S = 0.05
@@ -93,19 +94,11 @@ class Engine:
         return seconds * self.random.normal(1, speed.jitter) * (1 + speed.slowing * now_s), begun, ended
 
 
-class Lengths:
+class Lengths(RequestMaker):
     """Makes requests that have lengths but no prompts, which would be slow to make."""
 
-    def _request(self, draws, max_tokens):
+    def from_draws(self, draws, max_tokens):
         return RequestSpec({}, len(draws), max_tokens)
-
-
-class Endless(Lengths, EndlessRequests):
-    pass
-
-
-class Counted(Lengths, RequestMaker):
-    pass
 
 
 def simulate(load, speed, seed=0):
@@ -115,17 +108,18 @@ def simulate(load, speed, seed=0):
     """
     row = {
         "status": "ok",
-        **{name: getattr(load, name) for name in ("concurrency", "request_rate", "measure")},
+        "concurrency": load.concurrency,
+        "request_rate": load.request_rate,
+        "measure": load.settings.measure,
     }
-    if load.measure == "steady":
-        maker = Endless(load, seed, Tokenizer.toy())
-        table, known, seconds = _run(load, Engine(speed, seed), maker.specs(), maker.schedule_s())
+    maker = Lengths(load, seed, Tokenizer.toy())
+    if load.is_steady:
+        specs = out_of_step(maker.timed(), load)
+        table, known, seconds = _run(load, Engine(speed, seed), specs, maker.due_times_s())
         row |= steady_metrics(summarize(table), table, load, None, known)
         return row | validity_columns(row, unsettled(row, load, ran_out=False)), seconds
-    maker = Counted(load, seed, Tokenizer.toy())
     *_, warm_up_s = _run(load, Engine(speed, seed), maker.warmups())
-    due_s = maker.due_times_s()
-    table, _, seconds = _run(load, Engine(speed, seed), maker.timed(), due_s and iter(due_s))
+    table, _, seconds = _run(load, Engine(speed, seed), maker.timed(), maker.due_times_s())
     row |= counted_metrics(summarize(table), table, load) | burst_columns(table, load)
     return row | overload_column(table, load) | validity_columns(row), warm_up_s + seconds
 
@@ -159,7 +153,7 @@ def _run(load, engine, specs, schedule_s=None):
                 (1, job.position, job.start_s, totals[4 * job.first_step + 4], now, job.inputs, job.outputs)
             )
         # Looking less often as time goes on keeps a long point quick to simulate.
-        watched = load.measure == "steady" and ends and not (known and known.over)
+        watched = load.is_steady and ends and not (known and known.over)
         if watched and now - looked_s >= max(ATTEND_EVERY_S, now / 100):
             tokens, requests = TokenCounts(*_rows(totals, 4).T), EndedRequests(*_rows(ends, 7).T)
             known, looked_s = estimate(load, Progress(tokens, requests, np.empty((0, 2)))), now

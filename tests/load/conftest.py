@@ -17,6 +17,7 @@ from sweep.measure.measurer import Measurer
 from sweep.runtimes.base import Launch
 from sweep.runtimes.staging import Staged
 from sweep.serve.deployment import Front
+from tests.load.loads import random_load
 from tests.load.server import Server
 
 TEMPLATE = "<s>{% for m in messages %}{{ m.role }}: {{ m.content | trim }}</s>{% endfor %}assistant:"
@@ -80,11 +81,11 @@ def serve(words):
 
 @pytest.fixture
 def measure(words):
-    """Measures one point, without the planner or the store. Its other arguments are those of Load."""
+    """Measures one point, without the planner or the store. Other arguments go to `random_load`."""
 
     def run(server, isl=32, osl=8, stall_s=20, engine=None, **given):
         defaults = {"num_requests": 2, "concurrency": 1, "prompt_format": "ids"}
-        load = values.Load((isl, isl), (osl, osl), **defaults | given)
+        load = random_load((isl, isl), (osl, osl), **defaults | given)
         point = values.Point(
             values.Server("model", "words", url=server.url), load, "fixed", isl, osl, "row", "series", ("a",)
         )

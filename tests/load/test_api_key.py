@@ -6,7 +6,7 @@ import sys
 import pyarrow.parquet as pq
 import pytest
 
-from sweep.measure.client_runner import client_runner
+from sweep.measure.engine_client import client_runner
 from sweep.model import Runtime
 from sweep.runtimes.base import Launch
 from sweep.runtimes.python import Environment

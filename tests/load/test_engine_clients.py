@@ -11,11 +11,11 @@ import pytest
 from sweep.core.errors import Failure
 from sweep.core.target import Target
 from sweep.engines.sglang import MOVED_CLIENT
-from sweep.load.engine_clients import EngineClient
-from sweep.measure.client_runner import client_runner
-from sweep.model import Load, Point, Runtime, Server
+from sweep.measure.engine_client import EngineClient, client_runner
+from sweep.model import Point, Runtime, Server
 from sweep.runtimes.base import Launch
 from sweep.runtimes.python import Environment
+from tests.load.loads import random_load
 
 TARGET = Target("http://127.0.0.1:1", "served", "sk-do-not-keep-me")
 RESULT = {
@@ -34,7 +34,7 @@ RESULT = {
 @pytest.fixture
 def client(words):
     def make(loadgen, inputs=(64, 64), outputs=(8, 8), run=None, dialect=frozenset(), **given):
-        load = Load(inputs, outputs, num_requests=3, concurrency=2, loadgen=loadgen, **given)
+        load = random_load(inputs, outputs, num_requests=3, concurrency=2, loadgen=loadgen, **given)
         point = Point(Server("model", "words", gpus=2), load, "fixed", 64, 8, "row", "series", ("a",))
         return EngineClient(point, words.tokenizer, run, stall_s=0.2, dialect=dialect)
 
@@ -76,7 +76,7 @@ def test_the_templates_tokens_count_towards_the_input(loadgen, client, words):
 
 
 def test_a_rate_its_spacing_and_goodput_reach_vllm(client):
-    line = " ".join(client("vllm", request_rate=5, arrival="even", goodput=(("ttft_ms", 200),)).argv(TARGET))
+    line = " ".join(client("vllm", request_rate=5, arrival="even", goodput={"ttft_ms": 200}).argv(TARGET))
     assert all(part in line for part in ("--request-rate 5", "--burstiness inf", "--goodput ttft:200"))
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sweep.load.giving_up import FailureCount
+from sweep.load.generator import FailureCount
 from tests.load.server import frozen, healthy
 
 CALLS = 200

@@ -1,16 +1,15 @@
 """Whether a measured point meets a limit: without its opening burst, and on enough requests."""
 
-from dataclasses import replace
-
 import pytest
 
 from sweep.analysis.limits import Meets, check_limits, judged_value, overload
-from sweep.model import Load, Search
+from sweep.model import Search
 from sweep.plan.plan import make_plan
 from sweep.strategy.search import next_concurrency
 from tests.load.batching import Speed, simulate
+from tests.load.loads import changed, random_load
 
-COUNTED = Load((1024, 1024), (128, 128), 256, 64, prompt_format="ids")
+COUNTED = random_load((1024, 1024), (128, 128), 256, 64, prompt_format="ids")
 LIMIT = {"p99_ttft_ms": 400}
 
 
@@ -23,26 +22,26 @@ def answer(row, limits=LIMIT):
 
 
 def test_a_counted_point_is_judged_without_its_burst():
-    row = measured(replace(COUNTED, num_requests=640, output_tokens=(64, 192)))
+    row = measured(changed(COUNTED, num_requests=640, output_tokens=(64, 192)))
     assert judged_value(row, "p99_ttft_ms") == row["steady_p99_ttft_ms"] < 400 < 1200 < row["p99_ttft_ms"]
     assert judged_value(row, "p90_ttft_ms") < 200 < row["p95_ttft_ms"]
     assert (answer(row), answer(row, {"p99_ttft_ms": 20})) == (Meets.YES, Meets.NO)
 
 
 def test_a_point_that_is_only_its_burst_cannot_miss_a_limit():
-    row = measured(replace(COUNTED, concurrency=128, num_requests=128))
+    row = measured(changed(COUNTED, concurrency=128, num_requests=128))
     assert (answer(row), answer(row, {"p99_ttft_ms": 10_000})) == (Meets.UNDECIDED, Meets.YES)
 
 
 @pytest.mark.parametrize(("requests", "expected"), [(4, Meets.UNDECIDED), (100, Meets.YES)])
 def test_a_percentile_needs_enough_requests(requests, expected):
-    row = measured(replace(COUNTED, concurrency=1, num_requests=requests))
+    row = measured(changed(COUNTED, concurrency=1, num_requests=requests))
     assert row["valid"] and answer(row) is expected
 
 
 def test_a_steady_point_goes_on_until_it_has_enough_requests():
-    load = replace(COUNTED, concurrency=1, num_requests=10**7, measure="steady", limits=(*LIMIT.items(),))
-    row, seconds = simulate(replace(load, output_tokens=(200, 200)), Speed())
+    load = changed(COUNTED, concurrency=1, num_requests=10**7, measure="steady", limits=(*LIMIT.items(),))
+    row, seconds = simulate(changed(load, output_tokens=(200, 200)), Speed())
     assert answer(row) is Meets.YES and 120 < seconds < 200
 
 
@@ -50,14 +49,14 @@ def test_a_steady_point_goes_on_until_it_has_enough_requests():
 @pytest.mark.parametrize(("rate", "overloaded"), [(5, False), (30, True)])
 def test_an_overloaded_open_loop_is_valid_and_misses_every_limit(measure, rate, overloaded):
     count = 10**7 if measure == "steady" else 400
-    load = replace(COUNTED, concurrency=None, request_rate=rate, num_requests=count, measure=measure)
+    load = changed(COUNTED, concurrency=None, request_rate=rate, num_requests=count, measure=measure)
     row = measured(load, Speed(max_streams=10))
     assert row["valid"] and row["overloaded"] == overloaded == bool(overload(row))
     assert answer(row, {"median_tpot_ms": 1000}) is (Meets.NO if overloaded else Meets.YES)
 
 
 def test_long_replies_that_drain_slowly_are_no_overload():
-    load = replace(COUNTED, concurrency=None, request_rate=2, num_requests=40, output_tokens=(100, 3000))
+    load = changed(COUNTED, concurrency=None, request_rate=2, num_requests=40, output_tokens=(100, 3000))
     row = measured(load)
     assert row["request_throughput"] < 0.7 * 2 and not row["overloaded"]
 
@@ -88,4 +87,4 @@ def test_the_default_search_finds_the_users_that_the_server_holds():
 )
 def test_searches_and_tuning_measure_steady_points_unless_they_cannot(overrides, measure):
     plan = make_plan(["+exp=quickstart", "hardware=cpu", "limits.p99_ttft_ms=200", *overrides])
-    assert {point.load.measure for point in plan.points} == {measure}
+    assert {point.load.settings.measure for point in plan.points} == {measure}

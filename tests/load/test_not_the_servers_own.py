@@ -28,7 +28,7 @@ def test_a_gateway_that_buffers_whole_replies(joined, serve, measure):
         await call.send(*([piece(" the" * 8)] if joined else [piece()] * 8), after_s=0.1)
         await call.end(8)
 
-    row, _ = measure(serve(script), goodput=(("tpot_ms", 1),))
+    row, _ = measure(serve(script), goodput={"tpot_ms": 1})
     spoiled = ("mean_tpot_ms", "p99_itl_ms", "output_throughput_per_user", "request_goodput")
     assert [row.get(name) for name in spoiled] == [None] * 4
     assert warns(row, "arrived all at once") and row["output_throughput"]
@@ -46,7 +46,7 @@ def test_a_gateway_that_buffers_a_few_chunks_at_a_time(serve, measure):
 
 
 def test_several_replies_in_one_stream_give_no_tpot(serve, measure):
-    row, _ = measure(serve(PACED), body='{"n": 2}')
+    row, _ = measure(serve(PACED), body={"n": 2})
     assert (row.get("median_tpot_ms"), row.get("p99_itl_ms"), row["valid"]) == (None, None, True)
 
 

@@ -189,7 +189,7 @@ def measured(row, requests):
 def test_points_measure_the_same_in_either_order(shared_tokens, hit_rate, serve, measure):
     """Where half of each prompt is shared, that half is a hit for three requests of the four."""
     load = {"isl": 64, "osl": 1, "engine": VLLM, "num_requests": 4, "warmup_requests": 2}
-    load |= {"shared_prefix_tokens": shared_tokens, "prompt_salt": "none"}
+    load |= {"shared_prefix_fraction": shared_tokens / 64, "prompt_salt": "none"}
 
     def run(server, order):
         return {users: measured(*measure(server, concurrency=users, **load)) for users in order}

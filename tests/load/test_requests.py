@@ -5,15 +5,14 @@ import gzip
 import io
 import json
 import shutil
-from dataclasses import replace
 
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
 from sweep.core.tokenizer import Tokenizer
-from sweep.load.workloads import RequestMaker
-from sweep.model import Load
+from sweep.workloads.requests import RequestMaker
+from tests.load.loads import changed, random_load
 from tests.load.server import event, healthy
 from tests.load.test_workloads import shared, write_lines
 
@@ -220,10 +219,10 @@ def test_a_model_whose_tokens_only_the_server_can_count_is_measured(
 
 def test_without_a_tokenizer_json_a_random_prompt_has_a_word_for_each_token(tmp_path):
     (tmp_path / "tiktoken.model").touch()
-    load, tokenizer = Load((300, 300), (1, 1), 20), Tokenizer.from_folder(tmp_path)
+    load, tokenizer = random_load((300, 300), (1, 1), 20), Tokenizer.from_folder(tmp_path)
     texts = {one.content["prompt"] for one in RequestMaker(load, 0, tokenizer).timed()}
     assert [len(text.split()) for text in texts] == [300] * 20
-    ids = next(RequestMaker(replace(load, prompt_format="ids"), 0, tokenizer).timed()).content["prompt"]
+    ids = next(RequestMaker(changed(load, prompt_format="ids"), 0, tokenizer).timed()).content["prompt"]
     assert len(ids) == 300 and min(ids) >= 1000
 
 

@@ -2,7 +2,6 @@
 
 import json
 from collections import deque
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,21 +9,21 @@ import pytest
 
 from sweep.analysis.limits import Meets, check_limits
 from sweep.load.tails import Side, side_of
-from sweep.model import Load
 from tests.load.batching import BatchingServer, Engine, Job, Speed, simulate
+from tests.load.loads import changed, random_load
 from tests.load.server import frozen, healthy
 
-COUNTED = Load((819, 1024), (102, 128), 640, 64, 128, prompt_format="ids")
-STEADY = replace(COUNTED, measure="steady", num_requests=10**7, warmup_requests=0)
-OPEN = replace(STEADY, concurrency=None, request_rate=10)
+COUNTED = random_load((819, 1024), (102, 128), 640, 64, 128, prompt_format="ids")
+STEADY = changed(COUNTED, measure="steady", num_requests=10**7, warmup_requests=0)
+OPEN = changed(STEADY, concurrency=None, request_rate=10)
 ENDLESS = {"num_requests": 10**7}
 PACED = partial(healthy, first_s=0.01, gap_s=0.002)
 
 
 @pytest.mark.parametrize("users", [1, 8, 64])
 def test_a_steady_point_finds_the_known_throughput_in_a_fraction_of_the_time(users):
-    steady = replace(STEADY, concurrency=users)
-    counted = replace(COUNTED, concurrency=users, num_requests=10 * users, warmup_requests=2 * users)
+    steady = changed(STEADY, concurrency=users)
+    counted = changed(COUNTED, concurrency=users, num_requests=10 * users, warmup_requests=2 * users)
     (row, seconds), (long_row, long_seconds) = simulate(steady, Speed()), simulate(counted, Speed())
     known = Speed().throughput(steady)
     assert row["settled"] and row["throughput_error"] <= 0.02 and row["valid"]
@@ -36,7 +35,7 @@ def test_a_steady_point_finds_the_known_throughput_in_a_fraction_of_the_time(use
 
 @pytest.mark.parametrize("users", [1, 64])
 def test_a_steady_point_finds_the_throughput_of_a_server_that_streams_in_chunks(users):
-    steady, speed = replace(STEADY, concurrency=users), Speed(stream_interval=20)
+    steady, speed = changed(STEADY, concurrency=users), Speed(stream_interval=20)
     row, _ = simulate(steady, speed)
     assert row["settled"] and row["median_itl_ms"] > 15 * row["median_tpot_ms"]
     assert row["output_throughput"] == pytest.approx(speed.throughput(steady), rel=0.02)
@@ -59,7 +58,7 @@ def test_the_opening_burst_stays_in_a_counted_rows_own_columns_alone():
 
 
 def test_users_that_fall_into_a_wave_are_measured_until_its_throughput_lasts(monkeypatch):
-    load, step = replace(STEADY, output_tokens=(128, 128)), Engine.step
+    load, step = changed(STEADY, output_tokens=(128, 128)), Engine.step
 
     def gathering(self, now_s):
         """From the second round on, the server waits for ever more prompts before it reads any."""
@@ -72,13 +71,13 @@ def test_users_that_fall_into_a_wave_are_measured_until_its_throughput_lasts(mon
     monkeypatch.setattr(Engine, "step", gathering)
     speed = Speed(batch_tokens=10**5)
     row, _ = simulate(load, speed)
-    long_row, _ = simulate(replace(load, tolerance=1e-9, duration_s=150), speed)
+    long_row, _ = simulate(changed(load, tolerance=1e-9, duration_s=150), speed)
     assert row["valid"] and row["completed"] >= 12 * 64
     assert row["output_throughput"] == pytest.approx(long_row["output_throughput"], rel=0.015)
 
 
 def test_a_point_that_ends_in_its_ramp_has_whole_metrics_and_does_not_count():
-    row, _ = simulate(replace(STEADY, duration_s=2), Speed())
+    row, _ = simulate(changed(STEADY, duration_s=2), Speed())
     assert "before it had a steady window" in row["invalid_reason"] and "window_s" not in row
     assert row["median_ttft_ms"] and not row["settled"]
 
@@ -92,8 +91,8 @@ def test_an_open_loop_settles_at_the_rate_that_it_is_offered():
 @pytest.mark.parametrize(
     ("load", "speed"),
     [
-        (replace(OPEN, request_rate=20), Speed(max_streams=8)),
-        (replace(OPEN, duration_s=30), Speed(max_streams=9)),
+        (changed(OPEN, request_rate=20), Speed(max_streams=8)),
+        (changed(OPEN, duration_s=30), Speed(max_streams=9)),
     ],
 )
 def test_an_overloaded_point_ends_soon_and_is_valid(load, speed):
@@ -102,28 +101,28 @@ def test_an_overloaded_point_ends_soon_and_is_valid(load, speed):
 
 
 def test_a_point_that_has_not_settled_by_its_duration_does_not_count():
-    row, seconds = simulate(replace(STEADY, concurrency=4, duration_s=15), Speed(slowing=0.1))
+    row, seconds = simulate(changed(STEADY, concurrency=4, duration_s=15), Speed(slowing=0.1))
     assert not row["valid"] and "drifts" in row["invalid_reason"] and seconds < 20
 
 
 def test_a_point_that_has_not_settled_gets_a_longer_window():
-    load = replace(STEADY, concurrency=4, tolerance=0.003)
+    load = changed(STEADY, concurrency=4, tolerance=0.003)
     row, seconds = simulate(load, Speed(jitter=0.25))
     assert row["valid"] and 125 < seconds < 360
-    row, seconds = simulate(replace(load, tolerance=0.0001), Speed(jitter=0.25))
+    row, seconds = simulate(changed(load, tolerance=0.0001), Speed(jitter=0.25))
     assert not row["valid"] and 360 < seconds < 370
 
 
 @pytest.mark.parametrize(("limit", "fewest", "most"), [(1000, 299, 400), (10, 16, 50)])
 def test_a_limit_on_a_tail_is_measured_until_its_side_is_clear(limit, fewest, most):
-    row, _ = simulate(replace(STEADY, concurrency=8, limits=(("p99_ttft_ms", limit),)), Speed())
+    row, _ = simulate(changed(STEADY, concurrency=8, limits=(("p99_ttft_ms", limit),)), Speed())
     assert fewest <= row["completed"] <= most and row["valid"]
     assert ("p99_ttft_ms" in row["thin_percentiles"]) == (most < 100)
 
 
 def test_a_limit_that_stays_unclear_is_undecided_in_a_valid_row():
     limits = {"p99_ttft_ms": 1000}
-    row, _ = simulate(replace(STEADY, concurrency=1, duration_s=10, limits=(*limits.items(),)), Speed())
+    row, _ = simulate(changed(STEADY, concurrency=1, duration_s=10, limits=(*limits.items(),)), Speed())
     assert row["valid"] and check_limits(row, limits).answer is Meets.UNDECIDED
 
 
@@ -153,7 +152,7 @@ def test_a_steady_point_through_real_sockets(processes, serve, measure):
 
 
 def test_a_duration_ends_a_point_that_outlasts_the_prompts_made_in_advance(serve, sweep, monkeypatch):
-    monkeypatch.setattr("sweep.load.supply._BATCH_REQUESTS", (1, 1))
+    monkeypatch.setattr("sweep.load.supervisor._BATCH_REQUESTS", (1, 1))
     server = serve(partial(healthy, first_s=0.02))
     run = sweep(server.url, "load.duration_s=1.5", "concurrency=1", "osl=1")
     [row] = run.points

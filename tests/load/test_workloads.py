@@ -1,13 +1,12 @@
 """The prompts that a server receives: random ones, a user's and a trace's."""
 
 import json
-from dataclasses import replace
 
 import pytest
 
 from sweep.core.errors import Failure
-from sweep.load.workloads import RequestMaker
-from sweep.model import Load
+from sweep.workloads.requests import RequestMaker
+from tests.load.loads import changed, random_load
 
 FORMS = {
     "text": {},
@@ -16,7 +15,7 @@ FORMS = {
     "ids": {"prompt_format": "ids"},
     "templated ids": {"prompt_format": "ids", "chat_template": True},
 }
-LOAD = Load((100, 100), (4, 4), num_requests=8, concurrency=2, warmup_requests=4)
+LOAD = random_load((100, 100), (4, 4), num_requests=8, concurrency=2, warmup_requests=4)
 
 
 def shared(*prompts):
@@ -29,35 +28,37 @@ def shared(*prompts):
 def test_the_server_counts_each_prompt_at_the_length_that_was_drawn(vocabulary, form, request):
     vocabulary = request.getfixturevalue(vocabulary)
     for length in (40, 257):
-        load = Load((length, length), (1, 1), num_requests=100, **FORMS[form])
+        load = random_load((length, length), (1, 1), num_requests=100, **FORMS[form])
         made = list(RequestMaker(load, 0, vocabulary.tokenizer).timed())
         assert {(vocabulary.count(one.content), one.input_tokens) for one in made} == {(length, length)}
         assert len({str(one.content) for one in made}) == 100
 
 
 def test_lengths_fill_their_bounds_and_stay_inside(words):
-    made = list(RequestMaker(Load((40, 50), (8, 10), num_requests=300), 0, words.tokenizer).timed())
+    made = list(RequestMaker(random_load((40, 50), (8, 10), num_requests=300), 0, words.tokenizer).timed())
     assert {words.count(one.content) for one in made} == set(range(40, 51))
     assert {one.max_tokens for one in made} == {8, 9, 10}
 
 
 def test_random_ids_hold_no_special_token(words):
-    [made] = RequestMaker(Load((20_000, 20_000), (1, 1), 1, prompt_format="ids"), 0, words.tokenizer).timed()
+    [made] = RequestMaker(
+        random_load((20_000, 20_000), (1, 1), 1, prompt_format="ids"), 0, words.tokenizer
+    ).timed()
     assert not set(made.content["prompt"]) & set(words.backend.get_added_tokens_decoder())
 
 
 def test_a_prompt_shorter_than_its_template_is_refused(words):
     with pytest.raises(Failure, match="its template alone takes"):
-        next(RequestMaker(Load((4, 4), (1, 1), 1, chat_template=True), 0, words.tokenizer).timed())
+        next(RequestMaker(random_load((4, 4), (1, 1), 1, chat_template=True), 0, words.tokenizer).timed())
 
 
 def test_no_prompt_begins_like_that_of_another_point_repeat_or_warm_up(words):
     points = [
         (LOAD, 0),
         (LOAD, 1),
-        *((replace(LOAD, **change), 0) for change in ({"concurrency": 4}, {"seed": 1})),
+        *((changed(LOAD, **change), 0) for change in ({"concurrency": 4}, {"seed": 1})),
     ]
-    points.append((replace(LOAD, input_tokens=(200, 200)), 0))
+    points.append((changed(LOAD, input_tokens=(200, 200)), 0))
     workloads = [RequestMaker(load, repeat, words.tokenizer) for load, repeat in points]
     made = [one for w in workloads for one in (w.test_request(), *w.warmups(), *w.timed())]
     assert len({tuple(words.ids(one.content)[:8]) for one in made}) == len(made) == 5 * 13
@@ -76,7 +77,7 @@ def test_two_servers_get_the_same_prompts_in_whichever_order_the_points_run(serv
 @pytest.mark.parametrize("vocabulary", ["words", "no_words"])
 def test_shared_prefixes_are_shared_for_their_length_and_no_further(vocabulary, form, request):
     vocabulary = request.getfixturevalue(vocabulary)
-    load = replace(LOAD, shared_prefix_tokens=50, shared_prefixes=2, **FORMS[form])
+    load = changed(LOAD, shared_prefix_fraction=0.5, shared_prefixes=2, **FORMS[form])
     ids = [vocabulary.ids(one.content) for one in RequestMaker(load, 0, vocabulary.tokenizer).timed()]
     assert 50 <= shared(*ids[0::2]) < 70
     assert shared(*ids[:2]) < 20

@@ -7,9 +7,9 @@ import pytest
 
 from sweep.core import json_records
 from sweep.core.errors import UsageError
-from sweep.plan import messages, prompt_lines
 from sweep.plan.plan import make_plan
-from sweep.plan.sessions import files, trace_format
+from sweep.workloads import lines, messages
+from sweep.workloads.sessions import files, trace_format
 from tests.sessions.traces import call, plan_for, trace, write
 
 SMALL = ("model=smollm2_135m", "hardware=h100", "concurrency=1")
@@ -53,12 +53,12 @@ def test_too_many_records_are_refused(tmp_path, monkeypatch, workload, as_text):
     ("module", "limit", "records", "message"),
     [
         (
-            prompt_lines,
+            lines,
             "MAX_EMPTY_RECORDS",
             [CHAT, *[{"messages": []}] * 4],
             "over 3 conversations have no user",
         ),
-        (prompt_lines, "MAX_TURNS", [{"messages": CHAT["messages"] * 4}], "more than 3 turns"),
+        (lines, "MAX_TURNS", [{"messages": CHAT["messages"] * 4}], "more than 3 turns"),
         (json_records, "MAX_UNPACKED_BYTES", [CHAT], "in gzip files, which is the limit"),
         (files, "MAX_BYTES", [CHAT], "of conversations, which is the limit"),
         (messages, "MAX_BYTES", [CHAT | {"images": ["a.png"] * 2}], "the media so far take more than"),

@@ -24,7 +24,11 @@ def plan(tmp_path, monkeypatch):
         ("load.num_requests=5 +grid.fixed.num_requests=9", "load.num_requests does nothing where"),
         ("load.warmups_per_user=2 warmup_requests=1", "load.warmups_per_user does nothing where"),
         ("load.requests_per_user=2 request_rate=1", "load.requests_per_user does nothing, because an open"),
-        ("load.speed=2", "load.speed does nothing, because no trace"),
+        ("load.speed=2", "load.speed does nothing, because workload=fixed has no such setting"),
+        (
+            "workload=trace load.file=t.jsonl load.pace=closed concurrency=1 load.speed=2",
+            "load.speed does nothing, because no trace",
+        ),
         ("workload=prompts load.file=p.jsonl concurrency=1 isl=8", "isl does nothing, because the file"),
         ("workload=prompts load.file=p.jsonl concurrency=1 num_requests=8", "num_requests is lowered to 1"),
         ("workload=trace load.file=t.jsonl osl=8", "osl does nothing, because the trace"),
@@ -50,7 +54,9 @@ def test_workloads_that_share_a_point_each_have_a_whole_curve(plan):
         (workload, concurrency) for workload in ("fixed", "sglang") for concurrency in (1, 8, 32)
     ]
     assert [point.id for point in both[:3]] == [point.id for point in alone]
-    assert [point.load.seed for point in both[3:]] == [1, 0, 0] and "load.seed=1" in both[3].load_overrides
+    assert [point.load.settings.seed for point in both[3:]] == [1, 0, 0] and "load.seed=1" in both[
+        3
+    ].load_overrides
 
 
 def test_searches_of_two_workloads_share_no_step(plan):
@@ -64,7 +70,10 @@ def test_searches_of_two_workloads_share_no_step(plan):
 def test_rows_that_differ_only_in_a_secret_are_both_measured(plan):
     keys = "+grid.fixed.load.headers.X-Key=one +grid.b.load.headers.X-Key=two"
     points = plan(f"{keys} +grid.b.osl=256 concurrency=1").points
-    assert [point.load.headers for point in points] == [(("X-Key", "one"),), (("X-Key", "two"),)]
+    assert [point.load.settings.sent_headers for point in points] == [
+        (("X-Key", "one"),),
+        (("X-Key", "two"),),
+    ]
 
 
 @pytest.mark.parametrize("open_ended", ["load.measure=steady", "load.duration_s=5"])

@@ -7,11 +7,13 @@ import pytest
 
 from sweep.core import json_records
 from sweep.core.errors import UsageError
-from sweep.model import Prompt, digest
+from sweep.model import digest
 from sweep.plan.diff import json_lines
 from sweep.plan.plan import make_plan
-from sweep.plan.prompt_files import read_prompt_file
 from sweep.store.replacements import Replacements
+from sweep.workloads.files import Prompt
+from sweep.workloads.prompts import PromptFile
+from tests.load.loads import read_file
 
 ASKED = (("user", "Why?"),)
 CHAT = {"messages": [{"role": "user", "content": "Why?"}]}
@@ -27,7 +29,7 @@ def read(tmp_path):
     def saved_and_read(content, suffix=".jsonl"):
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}{suffix}"
         path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
-        return read_prompt_file(str(path), "prompts")
+        return read_file(PromptFile, path)
 
     return saved_and_read
 
@@ -55,7 +57,7 @@ def read(tmp_path):
     ],
 )
 def test_the_files_of_the_engines_own_clients_are_read(read, line, prompt):
-    assert list(read(line).prompts) == [prompt]
+    assert list(read(line).records) == [prompt]
 
 
 def test_the_layout_of_a_file_makes_no_difference(read, monkeypatch):
@@ -64,7 +66,7 @@ def test_the_layout_of_a_file_makes_no_difference(read, monkeypatch):
     plain = "\n".join(json.dumps(line, ensure_ascii=False) for line in lines).encode()
     pretty = "\n".join(json.dumps(line, indent=2) for line in lines).encode()
     files = [read(plain), read(pretty), read(lines), read(gzip.compress(plain), ".jsonl.gz")]
-    assert {(file.digest, len(file.prompts)) for file in files} == {(files[0].digest, 9)}
+    assert {(file.digest, len(file.records)) for file in files} == {(files[0].digest, 9)}
 
 
 @pytest.mark.parametrize(
@@ -96,8 +98,7 @@ RELEASED_DIGEST = digest([[None, ASKED, None, None, (), None]])
 
 @pytest.mark.parametrize("more", [{"id": 7}, {"temperature": 0.0, "n": 1, "stream": True}, {"user": "ann"}])
 def test_a_file_that_was_always_sent_faithfully_keeps_its_digest(read, more):
-    file = read(CHAT | more)
-    assert (file.digest, file.former_digest) == (RELEASED_DIGEST, None)
+    assert read(CHAT | more).digest == RELEASED_DIGEST
 
 
 @pytest.mark.parametrize(
@@ -111,9 +112,8 @@ def test_a_file_that_was_always_sent_faithfully_keeps_its_digest(read, more):
         {"messages": [CHAT["messages"][0] | {"name": "ann"}]},
     ],
 )
-def test_a_file_that_was_not_sent_faithfully_remembers_its_former_digest(read, more):
-    file = read(CHAT | more)
-    assert file.digest != file.former_digest == RELEASED_DIGEST
+def test_a_file_that_was_not_sent_faithfully_gets_another_digest(read, more):
+    assert read(CHAT | more).digest != RELEASED_DIGEST
 
 
 def test_a_run_says_why_it_measures_such_a_file_again(read):
@@ -123,7 +123,7 @@ def test_a_run_says_why_it_measures_such_a_file_again(read):
     )
     replacements = Replacements([released.columns() | {"cell_id": faithful.cell_id}])
     replacements.expect(faithful)
-    assert "because the earlier release left out parts of the file's requests" in next(replacements.lines())
+    assert "because load.file changed" in next(replacements.lines())
 
 
 def test_naming_the_served_model_changes_no_id(read):
@@ -152,7 +152,10 @@ def test_body_and_headers_merge_over_the_layers(conf):
     folder = conf(exp__own=f"url: http://127.0.0.1:1\ngrid:\n  a: {row}\n")
     overrides = ["+exp=own", "+load.body.top_k=3", "+load.headers.X-A=typed", "+load.headers.X-B=null"]
     [point] = make_plan(overrides, folder).points
-    assert (json.loads(point.load.body), point.load.headers) == ({"top_k": 3, "seed": 2}, (("X-A", "typed"),))
+    assert (point.load.settings.body, point.load.settings.sent_headers) == (
+        {"top_k": 3, "seed": 2},
+        (("X-A", "typed"),),
+    )
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,12 @@ def test_an_override_is_stored_without_its_secret(written, stored):
     assert plan.command[-1] == stored
     shown = [*json_lines(plan), plan.notes, plan.config_yaml, [point.load_overrides for point in plan.points]]
     assert SECRET not in str(shown)
-    assert SECRET in str([(p.server.argv, p.server.env, p.load.headers, p.load.body) for p in plan.points])
+    assert SECRET in str(
+        [
+            (p.server.argv, p.server.env, p.load.settings.sent_headers, p.load.settings.body)
+            for p in plan.points
+        ]
+    )
     assert any(SECRET in each for each in secrets_in([written % SECRET], {}))
     assert hide_argv([stored]) == [stored]
 
@@ -99,4 +104,4 @@ def test_best_yaml_reads_a_header_from_the_environment(written, variable, value,
     assert SECRET not in text
     monkeypatch.setenv(variable, value)
     [point] = make_plan(["+exp=best"], conf(exp__best=text)).points
-    assert point.load.headers == (("X-Tenant", SECRET),)
+    assert point.load.settings.sent_headers == (("X-Tenant", SECRET),)

@@ -56,7 +56,11 @@ def test_the_inferencex_workload_has_their_lengths_and_request_counts():
     load = point.load
     assert (load.input_tokens, load.output_tokens) == ((6553, 8192), (819, 1024))
     assert (load.num_requests, load.warmup_requests) == (160, 32)
-    assert (load.api, load.prompt_format, load.ignore_eos) == ("completions", "text", True)
+    assert (load.settings.api, load.settings.prompt_format, load.settings.ignore_eos) == (
+        "completions",
+        "text",
+        True,
+    )
 
 
 def test_marlin_reaches_only_mxfp8_on_blackwell_at_plain_tp():

@@ -4,8 +4,11 @@ from dataclasses import dataclass, replace
 
 from pydantic import create_model
 
-from sweep.plan import prompt_files
 from sweep.plan.plan import make_plan
+from sweep.workloads.files import digest_of
+from sweep.workloads.prompts import PromptFile
+from sweep.workloads.trace import Trace
+from tests.load.loads import read_file
 from tests.release.cases import INPUTS
 
 
@@ -18,9 +21,9 @@ def with_a_new_field(value):
 
 
 def test_a_new_field_of_a_prompt_changes_no_files_digest():
-    for name, kind in (("messages.jsonl", "prompts"), ("trace.jsonl", "trace")):
-        file = prompt_files.read_prompt_file(str(INPUTS / name), kind)
-        assert prompt_files.digest_of(map(with_a_new_field, file.prompts)) == file.digest
+    for name, kind in (("messages.jsonl", PromptFile), ("trace.jsonl", Trace)):
+        file = read_file(kind, INPUTS / name)
+        assert digest_of(map(with_a_new_field, file.records)) == file.digest
 
 
 def test_a_new_field_changes_no_id_until_it_is_set():
@@ -39,6 +42,6 @@ def test_a_new_field_changes_no_id_until_it_is_set():
 
 
 def test_a_new_field_of_a_prompt_changes_the_digest_once_it_is_set():
-    file = prompt_files.read_prompt_file(str(INPUTS / "prompts.jsonl"), "prompts")
-    later = [replace(with_a_new_field(prompt), added=1) for prompt in file.prompts]
-    assert prompt_files.digest_of(later) != file.digest
+    file = read_file(PromptFile, INPUTS / "prompts.jsonl")
+    later = [replace(with_a_new_field(prompt), added=1) for prompt in file.records]
+    assert digest_of(later) != file.digest

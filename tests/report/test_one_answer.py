@@ -107,7 +107,7 @@ class World:
         ttft = LIMIT * load / self.holds[server]
         columns = {"completed": 1000, "failed": 0, "thin_percentiles": []}
         columns |= {"p99_ttft_ms": ttft, "after_burst_ms": {"p99_ttft_ms": ttft}}
-        if point.load.measure == "count" and not point.load.request_rate:
+        if not point.load.is_steady and not point.load.request_rate:
             columns["p99_ttft_ms"] = 50 * ttft  # with the opening burst
         for name, per_gpu in (("output_throughput", output), ("total_token_throughput", score)):
             columns |= {name: per_gpu * point.server.gpus, f"{name}_per_gpu": per_gpu}

@@ -14,7 +14,7 @@ from sweep.core.status import Status
 from sweep.core.target import Target
 from sweep.engines import get_engine
 from sweep.measure.measurer import Measurer
-from sweep.model import Load, Point, Runtime, Server, Timeouts
+from sweep.model import Point, Runtime, Server, Timeouts
 from sweep.node import gpu_occupants, gpus
 from sweep.node.facts import Slot
 from sweep.node.gpu_health import GpuErrors, gpu_limits
@@ -25,6 +25,7 @@ from sweep.serve.claim import Claim
 from sweep.serve.deployment import Front
 from sweep.serve.launch import server_cpus
 from sweep.serve.telemetry import GpuWindow, counter_metrics, read_metrics
+from tests.load.loads import random_load
 from tests.load.server import Server as LoadServer
 from tests.load.server import healthy
 
@@ -283,7 +284,7 @@ def test_a_point_during_which_a_gpu_had_a_fault_does_not_count(xids, ecc, is_fla
         await healthy(call)
 
     server = LoadServer(lambda request: len(request["prompt"]), faulting)
-    load = Load((8, 8), (2, 2), num_requests=1, concurrency=1, prompt_format="ids")
+    load = random_load((8, 8), (2, 2), num_requests=1, concurrency=1, prompt_format="ids")
     point = Point(Server("model", "toy"), load, "fixed", 8, 2, "row", "series", ("a",))
     front = Front(
         Target(server.url, "model"), None, Staged(None), Launch("client", Runtime(), ()), ("GPU-b",)

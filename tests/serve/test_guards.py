@@ -95,7 +95,9 @@ def test_a_relay_passes_on_only_the_runners_requests():
         assert not worker.heads
         control = Control(relay.target, get_engine("vllm"))
         assert control.fetch("/v1/models") == worker.models[1]
-        assert control.reset_cache("/reset_prefix_cache", {"reset_external": "true"}, 0) == "unsupported"
+        assert (
+            control.reset_cache("/reset_prefix_cache", {"reset_external": "true"}, 0).outcome == "unsupported"
+        )
         assert worker.heads[1].startswith("POST /reset_prefix_cache?reset_external=true ")
         assert "Bearer the-workers-key" in worker.heads[1]
         worker.stop()

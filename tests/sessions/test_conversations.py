@@ -6,8 +6,7 @@ import pytest
 
 from sweep.core.errors import UsageError
 from sweep.core.tokenizer import Tokenizer
-from sweep.load.sources.spool import encode_request
-from sweep.load.workloads import RequestMaker
+from sweep.workloads.requests import RequestMaker, encode_request
 from tests.sessions.traces import plan_for, simulate, write
 
 
@@ -75,7 +74,7 @@ def prompted(tmp_path):
     def bodies(*records):
         load = plan_for(write(tmp_path, *records), "workload=prompts", "osl=2").points[0].load
         specs = RequestMaker(load, 0, Tokenizer.toy()).timed()
-        return [json.loads(encode_request(spec, load, "model")) for spec in specs]
+        return [json.loads(encode_request(spec, load.settings, "model")) for spec in specs]
 
     return bodies
 

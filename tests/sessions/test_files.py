@@ -10,7 +10,7 @@ import pytest
 
 from sweep.core.errors import UsageError
 from sweep.plan.plan import make_plan
-from sweep.plan.sessions import files
+from sweep.workloads.sessions import files
 from tests.serve.hub import Hub
 from tests.sessions.traces import call, plan_for, subagent, trace, write
 
@@ -79,7 +79,7 @@ def test_a_large_set_is_read_only_once(tmp_path, monkeypatch):
     first = files.read_sessions(str(path := write(tmp_path, GOOD)), tmp_path)
     files._session_file.cache_clear()
     monkeypatch.setattr(files, "read_records", None)
-    assert files.read_sessions(str(path), tmp_path).sessions == first.sessions
+    assert files.read_sessions(str(path), tmp_path).records == first.records
 
 
 def test_a_hub_data_set_is_planned_without_the_network_and_downloaded_by_the_run(tmp_path, serve, command):
@@ -114,4 +114,4 @@ def test_the_shipped_experiment_has_inferencexs_points():
         ("b300", 4, 1024): [30],
         ("b300", 2, 749): [24],
     }
-    assert {(p.load.duration_s, p.server.fixed_acceptance_length) for p in points} == {(3600, 2.78)}
+    assert {(p.load.settings.duration_s, p.server.fixed_acceptance_length) for p in points} == {(3600, 2.78)}

@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 
 from sweep.core.target import Target
-from sweep.load.sessions import metrics
 from sweep.measure.measurer import Measurer
 from sweep.model import Timeouts
 from sweep.runtimes.base import Launch
 from sweep.runtimes.staging import Staged
 from sweep.serve.deployment import Front
+from sweep.workloads.sessions import sender
 from tests.load.server import Call, Server, healthy
 from tests.serve.booting import quickstart, schedule
 from tests.sessions.traces import call, plan_for, subagent, trace, write
@@ -126,7 +126,7 @@ def test_a_reply_that_outlasts_the_grace_is_neither_measured_nor_a_failure(
         await asyncio.sleep(0.8 * (one.number == 2))
         await healthy(one)
 
-    monkeypatch.setattr(metrics, "GRACE_S", 0.1)
+    monkeypatch.setattr(sender, "GRACE_S", 0.1)
     path = write(tmp_path, long_session())
     run = sweep(
         serve(reply).url, "workload=sessions", f"load.file={path}", "load.duration_s=0.5", "concurrency=1"

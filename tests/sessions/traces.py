@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 from sweep.core.tokenizer import Tokenizer
 from sweep.load.records import ClientReport
-from sweep.load.sessions.prepared import PreparedSessions
 from sweep.load.sources.base import Request, RequestEnd
 from sweep.plan.plan import make_plan
 
@@ -73,7 +72,7 @@ def simulate(path, *overrides, reply_s=2, error_for=lambda sent: None, keep=lamb
     """Returns what was sent in each phase: the warm-up, if there is one, and then the measurement."""
     clients = SimulatedClients(reply_s, error_for, keep)
     point = plan_for(path, *overrides).points[0]
-    with closing(PreparedSessions(point, "model", Tokenizer.toy(), clients)) as prepared:
+    with closing(point.load.settings.sender(point, "model", Tokenizer.toy(), clients)) as prepared:
         clients.wait = prepared._builder.wait
         prepared.prime(None)
         prepared._lanes.begin_measuring()

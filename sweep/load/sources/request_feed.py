@@ -5,14 +5,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from math import inf, isnan, nan
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from sweep.load.sources.base import ClientProcess, Request, RequestEnd, RequestSource
-from sweep.load.sources.request_list import OPEN_LOOP_IN_FLIGHT
-from sweep.load.sources.shared_rows import SharedRows
-from sweep.model import Load
+from sweep.load.sources.spool import OPEN_LOOP_IN_FLIGHT
+
+if TYPE_CHECKING:  # a client process imports this module, and has no other use for the model
+    from sweep.model import Load
 
 SpooledRequest = tuple[Request, tuple[int, int]]  # and where its body starts and ends in the spool
 
@@ -23,6 +25,43 @@ _REPORT_EVERY = 0.002  # of the time so far, so that a long point's reports stay
 def gap_stride(concurrency: int | None) -> int:
     """A slow step delays every stream at once, so only one gap in this many counts as a new sample."""
     return concurrency or OPEN_LOOP_IN_FLIGHT
+
+
+class SharedRows:
+    """A table of numbers in memory. Any process may add rows, and each sees them in the same order."""
+
+    def __init__(self, width: int, path: str | None = None) -> None:
+        self._width, self._seen = width, np.empty((0, width))
+        if path:
+            self._fd = os.open(path, os.O_RDWR | os.O_APPEND)
+        else:
+            memory = os.memfd_create("sweep-rows")
+            self._fd = os.open(f"/proc/self/fd/{memory}", os.O_RDWR | os.O_APPEND)
+            os.close(memory)
+
+    def __reduce__(self) -> tuple[type[Self], tuple[int, str]]:
+        return type(self), (self._width, f"/proc/{os.getpid()}/fd/{self._fd}")
+
+    def add(self, rows: ArrayLike) -> None:
+        os.write(self._fd, np.asarray(rows, dtype=np.float64).tobytes())
+
+    def row(self, index: int) -> list[float] | None:
+        """Returns None if that row has not been added yet."""
+        rows: list[list[float]] = self._read(index, 1).tolist()
+        return rows[0] if rows else None
+
+    def so_far(self) -> NDArray[np.float64]:
+        if new := os.fstat(self._fd).st_size // (8 * self._width) - len(self._seen):
+            self._seen = np.concatenate([self._seen, self._read(len(self._seen), new)])
+        return self._seen
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+    def _read(self, first: int, count: int) -> NDArray[np.float64]:
+        size = 8 * self._width
+        data = os.pread(self._fd, count * size, first * size)
+        return np.frombuffer(data, count=len(data) // size * self._width).reshape(-1, self._width)
 
 
 class Channels(NamedTuple):
@@ -63,11 +102,11 @@ class RequestFeed(RequestSource):
     It must run in a process of its own, whose copy of the channels it closes.
     """
 
-    def __init__(self, channels: Channels, bodies_path: str, load: Load) -> None:
+    def __init__(self, channels: Channels, bodies_path: str, load: "Load") -> None:
         self._channels, self._bodies_path, self._concurrency = channels, bodies_path, load.concurrency
-        self._open_loop, self._steady = bool(load.request_rate or load.trace_speed), load.measure == "steady"
+        self._open_loop, self._steady = load.is_open_loop, load.is_steady
         self._reports_gaps = any("_itl_" in metric for metric, _ in load.limits)
-        self.max_failed_fraction = load.max_failed_fraction
+        self.max_failed_fraction = load.settings.max_failed_fraction
         self._ticket: int | None = None  # kept until its request is sent
         self._upcoming: SpooledRequest | None = None
         self._in_flight: dict[int, tuple[int, float, int, int]] = {}  # position, start, and body's place

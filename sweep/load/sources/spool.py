@@ -1,30 +1,28 @@
-"""Encodes requests before the clock starts. Their bodies wait on disk, so memory use stays flat."""
+"""The source for requests that are all known in advance. Their bodies wait on disk, so memory stays flat."""
 
 import os
-from collections.abc import Iterable
-from typing import IO, Any
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from math import inf
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
-import msgspec
+from sweep.core.errors import Failure
+from sweep.core.status import Status
+from sweep.load.sources.base import ClientProcess, Request, RequestSource
 
-from sweep.load.sources.base import Request
-from sweep.load.workloads import RequestSpec
-from sweep.model import Load
+OPEN_LOOP_IN_FLIGHT = 64
 
 
-def encode_request(spec: RequestSpec, load: Load, model: str) -> bytes:
-    usage = {"include_usage": True} | ({"continuous_usage_stats": True} if load.running_usage else {})
-    usual = {"temperature": 0, "stream_options": usage, "ignore_eos": load.ignore_eos or None}
-    body: dict[str, Any] = (
-        usual | spec.content | {"model": spec.content.get("model") or model, "stream": True}
-    )
-    if isinstance(body["stream_options"], dict):
-        body["stream_options"] = usage | body["stream_options"]
-    # The completions API knows only the older name.
-    newer_name = body.pop("max_completion_tokens", None) and "messages" in body
-    body["max_completion_tokens" if newer_name else "max_tokens"] = spec.max_tokens
-    if isinstance(body.get("min_tokens"), int):  # engines refuse more, and a warm-up may be short
-        body["min_tokens"] = min(body["min_tokens"], spec.max_tokens)
-    return msgspec.json.encode({key: value for key, value in body.items() if value is not None})
+class RequestSpec(NamedTuple):
+    """What a request asks for, before it is encoded."""
+
+    content: dict[str, Any]  # "prompt" or "messages", and any other fields; one that is None is left out
+    input_tokens: int  # 0 if only the server can count them
+    max_tokens: int
+
+
+Encode = Callable[[RequestSpec], bytes]
 
 
 class Spool:
@@ -37,16 +35,64 @@ class Spool:
         self,
         file: IO[bytes],
         specs: Iterable[RequestSpec],
-        load: Load,
-        model: str,
-        due_times_s: list[float] | None = None,
+        encode: Encode,
+        due_times_s: Iterator[float] | None = None,
     ) -> None:
         self.path, self.offsets = f"/proc/{os.getpid()}/fd/{file.fileno()}", [file.tell()]
         self.requests: list[Request] = []
-        for index, spec in enumerate(specs):
-            file.write(encode_request(spec, load, model))
-            self.offsets.append(file.tell())
-            chat, due_s = "messages" in spec.content, due_times_s[index] if due_times_s else None
-            replies = spec.content.get("n") or 1
-            self.requests.append(Request(index, chat, spec.input_tokens, spec.max_tokens, due_s, replies))
-        file.flush()
+        try:
+            for index, spec in enumerate(specs):
+                file.write(encode(spec))
+                self.offsets.append(file.tell())
+                chat, replies = "messages" in spec.content, spec.content.get("n") or 1
+                due_s = next(due_times_s) if due_times_s else None
+                self.requests.append(Request(index, chat, spec.input_tokens, spec.max_tokens, due_s, replies))
+            file.flush()
+        except OSError as error:
+            message = f"Cannot write the prompts to {tempfile.gettempdir()}: {error}"
+            raise Failure(Status.SETUP_FAILED, message) from None
+
+
+class RequestList(RequestSource):
+    """Sends a spool's requests in order, leaving out those that are longer than `context`.
+
+    Requests with due times make an open loop. Those without make a closed loop, in which each is
+    sent as soon as fewer than `concurrency` are in flight.
+    """
+
+    def __init__(
+        self,
+        spool: Spool,
+        concurrency: int | None,
+        context: int | None = None,
+        max_failed_fraction: float = 1,
+    ) -> None:
+        self._spool, self._concurrency = spool, concurrency
+        self._requests = [request for request in spool.requests if request.fits(context)]
+        self.planned_requests, self.max_failed_fraction = len(self._requests), max_failed_fraction
+
+    def start(self, process: ClientProcess) -> IO[bytes]:
+        if self._concurrency:
+            self.max_in_flight = process.part_of(self._concurrency)
+        self.expected_in_flight = min(self.max_in_flight, len(self._requests))
+        if self._spool.requests[0].due_s is not None:
+            self.expected_in_flight = min(self.expected_in_flight, OPEN_LOOP_IN_FLIGHT)
+        self._tickets = process.tickets
+        self._ticket: int | None = None  # kept until its request is due
+        self._file = Path(self._spool.path).open("rb")  # noqa: SIM115 - the generator closes it
+        return self._file
+
+    def next_request(self, now_s: float) -> Request | float:
+        if self._ticket is None:
+            self._ticket = next(self._tickets)
+        if self._ticket >= len(self._requests):
+            return inf
+        request = self._requests[self._ticket]
+        if request.due_s is not None and request.due_s > now_s:
+            return request.due_s
+        self._ticket = None
+        return request
+
+    def body(self, request: Request) -> bytes:
+        start, end = self._spool.offsets[request.index : request.index + 2]
+        return os.pread(self._file.fileno(), end - start, start)

@@ -1,1 +1,0 @@
-"""Plays recorded sessions: their order of events, their prompts and their columns."""

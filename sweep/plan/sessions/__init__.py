@@ -1,1 +1,0 @@
-"""Reads recorded agent sessions and conversations, and works out how each is to be played."""

@@ -1,0 +1,133 @@
+"""Sends a user's own prompts. Each line of their file is an OpenAI request or a data set's conversation."""
+
+import json
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import lru_cache, partial
+from itertools import pairwise, takewhile
+from os.path import commonprefix
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pydantic import PrivateAttr
+
+from sweep.model import Load, Point
+from sweep.workloads.base import DataFile, Run, Workload
+from sweep.workloads.files import FileWorkload, Prompt, digest_of, read_requests, text_turns
+from sweep.workloads.lines import CHANGE_THE_PROMPT, DATA_SET_KEYS, LineReader
+
+if TYPE_CHECKING:
+    from sweep.load.sources.spool import RequestSpec
+    from sweep.workloads.requests import RequestMaker
+
+_TEXT_MARGIN = 0.5  # the share of the text that is new gives only a rough share of its tokens
+
+
+class Survey(NamedTuple):
+    """What some prompts need of a server."""
+
+    routes: set[str]
+    needs_chat_api: bool  # some have tools or images, say, which only the server can turn into tokens
+    has_several_replies: bool
+    models: tuple[str, ...]
+
+    @classmethod
+    def of(cls, prompts: Iterable[Prompt]) -> "Survey":
+        routes, models, needs_chat_api, has_several_replies = set(), set(), False, False
+        for prompt in prompts:
+            routes.add("chat" if prompt.is_chat else "completions")
+            if fields := prompt.fields:
+                is_text = text_turns(fields.get("messages", [])) is not None
+                needs_chat_api |= not (is_text and CHANGE_THE_PROMPT.isdisjoint(fields))
+                has_several_replies |= fields.get("n", 1) != 1
+                models.add(fields.get("model"))
+        return cls(routes, needs_chat_api, has_several_replies, tuple(sorted(filter(None, models))))
+
+
+class OwnPrompts(Workload):
+    """A workload whose prompts are the user's own text. Its `read` must also set `_survey`."""
+
+    has_own_text = True
+    _survey: Survey = PrivateAttr()
+
+    @abstractmethod
+    def prompt(self, index: int, seed: int) -> Prompt: ...
+
+    def requests(self, maker: "RequestMaker") -> Iterator["RequestSpec"]:
+        return (maker.from_prompt(self.prompt(index, maker.seed)) for index in range(maker.load.num_requests))
+
+    @property
+    def routes(self) -> set[str]:
+        return {"chat"} if self.templated else self._survey.routes
+
+    def problems(self, load: Load) -> Iterator[str]:
+        if self.prompt_format == "ids" and self._survey.needs_chat_api:
+            source = self.data.path if self.data else "The workload"
+            yield f"{source} has tools, images or template settings, which prompt_format=ids cannot send."
+        if self.images:
+            yield "load.images adds images to random prompts. A prompt file's lines hold their own."
+
+    def new_tokens(
+        self, point: Point, indices: list[int], input_tokens: float, template_tokens: int
+    ) -> float:
+        seed = point.load.seed(point.server.repeat)
+        prompts = (self.prompt(index, seed) for index in indices)
+        texts = sorted(json.dumps([prompt.text, prompt.messages, prompt.fields]) for prompt in prompts)
+        shared = sum(len(commonprefix(pair)) for pair in pairwise(texts))  # noqa: RUF071 - these are no paths
+        own_tokens = max(input_tokens - template_tokens * len(texts), 0)
+        return _TEXT_MARGIN * own_tokens * (1 - shared / sum(map(len, texts)))
+
+
+class PromptFile(OwnPrompts, FileWorkload):
+    _digest_without_models: str | None = PrivateAttr(None)
+
+    def prompt(self, index: int, seed: int) -> Prompt:
+        prompt: Prompt = self.records[index]
+        return prompt
+
+    def read_file(self, path: Path, run: Run) -> DataFile:
+        file, self._survey, self._digest_without_models = _read_prompts(path, path.stat().st_mtime_ns)
+        return file
+
+    def content(self, load: Load, served_name: str | None) -> dict[str, Any]:
+        """A request that names the served model is the same request as one that names none."""
+        if self.data.models == (served_name,):
+            return {"file": self._digest_without_models}
+        return super().content(load, served_name)
+
+
+@lru_cache(maxsize=8)  # every cell asks for the same file
+def _read_prompts(path: Path, modified: int) -> tuple[DataFile, Survey, str | None]:
+    prompts, notes = read_requests(path, partial(prompt_in, reader=LineReader(path.parent)))
+    survey = Survey.of(prompts)
+    if survey.has_several_replies:
+        notes.append(f"{path} asks for several replies to a request (n), whose tokens count as one reply's.")
+    file = DataFile(str(path), digest_of(prompts), prompts, tuple(notes), survey.models)
+    return file, survey, digest_of(map(_without_model, prompts)) if len(survey.models) == 1 else None
+
+
+def _without_model(prompt: Prompt) -> Prompt:
+    fields = {key: item for key, item in (prompt.fields or {}).items() if key != "model"}
+    return replace(prompt, fields=fields)
+
+
+def prompt_in(record: Any, reader: LineReader) -> tuple[Prompt | None, list[str]]:
+    """A request is sent whole. Of a data set's conversation, only what comes before the first reply is."""
+    if not (line := reader.read(record)):
+        return None, []
+    messages, fields, unused = line.messages, line.fields, list(line.rest)
+    if line.source in DATA_SET_KEYS:
+        messages = list(takewhile(lambda message: message["role"] != "assistant", messages))
+        if line.later or len(messages) < len(line.messages):
+            unused.append(f"the other turns of {line.source}")
+    is_plain = all(
+        each.keys() == {"role", "content"} and isinstance(each["content"], str) for each in messages
+    )
+    turns = tuple((each["role"], each["content"]) for each in messages) if is_plain else ()
+    if not is_plain:
+        fields["messages"] = messages
+    elif isinstance(line.prompt, list):
+        fields["prompt"] = line.prompt
+    text = line.prompt if isinstance(line.prompt, str) else None
+    return Prompt(text, turns, line.max_tokens, fields=fields or None), unused

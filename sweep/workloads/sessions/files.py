@@ -1,0 +1,182 @@
+"""Reads the sessions in a file, a folder or a hub data set, and makes up those of a rehearsal."""
+
+import hashlib
+from contextlib import suppress
+from functools import cache, lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from sweep.core.errors import UsageError
+from sweep.core.json_records import (
+    MAX_BYTES,
+    check_count,
+    check_size,
+    convert,
+    in_units,
+    read_records,
+    refusing_at,
+    too_large,
+)
+from sweep.core.paths import absolute
+from sweep.core.version import __version__
+from sweep.model.ids import digest
+from sweep.workloads.base import DataFile
+from sweep.workloads.lines import LeftOut, LineReader, NoPrompt
+from sweep.workloads.sessions import hub
+from sweep.workloads.sessions.conversations import Conversation, is_asked
+from sweep.workloads.sessions.recorded import PackedSessions, Session
+from sweep.workloads.sessions.streams import session_of
+from sweep.workloads.sessions.trace_format import Trace
+
+MAX_FILE_BYTES = 2**35
+_SLOW_BYTES = 2**26  # a larger set is read once, and what was read is kept in the cache folder
+_Read = tuple[PackedSessions, tuple[str, ...], tuple[str, ...]]  # with the notes, and the models named
+_Version = tuple[Path, int, int]  # a file, its size, and when it was changed
+
+_SESSIONS, _TURNS, _TURN_S = 8, 4, 0.2  # of a rehearsal
+
+
+def read_sessions(name: str, cache: Path) -> DataFile:
+    """A hub data set that has not been downloaded has no sessions yet."""
+    path = hub.folder_of(name, cache) if hub.is_on_hub(name) else absolute(name)
+    if hub.is_on_hub(name) and not path.exists():
+        note = f"{name} has not been read, because it is not downloaded yet. `stage` or the run does that."
+        download = partial(hub.download, name, cache)
+        return DataFile(name, digest(name), PackedSessions((), 0), (note,), download=download)
+    versions = tuple((file, file.stat().st_size, file.stat().st_mtime_ns) for file in _files_in(path))
+    return _session_file(name if hub.is_on_hub(name) else str(path), versions, cache)
+
+
+def _digest_of(sessions: PackedSessions) -> str:
+    hasher = hashlib.sha256()
+    for packed in sessions.packed:
+        hasher.update(packed)
+    return hasher.hexdigest()[:16]
+
+
+def _files_in(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    found = (file for file in path.rglob("*") if file.name.lower().endswith(hub.SUFFIXES))
+    return sorted(file for file in found if not any(p[0] == "." for p in file.relative_to(path).parts))
+
+
+@lru_cache(maxsize=8)  # every cell asks for the same file
+def _session_file(name: str, versions: tuple[_Version, ...], cache: Path) -> DataFile:
+    is_slow = sum(size for _, size, _ in versions) > _SLOW_BYTES
+    sessions, notes, models = _read_once(name, versions, cache) if is_slow else _read(name, versions)
+    if not sessions:
+        raise UsageError(f"{name} holds no sessions. They are read from {', '.join(hub.SUFFIXES)} files.")
+    return DataFile(name, _digest_of(sessions), sessions, notes, models)
+
+
+def _read_once(name: str, versions: tuple[_Version, ...], cache: Path) -> _Read:
+    kept = cache / "sessions" / f"{digest(__version__, name, repr(versions))}.msgpack"
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.msgpack.decode(kept.read_bytes(), type=_Read)
+    read = _read(name, versions)
+    with suppress(OSError):  # the site may keep the cache read-only
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        kept.write_bytes(msgspec.msgpack.encode(read))  # a part of it does not decode, so it is read anew
+    return read
+
+
+def _read(name: str, versions: tuple[_Version, ...]) -> _Read:
+    paths = [path for path, _, _ in versions]
+    reader = _SessionReader(name, check_size(name, paths, MAX_FILE_BYTES))
+    for path in paths:
+        reader.read(path)
+    return reader.finish()
+
+
+class _SessionReader:
+    """Gathers the sessions of a set of files, in the order of their first records."""
+
+    def __init__(self, name: str, size: int) -> None:
+        self._name, self._size = name, size
+        self._packed: list[bytes] = []
+        self._calls = self._records = self._early_subagents = 0
+        self._left_out, self._models = LeftOut(), set[str]()
+        self._open: dict[str, tuple[int, Conversation]] = {}  # by session_id, with its place in `_packed`
+
+    def read(self, path: Path) -> None:
+        lines = LineReader(path.parent, prefer_conversation=True)
+        for place, written in read_records(path, MAX_FILE_BYTES):
+            with refusing_at(path, place):
+                record = convert(written, dict[str, Any])
+                if "requests" in record:
+                    self.add_trace(record)
+                else:
+                    self._add_line(record, lines)
+            self._records += 1
+            check_count(self._name, self._records)
+        for index, conversation in self._open.values():  # another file may use the same ids for others
+            self._packed[index] = self._pack(conversation.session())
+        self._open.clear()
+
+    def finish(self) -> _Read:
+        notes = self._left_out.notes(self._name)
+        if early := self._early_subagents:
+            notes.append(
+                f"{self._name}: {early} sub-agents come before the main agent's first call and are left out."
+            )
+        return PackedSessions(self._packed, self._calls), tuple(notes), tuple(sorted(self._models))
+
+    def add_trace(self, record: dict[str, Any]) -> None:
+        session, early_subagents = session_of(Trace(record), self._name_of(record))
+        self._early_subagents += early_subagents
+        self._packed.append(self._pack(session))
+
+    def _add_line(self, record: dict[str, Any], lines: LineReader) -> None:
+        try:
+            line = lines.read(record)
+        except NoPrompt:
+            raise ValueError(
+                "it needs 'requests' if it is a trace, or else 'messages' or 'conversations'"
+            ) from None
+        if self._size > MAX_BYTES:  # unlike a trace, the text stays in memory
+            raise too_large(self._name, f"{in_units(MAX_BYTES)} of conversations")
+        if not (line and is_asked(line)):
+            self._left_out.count_empty_record()
+            return
+        session_id = str(line.rest.get("session_id", ""))
+        session_id.encode()  # raises for a name that cannot be stored
+        if session_id in self._open:
+            self._open[session_id][1].add(line)
+        elif session_id:
+            self._open[session_id] = (len(self._packed), Conversation(session_id, line))
+            self._packed.append(b"")
+        else:
+            self._packed.append(self._pack(Conversation(self._name_of(record), line).session()))
+        for each in (line, *line.later):
+            self._left_out.keys.update(key for key in each.rest if key not in ("id", "session_id"))
+            self._models.update([each.fields["model"]] if each.fields.get("model") else [])
+
+    def _name_of(self, record: dict[str, Any]) -> str:
+        return str(self._records if record.get("id") is None else record["id"])
+
+    def _pack(self, session: Session) -> bytes:
+        self._calls += sum(len(stream.calls) for stream in session.streams)
+        return msgspec.msgpack.encode(session)
+
+
+@cache
+def made_up_sessions(name: str) -> DataFile:
+    """A few short sessions, which a rehearsal plays in place of the real ones."""
+
+    def calls(first_id: int, count: int) -> list[dict[str, Any]]:
+        prompts = (list(range(first_id, first_id + 4 + 2 * turn)) for turn in range(count))
+        return [
+            {"t": turn * _TURN_S, "in": 64 * len(ids) + 10, "out": 8, "hash_ids": ids}
+            for turn, ids in enumerate(prompts)
+        ]
+
+    requests = calls(0, _TURNS)
+    requests.insert(1, {"type": "subagent", "t": _TURN_S / 2, "agent_id": "a", "requests": calls(100, 2)})
+    reader = _SessionReader(name, size=0)
+    for number in range(_SESSIONS):
+        reader.add_trace({"id": f"simulated_{number}", "requests": requests})
+    sessions, _, _ = reader.finish()
+    return DataFile(name, _digest_of(sessions), sessions)
