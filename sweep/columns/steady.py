@@ -37,5 +37,8 @@ class SteadyColumns(TypedDict):
     after_burst_thin: Annotated[list[str] | None, Column("The percentiles among them with too few samples.")]
     overloaded: Annotated[
         bool | None,
-        Column("Whether the server fell ever further behind a `request_rate`. Null if there is none."),
+        Column("Whether the server fell ever further behind a `request_rate` or a trace's own pace."),
+    ]
+    offered_request_rate: Annotated[
+        float | None, Column("The mean rate of a trace that was sent at its own pace.", "req/s")
     ]

@@ -24,6 +24,7 @@ _GATHER_S = 0.001
 
 _MIN_FAILURES = 20
 _UNREACHABLE_IN_A_ROW = 3
+_SERVER_ERRORS_IN_A_ROW, _OUTAGE_S = 5, 15  # as from a gateway whose server has died
 
 
 class LoadGenerator:
@@ -197,7 +198,7 @@ class LoadGenerator:
         end = RequestEnd(ok, self._now(), reply.output_tokens, reply.times, inputs, reply.error)
         self._source.on_end(sent.request, end)
         if not self._source.expects(end):
-            self._count.add(reply.status)
+            self._count.add(reply.status, ended_s)
 
     def _has_stalled(self, now: float) -> bool:
         """A queued or preempted request may wait a long time, so a token on any stream is progress."""
@@ -222,15 +223,22 @@ class FailureCount:
     def __init__(self, max_failed_fraction: float, planned: int) -> None:
         self._max_failed_fraction, self._planned = max_failed_fraction, planned
         self.sent = self._failed = self._unreachable = 0
+        self._server_errors_s: list[float] = []  # when each one in a row came
         self.gave_up: Status | None = None
 
-    def add(self, status: str) -> None:
+    def add(self, status: str, at_s: float) -> None:
         """Hears how a request ended."""
         self._failed += status != Status.OK
         self._unreachable = self._unreachable + 1 if status == Status.UNREACHABLE else 0
+        errors_s = self._server_errors_s
+        if status.startswith("http_5") and self._max_failed_fraction < 1:
+            errors_s.append(at_s)
+        else:
+            errors_s.clear()
+        is_down = len(errors_s) >= _SERVER_ERRORS_IN_A_ROW and at_s - errors_s[0] >= _OUTAGE_S
         # Twice those sent, so that the requests still in flight could not make up for the failures.
         allowed = self._max_failed_fraction * max(2 * self.sent, self._planned)
         if self._unreachable >= _UNREACHABLE_IN_A_ROW:
             self.gave_up = Status.UNREACHABLE
-        elif self._failed > max(allowed, _MIN_FAILURES):
+        elif is_down or self._failed > max(allowed, _MIN_FAILURES):
             self.gave_up = self.gave_up or Status.REQUESTS_FAILED

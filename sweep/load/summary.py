@@ -93,8 +93,17 @@ def token_pace_ms(ttft: Numbers, e2el: Numbers, outputs: Numbers, first_chunk: N
     return float(((e2el - ttft)[paced] / later_tokens[paced]).mean()) if paced.any() else None
 
 
-def all_gaps(itl_ms: pa.ChunkedArray) -> Numbers:
-    return np.concatenate([np.empty(0, np.float32), *(chunk.flatten().to_numpy() for chunk in itl_ms.chunks)])
+def all_gaps(itl_ms: pa.ChunkedArray, rows: Mask | None = None) -> Numbers:
+    """The gaps of all requests, or of some. Arrow's own `flatten` and `filter` are slow to import."""
+    parts, first = [np.empty(0, np.float32)], 0
+    for chunk in filter(len, itl_ms.chunks):
+        offsets = chunk.offsets.to_numpy()
+        gaps = chunk.values.to_numpy()[offsets[0] : offsets[-1]]
+        if rows is not None:
+            gaps = gaps[rows[first : first + len(chunk)].repeat(np.diff(offsets))]
+        parts.append(gaps)
+        first += len(chunk)
+    return np.concatenate(parts)
 
 
 def throughputs(metrics: dict[str, Any], gpus: int | None) -> dict[str, float]:

@@ -26,6 +26,7 @@ from sweep.model import Load
 
 _STEADY_NAMES = [name for name in columns_of(SteadyColumns) if name.startswith("steady_")]
 _RAMP_ROUNDS = 2
+_MIN_SERVED = 0.9  # of the rate that a trace offers
 
 RAN_OUT = "The requests ran out before the point was over. Give more prompts, or a higher num_requests."
 
@@ -96,7 +97,8 @@ class WindowedRequests:
         wholly = self._window.holds(self._first) & self._ended
         partly = map(self._chunks, np.flatnonzero((self._shares > 0) & ~wholly))
         cut = [gaps[self._window.holds(times[1:])] for times, gaps in partly]
-        return np.concatenate([all_gaps(self._gaps.take(self._rows[wholly])), *cut])
+        rows = np.isin(np.arange(len(self._gaps)), self._rows[wholly])
+        return np.concatenate([all_gaps(self._gaps, rows), *cut])
 
     def _share_inside(self, request: Any) -> float:
         """The table has no count of tokens for any chunk but the first, so the others count alike."""
@@ -138,7 +140,7 @@ def steady_metrics(
     whole: dict[str, Any], requests: pa.Table, load: Load, gpus: int | None, known: Estimate | None
 ) -> dict[str, Any]:
     """Replaces a steady point's metrics with those of its window. The counts of requests stay whole."""
-    whole = whole | {"settled": False} | overload_column(requests, load)
+    whole = whole | {"settled": False} | overload_columns(requests, load)
     if not (whole["completed"] and known and known.window.start_s):
         return whole
     windowed = WindowedRequests(requests, known.window)
@@ -166,14 +168,22 @@ def unsettled(metrics: dict[str, Any], load: Load, ran_out: bool) -> list[Flaw]:
     return [Flaw(f"{what} The server's speed drifts or varies. {advice}")]
 
 
-def overload_column(requests: pa.Table, load: Load) -> dict[str, bool]:
-    if not load.request_rate:
+def overload_columns(requests: pa.Table, load: Load) -> dict[str, Any]:
+    if not load.is_open_loop:
         return {}
     start_s, ttft_ms, e2el_ms = (numbers(requests, name) for name in ("start_s", "ttft_ms", "e2el_ms"))
-    if np.isnan(start_s).all():  # SGLang's client gives no times, so take the requests as evenly spaced
+    if load.request_rate and np.isnan(start_s).all():  # SGLang's client gives no times, so space them evenly
         start_s = numbers(requests, "index") / load.request_rate
-    times = np.array([start_s, start_s + ttft_ms / 1000, start_s + e2el_ms / 1000])
-    return {"overloaded": backlog_grows(*times[:, ~np.isnan(e2el_ms)])}
+    times = np.array([start_s, start_s + ttft_ms / 1000, start_s + e2el_ms / 1000])[:, ~np.isnan(e2el_ms)]
+    if load.request_rate:
+        return {"overloaded": backlog_grows(*times)}
+    due_s = start_s[~np.isnan(start_s)]
+    if not times.size or not np.ptp(due_s):
+        return {}
+    offered, served = (len(due_s) - 1) / np.ptp(due_s), times.shape[1] / (times[2].max() - due_s.min())
+    # Neither is enough: a trace may grow busier towards its end, and long replies lower any served rate.
+    overloaded = served < _MIN_SERVED * offered and backlog_grows(*times)
+    return {"offered_request_rate": float(offered), "overloaded": bool(overloaded)}
 
 
 def burst_columns(requests: pa.Table, load: Load, has_rounds: bool = True) -> dict[str, Any]:
@@ -185,12 +195,12 @@ def burst_columns(requests: pa.Table, load: Load, has_rounds: bool = True) -> di
     users = load.concurrency or 1
     if users == 1 or load.request_rate or load.is_steady:
         return {}
-    sent = requests.filter(np.array(requests["status"].to_pylist()) != "over_context")
-    has_times = not np.isnan(numbers(sent, "start_s")).all() and not np.isnan(numbers(sent, "e2el_ms")).all()
-    if has_times and has_rounds and (window := window_of(sent, users)):
-        after = WindowedRequests(sent, window)
+    has_times = not any(np.isnan(numbers(requests, name)).all() for name in ("start_s", "e2el_ms"))
+    if has_times and has_rounds and (window := window_of(requests, users)):
+        after = WindowedRequests(requests, window)
     else:
-        later = sent.slice(users)
+        sent = np.flatnonzero(np.array(requests["status"].to_pylist()) != "over_context")
+        later = requests.slice(sent[users] if len(sent) > users else len(requests))
         start = later.schema.get_field_index("start_s")
         undated = later.set_column(start, "start_s", pa.array(np.zeros(len(later))))
         after = WindowedRequests(undated, Window(-np.inf, np.inf))

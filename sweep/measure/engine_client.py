@@ -24,7 +24,7 @@ from sweep.core.tokenizer import Tokenizer
 from sweep.engines import get_engine
 from sweep.engines.base import Dialect
 from sweep.load.summary import throughputs
-from sweep.load.window import burst_columns, overload_column
+from sweep.load.window import burst_columns, overload_columns
 from sweep.model import Load, Point
 from sweep.model.load import Lengths
 from sweep.node.process import Process
@@ -74,7 +74,7 @@ class EngineClient(Sender):
         requests = _request_table(reported)
         # The folder is gone, so the stored command names the one above it.
         command = [word.replace(folder, str(Path(folder).parent)) for word in shown]
-        metrics = overload_column(requests, load) | burst_columns(requests, load)
+        metrics = overload_columns(requests, load) | burst_columns(requests, load)
         metrics |= _metrics(reported, requests, self._point.server.gpus)
         return Measurement(metrics | {"load_command": command}, requests)
 

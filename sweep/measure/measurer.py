@@ -181,7 +181,9 @@ class Measurer(ExitStack):
         for opening in openings:
             if not self._reset_cache(point).ok:
                 return True
-            self._clients.send(self._target_of(point.load), opening)
+            [sent] = self._clients.send(self._target_of(point.load), opening)[0].sent
+            if sent.reply.cached_tokens and _replies_show_hits(point):
+                return True
         after = self._workers.totals(self._workers.read())
         return any(after[name] != before.get(name, 0) for name in after if name.endswith("cached_tokens"))
 
@@ -213,9 +215,13 @@ def _cache_hits(point: Point, counted: Mapping[str, float], measured: Measuremen
     """The prompt tokens that the server found in its cache, by its counters or else by its replies."""
     if counted.get("preemptions"):  # a preempted request may find its own blocks again
         return 0
-    # A decode worker reports the KV that it received as cached.
-    reported = 0 if point.server.role == "decode" else measured.cached_tokens
+    reported = measured.cached_tokens if _replies_show_hits(point) else 0
     return counted.get("prefix_cache_hit_tokens") or reported
+
+
+def _replies_show_hits(point: Point) -> bool:
+    """A decode worker reports the KV that it received as cached."""
+    return point.server.role != "decode"
 
 
 @contextmanager

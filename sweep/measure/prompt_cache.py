@@ -4,12 +4,10 @@ import secrets
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
 import pyarrow as pa
 
 from sweep.analysis.validity import Flaw
 from sweep.core.tokenizer import Tokenizer
-from sweep.load.summary import numbers
 from sweep.model import Load, Point
 from sweep.workloads.base import workload_of
 from sweep.workloads.random import RandomPrompts
@@ -88,12 +86,13 @@ class PromptCache:
 
     def _held_already(self, point: Point, requests: pa.Table, hits: float) -> list[Flaw]:
         """Finds whether the cache held more of the prompts than the point's own requests put there."""
-        workload, inputs = workload_of(point.load), numbers(requests, "input_tokens")
-        total, indices = float(np.nansum(inputs)), np.array(requests["index"])[~np.isnan(inputs)].tolist()
-        if not (hits and indices):
+        if not hits:
             return []
+        rows = requests.drop_columns("itl_ms").to_pylist()
+        workload, answered = workload_of(point.load), [row for row in rows if row["status"] == "ok"]
+        total = sum(row["input_tokens"] for row in answered)
         template_tokens = self._tokenizer.template_tokens if workload.templated else 0
-        new = workload.new_tokens(point, indices, total, template_tokens)
+        new = workload.new_tokens(point, answered, template_tokens)
         if not new or total - hits >= _MIN_COMPUTED * new:
             return []
         reason = (

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from sweep.analysis.failures import failures_among
 from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
@@ -101,7 +100,7 @@ def points_of_runs(paths: Iterable[PathOrGlob]) -> pa.Table:
     ]:
         warnings.warn(note, stacklevel=3)
     for name, table in opened.items():
-        start = _start(found.directories[name], [pc.min(table["started_at"]).as_py()])
+        start = _start(found.directories[name], table["started_at"].to_pylist())
         tables[start, name] = table.add_column(0, _RUN, pa.repeat(name, len(table)))
     every_column = POINTS.insert(0, _RUN).empty_table()
     return pa.concat_tables([every_column, *map(tables.get, sorted(tables))], promote_options="default")

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from sweep.workloads.requests import RequestMaker
     from sweep.workloads.sender import Clients, Sender
 
+Row = dict[str, Any]
+
 _REHEARSAL_ISL, _REHEARSAL_OSL, _REHEARSAL_S = 32, 8, 5.0
 
 
@@ -123,12 +125,10 @@ class Workload(LoadSettings, ABC):
 
         return RequestSender(point, model, tokenizer, clients)
 
-    def new_tokens(
-        self, point: Point, indices: list[int], input_tokens: float, template_tokens: int
-    ) -> float:
+    def new_tokens(self, point: Point, answered: Sequence[Row], template_tokens: int) -> float:
         """At least so many of these requests' prompt tokens were in no earlier one, so cannot be cache hits.
 
-        `input_tokens` is their total, and `template_tokens` is what the chat template puts in each.
+        `answered` are rows of the request table, and `template_tokens` is what the template adds to each.
         """
         return 0
 

@@ -2,7 +2,7 @@
 
 import json
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import pairwise, takewhile
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pydantic import PrivateAttr
 
 from sweep.model import Load, Point
-from sweep.workloads.base import DataFile, Run, Workload
+from sweep.workloads.base import DataFile, Row, Run, Workload
 from sweep.workloads.files import FileWorkload, Prompt, digest_of, read_requests, text_turns
 from sweep.workloads.lines import CHANGE_THE_PROMPT, DATA_SET_KEYS, LineReader
 
@@ -68,15 +68,17 @@ class OwnPrompts(Workload):
         if self.images:
             yield "load.images adds images to random prompts. A prompt file's lines hold their own."
 
-    def new_tokens(
-        self, point: Point, indices: list[int], input_tokens: float, template_tokens: int
-    ) -> float:
+    def new_tokens(self, point: Point, answered: Sequence[Row], template_tokens: int) -> float:
         seed = point.load.seed(point.server.repeat)
-        prompts = (self.prompt(index, seed) for index in indices)
-        texts = sorted(json.dumps([prompt.text, prompt.messages, prompt.fields]) for prompt in prompts)
-        shared = sum(len(commonprefix(pair)) for pair in pairwise(texts))  # noqa: RUF071 - these are no paths
-        own_tokens = max(input_tokens - template_tokens * len(texts), 0)
-        return _TEXT_MARGIN * own_tokens * (1 - shared / sum(map(len, texts)))
+        prompts = (self.prompt(row["index"], seed) for row in answered)
+        texts = [json.dumps([prompt.text, prompt.messages, prompt.fields]).encode() for prompt in prompts]
+        return new_share(texts) * sum(max(row["input_tokens"] - template_tokens, 0) for row in answered)
+
+
+def new_share(texts: Sequence[bytes]) -> float:
+    """At least this share of the texts' tokens lies after any prefix that two of them have in common."""
+    shared = sum(len(commonprefix(pair)) for pair in pairwise(sorted(texts)))  # noqa: RUF071 - no paths
+    return _TEXT_MARGIN * (1 - shared / (sum(map(len, texts)) or 1))
 
 
 class PromptFile(OwnPrompts, FileWorkload):

@@ -1,6 +1,6 @@
 """Random prompts of `isl` tokens, which may begin with one of a few shared prefixes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, count, islice
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,7 +9,7 @@ from pydantic import Field
 from sweep.core.fields import Positive
 from sweep.model import Point
 from sweep.model.load import Lengths, Load
-from sweep.workloads.base import Workload, lengths_of
+from sweep.workloads.base import Row, Workload, lengths_of
 
 if TYPE_CHECKING:
     from sweep.load.sources.spool import RequestSpec
@@ -41,12 +41,10 @@ class RandomPrompts(Workload):
     def unused_settings(self) -> dict[str, str]:
         return {} if self.shared_prefix_fraction else {"shared_prefixes": "load.shared_prefix_fraction is 0"}
 
-    def new_tokens(
-        self, point: Point, indices: list[int], input_tokens: float, template_tokens: int
-    ) -> float:
+    def new_tokens(self, point: Point, answered: Sequence[Row], template_tokens: int) -> float:
         assert point.load.input_tokens
         shortest = point.load.input_tokens[0]
-        return len(indices) * max(shortest - self._shared_tokens(point.load) - template_tokens, 0)
+        return len(answered) * max(shortest - self._shared_tokens(point.load) - template_tokens, 0)
 
     def _shared_tokens(self, load: Load) -> int:
         assert load.input_tokens

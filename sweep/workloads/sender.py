@@ -27,7 +27,7 @@ from sweep.load.window import (
     RAN_OUT,
     burst_columns,
     counted_metrics,
-    overload_column,
+    overload_columns,
     steady_metrics,
     unsettled,
 )
@@ -60,8 +60,12 @@ class Measurement:
     flaws: Sequence[Flaw] = ()
     warnings: Sequence[str] = ()
     several_replies: bool = False  # whether some request asked for more than one
-    cached_tokens: int = 0  # the prefix cache hits that the replies themselves reported
     span: tuple[float, float] | None = None  # the monotonic times of a steady point's window
+
+    @property
+    def cached_tokens(self) -> int:
+        """The prefix cache hits that the replies themselves reported."""
+        return sum(filter(None, self.requests["cached_tokens"].to_pylist()))
 
 
 class Sender(ABC):
@@ -147,7 +151,6 @@ class RequestSender(Sender):
                 reports = self._clients.send(target, supervisor.source, self._processes, supervisor.attend)
             planned = supervisor.over_context(_count_sent(reports))
         sent, several_replies = _count_sent(reports), asks_for_several_replies(reports)
-        cached_tokens = sum(one.reply.cached_tokens or 0 for report in reports for one in report.sent)
         client, flaws = client_outcome(reports)
         requests = request_table(reports, self._tokenizer, planned, context)
 
@@ -163,9 +166,9 @@ class RequestSender(Sender):
                 span = (start, start + metrics["window_s"])
         else:
             metrics = counted_metrics(metrics, requests, load)
-            metrics |= overload_column(requests, load) | burst_columns(requests, load)
+            metrics |= overload_columns(requests, load) | burst_columns(requests, load)
         warnings = list(self._warnings(metrics, requests, ran_out))
-        return Measurement(metrics | client, requests, flaws, warnings, several_replies, cached_tokens, span)
+        return Measurement(metrics | client, requests, flaws, warnings, several_replies, span)
 
     def _send(self, target: Target, spool: Spool, context: int | None = None) -> list[ClientReport]:
         source = RequestList(spool, self._load.concurrency, context, self._load.settings.max_failed_fraction)

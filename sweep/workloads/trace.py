@@ -1,7 +1,7 @@
 """Replays a trace in Mooncake's format, which gives each request's time, lengths and shared blocks."""
 
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import islice, pairwise
 from pathlib import Path
@@ -15,7 +15,7 @@ from sweep.core.fields import Amount, Positive
 from sweep.core.json_records import convert
 from sweep.model import Point
 from sweep.model.load import Lengths, Load, LoadSettings
-from sweep.workloads.base import DataFile, Run
+from sweep.workloads.base import DataFile, Row, Run
 from sweep.workloads.files import FileWorkload, PackedPrompts, Prompt, digest_of, read_requests
 from sweep.workloads.lines import Tokens
 
@@ -79,11 +79,9 @@ class Trace(Pace, FileWorkload):
         if load.is_paced and load.is_steady:
             yield "A trace's own pace has no steady state. With load.measure=steady, add load.pace=closed."
 
-    def new_tokens(
-        self, point: Point, indices: list[int], input_tokens: float, template_tokens: int
-    ) -> float:
+    def new_tokens(self, point: Point, answered: Sequence[Row], template_tokens: int) -> float:
         seen, total = set[int](), 0
-        for line in map(self.records.__getitem__, indices):
+        for line in (self.records[row["index"]] for row in answered):
             shared = self.trace_block_tokens * sum(block in seen for block in line.hash_ids)
             total += max(line.input_tokens - shared - template_tokens, 0)
             seen.update(line.hash_ids)

@@ -21,7 +21,7 @@ from sweep.load.settling import EndedRequests, Progress, TokenCounts, estimate
 from sweep.load.sources.spool import RequestSpec
 from sweep.load.summary import summarize
 from sweep.load.supervisor import out_of_step
-from sweep.load.window import burst_columns, counted_metrics, overload_column, steady_metrics, unsettled
+from sweep.load.window import burst_columns, counted_metrics, overload_columns, steady_metrics, unsettled
 from sweep.workloads.requests import RequestMaker
 from tests.load.server import STREAM_HEAD, Server, event, framed, piece
 
@@ -121,7 +121,7 @@ def simulate(load, speed, seed=0):
     *_, warm_up_s = _run(load, Engine(speed, seed), maker.warmups())
     table, _, seconds = _run(load, Engine(speed, seed), maker.timed(), maker.due_times_s())
     row |= counted_metrics(summarize(table), table, load) | burst_columns(table, load)
-    return row | overload_column(table, load) | validity_columns(row), warm_up_s + seconds
+    return row | overload_columns(table, load) | validity_columns(row), warm_up_s + seconds
 
 
 def _run(load, engine, specs, schedule_s=None):

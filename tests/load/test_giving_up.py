@@ -48,7 +48,7 @@ def test_a_dead_endpoint_ends_a_point_at_once(kind, serve, sweep, tmp_path, monk
         await frozen(call)
 
     ended, add = [], FailureCount.add
-    monkeypatch.setattr(FailureCount, "add", lambda self, status: ended.append(status) or add(self, status))
+    monkeypatch.setattr(FailureCount, "add", lambda self, *end: ended.append(end) or add(self, *end))
     run = sweep(serve(dies).url, *kind(tmp_path, 0.1), "timeouts.stall_s=1")
     assert (run.status, run.points[0]["status"]) == (1, "unreachable")
     assert len(ended) < 10
@@ -66,3 +66,29 @@ def test_one_early_failure_ends_no_point(kind, serve, sweep, tmp_path):
     server = serve(lambda call: call.reply(500, {}) if call.number == 1 else healthy(call))
     [row] = sweep(server.url, *kind(tmp_path, 0.002)).points
     assert (row["status"], row["completed"], row["failed"]) == ("ok", CALLS - 1, 1)
+
+
+@pytest.mark.parametrize("kind", [sessions, timed_sessions, trace, rate])
+def test_a_gateway_whose_server_is_down_ends_a_slow_point_soon(kind, serve, sweep, tmp_path, monkeypatch):
+    monkeypatch.setattr("sweep.load.generator._OUTAGE_S", 0.1)
+    server = serve(lambda call: call.reply(502, {}))
+    run = sweep(server.url, *kind(tmp_path, 0.05))
+    assert run.points[0]["status"] == "requests_failed" and 5 <= len(server.prompts) < 20
+
+
+@pytest.mark.parametrize(
+    ("statuses", "apart_s", "tolerated", "gives_up"),
+    [
+        (["http_503"] * 5, 3.75, 0.05, True),
+        (["http_503"] * 4, 60, 0.05, False),
+        (["http_503"] * 15, 1, 0.05, False),
+        (["http_503"] * 4 + ["ok"] + ["http_503"] * 4, 60, 0.05, False),
+        (["http_429"] * 5, 60, 0.05, False),
+        (["http_503"] * 5, 60, 1, False),
+    ],
+)
+def test_an_outage_is_five_server_errors_in_a_row_over_15_seconds(statuses, apart_s, tolerated, gives_up):
+    count = FailureCount(tolerated, planned=1000)
+    for number, status in enumerate(statuses):
+        count.add(status, number * apart_s)
+    assert bool(count.gave_up) == gives_up

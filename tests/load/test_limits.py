@@ -1,5 +1,8 @@
 """Whether a measured point meets a limit: without its opening burst, and on enough requests."""
 
+import asyncio
+import json
+
 import pytest
 
 from sweep.analysis.limits import Meets, check_limits, judged_value, overload
@@ -8,6 +11,7 @@ from sweep.plan.plan import make_plan
 from sweep.strategy.search import next_concurrency
 from tests.load.batching import Speed, simulate
 from tests.load.loads import changed, random_load
+from tests.load.server import healthy
 
 COUNTED = random_load((1024, 1024), (128, 128), 256, 64, prompt_format="ids")
 LIMIT = {"p99_ttft_ms": 400}
@@ -88,3 +92,20 @@ def test_the_default_search_finds_the_users_that_the_server_holds():
 def test_searches_and_tuning_measure_steady_points_unless_they_cannot(overrides, measure):
     plan = make_plan(["+exp=quickstart", "hardware=cpu", "limits.p99_ttft_ms=200", *overrides])
     assert {point.load.settings.measure for point in plan.points} == {measure}
+
+
+@pytest.mark.parametrize(("apart_ms", "overloaded"), [(10, True), (40, False)])
+def test_a_trace_at_its_own_pace_can_overload_a_server(apart_ms, overloaded, serve, sweep, tmp_path):
+    turn = asyncio.Lock()
+
+    async def one_at_a_time(call):
+        async with turn:
+            await healthy(call, first_s=0.04 * overloaded)
+
+    lines = [{"timestamp": n * apart_ms, "input_length": 8, "output_length": 1} for n in range(20)]
+    (file := tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    run = sweep(serve(one_at_a_time).url, "workload=trace", f"load.file={file}", "concurrency=null")
+    [row] = run.points
+    assert row["offered_request_rate"] == pytest.approx(1000 / apart_ms) and row["overloaded"] == overloaded
+    assert (answer(row, {"mean_ttft_ms": 60_000}) is Meets.NO) == overloaded
+    assert ("of the 100 requests a second" in (run.folder / "report.md").read_text()) == overloaded

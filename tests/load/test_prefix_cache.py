@@ -200,3 +200,48 @@ def test_points_measure_the_same_in_either_order(shared_tokens, hit_rate, serve,
     assert {(row["status"], row["prefix_cache_hit_rate"]) for row in upwards.values()} == {("ok", hit_rate)}
     # The same prompts do hit the cache, so the server would have shown any that two points shared.
     assert run(server, [4])[4]["prefix_cache_hit_rate"] == 1
+
+
+async def prefill_and_tell(call):
+    """Gives the hits in its reply, as a server with no /metrics may."""
+    end = call.end
+
+    async def end_with_hits(tokens):
+        usage = {"prompt_tokens_details": {"cached_tokens": call.cached}}
+        await call.send(event({"choices": [], "usage": usage}))
+        await end(tokens)
+
+    call.end = end_with_hits
+    await prefill(call)
+    call.server.counters.clear()
+
+
+@pytest.mark.parametrize("script", [prefill, prefill_and_tell])
+@pytest.mark.parametrize("workload", [conversations, agents])
+def test_sessions_that_the_cache_already_held_are_not_valid(workload, script, serve, sweep, tmp_path):
+    server = serve(kind=CachingServer, owner="vllm")
+    server.script = script
+    overrides = (*workload(tmp_path), "concurrency=1", "load.prompt_salt=none")
+    [cold], [warm] = (sweep(server.url, *overrides).points for _ in range(2))
+    assert cold["valid"] and "already held prompts" in warm["invalid_reason"]
+
+
+def test_conversations_that_repeat_each_other_may_hit_the_cache(serve, sweep, tmp_path):
+    kind, _ = conversations(tmp_path)
+    lines = [json.loads((tmp_path / "c.jsonl").read_text().splitlines()[0])] * 8
+    server = serve(kind=CachingServer, owner="vllm")
+    overrides = (kind, write(tmp_path / "same.jsonl", lines), "concurrency=1", "load.prompt_salt=none")
+    [row] = sweep(server.url, *overrides).points
+    assert row["valid"] and row["prefix_cache_hit_rate"] > 0.8
+
+
+def test_a_reset_that_leaves_sessions_behind_is_seen_in_the_replies(serve, command, words, tmp_path):
+    server = serve(kind=CachingServer, reset=200)
+    server.script = prefill_and_tell
+    booted = make_plan(["+exp=quickstart", "engine=vllm", "hardware=cpu"]).points[0].server
+    [point] = make_plan(command(server.url, *agents(tmp_path), "concurrency=1")).points
+    launch = Launch("client", booted.runtime, ())
+    front = Front(Target(server.url, "model"), "vllm", Staged(None, words.folder), launch)
+    with Measurer(front, Timeouts(), environ={}) as measurer:
+        result = measurer.measure(replace(point, server=booted), None)
+    assert result.needs_fresh_boot and not result.flaws

@@ -1,6 +1,6 @@
 """Plays recorded agent sessions or conversations. `concurrency` counts sessions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn, Self
 
@@ -10,8 +10,9 @@ from sweep.core.fields import Amount, Fraction, Several
 from sweep.core.words import counted
 from sweep.model import Point
 from sweep.model.load import MAX_REQUESTS, Counts, HeaderName, Load
-from sweep.workloads.base import DataFile, Run, UserLimit
+from sweep.workloads.base import DataFile, Row, Run, UserLimit
 from sweep.workloads.files import FileWorkload
+from sweep.workloads.prompts import new_share
 from sweep.workloads.trace import Pace
 
 if TYPE_CHECKING:
@@ -94,3 +95,17 @@ class Sessions(Pace, FileWorkload):
             yield "load.images adds images to random prompts, not to sessions."
         if self.start_within and not self.duration_s:
             yield "load.start_within needs load.duration_s."
+
+    def new_tokens(self, point: Point, answered: Sequence[Row], template_tokens: int) -> float:
+        """A call may find its stream's last prompt and reply. Two conversations may also begin alike."""
+        total, last_turns = 0, {}
+        held: dict[object, int] = {}  # by stream
+        for row in answered:
+            stream = (row["play"], row["subagent"])
+            if stream in held or not row["turn"]:  # otherwise it follows the warm-up, or a failure
+                known = max(held.get(stream, 0), row["ideal_cached_tokens"])
+                total += max(row["input_tokens"] - known - template_tokens, 0)
+            held[stream] = row["input_tokens"] + row["output_tokens"]
+            last_turns[row["play"]] = row["turn"]
+        texts = [self.records[play % len(self.records)].text_up_to(turn) for play, turn in last_turns.items()]
+        return new_share(texts) * total

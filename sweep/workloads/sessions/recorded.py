@@ -74,6 +74,12 @@ class Session(Struct, array_like=True, gc=False):
     block_tokens: int = 0  # 0 for a conversation
     fields: bytes = b"{}"  # a conversation's own request fields, such as `tools`, as JSON
 
+    def text_up_to(self, turn: int) -> bytes:
+        """What a conversation has said by this call. A trace has no text."""
+        if self.block_tokens:
+            return b""
+        return self.fields + b"".join(call.change.messages for call in self.streams[0].calls[: turn + 1])
+
 
 class PackedSessions(Struct, frozen=True):
     """Sessions are unpacked only while they are played, so a whole data set takes a few megabytes."""
