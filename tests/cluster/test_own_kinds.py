@@ -36,6 +36,7 @@ def test_they_run_on_a_node_that_shares_no_disk(network, tmp_path):
     run = Drill(tmp_path / "run")
     run.words = [
         *("--config-dir", str(folder), "+exp=quickstart", "hardware=b200", "engine=vllm", "concurrency=2"),
+        *("workload=tickets", "load.long_share=1", "load.client_processes=2"),
         *("simulate=true", "eval=capitals", ARM, "cluster.nodes=3", f"results_dir={run.results_dir}"),
     ]
     cluster.sweep(run).finish(1)
@@ -43,6 +44,10 @@ def test_they_run_on_a_node_that_shares_no_disk(network, tmp_path):
     assert {(row["arm"], row["status"], row["score"]) for row in run.results.evals} == {
         ("baseline", "ok", 1),
         ("broken", "check_failed", 0),
+    }
+    points = [row for row in run.results.points if row["arm"] == "baseline"]
+    assert {(row["workload"], row["status"], row["total_output_tokens"]) for row in points} == {
+        ("tickets", "ok", 8 * 64)
     }
     assert "is left out. " in run.output and "line 2: ModuleNotFoundError" in run.output
     [verdict] = [
