@@ -8,7 +8,7 @@ import numpy as np
 from sweep.analysis.validity import Flaw
 from sweep.core.status import Status
 from sweep.load.records import PAUSE_S, ClientReport, SentRequest
-from sweep.load.tails import Numbers
+from sweep.load.summary import Numbers
 
 _NOTICEABLE_S = 0.02  # an operating system may keep any process waiting for less
 _SHARE_OF_TTFT, _MAX_LATE_REQUESTS = 0.05, 0.01

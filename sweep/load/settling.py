@@ -1,13 +1,14 @@
-"""Decides when a steady point has been measured for long enough. docs/steady.md explains the method."""
+"""Decides when a steady point has been measured for long enough. See docs/reference/measuring.md."""
 
+from collections.abc import Iterable, Mapping
+from enum import Enum, auto
 from math import hypot, inf, sqrt
 from typing import NamedTuple
 
 import numpy as np
 
-from sweep.columns.meaning import thin_percentiles
-from sweep.load.summary import tpot_of
-from sweep.load.tails import Mask, Numbers, unclear_limits
+from sweep.columns.meaning import share_above, thin_percentiles
+from sweep.load.summary import Mask, Numbers, tpot_of
 from sweep.model import Load
 
 MAX_SECONDS, MAX_ROUNDS = 120, 12  # a point ends when it has passed both, unless it has a duration_s
@@ -25,6 +26,11 @@ _MIN_BACKLOG_GROWTH, _NOTICEABLE_S = 0.02, 0.05  # the first is in seconds of la
 _WAVE = 0.25  # the share of the users by which the queue for a first token swells
 _CHANCE = 2.5  # times the root of the users is five standard deviations, if they are independent
 _WAVE_FORGOTTEN, _MAX_WAVE_GROWTH = 0.5, 1.1
+
+_DOUBT_IF_WITHIN = 0.05
+_DOUBT_IF_OVER = 0.001  # stricter, because it is asked again after every few requests
+_MIN_SAMPLES_FOR_A_MEAN = 20
+_STANDARD_ERRORS = 3
 
 
 class Window(NamedTuple):
@@ -219,3 +225,44 @@ def _latencies(window: Window, inside: EndedRequests, gaps: Numbers) -> dict[str
         "e2el": 1000 * (inside.end_s - inside.start_s),
         "itl": 1000 * gaps[window.holds(gaps[:, 0]), 1],
     }
+
+
+class Side(Enum):
+    WITHIN = auto()
+    OVER = auto()
+    UNCLEAR = auto()
+
+
+def unclear_limits(limits: Iterable[tuple[str, float]], samples: Mapping[str, Numbers]) -> dict[str, int]:
+    """The limits that these latencies neither clearly meet nor clearly miss, each with its count of samples.
+
+    There are none if one is clearly missed, because that decides the point whatever the others say.
+    """
+    unclear = {}
+    for metric, limit in limits:
+        statistic, _, latency = metric.removesuffix("_ms").replace("token_pace", "tpot").partition("_")
+        side = side_of(statistic, samples[latency], limit)
+        if side is Side.OVER:
+            return {}
+        if side is Side.UNCLEAR:
+            unclear[metric] = len(samples[latency])
+    return unclear
+
+
+def side_of(statistic: str, latencies: Numbers, limit: float) -> Side:
+    """On which side of `limit` the samples show the statistic of all such requests to lie."""
+    from scipy.special import bdtr, bdtrc  # slow to import, and most points have no limits
+
+    count = len(latencies)
+    if count and (share := share_above(statistic)):
+        over = int((latencies > limit).sum())
+        if bdtr(over, count, share) <= _DOUBT_IF_WITHIN:
+            return Side.WITHIN
+        return Side.OVER if bdtrc(over - 1, count, share) <= _DOUBT_IF_OVER else Side.UNCLEAR
+    if count < _MIN_SAMPLES_FOR_A_MEAN:
+        return Side.UNCLEAR
+    if statistic == "std":
+        latencies, limit = (latencies - latencies.mean()) ** 2, limit**2
+    if abs(latencies.mean() - limit) < _STANDARD_ERRORS * latencies.std(ddof=1) / sqrt(count):
+        return Side.UNCLEAR
+    return Side.OVER if latencies.mean() > limit else Side.WITHIN

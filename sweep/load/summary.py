@@ -6,9 +6,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from sweep.columns.meaning import STATISTICS, THROUGHPUTS, thin_percentiles
-from sweep.load.tails import Mask, Numbers
+
+Numbers = NDArray[np.floating[Any]]
+Mask = NDArray[np.bool_]
 
 
 def summarize(

@@ -4,18 +4,17 @@ This work is done beside the client processes, so that none of it delays the loo
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import islice, pairwise
+from contextlib import closing, contextmanager
+from itertools import islice
 from math import ceil, inf
-from typing import IO
 
 import numpy as np
-from msgspec import structs
 
 from sweep.load.settling import EndedRequests, Estimate, Progress, TokenCounts, estimate
 from sweep.load.sources.base import Request
-from sweep.load.sources.request_feed import Channels, RequestFeed, SpooledRequest
-from sweep.load.sources.spool import Encode, RequestSpec, Spool
-from sweep.load.tails import Numbers
+from sweep.load.sources.request_feed import Channels, RequestFeed
+from sweep.load.sources.spool import RequestSpec, Spool, SpooledRequest
+from sweep.load.summary import Numbers
 from sweep.model import Load
 
 _BATCH_TOKENS = 65_536
@@ -23,40 +22,6 @@ _BATCH_REQUESTS = (4, 256)  # the fewest and the most, unless the concurrency or
 _BATCH_S = 2
 _EARLY_BATCHES = 5  # most steady points need no more
 _BATCHES_AHEAD = 4
-
-
-class Supply:
-    """Encodes requests into `file`. The first batches are made at once, and the rest as they are needed."""
-
-    def __init__(
-        self,
-        file: IO[bytes],
-        load: Load,
-        specs: Iterator[RequestSpec],
-        encode: Encode,
-        due_times_s: Iterator[float] | None,
-    ) -> None:
-        self._file, self._load, self._encode, self._due_times_s = file, load, encode, due_times_s
-        self._specs = islice(out_of_step(specs, load), load.num_requests)
-        by_length = np.clip(_BATCH_TOKENS // (load.input_tokens or (0, 1024))[1], *_BATCH_REQUESTS)
-        self.batch = max(int(by_length), load.concurrency or 0, ceil((load.request_rate or 0) * _BATCH_S))
-        self._made = 0
-        self._ready = self._make(load.num_requests if load.is_paced else _EARLY_BATCHES * self.batch)
-
-    @property
-    def exhausted(self) -> bool:
-        return not self._ready and self._made == self._load.num_requests
-
-    def take(self) -> list[SpooledRequest]:
-        made, self._ready = self._ready or self._make(self.batch), []
-        return made
-
-    def _make(self, size: int) -> list[SpooledRequest]:
-        spool = Spool(self._file, islice(self._specs, size), self._encode, self._due_times_s)
-        self.path, first = spool.path, self._made
-        self._made += len(spool.requests)
-        requests = (structs.replace(request, index=first + request.index) for request in spool.requests)
-        return list(zip(requests, pairwise(spool.offsets), strict=True))
 
 
 def out_of_step(specs: Iterator[RequestSpec], load: Load) -> Iterator[RequestSpec]:
@@ -71,25 +36,35 @@ def out_of_step(specs: Iterator[RequestSpec], load: Load) -> Iterator[RequestSpe
 
 
 class Supervisor:
-    """Give `source` to the load generator, and call `attend` several times a second until it is done."""
+    """It encodes the first batches of requests at once, and the rest as they are needed."""
 
-    def __init__(self, load: Load, supply: Supply, processes: int, context: int | None) -> None:
-        self._load, self._supply, self._processes, self._context = load, supply, processes, context
-        self._channels = Channels.create()
-        self._offered, self._stopped = 0, False
-        self.source = RequestFeed(self._channels, supply.path, load)
+    def __init__(
+        self, load: Load, spool: Spool, specs: Iterator[RequestSpec], due_times_s: Iterator[float] | None
+    ) -> None:
+        self._load, self._spool, self._due_times_s = load, spool, due_times_s
+        self._specs = islice(out_of_step(specs, load), load.num_requests)
+        by_length = np.clip(_BATCH_TOKENS // (load.input_tokens or (0, 1024))[1], *_BATCH_REQUESTS)
+        self._batch = max(int(by_length), load.concurrency or 0, ceil((load.request_rate or 0) * _BATCH_S))
+        self._made = self._offered = 0
+        self._stopped = False
         self._too_long: list[Request] = []
         self.estimate: Estimate | None = None
-        self._offer_more(sent=0)
-        if not load.is_steady:
-            self._channels.orders.add([(load.settings.duration_s or inf, inf)])
+        self._ready = self._make(load.num_requests if load.is_paced else _EARLY_BATCHES * self._batch)
 
-    def close(self) -> None:
-        self._channels.close()
+    @contextmanager
+    def feeding(self, processes: int, context: int | None) -> Iterator[RequestFeed]:
+        """Give this source to the load generator, and call `attend` several times a second meanwhile."""
+        self._processes, self._context = processes, context
+        with closing(Channels.create()) as self._channels:
+            self._feed = RequestFeed(self._channels, self._spool, self._load)
+            self._offer_more(sent=0)
+            if not self._load.is_steady:
+                self._channels.orders.add([(self._load.settings.duration_s or inf, inf)])
+            yield self._feed
 
     def ran_out(self, sent: int) -> bool:
         """Whether a point that sent so many requests ended for lack of more."""
-        return self._supply.exhausted and sent >= self._offered and not self._stopped
+        return self._exhausted and sent >= self._offered and not self._stopped
 
     def over_context(self, sent: int) -> list[Request]:
         """The requests that were passed over for their length, in a point that sent so many."""
@@ -113,15 +88,23 @@ class Supervisor:
         else:
             self._offer_more(sent)
 
+    @property
+    def _exhausted(self) -> bool:
+        return not self._ready and self._made == self._load.num_requests
+
+    def _make(self, count: int) -> list[SpooledRequest]:
+        made = self._spool.add(islice(self._specs, count), self._due_times_s, self._made)
+        self._made += len(made)
+        return made
+
     def _offer_more(self, sent: int) -> None:
-        supply = self._supply
-        while self._offered < sent + _BATCHES_AHEAD * supply.batch and not supply.exhausted:
-            made = supply.take()
-            fitting = [(request, place) for request, place in made if request.fits(self._context)]
-            self._too_long += [request for request, _ in made if not request.fits(self._context)]
-            self._channels.offer(fitting)
+        while self._offered < sent + _BATCHES_AHEAD * self._batch and not self._exhausted:
+            made, self._ready = self._ready or self._make(self._batch), []
+            fitting = [request for request in made if request.fits(self._context)]
+            self._too_long += [request for request in made if not request.fits(self._context)]
+            self._feed.offer(fitting)
             self._offered += len(fitting)
-            if supply.exhausted:
+            if self._exhausted:
                 self._channels.orders.add([(inf, self._offered)])
 
 

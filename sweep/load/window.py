@@ -12,6 +12,7 @@ from sweep.columns.metrics import Metrics
 from sweep.columns.steady import SteadyColumns
 from sweep.load.settling import Estimate, Window, backlog_grows
 from sweep.load.summary import (
+    Numbers,
     all_gaps,
     latency_metrics,
     numbers,
@@ -21,7 +22,6 @@ from sweep.load.summary import (
     token_pace_ms,
     tpot_of,
 )
-from sweep.load.tails import Numbers
 from sweep.model import Load
 
 _STEADY_NAMES = [name for name in columns_of(SteadyColumns) if name.startswith("steady_")]

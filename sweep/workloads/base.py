@@ -17,9 +17,10 @@ from sweep.model.load import Counts, Lengths, Load, LoadSettings
 
 if TYPE_CHECKING:
     from sweep.core.tokenizer import Tokenizer
+    from sweep.load.clients import Clients
     from sweep.load.sources.spool import RequestSpec
     from sweep.workloads.requests import RequestMaker
-    from sweep.workloads.sender import Clients, Sender
+    from sweep.workloads.sender import Sender
 
 Row = dict[str, Any]
 

@@ -5,11 +5,11 @@ import json
 import pickle
 from abc import abstractmethod
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, overload
+from typing import Any
 
 from sweep.core import json_records
 from sweep.core.errors import UsageError
@@ -77,7 +77,7 @@ class Prompt:
         return bool(self.messages) or "messages" in (self.fields or ())
 
 
-class PackedPrompts(Sequence[Prompt]):
+class PackedPrompts:
     """Prompts in one buffer of about the file's size. As Python objects they take several times as much."""
 
     def __init__(self, prompts: Iterable[Prompt]) -> None:
@@ -89,15 +89,11 @@ class PackedPrompts(Sequence[Prompt]):
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
-    @overload
-    def __getitem__(self, index: int) -> Prompt: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Prompt]: ...
-    def __getitem__(self, index: int | slice) -> Prompt | list[Prompt]:
-        place = range(len(self))[index]
-        if isinstance(place, range):
-            return [self[each] for each in place]
-        return Prompt(*pickle.loads(self._buffer[self._offsets[place] : self._offsets[place + 1]]))
+    def __getitem__(self, index: int) -> Prompt:
+        return Prompt(*pickle.loads(self._buffer[self._offsets[index] : self._offsets[index + 1]]))
+
+    def __iter__(self) -> Iterator[Prompt]:
+        return map(self.__getitem__, range(len(self)))
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from sweep.core.errors import Failure
 from sweep.core.status import Status
 from sweep.core.tokenizer import Tokenizer, chat_turns
 from sweep.load.sources.spool import RequestSpec
-from sweep.load.tails import Numbers
+from sweep.load.summary import Numbers
 from sweep.model import Load, digest
 from sweep.model.load import OPEN_LOOP_S, Lengths, LoadSettings
 from sweep.workloads.base import workload_of

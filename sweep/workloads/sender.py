@@ -1,13 +1,12 @@
 """The steps of one point: prepare, test, warm up and measure."""
 
 import os
-import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import pyarrow as pa
 
@@ -17,12 +16,13 @@ from sweep.core.status import Status
 from sweep.core.target import Target
 from sweep.core.tokenizer import Tokenizer
 from sweep.load.client_health import client_outcome
+from sweep.load.clients import Clients
 from sweep.load.judge import PROMPT_SLACK_TOKENS, drift_warnings
 from sweep.load.records import ClientReport, request_table
 from sweep.load.sources.base import RequestSource
-from sweep.load.sources.spool import RequestList, Spool
+from sweep.load.sources.spool import RequestList, Spool, SpooledRequest
 from sweep.load.summary import summarize
-from sweep.load.supervisor import Supervisor, Supply
+from sweep.load.supervisor import Supervisor
 from sweep.load.window import (
     RAN_OUT,
     burst_columns,
@@ -37,20 +37,6 @@ from sweep.workloads.requests import RequestMaker, encode_request
 _STREAMS_PER_PROCESS = 1024
 _TOKEN_RATE_PER_PROCESS = 80_000
 _MAX_PROMPT_DRIFT = 0.02
-
-
-class Clients(Protocol):
-    """The load generator's processes, as in `sweep.load.clients`."""
-
-    def start(self, processes: int, attended: bool = False) -> None: ...
-
-    def send(
-        self,
-        target: Target,
-        source: RequestSource,
-        processes: int = 1,
-        attend: Callable[[], None] | None = None,
-    ) -> list[ClientReport]: ...
 
 
 @dataclass(frozen=True)
@@ -100,23 +86,21 @@ class RequestSender(Sender):
         self._point, self._load, self._tokenizer, self._clients = point, load, tokenizer, clients
         self._processes = _processes_for(load)
         clients.start(self._processes, attended=load.open_ended)
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it lives until close()
-        self._encode = partial(encode_request, settings=load.settings, model=model)
+        self._spool = spool = Spool(partial(encode_request, settings=load.settings, model=model))
         maker = RequestMaker(load, repeat, tokenizer)
-        self._test = Spool(self._file, [maker.test_request()], self._encode)
-        self._warmups = Spool(self._file, maker.warmups(), self._encode)
-        self._timed: Spool | Supply
+        self._test, self._warmups = spool.add([maker.test_request()]), spool.add(maker.warmups())
+        self._supervisor, self._timed = None, []
         if load.open_ended:
             maker = RequestMaker(_with_own_seed(load), repeat, tokenizer)
-            self._timed = Supply(self._file, load, maker.timed(), self._encode, maker.due_times_s())
+            self._supervisor = Supervisor(load, spool, maker.timed(), maker.due_times_s())
         else:
-            self._timed = Spool(self._file, maker.timed(), self._encode, maker.due_times_s())
+            self._timed = spool.add(maker.timed(), maker.due_times_s())
 
     def close(self) -> None:
-        self._file.close()
+        self._spool.close()
 
     def send_test_request(self, target: Target) -> None:
-        [sent] = self._clients.send(target, RequestList(self._test, 1))[0].sent
+        [sent] = self._clients.send(target, RequestList(self._spool, self._test))[0].sent
         reply, intended = sent.reply, sent.request.input_tokens
         if reply.status in (Status.UNREACHABLE, Status.STALLED):
             raise Failure(Status(reply.status), f"The test request failed. {reply.error}")
@@ -131,7 +115,7 @@ class RequestSender(Sender):
             )
 
     def warm_up(self, target: Target) -> None:
-        for report in self._send(target, self._warmups) if self._warmups.requests else ():
+        for report in self._send(target, self._warmups) if self._warmups else ():
             for sent in report.sent:
                 if sent.reply.status == Status.STALLED:
                     raise Failure(Status.STALLED, f"A warm-up request failed. {sent.reply.error}")
@@ -139,18 +123,17 @@ class RequestSender(Sender):
     def measure(
         self, target: Target, context: int | None, window: AbstractContextManager[Any]
     ) -> Measurement:
-        load, timed, supervisor = self._load, self._timed, None
+        load, supervisor = self._load, self._supervisor
         if load.input_tokens:  # planning has seen to it that these fit
             context = None
-        if isinstance(timed, Spool):
-            with window:
-                reports = self._send(target, timed, context)
-            planned = timed.requests
+        if supervisor:
+            with supervisor.feeding(self._processes, context) as feed, window:
+                reports = self._clients.send(target, feed, self._processes, supervisor.attend)
         else:
-            with closing(Supervisor(load, timed, self._processes, context)) as supervisor, window:
-                reports = self._clients.send(target, supervisor.source, self._processes, supervisor.attend)
-            planned = supervisor.over_context(_count_sent(reports))
-        sent, several_replies = _count_sent(reports), asks_for_several_replies(reports)
+            with window:
+                reports = self._send(target, [request for request in self._timed if request.fits(context)])
+        sent, several_replies = sum(len(report.sent) for report in reports), asks_for_several_replies(reports)
+        planned = supervisor.over_context(sent) if supervisor else self._timed
         client, flaws = client_outcome(reports)
         requests = request_table(reports, self._tokenizer, planned, context)
 
@@ -170,8 +153,9 @@ class RequestSender(Sender):
         warnings = list(self._warnings(metrics, requests, ran_out))
         return Measurement(metrics | client, requests, flaws, warnings, several_replies, span)
 
-    def _send(self, target: Target, spool: Spool, context: int | None = None) -> list[ClientReport]:
-        source = RequestList(spool, self._load.concurrency, context, self._load.settings.max_failed_fraction)
+    def _send(self, target: Target, requests: list[SpooledRequest]) -> list[ClientReport]:
+        load = self._load
+        source = RequestList(self._spool, requests, load.concurrency, load.settings.max_failed_fraction)
         return self._clients.send(target, source, self._processes)
 
     def _warnings(self, metrics: dict[str, Any], requests: pa.Table, ran_out: bool) -> Iterator[str]:
@@ -187,10 +171,6 @@ class RequestSender(Sender):
 
 def asks_for_several_replies(reports: list[ClientReport]) -> bool:
     return any(sent.request.replies > 1 for report in reports for sent in report.sent)
-
-
-def _count_sent(reports: list[ClientReport]) -> int:
-    return sum(len(report.sent) for report in reports)
 
 
 def _processes_for(load: Load) -> int:

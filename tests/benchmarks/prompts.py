@@ -1,7 +1,7 @@
 """How long 2,560 prompts of 8,192 tokens take to make. A case of the load_generator benchmark."""
 
-import tempfile
 import time
+from contextlib import closing
 from functools import partial
 from statistics import median
 
@@ -20,8 +20,8 @@ def seconds_to_make(folder, prompt_format):
     )
     began = time.monotonic()
     maker = RequestMaker(load, 0, Tokenizer.from_folder(folder))
-    with tempfile.TemporaryFile() as file:
-        Spool(file, maker.timed(), partial(encode_request, settings=load.settings, model="model"))
+    with closing(Spool(partial(encode_request, settings=load.settings, model="model"))) as spool:
+        spool.add(maker.timed())
         return time.monotonic() - began
 
 

@@ -1,17 +1,19 @@
-"""The source for requests that are all known in advance. Their bodies wait on disk, so memory stays flat."""
+"""The closed and the open loop, over encoded requests. Their bodies wait on disk, so memory stays flat."""
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from math import inf
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from sweep.core.errors import Failure
 from sweep.core.status import Status
 from sweep.load.sources.base import ClientProcess, Request, RequestSource
 
 OPEN_LOOP_IN_FLIGHT = 64
+_RETRY_S = 0.001
 
 
 class RequestSpec(NamedTuple):
@@ -22,39 +24,41 @@ class RequestSpec(NamedTuple):
     max_tokens: int
 
 
-Encode = Callable[[RequestSpec], bytes]
+class SpooledRequest(Request, frozen=True, gc=False):
+    start: int = 0  # of its body, in the spool
+    end: int = 0
 
 
 class Spool:
-    """Requests whose bodies have been appended to `file`, which is a temporary file with no name.
+    """A temporary file of requests' bodies. It has no name, so other processes open it as `path`."""
 
-    Other processes open it as `path`. The body of request i runs from `offsets[i]` to `offsets[i + 1]`.
-    """
+    def __init__(self, encode: Callable[[RequestSpec], bytes]) -> None:
+        self._encode, self._file = encode, tempfile.TemporaryFile()  # noqa: SIM115 - it lives until close()
+        self.path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
 
-    def __init__(
-        self,
-        file: IO[bytes],
-        specs: Iterable[RequestSpec],
-        encode: Encode,
-        due_times_s: Iterator[float] | None = None,
-    ) -> None:
-        self.path, self.offsets = f"/proc/{os.getpid()}/fd/{file.fileno()}", [file.tell()]
-        self.requests: list[Request] = []
+    def add(
+        self, specs: Iterable[RequestSpec], due_times_s: Iterator[float] | None = None, first_index: int = 0
+    ) -> list[SpooledRequest]:
+        requests, end = [], self._file.tell()
         try:
-            for index, spec in enumerate(specs):
-                file.write(encode(spec))
-                self.offsets.append(file.tell())
-                chat, replies = "messages" in spec.content, spec.content.get("n") or 1
+            for index, spec in enumerate(specs, first_index):
+                start, end = end, end + self._file.write(self._encode(spec))
+                content, inputs, outputs = spec
+                chat, replies = "messages" in content, content.get("n") or 1
                 due_s = next(due_times_s) if due_times_s else None
-                self.requests.append(Request(index, chat, spec.input_tokens, spec.max_tokens, due_s, replies))
-            file.flush()
+                requests.append(SpooledRequest(index, chat, inputs, outputs, due_s, replies, start, end))
+            self._file.flush()
         except OSError as error:
             message = f"Cannot write the prompts to {tempfile.gettempdir()}: {error}"
             raise Failure(Status.SETUP_FAILED, message) from None
+        return requests
+
+    def close(self) -> None:
+        self._file.close()
 
 
 class RequestList(RequestSource):
-    """Sends a spool's requests in order, leaving out those that are longer than `context`.
+    """Sends requests from a spool, in order.
 
     Requests with due times make an open loop. Those without make a closed loop, in which each is
     sent as soon as fewer than `concurrency` are in flight.
@@ -63,36 +67,43 @@ class RequestList(RequestSource):
     def __init__(
         self,
         spool: Spool,
-        concurrency: int | None,
-        context: int | None = None,
+        requests: Sequence[SpooledRequest],
+        concurrency: int | None = 1,
         max_failed_fraction: float = 1,
     ) -> None:
-        self._spool, self._concurrency = spool, concurrency
-        self._requests = [request for request in spool.requests if request.fits(context)]
-        self.planned_requests, self.max_failed_fraction = len(self._requests), max_failed_fraction
+        self._path, self._requests, self._concurrency = spool.path, requests, concurrency
+        self.planned_requests, self.max_failed_fraction = len(requests), max_failed_fraction
+        self._is_open_loop = bool(requests) and requests[0].due_s is not None
+        self._stop_s, self._count = inf, float(len(requests))
+        self._ticket: int | None = None  # kept until its request is sent
+        self._upcoming: SpooledRequest | None = None
 
-    def start(self, process: ClientProcess) -> IO[bytes]:
+    def start(self, process: ClientProcess) -> AbstractContextManager[object]:
+        self._process = process
         if self._concurrency:
             self.max_in_flight = process.part_of(self._concurrency)
-        self.expected_in_flight = min(self.max_in_flight, len(self._requests))
-        if self._spool.requests[0].due_s is not None:
-            self.expected_in_flight = min(self.expected_in_flight, OPEN_LOOP_IN_FLIGHT)
-        self._tickets = process.tickets
-        self._ticket: int | None = None  # kept until its request is due
-        self._file = Path(self._spool.path).open("rb")  # noqa: SIM115 - the generator closes it
-        return self._file
+        most = OPEN_LOOP_IN_FLIGHT if self._is_open_loop else inf
+        self.expected_in_flight = int(min(self.max_in_flight, self._count, most))
+        self._bodies = Path(self._path).open("rb")  # noqa: SIM115 - the generator closes it
+        return self._bodies
 
     def next_request(self, now_s: float) -> Request | float:
         if self._ticket is None:
-            self._ticket = next(self._tickets)
-        if self._ticket >= len(self._requests):
+            self._ticket = next(self._process.tickets)
+        if now_s >= self._stop_s or self._ticket >= self._count:
             return inf
-        request = self._requests[self._ticket]
+        request = self._upcoming = self._upcoming or self._fetch(self._ticket)
+        if request is None:
+            return now_s + _RETRY_S
         if request.due_s is not None and request.due_s > now_s:
-            return request.due_s
-        self._ticket = None
+            return min(request.due_s, self._stop_s)
+        self._ticket = self._upcoming = None
         return request
 
     def body(self, request: Request) -> bytes:
-        start, end = self._spool.offsets[request.index : request.index + 2]
-        return os.pread(self._file.fileno(), end - start, start)
+        assert isinstance(request, SpooledRequest)
+        return os.pread(self._bodies.fileno(), request.end - request.start, request.start)
+
+    def _fetch(self, position: int) -> SpooledRequest | None:
+        """None if it has not been made yet."""
+        return self._requests[position]

@@ -1,6 +1,7 @@
 """Reads the sessions in a file, a folder or a hub data set, and makes up those of a rehearsal."""
 
 import hashlib
+import re
 from contextlib import suppress
 from functools import cache, lru_cache, partial
 from pathlib import Path
@@ -24,13 +25,14 @@ from sweep.core.version import __version__
 from sweep.model.ids import digest
 from sweep.workloads.base import DataFile
 from sweep.workloads.lines import LeftOut, LineReader, NoPrompt
-from sweep.workloads.sessions import hub
 from sweep.workloads.sessions.conversations import Conversation, is_asked
 from sweep.workloads.sessions.recorded import PackedSessions, Session
 from sweep.workloads.sessions.streams import session_of
 from sweep.workloads.sessions.trace_format import Trace
 
 MAX_FILE_BYTES = 2**35
+_SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
+_HUB_NAME = re.compile(r"hf://datasets/(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w.-]*))?/?", re.ASCII)
 _SLOW_BYTES = 2**26  # a larger set is read once, and what was read is kept in the cache folder
 _Read = tuple[PackedSessions, tuple[str, ...], tuple[str, ...]]  # with the notes, and the models named
 _Version = tuple[Path, int, int]  # a file, its size, and when it was changed
@@ -40,13 +42,14 @@ _SESSIONS, _TURNS, _TURN_S = 8, 4, 0.2  # of a rehearsal
 
 def read_sessions(name: str, cache: Path) -> DataFile:
     """A hub data set that has not been downloaded has no sessions yet."""
-    path = hub.folder_of(name, cache) if hub.is_on_hub(name) else absolute(name)
-    if hub.is_on_hub(name) and not path.exists():
+    is_on_hub = name.startswith("hf://")
+    path = _hub_folder(name, cache) if is_on_hub else absolute(name)
+    if is_on_hub and not path.exists():
         note = f"{name} has not been read, because it is not downloaded yet. `stage` or the run does that."
-        download = partial(hub.download, name, cache)
+        download = partial(_download, name, cache)
         return DataFile(name, digest(name), PackedSessions((), 0), (note,), download=download)
     versions = tuple((file, file.stat().st_size, file.stat().st_mtime_ns) for file in _files_in(path))
-    return _session_file(name if hub.is_on_hub(name) else str(path), versions, cache)
+    return _session_file(name if is_on_hub else str(path), versions, cache)
 
 
 def _digest_of(sessions: PackedSessions) -> str:
@@ -59,7 +62,7 @@ def _digest_of(sessions: PackedSessions) -> str:
 def _files_in(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    found = (file for file in path.rglob("*") if file.name.lower().endswith(hub.SUFFIXES))
+    found = (file for file in path.rglob("*") if file.name.lower().endswith(_SUFFIXES))
     return sorted(file for file in found if not any(p[0] == "." for p in file.relative_to(path).parts))
 
 
@@ -68,7 +71,7 @@ def _session_file(name: str, versions: tuple[_Version, ...], cache: Path) -> Dat
     is_slow = sum(size for _, size, _ in versions) > _SLOW_BYTES
     sessions, notes, models = _read_once(name, versions, cache) if is_slow else _read(name, versions)
     if not sessions:
-        raise UsageError(f"{name} holds no sessions. They are read from {', '.join(hub.SUFFIXES)} files.")
+        raise UsageError(f"{name} holds no sessions. They are read from {', '.join(_SUFFIXES)} files.")
     return DataFile(name, _digest_of(sessions), sessions, notes, models)
 
 
@@ -180,3 +183,40 @@ def made_up_sessions(name: str) -> DataFile:
         reader.add_trace({"id": f"simulated_{number}", "requests": requests})
     sessions, _, _ = reader.finish()
     return DataFile(name, _digest_of(sessions), sessions)
+
+
+def _hub_folder(name: str, cache: Path) -> Path:
+    """Where the data set is kept. The folder exists only once the download is whole."""
+    repository, revision = _hub_parts(name)
+    return cache / "sessions" / repository / revision
+
+
+def _download(name: str, cache: Path) -> None:
+    from filelock import FileLock
+    from huggingface_hub import HfApi, hf_hub_download
+
+    (repository, revision), folder = _hub_parts(name), _hub_folder(name, cache)
+    staging = folder.with_name(f".{folder.name}.partial")  # a second attempt goes on from it
+    try:
+        with FileLock(f"{staging}.lock"):
+            if folder.exists():
+                return
+            info = HfApi().dataset_info(repository, revision=revision, timeout=30)
+            names = [each.rfilename for each in info.siblings or ()]
+            files = [file for file in names if file.lower().endswith(_SUFFIXES)]
+            # Beside JSON Lines, a plain JSON file only describes the data set.
+            for file in [file for file in files if ".jsonl" in file.lower()] or files:
+                hf_hub_download(repository, file, repo_type="dataset", revision=info.sha, local_dir=staging)
+            if files:
+                staging.rename(folder)
+    except Exception as error:  # the hub's errors share no base class
+        reason = " ".join(str(error).split()) or type(error).__name__
+        raise UsageError(f"Cannot download {name}: {reason}") from None
+    if not files:
+        raise UsageError(f"{name} has no JSON or JSON Lines file.")
+
+
+def _hub_parts(name: str) -> tuple[str, str]:
+    if not (parts := _HUB_NAME.fullmatch(name)):
+        raise UsageError(f"load.file={name} should look like hf://datasets/OWNER/NAME or NAME@REVISION.")
+    return parts[1], parts[2] or "main"

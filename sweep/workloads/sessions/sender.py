@@ -19,16 +19,17 @@ from sweep.core.status import Status
 from sweep.core.target import Target
 from sweep.core.tokenizer import Tokenizer
 from sweep.load.client_health import client_outcome
+from sweep.load.clients import Clients
 from sweep.load.judge import drift_warnings
 from sweep.load.records import request_table
 from sweep.load.sources.base import RequestSource
-from sweep.load.sources.spool import RequestList, RequestSpec, Spool
+from sweep.load.sources.spool import RequestList, RequestSpec
 from sweep.load.summary import numbers, succeeded, summarize, tpot_of
 from sweep.load.window import burst_columns
 from sweep.model import Point
 from sweep.workloads.random import RandomPrompts
 from sweep.workloads.requests import WARMUP_LENGTHS
-from sweep.workloads.sender import Clients, Measurement, RequestSender, asks_for_several_replies
+from sweep.workloads.sender import Measurement, RequestSender, asks_for_several_replies
 from sweep.workloads.sessions import Sessions
 from sweep.workloads.sessions.lanes import Playing, SentCall, SessionLanes
 from sweep.workloads.sessions.play import Play
@@ -113,7 +114,7 @@ class SessionSender(RequestSender):
             for message in body["messages"]:
                 if isinstance(text := message.get("content"), str):
                     message["content"] = text[:_OPENING_CHARACTERS]
-            sources.append(RequestList(Spool(self._file, [RequestSpec(body, 0, 1)], self._encode), 1))
+            sources.append(RequestList(self._spool, self._spool.add([RequestSpec(body, 0, 1)])))
         return sources
 
     def _plays(self) -> Iterator[Playing]:
