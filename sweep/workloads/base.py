@@ -17,10 +17,9 @@ from sweep.model.load import Counts, Lengths, Load, LoadSettings
 
 if TYPE_CHECKING:
     from sweep.core.tokenizer import Tokenizer
-    from sweep.load.clients import Clients
     from sweep.load.sources.spool import RequestSpec
     from sweep.workloads.requests import RequestMaker
-    from sweep.workloads.sender import Sender
+    from sweep.workloads.sender import Clients, Sender
 
 Row = dict[str, Any]
 

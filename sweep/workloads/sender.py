@@ -2,11 +2,11 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import pyarrow as pa
 
@@ -16,7 +16,6 @@ from sweep.core.status import Status
 from sweep.core.target import Target
 from sweep.core.tokenizer import Tokenizer
 from sweep.load.client_health import client_outcome
-from sweep.load.clients import Clients
 from sweep.load.judge import PROMPT_SLACK_TOKENS, drift_warnings
 from sweep.load.records import ClientReport, request_table
 from sweep.load.sources.base import RequestSource
@@ -37,6 +36,20 @@ from sweep.workloads.requests import RequestMaker, encode_request
 _STREAMS_PER_PROCESS = 1024
 _TOKEN_RATE_PER_PROCESS = 80_000
 _MAX_PROMPT_DRIFT = 0.02
+
+
+class Clients(Protocol):
+    """The load generator's processes, as in `sweep.load.clients`, which planning must not import."""
+
+    def start(self, processes: int, attended: bool = False) -> None: ...
+
+    def send(
+        self,
+        target: Target,
+        source: RequestSource,
+        processes: int = 1,
+        attend: Callable[[], None] | None = None,
+    ) -> list[ClientReport]: ...
 
 
 @dataclass(frozen=True)

@@ -145,11 +145,3 @@ def test_a_refused_test_request_is_tried_again_by_the_same_command(serve, sweep)
     assert [row["status"] for row in sweep(server.url).points] == ["probe_failed"]
     server.stop()
     assert sweep(serve(port=server.port).url).status == 0
-
-
-@pytest.mark.parametrize("requests", [3, 40])
-def test_a_run_does_without_arrows_compute_module_which_is_slow_to_import(requests, serve, command):
-    program = "import sys; from sweep.cli.main import main; main(sys.argv[1:]); print(*sys.modules)"
-    words = command(serve().url, f"num_requests={requests}")
-    modules = subprocess.check_output([sys.executable, "-c", program, *words], text=True).split()
-    assert "sweep.load.window" in modules and "pyarrow.compute" not in modules

@@ -25,7 +25,9 @@ def folder(tmp_path):
 
 @pytest.fixture
 def send(sweep, folder):
-    return lambda server, *words: sweep(server.url, f"--config-dir={folder}", "workload=tickets", *words)
+    return lambda server, *overrides: sweep(
+        server.url, f"--config-dir={folder}", "workload=tickets", *overrides
+    )
 
 
 def edit(folder, old, new, name="tickets.py"):
@@ -60,9 +62,9 @@ def test_its_requests_are_sent_as_its_keys_say(share, tokens, serve, send):
     assert len({user["content"] for _, user in server.prompts}) == 16
 
 
-@pytest.mark.parametrize("words", [("load.duration_s=0.2",), ("request_rate=100", "num_requests=5")])
-def test_it_can_be_sent_for_a_time_or_at_a_rate(words, serve, send):
-    [row] = send(serve(), *words).points
+@pytest.mark.parametrize("overrides", [("load.duration_s=0.2",), ("request_rate=100", "num_requests=5")])
+def test_it_can_be_sent_for_a_time_or_at_a_rate(overrides, serve, send):
+    [row] = send(serve(), *overrides).points
     assert row["status"] == "ok" and row["completed"] > 1
 
 
@@ -110,10 +112,12 @@ def test_a_mistake_is_named_before_any_server_boots(name, old, new, message, fol
 
 
 @pytest.mark.parametrize(
-    ("index", "words"), [(10, ()), (50, ("load.duration_s=5", "load.client_processes=1"))]
+    ("index", "overrides"), [(10, ()), (50, ("load.duration_s=5", "load.client_processes=1"))]
 )
-def test_a_later_exception_fails_its_point_and_names_the_line(index, words, serve, send, folder, monkeypatch):
+def test_a_later_exception_fails_its_point_and_names_the_line(
+    index, overrides, serve, send, folder, monkeypatch
+):
     monkeypatch.setattr("sweep.load.supervisor._BATCH_REQUESTS", (4, 4))
     edit(folder, "self.long_share\n", f"1 / (index - {index})\n")
-    [row] = send(serve(), *words).points
+    [row] = send(serve(), *overrides).points
     assert row["status"] == "bad_prompts" and "tickets.py, line 12: ZeroDivisionError" in row["error"]

@@ -118,7 +118,7 @@ def test_a_config_file_past_a_limit_is_refused(conf, text, message):
 
 def test_the_images_of_one_request_have_a_limit():
     images = (*SMALL, "workload=images", "load.images=256")
-    assert make_plan([*images, "load.image_size=512x512"]).points[0].load.images == 256
+    assert make_plan([*images, "load.image_size=512x512"]).points[0].load.settings.images == 256
     with pytest.raises(UsageError, match="17,179,869,184 pixels, and a request may have 134,217,728"):
         make_plan([*images, "load.image_size=8192x8192"])
 

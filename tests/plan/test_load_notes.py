@@ -54,9 +54,8 @@ def test_workloads_that_share_a_point_each_have_a_whole_curve(plan):
         (workload, concurrency) for workload in ("fixed", "sglang") for concurrency in (1, 8, 32)
     ]
     assert [point.id for point in both[:3]] == [point.id for point in alone]
-    assert [point.load.settings.seed for point in both[3:]] == [1, 0, 0] and "load.seed=1" in both[
-        3
-    ].load_overrides
+    assert [point.load.settings.seed for point in both[3:]] == [1, 0, 0]
+    assert "load.seed=1" in both[3].load_overrides
 
 
 def test_searches_of_two_workloads_share_no_step(plan):

@@ -17,9 +17,8 @@ from sweep.workloads.trace import Pace
 
 if TYPE_CHECKING:
     from sweep.core.tokenizer import Tokenizer
-    from sweep.load.clients import Clients
     from sweep.workloads.requests import RequestMaker
-    from sweep.workloads.sender import Sender
+    from sweep.workloads.sender import Clients, Sender
 
 _Span = Annotated[tuple[Fraction, Fraction], AfterValidator(lambda ends: (min(ends), max(ends)))]
 

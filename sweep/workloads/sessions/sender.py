@@ -19,7 +19,6 @@ from sweep.core.status import Status
 from sweep.core.target import Target
 from sweep.core.tokenizer import Tokenizer
 from sweep.load.client_health import client_outcome
-from sweep.load.clients import Clients
 from sweep.load.judge import drift_warnings
 from sweep.load.records import request_table
 from sweep.load.sources.base import RequestSource
@@ -29,7 +28,7 @@ from sweep.load.window import burst_columns
 from sweep.model import Point
 from sweep.workloads.random import RandomPrompts
 from sweep.workloads.requests import WARMUP_LENGTHS
-from sweep.workloads.sender import Measurement, RequestSender, asks_for_several_replies
+from sweep.workloads.sender import Clients, Measurement, RequestSender, asks_for_several_replies
 from sweep.workloads.sessions import Sessions
 from sweep.workloads.sessions.lanes import Playing, SentCall, SessionLanes
 from sweep.workloads.sessions.play import Play
