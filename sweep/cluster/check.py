@@ -4,12 +4,12 @@ import asyncio
 import os
 from collections.abc import Iterable, Iterator
 
-from sweep.cluster.base import Cluster
 from sweep.cluster.connect import connected
 from sweep.cluster.fleet import Fleet
 from sweep.cluster.nodes import room_problems, this_machine
 from sweep.cluster.pins import stored_pins
 from sweep.core.errors import Failure, UsageError
+from sweep.node.actors import Cluster
 from sweep.node.facts import NodeFacts
 from sweep.plan.plan import Plan
 from sweep.runtimes.base import Finding, Problem, Unchecked

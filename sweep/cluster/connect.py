@@ -13,9 +13,9 @@ from typing import Any
 import psutil
 
 from sweep.cluster import ray_settings
-from sweep.cluster.base import Cluster
 from sweep.config.run import ClusterSettings
 from sweep.core.errors import UsageError
+from sweep.node.actors import Cluster
 
 _SILENT: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 

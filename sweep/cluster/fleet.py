@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from sweep.cluster.base import Cluster
 from sweep.cluster.nodes import nodes_of, require_room, slots_on
 from sweep.cluster.placement import Node, Placement
 from sweep.cluster.stager import Stager
@@ -17,7 +16,7 @@ from sweep.core.errors import Failure
 from sweep.core.status import Status
 from sweep.model import Server, Work
 from sweep.model.parts import parts_of, with_key
-from sweep.node.actors import Actor
+from sweep.node.actors import Actor, Cluster
 from sweep.node.facts import NodeFacts, Slot, inspect_node
 from sweep.plan.plan import Plan
 from sweep.runtimes.staging import Staged, distinct_needs

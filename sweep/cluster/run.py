@@ -63,8 +63,7 @@ def _run_on_endpoint(ledger: Ledger, prepared: PreparedEvals, watcher: Watcher) 
         for line in endpoint.stage(plan.config.loadgen) if left.points else ():
             watcher.say(line)
     except Failure as failure:
-        hint = "\nName the server's tokenizer with tokenizer=NAME_OR_DIR." * ("tokenizer" in failure.message)
-        raise UsageError(failure.message + hint) from None
+        raise UsageError(failure.message) from None
     # Not asyncio.run, under which Ctrl-C would wait for the end of the point.
     with (
         Recorder(work, origin, ledger, watcher) as recorder,

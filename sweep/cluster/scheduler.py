@@ -7,23 +7,23 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from sweep.cluster.base import Cluster
 from sweep.cluster.fleet import Fleet
 from sweep.cluster.jobs import job_for, take_turns
 from sweep.cluster.measuring import PART_LOST, PreparedEvals, measure_on
 from sweep.cluster.placement import Job, Node, Placement, longest_first
 from sweep.cluster.recorder import Recorder, Watcher, record_failure
 from sweep.cluster.reserving import place_in_turn
-from sweep.cluster.suspects import Suspects
-from sweep.core.errors import Failure
+from sweep.core.errors import Failure, OutOfMemory
 from sweep.core.status import Fault, Status
 from sweep.model import Work
+from sweep.node.actors import Cluster
 from sweep.runtimes.staging import Staged, build_of
 from sweep.store.files import Row
 from sweep.store.ledger import Ledger
 from sweep.strategy.grid import ServerKey
 
 _TICK_S = 0.5
+_FAILURES_TO_SUSPECT = 2
 
 
 class Scheduler:
@@ -35,9 +35,7 @@ class Scheduler:
         self._running: dict[asyncio.Task[None], tuple[Placement, list[Work]]] = {}
         self._queue_is_stale = True
         self._known: set[str] = set()  # the servers whose saved rows have been taken up
-        self._avoid: dict[str, frozenset[str]] = defaultdict(
-            frozenset
-        )  # for each server, the nodes that failed it
+        self._avoid: dict[str, frozenset[str]] = defaultdict(frozenset)  # the nodes that failed each server
         self._faults: Counter[str] = Counter()  # each server's infrastructure faults since its last row
         self._starts: Counter[str] = Counter()  # jobs started on each node
         self._idle_since: float | None = None
@@ -178,12 +176,9 @@ class Scheduler:
                 return True
         rows = recorder.fail_the_rest()
         # Tuning looks for the edge of the memory, so going over it says nothing about the node.
-        is_expected = self._plan.config.tune.boots and "memory" in failure.message.lower()
-        if (
-            failure.status in (Status.BOOT_FAILED, Status.BOOT_TIMEOUT)
-            and len(nodes) == 1
-            and not is_expected
-        ):
+        if self._plan.config.tune.boots and isinstance(failure, OutOfMemory):
+            return False
+        if failure.status in (Status.BOOT_FAILED, Status.BOOT_TIMEOUT) and len(nodes) == 1:
             self._suspects.failed(nodes[0], server.recipe_id)
             self._failed_boots[nodes[0]].append((work, rows))
             self._review_nodes()
@@ -223,3 +218,46 @@ class Scheduler:
             return jobs > 1 or starts != last[1]
 
         return was_shared
+
+
+class Suspects:
+    """Keeps track of the nodes that are in doubt.
+
+    A node is in doubt once two boots have failed on it since its last good one. A failure does not count
+    if its recipe has also failed on a working node, which is another node that has booted some server.
+    """
+
+    def __init__(self) -> None:
+        self._failed: dict[Node, list[str]] = defaultdict(list)  # recipe ids, since the node's last good boot
+        self._failed_on: dict[str, set[Node]] = defaultdict(set)
+        self._working: set[Node] = set()
+
+    def booted(self, node: Node) -> None:
+        self._working.add(node)
+        self._failed.pop(node, None)
+
+    def failed(self, node: Node, recipe_id: str) -> None:
+        self._failed[node].append(recipe_id)
+        self._failed_on[recipe_id].add(node)
+
+    def resting(self, nodes: Iterable[Node]) -> set[Node]:
+        """The nodes in doubt whose work one of `nodes` could do instead. They are given no more work.
+
+        A broken node fails quickly, so it would otherwise empty the queue while the others are booting.
+        """
+        doubtful = set(filter(self._is_in_doubt, self._failed))
+        peers = set(nodes) - doubtful
+        return {
+            node
+            for node in doubtful
+            if any(node.gpu_types <= p.gpu_types and node.gpus <= p.gpus for p in peers)
+        }
+
+    def set_aside(self, alive: Iterable[Node]) -> set[Node]:
+        """The resting nodes that have a peer which is known to work. What failed on them is tried again."""
+        return self.resting(self._working.intersection(alive))
+
+    def _is_in_doubt(self, node: Node) -> bool:
+        others = self._working - {node}
+        unexplained = sum(others.isdisjoint(self._failed_on[recipe]) for recipe in self._failed[node])
+        return unexplained >= _FAILURES_TO_SUSPECT

@@ -4,8 +4,7 @@ The Arrow schemas, the titles in reports and docs/reference/columns.md all follo
 """
 
 from sweep.columns.evals import AnswerRow, EvalRow
-from sweep.columns.points import PointRow, RequestRow
-from sweep.columns.samples import SampleRow
+from sweep.columns.points import PointRow, RequestRow, SampleRow
 from sweep.columns.server import BootRow, ServerRow
 
 __all__ = ["AnswerRow", "BootRow", "EvalRow", "PointRow", "RequestRow", "SampleRow", "ServerRow"]

@@ -23,15 +23,16 @@ class Failure(Exception):
         return self.message
 
 
+class OutOfMemory(Failure):
+    """A boot failed, and the engine's own log puts that down to memory."""
+
+
 class RunnerBug(Failure):
     """An exception in our own code. Its traceback goes into a log."""
 
     def __init__(self, node: str, error: BaseException, traceback: str) -> None:
         cause = format_exception_only(error)[-1].strip().splitlines()[-1]
-        super().__init__(
-            Status.RUNNER_ERROR,
-            f"The runner hit a bug of its own on {node}. {cause}",
-        )
+        super().__init__(Status.RUNNER_ERROR, f"The runner hit a bug of its own on {node}. {cause}")
         self.traceback = traceback
 
 

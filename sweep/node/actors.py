@@ -1,4 +1,4 @@
-"""An actor is a process on some node in which the driver runs functions and keeps objects."""
+"""An actor is a process on a node of a cluster, in which the driver runs functions and keeps objects."""
 
 import os
 import uuid
@@ -9,6 +9,8 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from threading import Thread
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
+
+from sweep.node.facts import NodeFacts
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -110,3 +112,15 @@ def _create(kind: Callable[..., object], *args: Any, **kwargs: Any) -> str:
 
 def _call(key: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return method(_kept[key], *args, **kwargs)
+
+
+class Cluster(ABC):
+    @abstractmethod
+    async def alive(self) -> list[NodeFacts]: ...
+
+    @abstractmethod
+    def node_actor(self, node: NodeFacts) -> Actor:
+        """An actor that takes no GPU, and that is lost only with its node."""
+
+    @abstractmethod
+    def server_actor(self, node: NodeFacts, gpus: int) -> Actor: ...

@@ -7,7 +7,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
-from sweep.core.errors import Failure
+from sweep.core.errors import Failure, OutOfMemory
 from sweep.core.status import Status
 from sweep.model import Server, Timeouts
 from sweep.model.parts import wire
@@ -181,11 +181,9 @@ class Boot(Deployment):
             if exited:
                 raise await self._failure_of(next(each for each in parts if each.exit in exited))
             if time.monotonic() - self._began > self._timeouts.boot_s:
-                raise Failure(
-                    Status.BOOT_TIMEOUT,
-                    f"{parts[0].title} was not ready after {self._timeouts.boot_s:g} s (timeouts.boot_s). "
-                    f"Its log says: {await self._cause(parts[0])}",
-                )
+                cause = await self._cause(parts[0])
+                late = f"{parts[0].title} was not ready after {self._timeouts.boot_s:g} s (timeouts.boot_s)."
+                raise _boot_failure(Status.BOOT_TIMEOUT, f"{late} Its log says: {cause}", cause)
 
     async def _first_exited(self, parts: Sequence[PlacedPart]) -> PlacedPart | None:
         statuses = await asyncio.gather(*map(PlacedPart.poll, parts))
@@ -198,7 +196,8 @@ class Boot(Deployment):
             return Failure(Status.RANK_DIED, f"{lost.title} exited with status {exit_status}: {cause}")
         if not self._is_ready:
             status = Status.PORT_TAKEN if "address already in use" in cause.lower() else Status.BOOT_FAILED
-            return Failure(status, f"{lost.title} exited with status {exit_status} while booting: {cause}")
+            message = f"{lost.title} exited with status {exit_status} while booting: {cause}"
+            return _boot_failure(status, message, cause)
         if not self._routers:
             return Failure(Status.SERVER_DIED, f"The server died: {cause}")
         how = "stopped answering" if exit_status is None else f"exited with status {exit_status}"
@@ -211,6 +210,10 @@ class Boot(Deployment):
         if self._routers:
             self._observer.blame(part.part.log_name)
         return cause
+
+
+def _boot_failure(status: Status, message: str, log_line: str) -> Failure:
+    return OutOfMemory(status, message) if "memory" in log_line.lower() else Failure(status, message)
 
 
 def _exits(parts: Iterable[PlacedPart]) -> list[asyncio.Task[int | None]]:

@@ -52,7 +52,11 @@ class Endpoint(Deployment):
 
     def stage(self, loadgen: str) -> Generator[str, None, None]:
         """Fetches the tokenizer and, if an engine's own load generator is to be used, that engine."""
-        folder = yield from stage_tokenizer(self.tokenizer_name, os.environ)
+        try:
+            folder = yield from stage_tokenizer(self.tokenizer_name, os.environ)
+        except Failure as failure:
+            remedy = "Name the server's tokenizer with tokenizer=NAME_OR_DIR."
+            raise Failure(failure.status, f"{failure}\n{remedy}") from None
         self._staged = replace(self._staged, tokenizer=folder)
         if loadgen != "builtin":
             client = replace(

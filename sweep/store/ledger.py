@@ -16,13 +16,18 @@ from sweep.core.status import Status
 from sweep.core.version import __version__
 from sweep.model import PlannedEval, Point, Work
 from sweep.plan.plan import Plan
-from sweep.store.current import current_rows, vouched_for, with_checks_passed
+from sweep.store.current import (
+    current_rows,
+    rerun_reason,
+    skip_reason,
+    vouched_for,
+    with_checks_passed,
+)
 from sweep.store.directory import ResultsDirectory
 from sweep.store.files import Row
 from sweep.store.newest import newest_in_each_place
 from sweep.store.replacements import Replacements
 from sweep.store.results import RunInfo
-from sweep.store.reuse import why_measure_again, why_not_the_servers
 from sweep.strategy import strategy_for
 from sweep.strategy.grid import GridStrategy, ServerKey
 
@@ -181,10 +186,10 @@ class Ledger:
         """Makes the newest saved row that still holds the item's own, or else notes why there is none."""
         reason = None
         for row in reversed(self._stored[item.id]):
-            if passed_over := why_not_the_servers(row, item, builds, self._only_from):
+            if passed_over := skip_reason(row, item, builds, self._only_from):
                 reason = reason or passed_over
                 continue
-            if reason := why_measure_again(row, self.plan.config):
+            if reason := rerun_reason(row, self.plan.config):
                 break
             if not self.directory.is_whole(table, row):
                 reason = "a file of requests or answers is missing or damaged"

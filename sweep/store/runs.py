@@ -134,11 +134,7 @@ def _open_each(found: Found, read: Callable[[Path], Opened]) -> tuple[dict[str, 
             opened[name] = read(directory)
         except UsageError as error:
             causes[name] = str(error) if (directory / _POINTS).exists() else f"{directory} has no {_POINTS}."
-        except (
-            ValueError,
-            TypeError,
-            KeyError,
-        ) as error:  # no checksum covers a table's description of itself
+        except (ValueError, TypeError, KeyError) as error:  # no checksum covers a table's metadata
             causes[name] = f"Cannot read {directory}: {error!r}"
     if not opened:
         raise UsageError(next(iter(causes.values())))

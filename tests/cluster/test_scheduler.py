@@ -4,6 +4,9 @@ import subprocess
 import sys
 from collections import Counter
 
+import pytest
+
+from sweep.cluster.scheduler import Suspects
 from sweep.core.errors import Failure
 from sweep.core.status import Status
 from sweep.store.journal import append_to_journal, read_journal
@@ -81,17 +84,33 @@ def on_the_host(tmp_path, *overrides):
     return quickstart(tmp_path / "run", *real, *overrides)
 
 
-def test_rows_that_name_no_revision_are_resumed_on_the_cached_one(hub, tmp_path):
-    first, journal = hub.push(MODEL, toy_checkpoint(b"old")), tmp_path / "run/journal.jsonl"
+def test_rows_that_name_no_revision_are_kept_and_pin_nothing(hub, tmp_path):
+    hub.push(MODEL, toy_checkpoint(b"old"))
+    journal = tmp_path / "run/journal.jsonl"
     cluster = LocalCluster({"SWEEP_CACHE_DIR": str(tmp_path / "cache")})
     schedule(on_the_host(tmp_path), cluster)
     saved = read_journal(journal)
     journal.unlink()
     for table, row in saved:
         append_to_journal(journal, table, [{name: row[name] for name in row.keys() - {"revisions"}}])
-    hub.push(MODEL, toy_checkpoint(b"new"))
+    newest = hub.push(MODEL, toy_checkpoint(b"new"))
     results = schedule(on_the_host(tmp_path, "concurrency=[1,2]"), cluster)
-    assert [row["revisions"] for row in results.points] == [None, {MODEL: first}]
+    assert [row["revisions"] for row in results.points] == [None, {MODEL: newest}]
+
+
+@pytest.mark.parametrize(("last_words", "blamed"), [("CUDA out of memory", False), ("No NCCL", True)])
+def test_a_trial_that_runs_out_of_memory_is_not_held_against_its_node(
+    last_words, blamed, hub, tmp_path, monkeypatch
+):
+    hub.push(MODEL, toy_checkpoint())
+    (script := tmp_path / "engine.py").write_text(f"raise RuntimeError({last_words!r})")
+    suspected = []
+    monkeypatch.setattr(Suspects, "failed", lambda self, node, recipe_id: suspected.append(node))
+    tuning = ["tune.boots=4", "+axes.args.seed=[1,2]", f"server.command={sys.executable} {script}"]
+    cluster = LocalCluster({"SWEEP_CACHE_DIR": str(tmp_path / "cache")})
+    results = schedule(on_the_host(tmp_path, *tuning), cluster)
+    assert {row["status"] for row in results.points} == {"boot_failed"}
+    assert bool(suspected) == blamed
 
 
 def test_a_server_that_is_wanted_later_and_cannot_be_staged_is_not_blamed_on_a_node(tmp_path):

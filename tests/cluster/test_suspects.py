@@ -1,7 +1,7 @@
 import pytest
 
 from sweep.cluster.placement import Node
-from sweep.cluster.suspects import Suspects
+from sweep.cluster.scheduler import Suspects
 
 BAD, WORSE, GOOD = (Node(name, frozenset(["b200"]), 8) for name in ("bad", "worse", "good"))
 

@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from sweep.cluster.base import Cluster
 from sweep.cluster.run import prepare_evals
 from sweep.cluster.scheduler import Scheduler
-from sweep.node.actors import InProcess
+from sweep.node.actors import Cluster, InProcess
 from sweep.node.facts import NodeFacts, Slot
 from sweep.plan.plan import make_plan
 from sweep.store.directory import ResultsDirectory
