@@ -1,4 +1,4 @@
-"""The manual's commands run, and its reference agrees with the code."""
+"""The manual's commands run, its reference agrees with the code, and its links lead somewhere."""
 
 import os
 import re
@@ -239,3 +239,37 @@ def test_the_help_has_an_example_of_each_way_to_use_the_runner(capsys):
     assert main(["--help"]) == 0
     examples = capsys.readouterr().out.partition("examples:")[2].partition("common overrides")[0]
     assert all(key in examples for key in ("+arms.", "+axes.", "limits.", "tune.boots=", "url="))
+
+
+def anchors(path):
+    """As GitHub makes them from the headings."""
+    prose = re.sub(r"```.*?```", "", path.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def mentions():
+    """Each link in a page, and each page that any file names: the file, and the path and anchor."""
+    for path in PAGES:
+        for target in re.findall(r"\]\((?!https?:)([^)\s]+)\)", path.read_text()):
+            name, _, anchor = target.partition("#")
+            yield path, (path.parent / name if name else path).resolve(), anchor
+    others = [path for folder in ("sweep", "conf", "launch", "tests") for path in (ROOT / folder).rglob("*")]
+    for path in (*PAGES, *others):
+        if path.suffix in (".md", ".py", ".yaml", ".sh", ".sbatch", ".html", ".js"):
+            for name, anchor in re.findall(r"(?<![\w/])(docs/[\w/-]+\.md)(?:#([\w-]+))?", path.read_text()):
+                yield path, ROOT / name, anchor
+
+
+def test_every_page_and_anchor_that_is_named_exists():
+    broken = [
+        f"{source.relative_to(ROOT)}: {target.name}#{anchor}"
+        for source, target, anchor in mentions()
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert not broken, "\n".join(broken)
+
+
+def test_the_readme_leads_to_every_page():
+    linked = {target for source, target, _ in mentions() if source == ROOT / "README.md"}
+    assert set(PAGES) - linked == {ROOT / "README.md"}
