@@ -5,6 +5,8 @@ import sys
 import traceback
 from types import FrameType
 
+import pyarrow as pa
+
 from sweep.cli.closing import closing_lines
 from sweep.cli.plan_text import summary
 from sweep.cli.progress import Progress
@@ -22,6 +24,7 @@ from sweep.store.results import Results
 def run_plan(plan: Plan) -> int:
     stop, bug = Stop(), None
     refuse_early(plan)
+    _spare_arrow_pandas()
     try:
         with ResultsDirectory(plan.results_dir) as directory:
             ledger = Ledger(plan, directory)
@@ -58,6 +61,15 @@ def run_plan(plan: Plan) -> int:
         return 128 + stop.by
     outcome = ledger.strategy.outcome(ledger.done)
     return int(tuning_failed(ledger, outcome) if outcome else bool(ledger.failures()))
+
+
+def _spare_arrow_pandas() -> None:
+    """Arrow imports pandas, which is slow, to see whether its first list is a Series. It tries only once."""
+    finders, sys.meta_path = sys.meta_path, []
+    try:
+        pa.array([])
+    finally:
+        sys.meta_path = finders
 
 
 class Stop:

@@ -136,7 +136,8 @@ def _hydra_over(files: ConfigFiles) -> Iterator[None]:
     GlobalHydra.instance().clear()
     _SearchPath.files = files
     try:
-        hydra.initialize(config_path=None, job_name="sweep", version_base=None)
+        # Plain `initialize` would inspect the whole stack, to find a folder that we do not use.
+        hydra.initialize_config_module("hydra.conf", job_name="sweep", version_base=None)
         yield
     finally:
         GlobalHydra.instance().hydra, _SearchPath.files = callers, None

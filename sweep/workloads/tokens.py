@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,15 +19,19 @@ _MAX_TRIALS = 16
 
 
 class IdPrompts:
-    """Makes prompts of token ids. `make` returns a prompt and its length in tokens."""
+    """Makes prompts of token ids. `make` returns a prompt, as JSON, and its length in tokens."""
 
     def __init__(self, tokenizer: Tokenizer, chat_template: bool) -> None:
-        self._ids = np.array(tokenizer.ordinary_ids)
-        self._before, self._after = map(tokenizer.encode, _text_around(tokenizer, chat_template))
+        # Joining ids that are already text is several times quicker than encoding a list of numbers.
+        self._ids = np.array([b"%d," % id_ for id_ in tokenizer.ordinary_ids])
+        around = list(map(tokenizer.encode, _text_around(tokenizer, chat_template)))
+        self._before, self._after = (b"".join(b"%d," % id_ for id_ in ids) for ids in around)
+        self._overhead = sum(map(len, around))
 
-    def make(self, draws: Draws) -> tuple[list[int], int]:
-        free = draws[: _room(len(draws), len(self._before) + len(self._after))]
-        return self._before + self._ids[free % len(self._ids)].tolist() + self._after, len(draws)
+    def make(self, draws: Draws) -> tuple[msgspec.Raw, int]:
+        free = draws[: _room(len(draws), self._overhead)]
+        drawn = self._ids.take(free % len(self._ids)).tobytes().replace(b"\0", b"")  # numpy pads with these
+        return msgspec.Raw(b"[%b]" % (self._before + drawn + self._after)[:-1]), len(draws)
 
 
 class TextPrompts:

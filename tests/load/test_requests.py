@@ -222,7 +222,8 @@ def test_without_a_tokenizer_json_a_random_prompt_has_a_word_for_each_token(tmp_
     load, tokenizer = random_load((300, 300), (1, 1), 20), Tokenizer.from_folder(tmp_path)
     texts = {one.content["prompt"] for one in RequestMaker(load, 0, tokenizer).timed()}
     assert [len(text.split()) for text in texts] == [300] * 20
-    ids = next(RequestMaker(changed(load, prompt_format="ids"), 0, tokenizer).timed()).content["prompt"]
+    request = next(RequestMaker(changed(load, prompt_format="ids"), 0, tokenizer).timed())
+    ids = json.loads(bytes(request.content["prompt"]))
     assert len(ids) == 300 and min(ids) >= 1000
 
 

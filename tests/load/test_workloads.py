@@ -44,7 +44,7 @@ def test_random_ids_hold_no_special_token(words):
     [made] = RequestMaker(
         random_load((20_000, 20_000), (1, 1), 1, prompt_format="ids"), 0, words.tokenizer
     ).timed()
-    assert not set(made.content["prompt"]) & set(words.backend.get_added_tokens_decoder())
+    assert not set(json.loads(bytes(made.content["prompt"]))) & set(words.backend.get_added_tokens_decoder())
 
 
 def test_a_prompt_shorter_than_its_template_is_refused(words):
