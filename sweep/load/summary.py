@@ -1,4 +1,4 @@
-"""Computes a point's metrics from its request table alone. docs/results.md gives each formula."""
+"""Computes a point's metrics from its request table alone. docs/reference/columns.md gives each formula."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping

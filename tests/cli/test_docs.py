@@ -270,6 +270,12 @@ def test_every_page_and_anchor_that_is_named_exists():
     assert not broken, "\n".join(broken)
 
 
+def test_the_architecture_gives_each_package_one_line():
+    table = (ROOT / "docs/architecture.md").read_text().partition("## Packages")[2].partition("\n## ")[0]
+    packages = [path.parent.name for path in ROOT.glob("sweep/*/__init__.py")]
+    assert sorted(re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE)) == sorted(packages)
+
+
 def test_the_readme_leads_to_every_page():
     linked = {target for source, target, _ in mentions() if source == ROOT / "README.md"}
     assert set(PAGES) - linked == {ROOT / "README.md"}
