@@ -3,6 +3,7 @@ import json
 import signal
 from types import SimpleNamespace
 
+import msgspec
 import pyarrow.parquet as pq
 import pytest
 import tokenizers
@@ -39,7 +40,7 @@ class Vocabulary:
         if "messages" in request:
             turns = "".join(f"{turn['role']}: {turn['content'].strip()}</s>" for turn in request["messages"])
             return self.backend.encode(f"<s>{turns}assistant:", add_special_tokens=False).ids
-        prompt = request["prompt"]
+        prompt = msgspec.json.decode(msgspec.json.encode(request["prompt"]))  # as it is sent
         return self.backend.encode(prompt).ids if isinstance(prompt, str) else prompt
 
     def count(self, request):

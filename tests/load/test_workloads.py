@@ -31,7 +31,7 @@ def test_the_server_counts_each_prompt_at_the_length_that_was_drawn(vocabulary, 
         load = random_load((length, length), (1, 1), num_requests=100, **FORMS[form])
         made = list(RequestMaker(load, 0, vocabulary.tokenizer).timed())
         assert {(vocabulary.count(one.content), one.input_tokens) for one in made} == {(length, length)}
-        assert len({str(one.content) for one in made}) == 100
+        assert len({tuple(vocabulary.ids(one.content)) for one in made}) == 100
 
 
 def test_lengths_fill_their_bounds_and_stay_inside(words):
@@ -44,7 +44,7 @@ def test_random_ids_hold_no_special_token(words):
     [made] = RequestMaker(
         random_load((20_000, 20_000), (1, 1), 1, prompt_format="ids"), 0, words.tokenizer
     ).timed()
-    assert not set(json.loads(bytes(made.content["prompt"]))) & set(words.backend.get_added_tokens_decoder())
+    assert not set(words.ids(made.content)) & set(words.backend.get_added_tokens_decoder())
 
 
 def test_a_prompt_shorter_than_its_template_is_refused(words):
