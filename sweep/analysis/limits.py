@@ -46,10 +46,6 @@ def check_limits(row: Row, limits: Mapping[str, float]) -> LimitCheck:
     return LimitCheck(Meets.YES)
 
 
-def within_limits(row: Row, limits: Mapping[str, float]) -> bool:
-    return check_limits(row, limits).answer is Meets.YES
-
-
 def looks_within(row: Row, limits: Mapping[str, float]) -> bool:
     """Whether a row's figures are within the limits, however little they prove. A search steers by this."""
     if row["status"] != Status.OK or overload(row):

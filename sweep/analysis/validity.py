@@ -7,6 +7,7 @@ from sweep.core.status import Status
 
 AnyRow = TypeVar("AnyRow", bound=Mapping[str, Any])
 
+REPLY_COLUMNS = ["status", "token_source", "max_tokens", "output_tokens"]  # what `short_replies` reads
 MAX_SHORTFALL = 0.05  # of the output tokens that were asked for
 MIN_COMPUTED = 0.9  # of the prompt tokens that no earlier request of the point had
 

@@ -11,8 +11,7 @@ from sweep.analysis.names import lengths_name
 from sweep.cli.run import Stop
 from sweep.cluster.connect import connected
 from sweep.cluster.fleet import Fleet
-from sweep.cluster.jobs import job_for
-from sweep.cluster.placement import place
+from sweep.cluster.placement import job_for, place
 from sweep.cluster.recorder import secrets_of
 from sweep.cluster.run import refuse_early
 from sweep.core.errors import Failure, RunnerBug, UsageError

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 
-from sweep.cluster.pins import stored_pins
+from sweep.cluster.stager import stored_pins
 from sweep.core.errors import Failure, UsageError
 from sweep.core.paths import cache_dir
 from sweep.model.eval import AnyEval

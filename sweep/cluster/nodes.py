@@ -5,8 +5,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from sweep.cluster.jobs import job_for
-from sweep.cluster.placement import Node, share_cpus
+from sweep.cluster.placement import Node, job_for, share_cpus
 from sweep.core.errors import UsageError
 from sweep.model.parts import Part
 from sweep.node.facts import NodeFacts, Slot, inspect_node

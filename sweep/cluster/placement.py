@@ -1,10 +1,13 @@
-"""Decides which GPUs and CPUs each job gets. These functions only compute, and start nothing."""
+"""Groups servers into jobs, and decides which GPUs and CPUs each gets. Nothing here starts anything."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
+from sweep.cluster.durations import Durations
+from sweep.model import Server, Work
 from sweep.model.packing import aligned_groups
+from sweep.model.parts import parts_of
 from sweep.node.facts import NodeFacts
 
 
@@ -131,3 +134,94 @@ def share_cpus(
         return (), ()
     for_load = min(max(len(own) // 16, 1) * 2, 8) if len(own) >= 8 else 1
     return tuple(own[:-for_load]), tuple(own[-for_load:])
+
+
+def place_in_turn(
+    queue: Sequence[Job], nodes: Sequence[Node], running: Sequence[Placement]
+) -> list[Placement]:
+    """Like `place`, but a job may pass a waiting one only if that does not put the waiting one off for good.
+
+    It may pass if the waiting job will still fit as soon as one running job ends. Otherwise the emptiest
+    nodes are kept for the waiting job, and later jobs get only the others.
+    """
+    placements: list[Placement] = []
+    for gpu_type in dict.fromkeys(job.gpu_type for job in queue):
+        jobs = [job for job in queue if job.gpu_type == gpu_type]
+        placements += _place_one_type(jobs, nodes, [*running, *placements])
+    return placements
+
+
+def _place_one_type(queue: list[Job], nodes: Sequence[Node], running: list[Placement]) -> list[Placement]:
+    placements = place(queue, nodes, _busy(running))
+    placed = {placement.job for placement in placements}
+    waiting = next((job for job in queue if job not in placed and job.fits(nodes)), None)
+    if waiting is None:
+        return placements
+    position = queue.index(waiting)
+    ahead = placements[: len(placed.intersection(queue[:position]))]
+    if ahead == placements:
+        return placements
+    everything = [*running, *placements]
+    for ending in (*running, *ahead):
+        if place([waiting], nodes, _busy(other for other in everything if other is not ending)):
+            return placements
+    busy = _busy([*running, *ahead])
+    choices = (
+        sorted(pool, key=lambda node: len(busy[node.id]))[: waiting.nodes] for pool in waiting.pools(nodes)
+    )
+    for node in min(choices, key=lambda chosen: sum(len(busy[node.id]) for node in chosen)):
+        busy[node.id] = set(range(node.units))
+    return ahead + place(queue[position + 1 :], nodes, busy)
+
+
+def _busy(placements: Iterable[Placement]) -> dict[str, set[int]]:
+    busy: dict[str, set[int]] = defaultdict(set)
+    for placement in placements:
+        for node_id, group in placement.taken.items():
+            busy[node_id].update(group)
+    return busy
+
+
+def job_for(works: Sequence[Work], exclusive: bool) -> Job:
+    """It has room for each of its servers. Those differ in size only if an arm adds context parallelism."""
+    server, sizes = works[0].server, defaultdict[int, int](int)
+    for part in (part for work in works for part in parts_of(work.server)):
+        sizes[part.spot.node] = max(sizes[part.spot.node], part.spot.gpus.stop)
+    return Job(
+        id=server.id,
+        gpu_type=str(server.hardware),
+        gpus=max(sizes.values()),
+        seconds=sum(map(Durations().work_seconds, works)),  # it only orders the queue, so a guess will do
+        nodes=len(sizes),
+        exclusive=exclusive,
+        uneven=tuple(sizes[node] for node in sorted(sizes)) if len(set(sizes.values())) > 1 else (),
+    )
+
+
+def take_turns(works: Sequence[Work], arms: Sequence[str]) -> list[list[Work]]:
+    """Groups servers into jobs. The servers of one job run one after another on the same GPUs.
+
+    Servers whose arms are compared form one job, so that a difference between GPUs cannot look like one
+    between arms. Their repeats alternate in the order ABBA, which cancels a slow drift. Every other server
+    is a job of its own.
+    """
+    # For each recipe, the recipes that it is compared with, directly or by way of another.
+    compared = {work.server.recipe_id: frozenset([work.server.recipe_id]) for work in works}
+    first_in_cell: dict[str, Server] = {}
+    for work in works:
+        for point in work.points:
+            other = first_in_cell.setdefault(point.cell_id, work.server)
+            merged = compared[work.server.recipe_id] | compared[other.recipe_id]
+            compared |= dict.fromkeys(merged, merged)
+    groups = defaultdict(list)
+    for work in works:
+        groups[compared[work.server.recipe_id]].append(work)
+
+    def turn(work: Work) -> tuple[int, int]:
+        repeat, arm = work.server.repeat, arms.index(work.first.arms[0])
+        return repeat, -arm if repeat % 2 else arm
+
+    jobs = []
+    for recipes, group in groups.items():
+        jobs += [sorted(group, key=turn)] if len(recipes) > 1 else [[work] for work in group]
+    return jobs

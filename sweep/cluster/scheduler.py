@@ -8,11 +8,9 @@ from dataclasses import replace
 from functools import partial
 
 from sweep.cluster.fleet import Fleet
-from sweep.cluster.jobs import job_for, take_turns
 from sweep.cluster.measuring import PART_LOST, PreparedEvals, measure_on
-from sweep.cluster.placement import Job, Node, Placement, longest_first
+from sweep.cluster.placement import Job, Node, Placement, job_for, longest_first, place_in_turn, take_turns
 from sweep.cluster.recorder import Recorder, Watcher, record_failure
-from sweep.cluster.reserving import place_in_turn
 from sweep.core.errors import Failure, OutOfMemory
 from sweep.core.status import Fault, Status
 from sweep.model import Work

@@ -1,14 +1,12 @@
 """Stages each node for the servers that it could run, with one image and one revision for all nodes."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
-from sweep.cluster.jobs import job_for
 from sweep.cluster.nodes import nodes_of
-from sweep.cluster.pins import describe_kept, stored_pins
-from sweep.cluster.placement import Node
+from sweep.cluster.placement import Node, job_for
 from sweep.core.errors import Failure
 from sweep.engines.base import Role
 from sweep.model import Server, Work
@@ -17,6 +15,7 @@ from sweep.node.facts import NodeFacts
 from sweep.plan.plan import Plan
 from sweep.runtimes.readiness import as_failure, check_node
 from sweep.runtimes.staging import Pins, Staged, distinct_needs, stage, staging_key
+from sweep.store.journal import read_journal
 
 
 class Stager:
@@ -85,3 +84,28 @@ class Stager:
                 return failure
         assert isinstance(news, Staged)
         return news
+
+
+def stored_pins(plan: Plan) -> Pins:
+    """A resumed run goes on with what its newest rows ran on, so that one curve never mixes two."""
+    architectures = {work.server.hardware: work.server.cpu_architecture for work in plan.works}
+    real = (row for _, row in read_journal(plan.results_dir / "journal.jsonl") if not row["simulated"])
+    rows = [row for row in real if row.get("started_at") and row.get("engine_build")]
+    pins = Pins()
+    for row in sorted(rows, key=lambda row: row["started_at"]):
+        pins |= Pins(revisions=row.get("revisions") or {})
+        digest = row["engine_build"].partition(" + ")[0]
+        if row.get("image") and digest.startswith("sha256:") and not plan.config.refresh_images:
+            image = row["image"], architectures.get(row["hardware"], "of another plan")
+            checked_at = {image: row["image_checked_at"].timestamp()} if row.get("image_checked_at") else {}
+            pins |= Pins(images={image: digest}, checked_at=checked_at)
+    return pins
+
+
+def describe_kept(stored: Pins, used: Pins) -> Iterator[str]:
+    for image, digest in used.images.items():
+        if stored.images.get(image) == digest:
+            yield (
+                f"This resumed run keeps {image[0]} at {digest}, the image of its saved rows. "
+                "Add refresh_images=true to look the tag up again."
+            )

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from sweep.cluster.durations import Durations, Task
-from sweep.cluster.jobs import take_turns
+from sweep.cluster.placement import take_turns
 from sweep.model import Server
 from sweep.plan.plan import Plan
 

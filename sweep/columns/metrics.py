@@ -207,3 +207,79 @@ class TelemetryColumns(TypedDict):
     ]
     kv_transfer_failures: Annotated[int | None, Column("The KV transfers that failed.")]
     kv_transfer_gb: Annotated[float | None, Column("The size of the KV that was transferred.", "GB")]
+
+
+def _in_window(name: str, title: str, unit: str = "ms") -> Column:
+    return Column(f"`{name}` within the window.", unit, "lower" if unit == "ms" else "higher", title)
+
+
+class SteadyColumns(TypedDict):
+    window_start_s: Annotated[float | None, Column("When the window began, from the point's start.", "s")]
+    window_s: Annotated[float | None, Column("How long the window lasted.", "s")]
+    throughput_error: Annotated[
+        float | None,
+        Column("Half the width of a steady point's 95% interval, as a fraction of `output_throughput`."),
+    ]
+    settled: Annotated[
+        bool | None, Column("Whether a steady point's throughput became known within `load.tolerance`.")
+    ]
+    steady_output_throughput: Annotated[
+        float | None, _in_window("output_throughput", "Steady output {unit}", "tok/s")
+    ]
+    steady_median_ttft_ms: Annotated[float | None, _in_window("median_ttft_ms", "Steady median TTFT, {unit}")]
+    steady_p99_ttft_ms: Annotated[float | None, _in_window("p99_ttft_ms", "Steady p99 TTFT, {unit}")]
+    steady_median_tpot_ms: Annotated[float | None, _in_window("median_tpot_ms", "Steady median TPOT, {unit}")]
+    steady_p99_tpot_ms: Annotated[float | None, _in_window("p99_tpot_ms", "Steady p99 TPOT, {unit}")]
+    after_burst_ms: Annotated[
+        dict[str, float] | None,
+        Column(
+            "A counted closed loop's latency metrics without its opening burst, by name. Limits are judged "
+            "on these. Null if there was no burst.",
+            "ms",
+        ),
+    ]
+    after_burst_thin: Annotated[list[str] | None, Column("The percentiles among them with too few samples.")]
+    overloaded: Annotated[
+        bool | None,
+        Column("Whether the server fell ever further behind a `request_rate` or a trace's own pace."),
+    ]
+    offered_request_rate: Annotated[
+        float | None, Column("The mean rate of a trace that was sent at its own pace.", "req/s")
+    ]
+
+
+def _per_user(statistic: str, name: str) -> Column:
+    description = f"1 / {statistic} of (E2EL in seconds / output tokens)."
+    return Column(description, "tok/s/user", "higher", f"{name} end-to-end {{unit}}")
+
+
+def _p75(latency: str) -> Column:
+    return Column(f"The 75th percentile of {latency}.", "ms", "lower", f"p75 {latency}, {{unit}}")
+
+
+class SessionColumns(TypedDict):
+    sessions_played: Annotated[int | None, Column("How many sessions sent a timed request.")]
+    ideal_cache_hit_rate: Annotated[
+        float | None,
+        Column(
+            "What an unlimited prefix cache would have reached on the requests that succeeded.",
+            title="Ideal hit rate",
+        ),
+    ]
+    mean_e2e_throughput_per_user: Annotated[float | None, _per_user("mean", "Mean")]
+    median_e2e_throughput_per_user: Annotated[float | None, _per_user("median", "Median")]
+    p75_e2e_throughput_per_user: Annotated[float | None, _per_user("p75", "p75")]
+    p95_e2e_throughput_per_user: Annotated[float | None, _per_user("p95", "p95")]
+    p75_ttft_ms: Annotated[float | None, _p75("TTFT")]
+    p75_tpot_ms: Annotated[float | None, _p75("TPOT")]
+    p75_e2el_ms: Annotated[float | None, _p75("E2EL")]
+
+
+class CallColumns(TypedDict):
+    session: Annotated[str | None, Column("The id of the recorded session that the request belongs to.")]
+    play: Annotated[int | None, Column("Counts the sessions that the point started, from 0.")]
+    subagent: Annotated[str | None, Column("The sub-agent that sent it. Null for the main agent.")]
+    turn: Annotated[int | None, Column("Its place among that agent's calls, counted from 0.")]
+    ideal_cached_tokens: Annotated[
+        int | None, Column("The input that an unlimited prefix cache would have held.", "tokens")
+    ]

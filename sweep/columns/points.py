@@ -3,10 +3,16 @@
 from typing import Annotated, NewType, TypedDict, final
 
 from sweep.columns.column import Column
-from sweep.columns.metrics import ClientColumns, Metrics, RequestCounts, TelemetryColumns
+from sweep.columns.metrics import (
+    CallColumns,
+    ClientColumns,
+    Metrics,
+    RequestCounts,
+    SessionColumns,
+    SteadyColumns,
+    TelemetryColumns,
+)
 from sweep.columns.server import OriginColumns, OutcomeColumns, RowId, ServerColumns
-from sweep.columns.sessions import CallColumns, SessionColumns
-from sweep.columns.steady import SteadyColumns
 
 Float32 = NewType("Float32", float)
 

@@ -14,6 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from sweep.config.formula import VARIABLES
 from sweep.core.errors import UsageError
+from sweep.core.files import USERS_ENCODING
 from sweep.core.paths import BUNDLED_CONF
 
 MULTIPLE = ("model", "hardware", "engine", "workload", "eval")
@@ -63,7 +64,7 @@ for _tag, _pattern in {
 
 def read_yaml(path: Path, limits: Limits = _ANY_FILE) -> dict[str, Any]:
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with path.open(encoding=USERS_ENCODING) as file:
             text = file.read(MAX_YAML_BYTES + 1)
         if len(text) > MAX_YAML_BYTES:
             raise UsageError(f"{path} holds more than {MAX_YAML_BYTES >> 20} MiB, which is the limit.")

@@ -19,8 +19,7 @@ from sweep.config.formula import Typed, map_values
 from sweep.config.library import GROUPS, MAX_DEPTH, TAG, Loader, content_of
 from sweep.config.run import Config
 from sweep.core.errors import UsageError
-from sweep.core.fields import ConfigBlock
-from sweep.core.ranges import split_words
+from sweep.core.fields import ConfigBlock, split_words
 from sweep.core.redact import hide_argv
 
 _WORDS = {"null": None, "true": True, "false": False}

@@ -12,6 +12,7 @@ from typing import IO, Any, TypeVar, overload
 import msgspec
 
 from sweep.core.errors import UsageError
+from sweep.core.files import USERS_ENCODING
 
 MAX_BYTES = 2**30
 MAX_UNPACKED_BYTES = 2**32  # of gzip files, whose size is known only once they are read
@@ -74,7 +75,7 @@ def check_count(name: object, records: int) -> None:
 def _count_records(name: object, files: Sequence[Path]) -> None:
     outline = _Outline()
     for path in files:
-        with _opened(path, "rt", encoding="utf-8-sig", errors="replace") as file:
+        with _opened(path, "rt", encoding=USERS_ENCODING, errors="replace") as file:
             block = file.read(_READ_CHARACTERS).lstrip()
             outline.depth = -1 if block.startswith("[") else 0  # an array's entries are its records
             while block and not outline.exceeded:  # the reader refuses that, with its line
@@ -85,7 +86,7 @@ def _count_records(name: object, files: Sequence[Path]) -> None:
 
 def read_records(path: Path, max_bytes: int) -> Iterator[tuple[str, Any]]:
     """Yields the place and the content of each record in JSON Lines or in a JSON array."""
-    with _opened(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+    with _opened(path, "rt", encoding=USERS_ENCODING, errors="surrogateescape") as file:
         scanner = _Scanner(file, path, max_bytes)
         yield from _entries(scanner) if scanner.take("[") else _lines(scanner)
 

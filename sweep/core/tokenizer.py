@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import tokenizers
 
 from sweep.core.errors import Failure
+from sweep.core.files import read_text
 from sweep.core.status import Status
 
 _OWN_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
@@ -50,12 +51,12 @@ class Tokenizer:
         if not vocabulary.exists() and any((folder / name).exists() for name in _OTHER_VOCABULARIES):
             return CommonWords(str(folder))
         try:
-            backend = tokenizers.Tokenizer.from_str(vocabulary.read_text(encoding="utf-8-sig"))
+            backend = tokenizers.Tokenizer.from_str(read_text(vocabulary))
             config: dict[str, Any] = {}
             for path in (template_json, settings):
                 config |= json.loads(path.read_bytes()) if path.exists() else {}
             if template.exists():
-                config["chat_template"] = template.read_text(encoding="utf-8-sig")
+                config["chat_template"] = read_text(template)
         except Exception as error:  # tokenizers raises nothing narrower
             message = f"Cannot load a tokenizer.json from {folder}: {error}"
             raise Failure(Status.SETUP_FAILED, message) from None

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from sweep.columns.evals import GradedReply
 from sweep.core.errors import UsageError
-from sweep.core.files import write_bytes
+from sweep.core.files import read_text, write_bytes
 from sweep.core.json_records import check_size, convert, read_records, refusing_at
 from sweep.core.paths import cache_dir
 from sweep.evals.base import Columns, Eval, Question, Reply, answered
@@ -186,7 +186,7 @@ class Gsm8k(Eval):
 @lru_cache(maxsize=8)  # every server's eval asks for the same files
 def _digest_of_words(path: Path, modified: int) -> str:
     check_size(path, [path], MAX_DATA_BYTES)
-    return digest(path.read_text(encoding="utf-8-sig").split())
+    return digest(read_text(path).split())
 
 
 def _load(name: str, folder: str | None, at_least: int) -> list[WordProblem]:

@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sweep.analysis.validity import Flaw
+from sweep.analysis.validity import REPLY_COLUMNS, Flaw, short_replies
 from sweep.core.status import Status
 from sweep.core.tokenizer import Tokenizer
 from sweep.load.summary import all_gaps, numbers, succeeded, tpot_of
 from sweep.model import Load
 
-_MAX_SHORTFALL = 0.05  # of the output tokens that were asked for
 PROMPT_SLACK_TOKENS = 4  # a server may add a few special tokens
 _SERVER_LOST = (Status.STALLED, Status.UNREACHABLE)  # a request that fails so gives the point its status
 
@@ -42,16 +41,7 @@ def outcome(metrics: dict[str, Any], requests: pa.Table, load: Load) -> dict[str
 
 def wrong_lengths(requests: pa.Table, load: Load, tokenizer: Tokenizer) -> list[Flaw]:
     """A row must not be labelled with lengths that the server did not work on."""
-    flaws, ok = [], succeeded(requests)
-    asked, made = (numbers(requests, name)[ok] for name in ("max_tokens", "output_tokens"))
-    is_counted = np.array(requests["token_source"].to_pylist())[ok] == "server"
-    missing = np.maximum(asked - made, 0)[is_counted].sum()
-    if load.settings.ignore_eos and missing > _MAX_SHORTFALL * asked.sum():
-        reason = (
-            f"The replies were {missing / asked.sum():.0%} shorter than was asked for, so the server does "
-            "not obey ignore_eos. To measure replies that end by themselves, add load.ignore_eos=false."
-        )
-        flaws.append(Flaw(reason))
+    flaws = short_replies(requests.select(REPLY_COLUMNS).to_pylist()) if load.settings.ignore_eos else []
     intended, counted, prompts = _prompt_tokens(requests)
     allowed = max(load.settings.max_prompt_error * intended, PROMPT_SLACK_TOKENS * prompts)
     can_count = tokenizer.is_exact and (tokenizer.has_template or not load.settings.templated)

@@ -8,8 +8,7 @@ import pyarrow as pa
 
 from sweep.analysis.validity import Flaw
 from sweep.columns.column import columns_of
-from sweep.columns.metrics import Metrics
-from sweep.columns.steady import SteadyColumns
+from sweep.columns.metrics import Metrics, SteadyColumns
 from sweep.load.settling import Estimate, Window, backlog_grows
 from sweep.load.summary import (
     Numbers,

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from sweep.analysis.validity import Flaw
+from sweep.analysis.validity import MIN_COMPUTED, Flaw
 from sweep.core.tokenizer import Tokenizer
 from sweep.model import Load, Point
 from sweep.workloads.base import workload_of
@@ -14,7 +14,7 @@ from sweep.workloads.random import RandomPrompts
 
 _SALT_DIGITS = 9  # a fixed count of digits makes a fixed count of tokens, for most tokenizers
 _PROBE_TOKENS = (512, 512)  # several blocks of any engine's cache
-_MIN_COMPUTED = 0.9  # of the prompt tokens that no earlier request of the point had
+
 _NOT_RESET = Flaw("The prefix cache could not be reset, and may have held these prompts.", may_pass=True)
 
 HitsOf = Callable[[Point], float | None]  # sends a point, and gives None if it failed or nothing counts hits
@@ -93,7 +93,7 @@ class PromptCache:
         total = sum(row["input_tokens"] for row in answered)
         template_tokens = self._tokenizer.template_tokens if workload.templated else 0
         new = workload.new_tokens(point, answered, template_tokens)
-        if not new or total - hits >= _MIN_COMPUTED * new:
+        if not new or total - hits >= MIN_COMPUTED * new:
             return []
         reason = (
             f"The prefix cache already held prompts of this point ({min(hits / total, 1):.0%} of their "

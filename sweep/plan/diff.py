@@ -11,6 +11,7 @@ from typing import Any
 from sweep.analysis.names import Names, task_name
 from sweep.analysis.settings import differences
 from sweep.core.errors import UsageError
+from sweep.core.files import read_text
 from sweep.core.words import counted
 from sweep.plan.plan import Plan
 
@@ -77,7 +78,7 @@ def describe_changes(saved: Path, plan: Plan) -> Iterator[str]:
 
 def _read(path: Path) -> list[Line]:
     try:
-        texts = path.read_text(encoding="utf-8-sig").split("\n")
+        texts = read_text(path).split("\n")
     except (OSError, UnicodeDecodeError) as error:
         raise UsageError(f"Cannot read {path}: {getattr(error, 'strerror', 'it is not UTF-8')}.") from None
     return [_parse(text, f"{path}, line {number}") for number, text in enumerate(texts, 1) if text.strip()]

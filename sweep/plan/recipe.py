@@ -10,7 +10,7 @@ from sweep.config.formula import Formula, uses_variable
 from sweep.config.run import Config
 from sweep.config.schema import Settings
 from sweep.core.errors import UsageError
-from sweep.core.ranges import expanded, is_range, words_of_list
+from sweep.core.fields import expanded, is_range, words_of_list
 from sweep.engines import get_engine
 from sweep.engines.base import as_mapping
 from sweep.plan.cells import Cell

@@ -1,12 +1,14 @@
-"""Which saved rows a run takes up again, and which of them go into the current tables."""
+"""Which saved rows a run takes up again, which it replaces and why, and which go into the current tables."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from sweep.analysis.limits import lacks_burst_figures
+from sweep.analysis.settings import ALONG_A_CURVE, differences
 from sweep.analysis.validity import is_spoiled
 from sweep.config.run import Config
 from sweep.core.status import Fault, Status
+from sweep.core.words import counted, some
 from sweep.model import PlannedEval, Point
 from sweep.store.files import Row
 from sweep.store.newest import Place, newest_in_each_place
@@ -99,3 +101,40 @@ def places_of(item: Point | PlannedEval) -> Iterator[Place]:
     """The places that an item fills. A search fills its whole series, so no older step can remain."""
     name = item.series_id if isinstance(item, Point) and item.search else item.cell_id
     return ((name, item.server.repeat, arm) for arm in item.arms)
+
+
+class Replacements:
+    """`current` holds the points and evals that were current when the run began."""
+
+    def __init__(self, current: Iterable[Row]) -> None:
+        self._holders = {
+            (name, row["repeat"], arm): row
+            for row in current
+            for name in (row["cell_id"], row.get("series_id"))
+            for arm in row["arms"]
+        }
+        self._reasons: dict[str, tuple[str, str]] = {}
+
+    def expect(self, item: Point | PlannedEval, reason: str | None = None) -> None:
+        """Notes that an item will be measured. Unless a reason is given, it is whatever has changed."""
+        if reason is None:
+            held = (self._holders[place] for place in places_of(item) if place in self._holders)
+            if (earlier := next(held, None)) is None:
+                return
+            reason = _what_changed(earlier, item.columns())
+        if reason:
+            self._reasons[item.id] = ("point" if isinstance(item, Point) else "eval", reason)
+
+    def lines(self) -> Iterator[str]:
+        for (noun, reason), count in Counter(self._reasons.values()).items():
+            yield f"Measuring {counted(count, noun)} again, because {reason}."
+
+
+def _what_changed(earlier: Row, planned: Row) -> str:
+    """Empty for the next point of a search that only goes on. Values may be long, so only names are shown."""
+    found = differences([earlier], [planned])
+    if planned.get("search") and earlier["cell_id"] != planned["cell_id"]:
+        found = [one for one in found if one.name not in ALONG_A_CURVE]
+        if not found:
+            return ""
+    return f"{some([one.name for one in found]) or 'a setting or a file'} changed"

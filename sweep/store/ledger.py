@@ -17,6 +17,7 @@ from sweep.core.version import __version__
 from sweep.model import PlannedEval, Point, Work
 from sweep.plan.plan import Plan
 from sweep.store.current import (
+    Replacements,
     current_rows,
     rerun_reason,
     skip_reason,
@@ -26,7 +27,6 @@ from sweep.store.current import (
 from sweep.store.directory import ResultsDirectory
 from sweep.store.files import Row
 from sweep.store.newest import newest_in_each_place
-from sweep.store.replacements import Replacements
 from sweep.store.results import RunInfo
 from sweep.strategy import strategy_for
 from sweep.strategy.grid import GridStrategy, ServerKey

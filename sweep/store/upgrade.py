@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from sweep.analysis import validity
 from sweep.analysis.names import own_axes
-from sweep.analysis.validity import MAX_SHORTFALL, MIN_COMPUTED, Flaw, short_replies, validity_columns
+from sweep.analysis.validity import Flaw, short_replies, validity_columns
 from sweep.columns.meaning import thin_percentiles
 from sweep.core.redact import HIDDEN, hide_argv, hide_text, hide_values, scrub, secrets_in
 from sweep.core.version import __version__
@@ -111,9 +112,10 @@ def _warns(row: Row, opening: str) -> bool:
 def _short_replies(row: Row, folder: Path) -> list[Flaw]:
     if not row.get("short_outputs") or not json.loads(row["load"]).get("ignore_eos", True):
         return []
-    if requests := _requests(row, folder, ["status", "token_source", "max_tokens", "output_tokens"]):
+    if requests := _requests(row, folder, validity.REPLY_COLUMNS):
         return short_replies(requests)
-    if row["short_outputs"] > MAX_SHORTFALL * row["completed"]:  # the table was copied without its requests
+    # The table was copied without its requests.
+    if row["short_outputs"] > validity.MAX_SHORTFALL * row["completed"]:
         return [Flaw(f"{row['short_outputs']} replies were shorter than was asked for, despite ignore_eos.")]
     return []
 
@@ -147,7 +149,7 @@ def _sent_its_file_verbatim(row: Row, folder: Path) -> bool:
 def _cache_is_ruled_out(row: Row) -> bool:
     """Whether the server's counters show that it computed all that the point itself had not cached."""
     rate, ideal = row.get("prefix_cache_hit_rate"), row.get("ideal_cache_hit_rate") or 0
-    return rate is not None and 1 - rate >= MIN_COMPUTED * (1 - ideal)
+    return rate is not None and 1 - rate >= validity.MIN_COMPUTED * (1 - ideal)
 
 
 def _requests(row: Row, folder: Path, columns: list[str]) -> list[Row]:

@@ -6,7 +6,7 @@ import pytest
 
 from sweep.plan.diff import describe_changes, json_lines
 from sweep.report.compare import compare
-from sweep.store.replacements import Replacements
+from sweep.store.current import Replacements
 from tests.cluster.sweeps import drill
 from tests.report.runs import line_with, point, save
 

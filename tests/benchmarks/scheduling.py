@@ -10,8 +10,7 @@ from collections import defaultdict
 from dataclasses import replace
 from statistics import median
 
-from sweep.cluster.jobs import job_for, take_turns
-from sweep.cluster.placement import Node, longest_first, place
+from sweep.cluster.placement import Node, job_for, longest_first, place, take_turns
 from sweep.model import Work
 from sweep.plan.plan import make_plan
 

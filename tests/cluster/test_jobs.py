@@ -1,4 +1,4 @@
-from sweep.cluster.jobs import job_for, take_turns
+from sweep.cluster.placement import job_for, take_turns
 from tests.cluster.sweeps import drill
 
 

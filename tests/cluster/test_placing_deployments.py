@@ -1,9 +1,7 @@
 from dataclasses import replace
 
-from sweep.cluster.jobs import job_for
 from sweep.cluster.nodes import nodes_of, slots_on
-from sweep.cluster.placement import Placement, longest_first, place
-from sweep.cluster.reserving import place_in_turn
+from sweep.cluster.placement import Placement, job_for, longest_first, place, place_in_turn
 from sweep.model.parts import parts_of
 from sweep.node.facts import NodeFacts
 from tests.cluster.sweeps import drill

@@ -10,7 +10,7 @@ from functools import partial
 import pyarrow.parquet as pq
 import pytest
 
-from sweep.analysis.limits import within_limits
+from sweep.analysis.limits import Meets, check_limits
 from sweep.engines import get_engine
 from tests.load.server import Call, Server, healthy, piece
 
@@ -32,7 +32,7 @@ def test_a_gateway_that_buffers_whole_replies(joined, serve, measure):
     spoiled = ("mean_tpot_ms", "p99_itl_ms", "output_throughput_per_user", "request_goodput")
     assert [row.get(name) for name in spoiled] == [None] * 4
     assert warns(row, "arrived all at once") and row["output_throughput"]
-    assert not within_limits(row, {"median_tpot_ms": 50})
+    assert check_limits(row, {"median_tpot_ms": 50}).answer is not Meets.YES
 
 
 def test_a_gateway_that_buffers_a_few_chunks_at_a_time(serve, measure):

@@ -10,7 +10,7 @@ from sweep.core.errors import UsageError
 from sweep.model import digest
 from sweep.plan.diff import json_lines
 from sweep.plan.plan import make_plan
-from sweep.store.replacements import Replacements
+from sweep.store.current import Replacements
 from sweep.workloads.files import Prompt
 from sweep.workloads.prompts import PromptFile
 from tests.load.loads import read_file

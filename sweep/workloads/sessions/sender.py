@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from sweep.columns.column import columns_of
-from sweep.columns.sessions import CallColumns
+from sweep.columns.metrics import CallColumns
 from sweep.core.errors import Failure
 from sweep.core.status import Status
 from sweep.core.target import Target
