@@ -23,7 +23,7 @@ from sweep.report.sections.frontiers import frontier_line, frontiers_of, frontie
 from sweep.report.sections.problems import problems_section
 from sweep.report.sections.speed import speed_section
 from sweep.store.results import Results
-from sweep.store.runs import criteria_of, side_of
+from sweep.store.runs import criteria_of, require_comparable, side_of
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,7 @@ def compare(
 
     `across` names the columns in which the runs are meant to differ. Their frontiers are then compared too.
     """
-    if (a.points or a.evals) and (b.points or b.evals) and a.simulated != b.simulated:
-        simulated, real = (a.directory, b.directory) if a.simulated else (b.directory, a.directory)
-        raise UsageError(f"{simulated} is simulated and {real} is not, so they cannot be compared.")
+    require_comparable([a, b])
     if across:
         a, b = aligned(a, b, across)
     arms = matching_arms(a.run.arms, b.run.arms)
@@ -95,7 +93,7 @@ def compare(
     ]
     document = Document(
         title=f"Comparison: {' and '.join(distinct([a.run.experiment, b.run.experiment]))}",
-        simulated=a.simulated,
+        runs=[a, b],
         summary=summary,
         sections=sections,
         boots=[],

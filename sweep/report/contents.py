@@ -48,7 +48,7 @@ def describe_run(results: Results, verdicts: Verdicts, names: Names) -> Document
     ]
     return Document(
         title=run.experiment,
-        simulated=results.simulated,
+        runs=[results],
         summary=[
             *tuning_lines(results, names),
             *(best + judged if ranking_first else judged + best),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from sweep.columns import ServerRow
 from sweep.report.formatting import NOT_MEASURED
+from sweep.store.results import Results
 
 MAX_OPEN_ROWS = 30  # a longer table is folded
 
@@ -88,10 +89,13 @@ class BootCommands:
 @dataclass(frozen=True)
 class Document:
     title: str
-    simulated: bool
+    runs: Sequence[Results]  # whose rows it shows
     summary: list[str]
     sections: list[ReportSection]
     boots: list[BootCommands]
     reruns: dict[str, list[str]]  # a caption, and the command under it
     winners_command: str = ""  # if the run was tuning
     opening: list[ReportSection] = field(default_factory=list)  # the answer and the failures, before all else
+    notice: tuple[str, str] | None = None  # a heading and a sentence, above the summary
+    mark: str = ""  # follows the titles that the page's scripts write
+    commands_note: str = ""

@@ -11,6 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from sweep.analysis.statistics import Verdict
 from sweep.report.commands import script, shell_line
 from sweep.report.document import Code, Document, signed
+from sweep.report.simulated import marked
 
 MAX_CHARACTERS = 65_536  # the limit of a pull request's description on GitHub
 
@@ -42,7 +43,7 @@ def render_markdown(document: Document) -> str:
     )
     templates.filters |= {"text": _text, "cell": _cell, "tag_text": _tag_text, "fenced": _fenced}
     templates.filters |= {"script": script, "shell_line": shell_line}
-    template = templates.get_template("report.md.j2")
+    template, document = templates.get_template("report.md.j2"), marked(document)
     for detail in _LEVELS_OF_DETAIL:
         if text := _if_it_fits(template.generate(document=document, detail=detail)):
             return text.rstrip() + "\n"

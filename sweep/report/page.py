@@ -16,6 +16,7 @@ from sweep.report.commands import script, shell_line
 from sweep.report.document import Code, Document, Numeric, signed
 from sweep.report.overlay import Published
 from sweep.report.page_points import PagePoints
+from sweep.report.simulated import marked
 from sweep.store.results import Results
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -46,13 +47,12 @@ def render_page(
         for trace in chart.traces:
             if "customdata" in trace:
                 trace["customdata"] = [points.places[row_id] for row_id in trace["customdata"]]
-        if document.simulated:
-            chart.mark_as_simulated()
+    document = marked(document, drawn)
     during = {points.places[row_id]: found for row_id, found in during_points(results).items()}
     data: Json = points.data() | {
         "charts": list(map(vars, drawn)),
         "during": during,
-        "simulated": document.simulated,
+        "mark": document.mark,
     }
     templates = Environment(loader=PackageLoader("sweep.report"), undefined=StrictUndefined, autoescape=True)
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}

@@ -73,6 +73,12 @@ def find_runs(paths: Iterable[PathOrGlob]) -> Found:
     return Found(dict(zip(_names(list(runs)), runs.values(), strict=True)), notes)
 
 
+def require_comparable(runs: Iterable[Results]) -> None:
+    kinds = {run.simulated: run.directory for run in runs if run.points or run.evals}
+    if len(kinds) > 1:
+        raise UsageError(f"{kinds[True]} is simulated and {kinds[False]} is not, so they cannot be compared.")
+
+
 def open_runs(found: Found) -> tuple[list[Run], list[DamagedRun]]:
     """The readable runs, oldest first, and the others. Simulated and real runs are refused together."""
     opened, causes = _open_each(found, Results.open)
@@ -80,9 +86,7 @@ def open_runs(found: Found) -> tuple[list[Run], list[DamagedRun]]:
         Run(name, _start(results.directory, (row["started_at"] for row in results.points)), results)
         for name, results in opened.items()
     ]
-    kinds = {run.results.simulated: run.results.directory for run in runs if run.results.points}
-    if len(kinds) > 1:
-        raise UsageError(f"{kinds[True]} is simulated and {kinds[False]} is not, so they cannot be compared.")
+    require_comparable(run.results for run in runs)
     runs.sort(key=lambda run: (run.started_at, run.name))
     damaged = [
         DamagedRun(name, why, _began_after(found.directories[name], runs)) for name, why in causes.items()

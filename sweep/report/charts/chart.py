@@ -30,12 +30,6 @@ class Chart:
             self.layout["title"]["subtitle"] = {"text": plain(f"Not drawn: {what}"), "font": font}
         return self
 
-    def mark_as_simulated(self) -> None:
-        font = {"size": 44, "color": "rgba(201, 48, 44, 0.16)"}
-        centre = {"xref": "paper", "yref": "paper", "x": 0.5, "y": 0.5}
-        self.layout["annotations"] = [{"text": "SIMULATED", "showarrow": False, "font": font, **centre}]
-        self.layout["title"]["text"] += " (simulated)"
-
 
 def short(number: float | None) -> float | None:
     """More digits would only make the page larger."""

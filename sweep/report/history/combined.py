@@ -48,7 +48,7 @@ def describe_runs(history: History, everything: Results, names: Names) -> Docume
     current = replace(everything, points=newest_of_each_curve(everything.points))
     return Document(
         title=title_of_runs(history.runs),
-        simulated=everything.simulated,
+        runs=[everything],
         summary=[
             *trend_lines(history, names),
             *best_lines(current, names),

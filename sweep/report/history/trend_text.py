@@ -49,7 +49,7 @@ def describe_trend(history: History, names: Names) -> Document:
     runs = history.runs
     return Document(
         title=f"Trend: {title_of_runs(runs)}",
-        simulated=any(run.results.simulated for run in runs),
+        runs=[run.results for run in runs],
         summary=[*trend_lines(history, names), names.in_common],
         sections=[gate_section(history, names), changes_over_time(history.trend, names), runs_section(runs)],
         boots=[],

@@ -35,18 +35,18 @@ function drawDuring(frame, { title, mode, lines }, end) {
     paper_bgcolor: "--panel",
     plot_bgcolor: "--panel",
   };
-  frame.before(element("p", title + (data.simulated ? " (simulated)" : ""), "note"));
+  frame.before(element("p", title + data.mark, "note"));
   Plotly.newPlot(frame, { ...themed({ data: traces, layout }), config: { displayModeBar: false } });
 }
 
 function showPanel(point) {
   if (!point) return panel.close();
   const { cause, omitted, plots = [] } = data.during[point.place] ?? {};
-  const asides = [varies("Repeat") && `repeat ${point.labels.Repeat}`, point.labels.Status, data.simulated && "simulated"];
+  const asides = [varies("Repeat") && `repeat ${point.labels.Repeat}`, point.labels.Status];
   const block = (name, text) => (text ? [element("p", name, "note"), element("pre", text)] : []);
   const plotFrames = plots.map(() => element("div", "", "during"));
   panel.querySelectorAll(".during").forEach((frame) => Plotly.purge(frame));
-  byId("title").textContent = [nameOf(point), ...asides].filter(Boolean).join(" · ");
+  byId("title").textContent = [nameOf(point), ...asides].filter(Boolean).join(" · ") + data.mark;
   panel.lastElementChild.replaceChildren(
     ...(cause ? [element("p", cause, "cause")] : []),
     ...block("Problems", point.problems),

@@ -32,7 +32,7 @@ const columns = [
 
 function addHeading(column, n) {
   column.heading = element("th", "", column.style);
-  column.heading.append(element("button", column.name + (data.simulated && n === 0 ? " (simulated)" : "")));
+  column.heading.append(element("button", column.name + (n === 0 ? data.mark : "")));
   column.heading.onclick = () => {
     const order = column.heading.ariaSort === "descending" ? "ascending" : "descending";
     changeView({ sort: column.name, order }, { newEntry: false });
