@@ -4,19 +4,19 @@ from collections import defaultdict
 
 from sweep.cli.plan_text import summary
 from sweep.cluster.check import HERE, check
-from sweep.core.words import counted
+from sweep.core.words import counted, some
 from sweep.plan.plan import Plan
 from sweep.runtimes.base import Download, Finding, Problem, Unchecked
 
 _HEADINGS = {Problem: "Problems:", Download: "Still to download:", Unchecked: "Not checked:"}
-_MAX_NODES_NAMED = 4
 
 
 def check_plan(plan: Plan) -> int:
     print(summary(plan), flush=True)
     nodes: dict[Finding, list[str]] = defaultdict(list)
     for node, finding in check(plan):
-        nodes[finding] += [node] * (node not in nodes[finding])
+        if node not in nodes[finding]:
+            nodes[finding].append(node)
     for kind, heading in _HEADINGS.items():
         if lines := [_line(finding, names) for finding, names in nodes.items() if isinstance(finding, kind)]:
             print("", heading, *lines, sep="\n")
@@ -26,9 +26,7 @@ def check_plan(plan: Plan) -> int:
 
 
 def _line(finding: Finding, nodes: list[str]) -> str:
-    others = len(nodes) - _MAX_NODES_NAMED
-    where = ", ".join(nodes[:_MAX_NODES_NAMED]) + f" and {others} more" * (others > 0)
-    start = "- " if nodes == [HERE] else f"- On {where}: "
+    start = "- " if nodes == [HERE] else f"- On {some(nodes, most=4)}: "
     match finding:
         case Problem(what, remedy):
             return f"{start}{what}\n  {remedy}".rstrip()

@@ -12,12 +12,10 @@ from sweep.analysis.validity import is_spoiled
 from sweep.columns import EvalRow, PointRow
 from sweep.core.redact import hide_text
 from sweep.core.words import counted
-from sweep.report.contents import progress
-from sweep.report.document import Numeric, Record, Table, note_of
-from sweep.report.formatting import JUDGED_NOTE, NOT_MEASURED, figures
-from sweep.report.marks import SEE_WARNINGS, limits_label, status_label, warned
-from sweep.report.sections.best import best_lines
-from sweep.report.sections.ranking import ranking_section
+from sweep.report.document import NOT_MEASURED, Numeric, Record, Table, note_of
+from sweep.report.formatting import JUDGED_NOTE, SEE_WARNINGS, figures, limits_label, status_label, warned
+from sweep.report.sections.problems import progress
+from sweep.report.sections.ranking import best_lines, ranking_section
 from sweep.report.tuning import tuning_lines, winners_command
 from sweep.store.results import Results
 

@@ -18,7 +18,7 @@ from threading import Thread
 
 import msgspec
 
-from sweep.cli.status_text import progress_line
+from sweep.cli.status import progress_line
 from sweep.store.live import BEAT_S, RunSnapshot, write_heartbeat
 
 _LAST_WRITE_S = 10

@@ -4,10 +4,11 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from sweep.analysis.names import lengths_name, load_name
-from sweep.cli.earlier_runs import cost_lines
 from sweep.core.redact import hide_argv
 from sweep.core.words import counted
 from sweep.engines import get_engine
@@ -18,22 +19,23 @@ from sweep.plan.plan import Plan
 
 _ADDRESS, _PORT = "RANK0_ADDRESS", "RENDEZVOUS_PORT"
 _NO_PORT = -1  # stands for the port while an engine writes its flags
+_MAX_RUNS = 10
 
 
 def summary(plan: Plan) -> str:
+    return f"{plan.experiment}: {_size(plan)}{', simulated' if plan.config.simulated else ''}"
+
+
+def _size(plan: Plan) -> str:
+    servers = counted(len(plan.works), "server")
     if boots := plan.config.tune.boots:
-        tuning = f"tuning among {counted(len(plan.works), 'server')} with at most {boots:,} boots"
-        return f"{plan.experiment}: {tuning}" + ", simulated" * plan.config.simulated
+        return f"tuning among {servers} with at most {boots:,} boots"
     nouns = ("search", "searches") if plan.config.search else ("point", "points")
     parts = [counted(len(plan.points), *nouns)] if plan.points else []
     parts += [counted(len(plan.evals), "eval")] if plan.evals else []
     url = plan.works[0].server.url
-    where = (
-        f"against {url}"
-        if url
-        else f"on {counted(len(plan.works), 'server')} ({counted(len(plan.works), 'boot')})"
-    )
-    return f"{plan.experiment}: {' and '.join(parts)} {where}" + ", simulated" * plan.config.simulated
+    where = f"against {url}" if url else f"on {servers} ({counted(len(plan.works), 'boot')})"
+    return f"{' and '.join(parts)} {where}"
 
 
 def describe(plan: Plan, explain: bool) -> Iterator[str]:
@@ -46,7 +48,7 @@ def describe(plan: Plan, explain: bool) -> Iterator[str]:
             yield from _explained(work.server, plan) if explain else ()
             yield from _commands(work, flags_only=explain)
         yield ""
-    yield from (f"# {line}" for line in (plan.names.in_common, *cost_lines(plan), summary(plan)) if line)
+    yield from (f"# {line}" for line in (plan.names.in_common, *_cost_lines(plan), summary(plan)) if line)
 
 
 def _contents(work: Work) -> Iterator[str]:
@@ -117,3 +119,21 @@ def _explained(server: Server, plan: Plan) -> Iterator[str]:
 def _is_off(name: str) -> bool:
     """Flags and variables that a layer named, but that are not in the command."""
     return name.startswith("--") or name.isupper()
+
+
+def _cost_lines(plan: Plan) -> Iterator[str]:
+    if directories := _runs_of_its_models(plan):
+        from sweep.cluster.gpu_hours import describe_cost  # reading tables needs slow imports
+
+        yield from describe_cost(plan, directories)
+
+
+def _runs_of_its_models(plan: Plan) -> list[Path]:
+    """The plan's own results directory, and the newest of those beside it."""
+    models, found = {work.server.model.encode() for work in plan.works}, {}
+    for boots in plan.results_dir.parent.glob("*/boots.parquet"):
+        with suppress(OSError):
+            config = boots.with_name("config.yaml").read_bytes()
+            if any(model in config for model in models):
+                found[boots.parent] = boots.parent == plan.results_dir, boots.stat().st_mtime
+    return sorted(found, key=found.__getitem__)[-_MAX_RUNS:]

@@ -17,9 +17,9 @@ from sweep.analysis.names import task_name
 from sweep.analysis.rows import passed_eval
 from sweep.analysis.validity import is_spoiled
 from sweep.cli.heartbeat import Heartbeat
-from sweep.cli.status_text import counts_and_times, printable, server_line
-from sweep.cli.status_tracker import RunTracker
-from sweep.core.words import counted
+from sweep.cli.status import counts_and_times, printable, server_line
+from sweep.cluster.tracker import RunTracker
+from sweep.core.words import counted, marked
 from sweep.store.files import Row
 from sweep.store.ledger import Ledger
 from sweep.store.live import HEARTBEAT_FILE, RunSnapshot
@@ -69,7 +69,7 @@ class Progress(ExitStack):
             self._show()
             return
         gpus = f", GPUs {','.join(boot['gpu_ids'])}" if boot["gpu_ids"] else ""
-        self._print(f"Booting {self._tracker.name(boot)} on {boot['node']}{gpus}")
+        self._print(f"Booting {self._plan.names.boot(boot)} on {boot['node']}{gpus}")
 
     def saved(self, row: Row) -> None:
         if row["status"] != "ok":
@@ -83,9 +83,8 @@ class Progress(ExitStack):
                 outcome += " Measuring it again."
         is_open_ended = self._plan.config.search or self._plan.config.tune.boots
         total = "" if is_open_ended else f"/{len(self._plan.points) + len(self._plan.evals)}"
-        simulated = " (simulated)" if row["simulated"] else ""
-        name = f"{self._tracker.name(row)}, {task_name(row)}"
-        self._print(f"[{len(self._ledger.done)}{total}] {name}: {outcome}{simulated}")
+        name = f"{self._plan.names.boot(row)}, {task_name(row)}"
+        self._print(marked(f"[{len(self._ledger.done)}{total}] {name}: {outcome}", row["simulated"]))
         self._tracker.saved(row)
         if self._tracker.on_endpoint and row.get("started_at"):
             self._show()  # nothing calls `refresh` during the point that comes next
@@ -96,7 +95,8 @@ class Progress(ExitStack):
         self._tracker.ended(boot)
         if boot.get("error"):
             self._last_error = boot["error"]
-            self._print(f"{self._tracker.name(boot)} on {boot['node']}: {boot['status']}: {boot['error']}")
+            name = self._plan.names.boot(boot)
+            self._print(f"{name} on {boot['node']}: {boot['status']}: {boot['error']}")
 
     def refresh(self) -> None:
         self._tracker.notice_ready_servers()
@@ -141,7 +141,7 @@ def _outcome_of(point: Row, limits: Mapping[str, float]) -> str:
         parts.append(f"not valid: {point['invalid_reason']}")
     elif limits:
         answer, reason = check_limits(point, limits)
-        parts.append(_ANSWERS[answer] if reason in ("", clause) else f"{_ANSWERS[answer]}: {reason}")
+        parts.append(f"{_ANSWERS[answer]}: {reason}" if reason else _ANSWERS[answer])
     return "; ".join(parts)
 
 

@@ -11,8 +11,8 @@ from sweep.core.errors import UsageError, suggest
 from sweep.report import compare as comparing
 from sweep.report import export as exporting
 from sweep.report.across import ACROSS
-from sweep.report.history.history import read_history
-from sweep.report.history.trend_text import describe_trend, names_over, trend_json
+from sweep.report.contents import describe_trend
+from sweep.report.history import names_over, read_history, trend_json
 from sweep.report.markdown import render_markdown
 from sweep.report.overlay import read_published
 from sweep.report.write import write_history, write_reports

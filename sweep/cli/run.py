@@ -1,5 +1,6 @@
 """Runs a plan to its tables and reports."""
 
+import shlex
 import signal
 import sys
 import traceback
@@ -10,13 +11,16 @@ import pyarrow as pa
 from sweep.cli.closing import closing_lines
 from sweep.cli.plan_text import summary
 from sweep.cli.progress import Progress
-from sweep.cli.tuning import best_command, best_yaml, tuning_failed
+from sweep.cli.status import printable
 from sweep.cluster.recorder import RUNNER_LOG
 from sweep.cluster.run import refuse_early, run
+from sweep.columns.tuning import TuningOutcome
 from sweep.core.errors import RunnerBug, UsageError
+from sweep.core.status import Fault, Status
+from sweep.plan.best_experiment import best_experiment
 from sweep.plan.plan import Plan
 from sweep.report.write import write_reports
-from sweep.store.directory import BEST_FILE, CannotSave, ResultsDirectory
+from sweep.store.directory import BEST_CONFIG_DIR, BEST_FILE, CannotSave, ResultsDirectory
 from sweep.store.ledger import Ledger
 from sweep.store.results import Results
 
@@ -43,13 +47,13 @@ def run_plan(plan: Plan) -> int:
                     ledger.publish(now=True)
                     write_reports(results := Results.open(plan.results_dir))
                     if results.run.tuning:
-                        directory.save_best(best_yaml(plan, results.run.tuning), plan.user_files)
+                        directory.save_best(_best_yaml(plan, results.run.tuning), plan.user_files)
                     directory.require_in_place()
             if ledger.begun:
                 for line in closing_lines(results, ledger.superseded):
-                    print("".join(c if c.isprintable() or c == "\n" else " " for c in line))
+                    print(*map(printable, line.split("\n")), sep="\n")
                 if results.run.tuning and results.run.tuning["winner"]:
-                    print(f"Best recipe: {plan.results_dir / BEST_FILE}. Run it with: {best_command(plan)}")
+                    print(f"Best recipe: {plan.results_dir / BEST_FILE}. Run it with: {_best_command(plan)}")
     except CannotSave as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -60,7 +64,7 @@ def run_plan(plan: Plan) -> int:
         print("Stopped. What had finished is saved, and the same command resumes.", file=sys.stderr)
         return 128 + stop.by
     outcome = ledger.strategy.outcome(ledger.done)
-    return int(tuning_failed(ledger, outcome) if outcome else bool(ledger.failures()))
+    return int(_tuning_failed(ledger, outcome) if outcome else bool(ledger.failures()))
 
 
 def _spare_arrow_pandas() -> None:
@@ -85,3 +89,21 @@ class Stop:
         interrupt = signal.getsignal(signal.SIGINT)  # asyncio's own, while a loop runs
         if callable(interrupt) and not repeated:
             interrupt(signal.SIGINT, frame)
+
+
+def _best_yaml(plan: Plan, outcome: TuningOutcome) -> str | None:
+    if not outcome["winner"]:
+        return None
+    what = "The best recipe that tuning found" + " so far" * (not outcome["finished"])
+    experiment = best_experiment(plan, outcome["winner"]["recipe_id"])
+    return f"# {what}. To run it:\n#   {_best_command(plan)}\n{experiment}"
+
+
+def _best_command(plan: Plan) -> str:
+    return f"python -m sweep --config-dir {shlex.quote(str(plan.results_dir / BEST_CONFIG_DIR))} +exp=best"
+
+
+def _tuning_failed(ledger: Ledger, outcome: TuningOutcome) -> bool:
+    """That some candidates do not work is what tuning finds out. It is a failure only if none does."""
+    faults = {Status(row["status"]).fault for row in ledger.failures()}  # a row that is not valid has none
+    return not outcome["winner"] or bool(faults - {Fault.RECIPE})

@@ -1,16 +1,20 @@
-"""The `status` command: what a sweep is doing, or how it ended. It only reads."""
+"""A snapshot of a run in words, for the `status` command, the live panel and the progress lines."""
 
 import argparse
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 
-from sweep.analysis.names import Names
-from sweep.cli.status_failures import failure_causes
-from sweep.cli.status_text import printable, status_lines
 from sweep.core.errors import UsageError
-from sweep.store.live import RunSnapshot, Tally, read_heartbeat
+from sweep.core.words import counted, marked, some
+from sweep.store.live import INVALID, RunningServer, RunSnapshot, read_heartbeat
+
+_ADVICE = {
+    "stopped": "What had finished is saved, and the same command resumes.",
+    "killed": "The driver ended with no warning. What had finished is saved, and the same command resumes.",
+}
 
 
 def status(argv: Sequence[str]) -> int:
@@ -25,7 +29,11 @@ def status(argv: Sequence[str]) -> int:
     directory = arguments.results_dir
     if not directory.is_dir():
         raise UsageError(f"There is no folder {directory}. A sweep makes its results_dir when it starts.")
-    run = read_heartbeat(directory) or _from_tables(directory)
+    if not (run := read_heartbeat(directory)):
+        from sweep.cluster.tracker import snapshot_of
+        from sweep.store.results import Results
+
+        run = snapshot_of(Results.open(directory))
     if arguments.json:
         print(msgspec.json.format(msgspec.json.encode(run)).decode())
     else:
@@ -33,23 +41,79 @@ def status(argv: Sequence[str]) -> int:
     return 0
 
 
-def _from_tables(directory: Path) -> RunSnapshot:
-    """For a folder that was written by an earlier release, or copied without its hidden files."""
-    from sweep.analysis.failures import failures_among
-    from sweep.store.results import Results
+def printable(line: str) -> str:
+    """A server's words may hold line breaks or a terminal's control codes."""
+    return "".join(character if character.isprintable() else " " for character in line)
 
-    results = Results.open(directory)
-    run, rows = results.run, [*results.points, *results.evals]
-    # A search counts as one point, however many steps it took.
-    points = len({(r["series_id"], r["server_id"]) if r["search"] else r["row_id"] for r in results.points})
-    return RunSnapshot(
-        experiment=run.experiment,
-        simulated=any(row["simulated"] for row in rows),
-        state="stopped" if run.unfinished_points or run.unfinished_checks else "finished",
-        updated_at=max(filter(None, (row["finished_at"] for row in (*rows, *results.boots))), default=None),
-        points=Tally(points, points + run.unfinished_points),
-        evals=Tally(len(results.evals), len(results.evals) + run.unfinished_checks),
-        failures=failure_causes(
-            failures_among(rows, run.limits), Names(results.points, results.evals, run.arms)
-        ),
-    )
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def counts_and_times(run: RunSnapshot) -> str:
+    """For example: `2/24 servers, 9/122 points, 31 min 5 s so far, about 2 h 40 min left`."""
+    tallies = {"servers": run.servers, "points": run.points, "evals": run.evals}
+    parts = [f"{tally.done}/{tally.total} {noun}" for noun, tally in tallies.items() if tally and tally.total]
+    if failed := sum(len(cause.rows) for cause in run.failures if cause.status != INVALID):
+        parts.append(f"{failed:,} failed")
+    if invalid := sum(len(cause.rows) for cause in run.failures if cause.status == INVALID):
+        parts.append(f"{invalid:,} not valid")
+    if run.elapsed_s is not None:
+        parts.append(f"{clock(run.elapsed_s)} so far" if run.is_live else f"ran for {clock(run.elapsed_s)}")
+    return ", ".join([*parts, _time_left(run)] if run.is_live else parts)
+
+
+def server_line(server: RunningServer) -> str:
+    gpus = f", GPUs {','.join(server.gpu_ids)}" if server.gpu_ids else ""
+    place = f" on {server.node}{gpus}" if server.node else ""
+    return f"{server.server}{place}: {_doing(server)}"
+
+
+def progress_line(run: RunSnapshot) -> str:
+    phases = Counter(server.phase for server in run.running)
+    doing = ", ".join(f"{number} {phase}" for phase, number in phases.items())
+    if len(run.running) == 1:
+        doing = _doing(run.running[0])
+    return f"Progress: {counts_and_times(run)} ({doing or run.state.replace('running', 'waiting')})"
+
+
+def status_lines(run: RunSnapshot, directory: Path) -> Iterator[str]:
+    driver = f" on {run.driver}" if run.driver and run.is_live else ""
+    when = f" at {run.updated_at:%Y-%m-%d %H:%M:%S} UTC" if run.updated_at and not run.is_live else ""
+    yield f"{marked(run.experiment, run.simulated)}: {run.state}{driver}{when}"
+    yield counts_and_times(run)
+    if run.message:
+        yield f"Last message: {run.message}"
+    if run.state in _ADVICE:
+        yield _ADVICE[run.state]
+    if run.running:
+        yield from ("", "Running:" if run.is_live else "Running at the last heartbeat:")
+    for server in run.running:
+        yield f"  {server_line(server)}"
+        yield from _log(directory, server.log)
+    if run.failures:
+        yield from ("", "Failed:")
+    for cause in run.failures:
+        rows = f"{counted(len(cause.rows), 'row')} ({some(cause.rows)})" if cause.rows else "tried again"
+        yield f"  {cause.server}{f' on {cause.node}' if cause.node else ''}: {cause.status}, {rows}"
+        yield f"    {cause.error}"
+        yield from _log(directory, cause.log)
+
+
+def _time_left(run: RunSnapshot) -> str:
+    if run.seconds_left is None:
+        return "time left not known yet"
+    if run.overdue_in_s != 0:
+        return f"about {clock(run.seconds_left)} left"
+    return f"at least {clock(run.seconds_left)} left" if run.seconds_left else "time left not known (overdue)"
+
+
+def _doing(server: RunningServer) -> str:
+    return " ".join(filter(None, [server.phase, server.current, f"for {clock(server.seconds)}"]))
+
+
+def _log(directory: Path, log: str | None) -> list[str]:
+    return [f"    Log: {directory / log}"] if log else []

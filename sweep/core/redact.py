@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from sweep.core.secret_names import holds_headers, may_be_secret
@@ -79,10 +80,12 @@ def _hide_values(value: Any, name: str, parent: str) -> Any:
 
 def hide_argv(argv: Sequence[str]) -> list[str]:
     """A copy of a command with the secrets of `--flag value` and `name=value` hidden."""
-    return [
-        f"{lead}{HIDDEN if is_secret(name, value) else hide_text(value, name)}"
-        for lead, name, value in _settings_of(argv)
-    ]
+    return [_hide_word(*setting) for setting in _settings_of(argv)]
+
+
+@lru_cache(maxsize=4096)  # the servers of a plan share most of their words
+def _hide_word(lead: str, name: str, value: str) -> str:
+    return lead + (HIDDEN if is_secret(name, value) else hide_text(value, name))
 
 
 def secrets_in(argv: Sequence[str], env: Mapping[str, str]) -> set[str]:

@@ -11,17 +11,12 @@ from sweep.analysis.verdicts import compare_sides, matching_arms
 from sweep.columns import EvalRow, PointRow
 from sweep.core.errors import UsageError
 from sweep.core.words import counted
-from sweep.report.across import ACROSS, aligned, value_of
-from sweep.report.contents import progress
+from sweep.report.across import ACROSS, aligned, frontier_line, frontiers_of, frontiers_section, value_of
 from sweep.report.document import Alert, Document, ReportSection, Table, note_of
 from sweep.report.markdown import render_markdown
-from sweep.report.sections.accuracy import accuracy_section
-from sweep.report.sections.changes import changes_section, tally
-from sweep.report.sections.differences import differences_section
-from sweep.report.sections.findings import findings_section
-from sweep.report.sections.frontiers import frontier_line, frontiers_of, frontiers_section
-from sweep.report.sections.problems import problems_section
-from sweep.report.sections.speed import speed_section
+from sweep.report.sections.changes import changes_section, differences_section, findings_section, tally
+from sweep.report.sections.measured import accuracy_section, speed_section
+from sweep.report.sections.problems import problems_section, progress
 from sweep.store.results import Results
 from sweep.store.runs import criteria_of, require_comparable, side_of
 

@@ -1,31 +1,28 @@
-"""The report of one run: which parts it has, and in what order."""
+"""Which parts the report of one run, or of several, has, and in what order."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from sweep.analysis.failures import failures_among
-from sweep.analysis.limits import overload
 from sweep.analysis.matching import between_arms, of_arm
 from sweep.analysis.names import Names
-from sweep.analysis.rows import failed, failed_an_eval, passed_eval, succeeded
+from sweep.analysis.rows import distinct, failed, newest_of_each_curve
 from sweep.analysis.statistics import Verdict
-from sweep.analysis.validity import is_spoiled
 from sweep.analysis.verdicts import Verdicts
-from sweep.columns import ServerRow
-from sweep.core.words import counted
+from sweep.core.words import counted, some
 from sweep.report.commands import boots_to_show
-from sweep.report.document import Alert, Document
-from sweep.report.marks import warned
-from sweep.report.sections.accuracy import accuracy_section
-from sweep.report.sections.best import best_lines
-from sweep.report.sections.changes import changes_section, tally
-from sweep.report.sections.differences import differences_section
-from sweep.report.sections.problems import problems_section
-from sweep.report.sections.ranking import ranking_section
-from sweep.report.sections.sessions import sessions_section
-from sweep.report.sections.speed import speed_section
-from sweep.report.sections.versions import versions_section
+from sweep.report.document import Alert, Document, note_of
+from sweep.report.history import History, changes_over_time, gate_section, runs_section, trend_lines
+from sweep.report.sections.changes import (
+    changes_section,
+    differences_section,
+    tally,
+)
+from sweep.report.sections.measured import accuracy_section, sessions_section, speed_section, versions_section
+from sweep.report.sections.problems import problems_section, progress
+from sweep.report.sections.ranking import best_lines, ranking_section
 from sweep.report.tuning import tuning_lines, winners_command
 from sweep.store.results import Results
+from sweep.store.runs import Run
 
 _NO_VERDICTS = {Verdict.ONE_REPEAT, Verdict.SAME_SERVER, Verdict.NOT_MEASURED}
 
@@ -64,33 +61,6 @@ def describe_run(results: Results, verdicts: Verdicts, names: Names) -> Document
     )
 
 
-def progress(results: Results) -> list[str]:
-    """The sentences that say how much of a run counts, failed or is still to do."""
-    run, points = results.run, results.points
-    counts = [_count(points, "point", "measured"), _count(results.evals, "eval", "passed")]
-    lines = [" ".join(filter(None, counts)) or "Nothing has been measured."]
-    if spoiled := sum(map(is_spoiled, points)):
-        lines.append(
-            Alert(
-                f"Not valid: {counted(spoiled, 'point')}. Such a point wins nothing, meets no limit and is "
-                "on no frontier. Remove the cause, and the same command measures it again."
-            )
-        )
-    if run.unfinished_points or run.unfinished_checks:
-        left = f"{counted(run.unfinished_points, 'point')} and {counted(run.unfinished_checks, 'eval')}"
-        lines.append(Alert(f"Unfinished: {left} have yet to run. Run the same command to resume."))
-    if marked := sum(map(failed_an_eval, points)):
-        lines.append(
-            Alert(f"A server failed an eval, so the frontier leaves out {counted(marked, 'point')}.")
-        )
-    if overloaded := sum(overload(row) is not None for row in points):
-        where = counted(overloaded, "point")
-        lines.append(Alert(f"Overloaded: at {where}, the server served fewer requests than it was offered."))
-    if doubtful := sum(map(warned, points)):
-        lines.append(Alert(f"There are warnings on {counted(doubtful, 'point')}."))
-    return lines
-
-
 def _profile_lines(results: Results) -> list[str]:
     if not results.profiled:
         return []
@@ -103,15 +73,47 @@ def _profile_lines(results: Results) -> list[str]:
     ]
 
 
-def _count(rows: Sequence[ServerRow], noun: str, verb: str) -> str:
-    spoiled = sum(is_spoiled(row) for row in rows if "point_id" in row)
-    unjudged = sum(not passed_eval(row) for row in succeeded(rows) if "eval" in row)
-    good, bad = len(succeeded(rows)) - spoiled - unjudged, len(failed(failures_among(rows)))
-    others = {
-        "not valid": spoiled,
-        "scored with no floor to pass": unjudged,
-        "failed": bad,
-        "overloaded the server in a search": len(failed(rows)) - bad,
-    }
-    parts = [f"{counted(good, noun)} {verb}", *(f"{n:,} {what}" for what, n in others.items() if n)]
-    return f"{', '.join(parts)}." if rows else ""
+def describe_runs(history: History, everything: Results, names: Names) -> Document:
+    if not (history.trend.has_baseline or history.trend.followed):  # these are runs of different things
+        history = replace(history, trend=replace(history.trend, findings=[]))
+    newest, arms = history.runs[-1], everything.run.arms
+    current = replace(everything, points=newest_of_each_curve(everything.points))
+    return Document(
+        title=_title_of(history.runs),
+        runs=[everything],
+        summary=[
+            *trend_lines(history, names),
+            *best_lines(current, names),
+            note_of([f"The newest run is {newest.name}:", *progress(newest.results)], " "),
+            "Rankings and the table of speed use the newest run that has each server.",
+            names.in_common,
+        ],
+        opening=[
+            changes_over_time(history.trend, names),
+            ranking_section(current, names),
+            problems_section(everything, names),
+        ],
+        sections=[
+            gate_section(history, names),
+            runs_section(history.runs),
+            accuracy_section({arm: of_arm(newest.results.evals, arm) for arm in arms}, names),
+            sessions_section(current, names),
+            speed_section({arm: of_arm(current.points, arm) for arm in arms}, names, current.run.limits),
+        ],
+        boots=boots_to_show(newest.results, names),
+        reruns={f"To repeat {newest.name}:": command} if (command := newest.results.run.command) else {},
+    )
+
+
+def describe_trend(history: History, names: Names) -> Document:
+    runs = history.runs
+    return Document(
+        title=f"Trend: {_title_of(runs)}",
+        runs=[run.results for run in runs],
+        summary=[*trend_lines(history, names), names.in_common],
+        sections=[gate_section(history, names), changes_over_time(history.trend, names), runs_section(runs)],
+    )
+
+
+def _title_of(runs: Sequence[Run]) -> str:
+    return f"{some(distinct(run.results.run.experiment for run in runs))}, {counted(len(runs), 'run')}"

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from sweep.columns import ServerRow
-from sweep.report.formatting import NOT_MEASURED
 from sweep.store.results import Results
 
+NOT_MEASURED = "\N{EN DASH}"
 MAX_OPEN_ROWS = 30  # a longer table is folded
 
 Record = Mapping[str, str | None]  # one line of a table, by column title
@@ -92,8 +92,8 @@ class Document:
     runs: Sequence[Results]  # whose rows it shows
     summary: list[str]
     sections: list[ReportSection]
-    boots: list[BootCommands]
-    reruns: dict[str, list[str]]  # a caption, and the command under it
+    boots: list[BootCommands] = field(default_factory=list)
+    reruns: dict[str, list[str]] = field(default_factory=dict)  # a caption, and the command under it
     winners_command: str = ""  # if the run was tuning
     opening: list[ReportSection] = field(default_factory=list)  # the answer and the failures, before all else
     notice: tuple[str, str] | None = None  # a heading and a sentence, above the summary

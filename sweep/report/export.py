@@ -22,7 +22,7 @@ from sweep.core.errors import UsageError, suggest
 from sweep.core.files import replacing
 from sweep.core.words import counted
 from sweep.inferencex.export import inferencex_result
-from sweep.report.marks import OVERLOADED, exclusion, limits_label, tally_of
+from sweep.report.formatting import OVERLOADED, exclusion, limits_label, tally_of
 from sweep.store.files import read_table
 from sweep.store.results import Results
 

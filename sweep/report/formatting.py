@@ -1,14 +1,18 @@
-"""Which metrics a report shows, and how it writes numbers."""
+"""How a point's figures are written, and the few words that mark it wherever it is shown."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from sweep.analysis.limits import judged_value
-from sweep.analysis.rows import average, distinct, mean_of, metric_values
+from sweep.analysis.capacity import check_repeats
+from sweep.analysis.limits import judged_value, overload, rate_shortfall
+from sweep.analysis.rows import average, distinct, failed, failed_an_eval, mean_of, metric_values
+from sweep.analysis.validity import is_spoiled
 from sweep.columns import PointRow
 from sweep.columns.meaning import metric_of, title_of
+from sweep.core.status import Status
+from sweep.report.document import NOT_MEASURED, Alert
 
-NOT_MEASURED = "\N{EN DASH}"
 THIN_NOTE = "A value marked * rests on too few requests for that percentile."
 JUDGED_NOTE = (
     "A judged value is what its limit is compared with. It leaves out the opening burst of requests."
@@ -25,6 +29,10 @@ HEADLINE = (
     "acceptance_length",
     "energy_per_output_token_j",
 )
+FAILED_EVAL = Alert("failed an eval")
+NOT_VALID = Alert("not valid")
+OVERLOADED = Alert("overloaded")
+SEE_WARNINGS = "see warnings"
 
 
 def measured(metrics: Iterable[str], rows: Sequence[PointRow]) -> list[str]:
@@ -89,3 +97,53 @@ def percent(change: float | None) -> str:
     if change is None:
         return NOT_MEASURED
     return f"{change:+,.1%}" if abs(change) >= 0.1 else f"{change:+.2%}"
+
+
+def warned(*points: PointRow) -> bool:
+    return any(row["warnings"] for row in points)
+
+
+def status_label(point: PointRow) -> str:
+    """A point's status. In place of `ok`, it says why the point does not count or is not what was asked."""
+    if point["status"] != Status.OK:
+        return point["status"]
+    if is_spoiled(point):
+        return NOT_VALID
+    if failed_an_eval(point):
+        return FAILED_EVAL
+    return OVERLOADED if overload(point) else point["status"]
+
+
+def troubles(repeats: Sequence[PointRow]) -> list[str]:
+    """All that a reader must know before trusting the figures of one point."""
+    found = distinct(row["status"] for row in failed(repeats))
+    if spoiled := sum(map(is_spoiled, repeats)):
+        found.append(
+            NOT_VALID if spoiled == len(repeats) else Alert(f"{spoiled} of {len(repeats)} not valid")
+        )
+    if failed_an_eval(*repeats):
+        found.append(FAILED_EVAL)
+    if clauses := distinct(map(rate_shortfall, repeats)):
+        found.append(Alert(clauses[0]))
+    if warned(*repeats):
+        found.append(SEE_WARNINGS)
+    return found
+
+
+def limits_label(repeats: Sequence[PointRow], limits: Mapping[str, float]) -> str | None:
+    """`yes`, `no` or `undecided`, if there are limits."""
+    return check_repeats(repeats, limits).answer.name.lower() if limits and repeats else None
+
+
+def exclusion(point: PointRow) -> str | None:
+    """Why a point cannot win, in words that may follow a number."""
+    if point["status"] != Status.OK:
+        return "failed"
+    if is_spoiled(point):
+        return NOT_VALID
+    return "from a server that failed an eval" if failed_an_eval(point) else None
+
+
+def tally_of(reasons: Iterable[str | None]) -> str:
+    """For example `2 failed, 1 not valid`."""
+    return ", ".join(f"{number:,} {reason}" for reason, number in Counter(filter(None, reasons)).items())

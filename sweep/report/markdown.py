@@ -5,13 +5,14 @@ import io
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from sweep.analysis.statistics import Verdict
 from sweep.report.commands import script, shell_line
 from sweep.report.document import Code, Document, signed
-from sweep.report.simulated import marked
+from sweep.report.simulated import marked_document
 
 MAX_CHARACTERS = 65_536  # the limit of a pull request's description on GitHub
 
@@ -38,12 +39,17 @@ _LEVELS_OF_DETAIL = [
 
 def render_markdown(document: Document) -> str:
     """Leaves out more and more detail until the text fits. The text says what was left out."""
+    cell = lru_cache(maxsize=None, typed=True)(_cell)  # each level of detail writes the same cells again
+
+    def cells(row: Iterable[str]) -> str:
+        return " | ".join(map(cell, row))
+
     templates = Environment(
         loader=PackageLoader("sweep.report"), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    templates.filters |= {"text": _text, "cell": _cell, "tag_text": _tag_text, "fenced": _fenced}
+    templates.filters |= {"text": _text, "cells": cells, "tag_text": _tag_text, "fenced": _fenced}
     templates.filters |= {"script": script, "shell_line": shell_line}
-    template, document = templates.get_template("report.md.j2"), marked(document)
+    template, document = templates.get_template("report.md.j2"), marked_document(document)
     for detail in _LEVELS_OF_DETAIL:
         if text := _if_it_fits(template.generate(document=document, detail=detail)):
             return text.rstrip() + "\n"

@@ -14,7 +14,7 @@ from sweep.core.words import counted, some
 from sweep.report.commands import start_script
 from sweep.report.document import Alert
 from sweep.report.formatting import percent, rounded
-from sweep.report.sections.best import at_its_peak, left_out_of, throughput_unit
+from sweep.report.sections.ranking import at_its_peak, left_out_of, throughput_unit
 from sweep.store.results import Results
 
 _MAX_CONTRASTS = 3  # of one setting

@@ -8,14 +8,12 @@ from sweep.analysis.names import Names
 from sweep.analysis.verdicts import Criteria, Verdicts, compare_arms
 from sweep.core.errors import UsageError
 from sweep.core.files import write_text
+from sweep.report.charts.changes import history_charts, interval_charts
 from sweep.report.charts.chart import Chart
-from sweep.report.charts.history import history_charts
-from sweep.report.charts.intervals import interval_charts
 from sweep.report.charts.timeline import timeline_charts
-from sweep.report.contents import describe_run
+from sweep.report.contents import describe_run, describe_runs
 from sweep.report.document import Document
-from sweep.report.history.combined import combined, describe_runs
-from sweep.report.history.history import History
+from sweep.report.history import History, combined
 from sweep.report.markdown import render_markdown
 from sweep.report.overlay import Published, beside, overlay_line, overlay_section
 from sweep.report.page import render_page

@@ -11,6 +11,7 @@ from sweep.core.files import replacing
 
 HEARTBEAT_FILE = ".heartbeat.json"
 BEAT_S = 3.0
+INVALID = "invalid"  # stands for the status of a point that ran to its end, and is not valid
 _RECENT = timedelta(seconds=30)
 _MAX_CLOCK_SKEW = timedelta(days=1)
 

@@ -16,8 +16,7 @@ import pytest
 
 from sweep.cli.progress import Progress
 from sweep.cli.run import run_plan
-from sweep.cli.status import status
-from sweep.cli.status_text import counts_and_times
+from sweep.cli.status import counts_and_times, status
 from sweep.cluster.recorder import Recorder, log_name
 from sweep.core.errors import Failure, UsageError
 from sweep.core.status import Status

@@ -11,7 +11,7 @@ from sweep.analysis.names import Names, axis_values, layout_name
 from sweep.inferencex.export import inferencex_result
 from sweep.plan.plan import make_plan
 from sweep.report.export import export
-from sweep.report.sections.differences import differences
+from sweep.report.sections.changes import differences
 from tests.report.runs import point, save
 
 SPLIT = "prefill.replicas=3 prefill.tp=2 prefill.ep=2 prefill.dp_attention=true decode.replicas=2 decode.tp=4"

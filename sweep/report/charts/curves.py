@@ -23,7 +23,15 @@ from sweep.columns import PointRow
 from sweep.columns.meaning import title_of
 from sweep.report.charts.chart import BAD, COLOURS, INK, MUTED, WARY, Chart, Json, axis, layout, plain, short
 from sweep.report.document import Alert, signed
-from sweep.report.marks import FAILED_EVAL, NOT_VALID, OVERLOADED, SEE_WARNINGS, exclusion, tally_of, warned
+from sweep.report.formatting import (
+    FAILED_EVAL,
+    NOT_VALID,
+    OVERLOADED,
+    SEE_WARNINGS,
+    exclusion,
+    tally_of,
+    warned,
+)
 from sweep.report.overlay import Published, beside, published_names
 from sweep.store.results import Results
 

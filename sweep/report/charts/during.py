@@ -1,6 +1,6 @@
-"""What happened during each point, over time. The page draws it in the point's panel."""
+"""What happened during each point, over time, and why it was slow. The page shows both in its panel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -9,7 +9,7 @@ import pyarrow as pa
 from sweep.analysis.rows import grouped, run_of
 from sweep.columns import PointRow, SampleRow
 from sweep.columns.schema import SAMPLES
-from sweep.report.causes import cause_of
+from sweep.core.words import counted
 from sweep.report.charts.chart import Json, short
 from sweep.store.files import DamagedFile
 from sweep.store.results import Results
@@ -22,6 +22,9 @@ _SAMPLED = {  # each plot's title, and its columns
     "Preemptions so far": ("preemptions",),
     "Power, W": ("power_w",),
 }
+_FULL = 0.9  # of the KV cache; a request that needs more than the rest has to wait
+_MOSTLY = 0.5  # of the samples; a queue that is shorter-lived is the opening burst
+_THROTTLED = 0.25
 
 
 def during_points(results: Results) -> dict[str, Json]:
@@ -78,3 +81,30 @@ def _line(name: str, table: pa.Table, time: str, column: str) -> Json:
         peaks = [part[values[part].argmax()] for part in np.array_split(np.arange(len(values)), _MAX_MARKS)]
         times, values, name = times[peaks], values[peaks], f"{name} (peaks)"
     return {"name": name, "x": times.round(2).tolist(), "y": list(map(short, values.tolist()))}
+
+
+def cause_of(point: PointRow, samples: Sequence[SampleRow]) -> str | None:
+    sentences = [
+        f"On {worker}, {cause}." if worker else f"{cause[0].upper()}{cause[1:]}."
+        for worker, own in grouped(samples, lambda sample: sample["worker"]).items()
+        for cause in _causes(own)
+    ]
+    if (throttled := point["throttled_fraction"] or 0) >= _THROTTLED:
+        sentences.append(f"The GPUs were held back by their power or heat limit {throttled:.0%} of the time.")
+    return " ".join(sentences) or None
+
+
+def _causes(samples: Sequence[SampleRow]) -> Iterator[str]:
+    queued = [sample for sample in samples if sample["waiting"]]
+    longest = counted(max(sample["waiting"] or 0 for sample in samples), "request")
+    if preempted := max(sample["preemptions"] or 0 for sample in samples):
+        verb = "was" if preempted == 1 else "were"
+        yield f"the KV cache was full, and there {verb} {counted(preempted, 'preemption')}"
+    elif len(queued) > max(_MOSTLY * len(samples), 2):
+        batches = [sample["running"] or 0 for sample in queued]
+        if any((sample["kv_use"] or 0) >= _FULL for sample in queued):
+            yield f"the KV cache was full, so up to {longest} waited"
+        elif max(batches) and batches.count(max(batches)) > _MOSTLY * len(queued):
+            yield f"the batch never grew past {counted(max(batches), 'request')}, so up to {longest} waited"
+        else:
+            yield f"up to {longest} waited in the queue for most of the point"

@@ -12,8 +12,8 @@ from sweep.core.errors import UsageError
 from sweep.report.charts.chart import MUTED, Chart, Json, axis, layout, plain
 from sweep.report.charts.curves import Curves
 from sweep.report.document import note_of
-from sweep.report.marks import exclusion, tally_of
-from sweep.report.sections.sessions import hit_rates
+from sweep.report.formatting import exclusion, tally_of
+from sweep.report.sections.measured import hit_rates
 from sweep.store.results import Results
 
 _MAX_REQUESTS = 300  # of each point, so that the page stays small

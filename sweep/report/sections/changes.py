@@ -1,8 +1,12 @@
-"""The verdicts, and the evidence for each."""
+"""What changed between two sides: the verdicts, the settings that differed, and the gate's findings."""
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
+from sweep.analysis import settings
+from sweep.analysis.gate import Finding
+from sweep.analysis.matching import Match
 from sweep.analysis.names import Names, eval_name
 from sweep.analysis.rows import grouped, succeeded
 from sweep.analysis.statistics import MAX_FURTHER_REPEATS, Standard, Verdict, mcnemar
@@ -11,9 +15,8 @@ from sweep.analysis.verdicts import AccuracyChange, SpeedChange, Verdicts, dropp
 from sweep.columns import EvalRow, PointRow
 from sweep.columns.meaning import title_of
 from sweep.core.words import counted
-from sweep.report.document import Alert, Numeric, Record, ReportSection, Table, note_of
-from sweep.report.formatting import THIN_NOTE, any_thin, percent, shown
-from sweep.report.marks import troubles
+from sweep.report.document import Alert, Code, Numeric, Record, ReportSection, Table, note_of
+from sweep.report.formatting import THIN_NOTE, any_thin, percent, shown, troubles
 
 _PAIRED = "Each repeat of an arm is compared with the same repeat of the baseline."
 _NOT_PAIRED = (
@@ -131,4 +134,70 @@ def _accuracy_record(change: AccuracyChange, standard: Standard, names: Names) -
         "Candidate": score(change.match.candidate),
         **{title: Numeric(cell) if change.questions else None for title, cell in evidence.items()},
         "Verdict": change.verdict(standard),
+    }
+
+
+def differences_section(points: Sequence[Match[PointRow]], titles: dict[str, str]) -> ReportSection:
+    tables = []
+    for arm, title in titles.items():
+        differing = [
+            (difference, match)
+            for match in points
+            if match.arm == arm and match.two_sided and not match.same_server
+            for difference in differences(match.baseline, match.candidate)
+        ]
+        found = grouped(differing, lambda item: item[0])
+        records = [
+            {"Setting": Code(name), "Baseline": before, "Candidate": after, "Points": Numeric(len(where))}
+            for (name, before, after), where in found.items()
+        ]
+        about = [[row for _, match in where for row in match.rows] for where in found.values()]
+        tables.append(Table.of(title, records, about=about))
+    return ReportSection("What differed", tables=tables)
+
+
+def differences(
+    baseline: Sequence[PointRow], candidate: Sequence[PointRow], also: Sequence[str] = ()
+) -> list[tuple[str, str, str]]:
+    """Each setting that differed, with its two values. `also` names further columns to look at."""
+    # A server that never came up reported no versions.
+    found = settings.differences(succeeded(baseline) or baseline, succeeded(candidate) or candidate, also)
+    return [(one.name, _shown(one.before), _shown(one.after)) for one in found]
+
+
+def _shown(values: Sequence[str]) -> str:
+    """There can be several, as a resumed run may have repeats from two versions."""
+    return Code(", ".join(value or "set" for value in values)) if values else "not set"
+
+
+def subject_of(finding: Finding, names: Names) -> str:
+    if not finding.match:
+        return finding.frontier or "the whole run"
+    rows = finding.match.candidate or finding.match.baseline
+    return names.series(rows) if finding.whole_curve else names.point_or_eval(rows[0])
+
+
+def findings_section(title: str, findings: Sequence[Finding], names: Names, with_arm: bool) -> ReportSection:
+    records = [
+        {
+            "Where": subject_of(one, names),
+            "Arm": one.match.arm if one.match and with_arm else None,
+            "Reason": one.reason,
+        }
+        for one in findings
+    ]
+    return ReportSection(title, tables=[Table.of("", records)])
+
+
+def finding_json(finding: Finding, names: Names) -> dict[str, Any]:
+    match = finding.match
+    return {
+        "kind": finding.kind,
+        "regression": finding.is_regression,
+        "point": subject_of(finding, names),
+        "cell_id": match.rows[0]["cell_id"] if match and not finding.whole_curve else None,
+        "arm": match.arm if match else None,
+        "metric": finding.metric,
+        "change": finding.change,
+        "reason": finding.reason,
     }

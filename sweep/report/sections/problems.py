@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sweep.analysis.failures import failures_among
+from sweep.analysis.limits import overload
 from sweep.analysis.names import Names, load_name, workload_name
-from sweep.analysis.rows import distinct, failed, grouped, run_of, succeeded
+from sweep.analysis.rows import distinct, failed, failed_an_eval, grouped, passed_eval, run_of, succeeded
 from sweep.analysis.validity import is_spoiled
-from sweep.columns import BootRow, EvalRow, PointRow
+from sweep.columns import BootRow, EvalRow, PointRow, ServerRow
 from sweep.core.redact import hide_text
-from sweep.core.words import some
-from sweep.report.document import Code, Record, ReportSection, Table
+from sweep.core.words import counted, some
+from sweep.report.document import Alert, Code, Record, ReportSection, Table
+from sweep.report.formatting import warned
 from sweep.store.results import Results
 
 _MAX_CAUSE_LENGTH = 600
@@ -79,3 +81,44 @@ def _shortened(text: str) -> str:
     """Cuts out the middle of a long text, since the cause is usually at its start or its end."""
     half = _MAX_CAUSE_LENGTH // 2
     return text if len(text) <= _MAX_CAUSE_LENGTH else f"{text[:half]} … {text[-half:]}"
+
+
+def progress(results: Results) -> list[str]:
+    """The sentences that say how much of a run counts, failed or is still to do."""
+    run, points = results.run, results.points
+    counts = [_count(points, "point", "measured"), _count(results.evals, "eval", "passed")]
+    lines = [" ".join(filter(None, counts)) or "Nothing has been measured."]
+    if spoiled := sum(map(is_spoiled, points)):
+        lines.append(
+            Alert(
+                f"Not valid: {counted(spoiled, 'point')}. Such a point wins nothing, meets no limit and is "
+                "on no frontier. Remove the cause, and the same command measures it again."
+            )
+        )
+    if run.unfinished_points or run.unfinished_checks:
+        left = f"{counted(run.unfinished_points, 'point')} and {counted(run.unfinished_checks, 'eval')}"
+        lines.append(Alert(f"Unfinished: {left} have yet to run. Run the same command to resume."))
+    if marked := sum(map(failed_an_eval, points)):
+        lines.append(
+            Alert(f"A server failed an eval, so the frontier leaves out {counted(marked, 'point')}.")
+        )
+    if overloaded := sum(overload(row) is not None for row in points):
+        where = counted(overloaded, "point")
+        lines.append(Alert(f"Overloaded: at {where}, the server served fewer requests than it was offered."))
+    if doubtful := sum(map(warned, points)):
+        lines.append(Alert(f"There are warnings on {counted(doubtful, 'point')}."))
+    return lines
+
+
+def _count(rows: Sequence[ServerRow], noun: str, verb: str) -> str:
+    spoiled = sum(is_spoiled(row) for row in rows if "point_id" in row)
+    unjudged = sum(not passed_eval(row) for row in succeeded(rows) if "eval" in row)
+    good, bad = len(succeeded(rows)) - spoiled - unjudged, len(failed(failures_among(rows)))
+    others = {
+        "not valid": spoiled,
+        "scored with no floor to pass": unjudged,
+        "failed": bad,
+        "overloaded the server in a search": len(failed(rows)) - bad,
+    }
+    parts = [f"{counted(good, noun)} {verb}", *(f"{n:,} {what}" for what, n in others.items() if n)]
+    return f"{', '.join(parts)}." if rows else ""

@@ -1,19 +1,94 @@
-"""Servers ranked by their throughput within the user's limits."""
+"""The best server for each workload, in a sentence and as a ranking within the user's limits."""
+
+from collections.abc import Sequence
 
 from sweep.analysis.best import Entry, Ranking, rankings
 from sweep.analysis.capacity import Capacity, cost_of_a_million
+from sweep.analysis.frontier import dots_of, frontier, frontier_axes
+from sweep.analysis.limits import Meets, check_limits
 from sweep.analysis.names import Names, load_name
 from sweep.analysis.rows import average, failed_an_eval, run_of
+from sweep.columns import PointRow
+from sweep.columns.meaning import metric_of
 from sweep.core.status import Status
+from sweep.core.words import counted
 from sweep.report.document import Alert, Numeric, Record, ReportSection, Table, note_of
-from sweep.report.formatting import JUDGED_NOTE, figures, rounded
-from sweep.report.marks import FAILED_EVAL, SEE_WARNINGS, warned
+from sweep.report.formatting import (
+    FAILED_EVAL,
+    JUDGED_NOTE,
+    SEE_WARNINGS,
+    exclusion,
+    figures,
+    rounded,
+    tally_of,
+    troubles,
+    warned,
+)
 from sweep.store.results import Results, RunInfo
 
+_MAX_WORKLOADS = 6
 _COSTS = {
     "Cost, 1M output tokens": "output_throughput_per_gpu",
     "Cost, 1M tokens in and out": "total_token_throughput_per_gpu",
 }
+
+
+def best_lines(results: Results, names: Names) -> list[str]:
+    """With limits, the most throughput within them. Without, the two ends of the frontier."""
+    found, lines = rankings(results.points, results.run.limits), []
+    for ranking in found[:_MAX_WORKLOADS]:
+        if results.run.limits:
+            line = f"Best within the limits for {ranking.workload}: {_winner(ranking, names)}."
+        else:
+            line = f"Best for {ranking.workload}: {_winner(ranking, names)}{_per_user(ranking, names)}."
+        lines.append(f"{line} {left_out_of(ranking)}".rstrip())
+    if lines and len(results.run.arms) > 1:
+        lines[0] += " This ranks the means. Only a verdict says whether one arm really beats another."
+    if others := len(found) - len(lines):
+        lines.append(f"These lines leave out {counted(others, 'more workload')}, which the charts show.")
+    return lines
+
+
+def throughput_unit(metric: str) -> str:
+    tokens = metric.partition("_")[0]
+    return f"{tokens} tok/s per GPU" if metric.endswith("_per_gpu") else f"{tokens} tok/s"
+
+
+def at_its_peak(server: str, rows: Sequence[PointRow]) -> str:
+    asides = "; ".join(filter(None, [run_of(rows[0]), *troubles(rows)]))
+    return f"{server} at {load_name(rows[0])}" + (f" ({asides})" if asides else "")
+
+
+def left_out_of(ranking: Ranking) -> str:
+    """A sentence on the points that could not compete, and so might have changed the answer."""
+    limits, to_beat = ranking.entries[0].capacity.limits, ranking.winner and ranking.winner.score
+
+    def reason(row: PointRow) -> str | None:
+        could_win = (metric_of(row, ranking.metric) or 0) > (to_beat or 0)
+        is_open = could_win and check_limits(row, limits).answer is Meets.UNDECIDED
+        return exclusion(row) or ("undecided" if is_open else None)
+
+    left_out = tally_of(map(reason, ranking.points))
+    return left_out and f"Points left out: {left_out}."
+
+
+def _winner(ranking: Ranking, names: Names) -> str:
+    if not (winner := ranking.winner):
+        return "not known" if any(entry.capacity.undecided for entry in ranking.entries) else "none"
+    name = at_its_peak(names.server_and_arm(winner.peak), winner.peak)
+    return f"{name}, with {rounded(winner.score)} {throughput_unit(ranking.metric)}"
+
+
+def _per_user(ranking: Ranking, names: Names) -> str:
+    points = ranking.points
+    interactivity, metric = frontier_axes(points)
+    if not (ranking.winner and (speed := average(ranking.winner.peak, interactivity))):
+        return ""
+    text, fastest = f" at {rounded(speed)} tok/s/user", frontier(dots_of(points, interactivity, metric))[0]
+    if fastest.x > speed:
+        name = at_its_peak(names.server_and_arm(fastest.rows), fastest.rows)
+        text += f". Fastest for each user: {name}, with {rounded(fastest.x)} tok/s"
+    return text
 
 
 def ranking_section(results: Results, names: Names) -> ReportSection:

@@ -1,24 +1,34 @@
-"""Follows a run's boots and rows on the driver, and makes snapshots of it."""
+"""Follows a run's boots and rows on the driver, and makes the snapshots that show its progress."""
 
 import os
 import socket
 import time
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from typing import Any
 
 from msgspec.structs import replace
 
-from sweep.analysis.names import lengths_name, task_name
-from sweep.cli.status_failures import failure_causes
-from sweep.cli.tuning import with_tuning_progress
+from sweep.analysis.failures import failures_among
+from sweep.analysis.names import Names, lengths_name, task_name
 from sweep.cluster.durations import Durations, boot_task, tasks_of
 from sweep.cluster.recorder import secrets_of
 from sweep.cluster.time_left import TimeLeft
 from sweep.core.redact import hide_text, scrub, secrets_in
+from sweep.core.status import Status
 from sweep.model import Work
 from sweep.store.files import Row
 from sweep.store.ledger import Ledger
-from sweep.store.live import RunningServer, RunSnapshot, RunState, Tally
+from sweep.store.live import (
+    INVALID,
+    FailureCause,
+    RunningServer,
+    RunSnapshot,
+    RunState,
+    Tally,
+)
+from sweep.store.results import Results
 from sweep.strategy.search import outcomes
 
 
@@ -52,9 +62,6 @@ class RunTracker:
     @property
     def _works(self) -> dict[str, Work]:
         return {work.server.id: work for work in self._ledger.works()}
-
-    def name(self, row: Row) -> str:
-        return self._plan.names.boot(row)
 
     def resumed(self) -> None:
         """Learns from what earlier runs saved. An endpoint has yet to stage its tokenizer."""
@@ -117,9 +124,9 @@ class RunTracker:
             evals=Tally(evals - sum(len(work.evals) for work in left.values()), evals),
             servers=None if self.on_endpoint else Tally(len(self._works) - len(left), len(self._works)),
             running=[self._running(b, left.get(b.work.server.id), now) for b in self._boots.values()],
-            failures=failure_causes(failed, plan.names, self._hide),
+            failures=_failure_causes(failed, plan.names, self._hide),
         )
-        run = with_tuning_progress(run, self._ledger)
+        run = _with_tuning_progress(run, self._ledger)
         if not run.is_live:
             return run
         if plan.config.tune.boots and run.servers:
@@ -141,9 +148,8 @@ class RunTracker:
     def _running(self, boot: _OpenBoot, left: Work | None, now: float) -> RunningServer:
         """A server does its points in order and then its evals, so the first that is left is under way."""
         row, seconds = boot.row, now - boot.task_began
-        server = RunningServer(
-            self.name(row), row.get("node"), row.get("gpu_ids", []), "booting", None, seconds, row.get("log")
-        )
+        name, gpu_ids = self._plan.names.boot(row), row.get("gpu_ids", [])
+        server = RunningServer(name, row.get("node"), gpu_ids, "booting", None, seconds, row.get("log"))
         if not boot.ready:
             return server
         if left is None:
@@ -153,14 +159,64 @@ class RunTracker:
         point = left.points[0]
         if not point.search:
             return replace(server, phase="measuring", current=task_name(point.columns()))
-        number = len(outcomes(point, self._ledger.done)) + 1
-        return replace(
-            server,
-            phase="measuring",
-            current=f"{lengths_name(point.columns()) or point.workload} search step {number}",
-        )
+        workload, done = lengths_name(point.columns()) or point.workload, outcomes(point, self._ledger.done)
+        return replace(server, phase="measuring", current=f"{workload} search step {len(done) + 1}")
 
     @cached_property
     def _secrets(self) -> set[str]:
         servers = {work.server.recipe_id: work.server for work in self._plan.works}.values()
         return secrets_in((), os.environ).union(*map(secrets_of, servers))
+
+
+def _with_tuning_progress(run: RunSnapshot, ledger: Ledger) -> RunSnapshot:
+    """Most of the plan's servers never run, so the totals are those of the boots that the budget allows."""
+    if not (outcome := ledger.strategy.outcome(ledger.done)):
+        return run
+    left = list(filter(None, map(ledger.left, ledger.works())))
+    over = len(ledger.works()) - len(left)
+    to_come = 0 if outcome["finished"] else max(outcome["budget"] - over, len(left))
+    points = sum("point_id" in row for row in ledger.done.values())
+    evals = len(ledger.done) - points
+    points_left = sum(len(work.points) for work in left)
+    points_left += max(to_come - len(left), 0) * len(ledger.plan.works[0].points)
+    return replace(
+        run,
+        points=Tally(points, points + points_left),
+        evals=Tally(evals, evals + sum(len(work.evals) for work in left)),
+        servers=Tally(over, over + to_come),
+    )
+
+
+def _failure_causes(
+    rows: Iterable[Mapping[str, Any]], names: Names, hide: Callable[[str], str] = str
+) -> list[FailureCause]:
+    """`rows` are points, evals and boots. A boot and the rows that it failed are one cause."""
+    tasks: dict[tuple[str, str | None, str, str, str | None], list[str]] = {}
+    for row in rows:
+        status, error = str(row["status"]), row.get("error")
+        if status == Status.OK:
+            status, error = INVALID, row.get("invalid_reason")
+        cause = (names.boot(row), row.get("node"), status, error or "", row.get("log"))
+        tasks.setdefault(cause, []).extend([task_name(row)] if "cell_id" in row else [])
+    return [
+        FailureCause(server, node, status, hide(error), log, named)
+        for (server, node, status, error, log), named in tasks.items()
+    ]
+
+
+def snapshot_of(results: Results) -> RunSnapshot:
+    """For a folder that was written by an earlier release, or copied without its hidden files."""
+    run, rows = results.run, [*results.points, *results.evals]
+    # A search counts as one point, however many steps it took.
+    points = len({(r["series_id"], r["server_id"]) if r["search"] else r["row_id"] for r in results.points})
+    return RunSnapshot(
+        experiment=run.experiment,
+        simulated=results.simulated,
+        state="stopped" if run.unfinished_points or run.unfinished_checks else "finished",
+        updated_at=max(filter(None, (row["finished_at"] for row in (*rows, *results.boots))), default=None),
+        points=Tally(points, points + run.unfinished_points),
+        evals=Tally(len(results.evals), len(results.evals) + run.unfinished_checks),
+        failures=_failure_causes(
+            failures_among(rows, run.limits), Names(results.points, results.evals, run.arms)
+        ),
+    )

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from sweep.cluster.durations import Durations, boot_task
 from sweep.core.errors import UsageError
-from sweep.core.words import counted
+from sweep.core.words import counted, marked
 from sweep.model import Work
 from sweep.plan.plan import Plan
 from sweep.store.results import Results
@@ -36,8 +36,7 @@ def describe_cost(plan: Plan, directories: Sequence[Path]) -> Iterator[str]:
         for run in runs
         if any((row["model"], row["engine"], row["hardware"]) in setups for row in run.points)
     )
-    simulated = " (simulated)" if plan.config.simulated else ""
-    yield f"About {figure} {unit}{simulated}, going by {', '.join(sources)}."
+    yield f"About {figure} {marked(unit, plan.config.simulated)}, going by {', '.join(sources)}."
     for (model, engine, hardware), server in setups.items():
         seconds = durations.seconds(boot_task(server))
         yield f"A boot of {model} with {engine} on {hardware} is taken to last {seconds:,.0f} s."

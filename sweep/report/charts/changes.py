@@ -1,20 +1,24 @@
-"""Each point's change between two arms, with its interval."""
+"""Each point's change between two arms, with its interval, or over a series of runs."""
 
+import math
 from collections.abc import Sequence
+from itertools import cycle
 
 from sweep.analysis.names import Names
-from sweep.analysis.rows import grouped
+from sweep.analysis.rows import average, grouped
 from sweep.analysis.statistics import Standard, Verdict
+from sweep.analysis.trend import Track
 from sweep.analysis.verdicts import SpeedChange, Verdicts
 from sweep.columns.meaning import higher_is_better, title_of
-from sweep.report.charts.chart import BAD, GOOD, MUTED, Chart, Json, axis, layout, plain
+from sweep.report.charts.chart import BAD, COLOURS, GOOD, MUTED, Chart, Json, axis, layout, plain
 from sweep.report.document import Alert, signed
-from sweep.report.formatting import any_thin, percent
-from sweep.report.marks import troubles
+from sweep.report.formatting import any_thin, percent, troubles
+from sweep.report.history import History, track_name
 
 _COLOURS = {Verdict.BETTER: GOOD, Verdict.WORSE: BAD, Verdict.EQUIVALENT: "#2563eb"}
 _MAX_LABELS = 130
 _ROW_HEIGHT = 22
+_MAX_TICKS = 10
 
 
 def interval_charts(verdicts: Verdicts, names: Names) -> list[Chart]:
@@ -77,3 +81,42 @@ def _trace(verdict: Verdict, changes: Sequence[SpeedChange], standard: Standard,
             "color": trace["marker"]["color"],
         }
     return trace
+
+
+def history_charts(history: History, names: Names) -> list[Chart]:
+    trend = history.trend
+    places = {run.name: place for place, run in enumerate(history.runs)}
+    first_steps = {id(change.track): change.step for change in reversed(trend.changes)}
+    colours = cycle(COLOURS)
+
+    def trace(track: Track) -> Json:
+        step, readings = first_steps.get(id(track)), track.readings
+        every_row = [row for reading in readings for row in reading.rows]
+        level = math.exp(step.before) if step else average(every_row, track.metric) or 1
+        colour = next(colours) if step else MUTED
+        return {
+            "name": plain(track_name(track, names)),
+            "x": [places[reading.run] for reading in readings],
+            "y": [round(reading.value / level - 1, 4) for reading in readings],
+            "customdata": [reading.rows[0]["row_id"] for reading in readings],
+            "hovertemplate": "%{text}<br>%{y:+.1%}<extra></extra>",
+            "mode": "lines+markers",
+            "line": {"width": 2 if step else 1, "color": colour},
+            "marker": {"size": 6 if step else 3, "color": colour},
+            "showlegend": bool(step),
+            "meta": None if step else "no change",
+        }
+
+    ticks = list(places)[:: math.ceil(len(places) / _MAX_TICKS)]
+    x = axis(
+        "Run", tickvals=[places[name] for name in ticks], ticktext=list(map(plain, ticks)), zeroline=False
+    )
+    y = axis("Change from the point's first level", tickformat="+.1~%")
+    return [
+        Chart(
+            list(map(trace, tracks)),
+            layout(f"{title_of(metric)} over the runs", x, y, showlegend=True),
+            wide=True,
+        )
+        for metric, tracks in grouped(trend.followed, lambda track: track.metric).items()
+    ]

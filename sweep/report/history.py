@@ -1,29 +1,31 @@
-"""A `History` in sentences, in tables and as JSON."""
+"""Several runs together: how they are read and judged, and what changed, in sentences, tables and JSON."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from sweep.analysis.failures import failures_among
-from sweep.analysis.gate import Kind
+from sweep.analysis.gate import Finding, Kind
 from sweep.analysis.names import Names, joined
 from sweep.analysis.rows import distinct, failed, succeeded
 from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
 from sweep.analysis.steps import ENOUGH_RUNS
-from sweep.analysis.trend import Change, Track, Trend
+from sweep.analysis.trend import Change, Track, Trend, find_trend
 from sweep.analysis.validity import is_spoiled, valid_rows
-from sweep.columns import EvalRow, PointRow
+from sweep.analysis.verdicts import Side
+from sweep.columns import AnswerRow, EvalRow, PointRow
 from sweep.columns.meaning import title_of
+from sweep.core.errors import UsageError
 from sweep.core.words import counted, some
-from sweep.report.document import Alert, Code, Document, Numeric, ReportSection, Table
+from sweep.report.document import Alert, Code, Numeric, ReportSection, Table
 from sweep.report.formatting import percent, rounded
-from sweep.report.history.history import History
-from sweep.report.sections.differences import differences
-from sweep.report.sections.findings import finding_json, findings_section, subject_of
-from sweep.store.runs import Run
+from sweep.report.sections.changes import differences, finding_json, findings_section, subject_of
+from sweep.store.results import Results
+from sweep.store.runs import DamagedRun, Found, Run, criteria_of, open_runs, side_of
 
 _BARS = "▁▂▃▄▅▆▇█"
 _MAX_BARS = 30
@@ -36,6 +38,78 @@ _RUN_COLUMNS = {
 }
 
 
+@dataclass(frozen=True)
+class History:
+    runs: list[Run]  # oldest first; each row has the name of its run
+    damaged: list[DamagedRun]
+    trend: Trend
+    notes: list[str]  # about the folders and files that were passed over
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Why the newest run does not pass."""
+        unread = [run for run in self.damaged if run.is_newest]
+        lost = [Finding(Kind.DAMAGED, f"The newest run, {run.name}, cannot be read.") for run in unread]
+        return [*lost, *self.trend.findings]
+
+
+def read_history(found: Found, metrics: Sequence[str] = (), margin: float | None = None) -> History:
+    """`metrics` and `margin` replace those of the newest run."""
+    opened, damaged = open_runs(found)
+    runs = [_labelled(run, is_newest=run is opened[-1]) for run in opened]
+    notes = [*found.notes, *(run.note for run in damaged)]
+    criteria = criteria_of(runs[-1].results.run, metrics, margin)
+    return History(runs, damaged, find_trend([_side(run, notes) for run in runs], criteria), notes)
+
+
+def _labelled(run: Run, is_newest: bool) -> Run:
+    """Gives each row the name of its run, and the whole path of its log.
+
+    Runs may be copies of each other, so older rows get ids of their own. The newest run keeps its ids,
+    because they name its files.
+    """
+    old = run.results
+    prefix, folder = "" if is_newest else f"{run.name}/", old.directory.absolute()
+
+    def label(row: Any) -> Any:
+        log = row["log"] and f"{folder}/{row['log']}"
+        return row | {"run": run.name, "row_id": prefix + row["row_id"], "log": log}
+
+    tables = (list(map(label, rows)) for rows in (old.points, old.evals, old.boots))
+    return replace(run, results=Results(old.directory, old.run, *tables))
+
+
+def _side(run: Run, notes: list[str]) -> Side:
+    """Adds to `notes` whenever a file of answers turns out to be damaged."""
+    read: dict[str, Sequence[AnswerRow]] = {}
+
+    def answers(row: EvalRow) -> Sequence[AnswerRow]:
+        stored: Any = {**row, "row_id": row["row_id"].removeprefix(f"{run.name}/")}
+        if row["row_id"] not in read:
+            try:
+                read[row["row_id"]] = run.results.answers(stored)
+            except UsageError as error:
+                read[row["row_id"]] = []
+                notes.append(f"An eval of {run.name} was left out. {error}")
+        return read[row["row_id"]]
+
+    return replace(side_of(run.results, run.name), answers=answers)
+
+
+def combined(runs: Sequence[Run]) -> Results:
+    """The rows of all the runs, newest first. The limits and the directory are those of the newest."""
+    each = [run.results for run in reversed(runs)]
+    arms = distinct(arm for results in each for arm in results.run.arms)
+    prices = {gpu_type: price for run in runs for gpu_type, price in run.results.run.gpu_hour_price.items()}
+    return Results(
+        each[0].directory,
+        replace(each[0].run, arms=arms, gpu_hour_price=prices, tuning=None),
+        [row for results in each for row in results.points],
+        [row for results in each for row in results.evals],
+        [row for results in each for row in results.boots],
+    )
+
+
 def names_over(runs: Sequence[Run]) -> Names:
     points = [row for run in reversed(runs) for row in run.results.points]
     return Names(points, [row for run in runs for row in run.results.evals])
@@ -43,22 +117,6 @@ def names_over(runs: Sequence[Run]) -> Names:
 
 def track_name(track: Track, names: Names) -> str:
     return joined(names.point(track.rows), track.arm)
-
-
-def describe_trend(history: History, names: Names) -> Document:
-    runs = history.runs
-    return Document(
-        title=f"Trend: {title_of_runs(runs)}",
-        runs=[run.results for run in runs],
-        summary=[*trend_lines(history, names), names.in_common],
-        sections=[gate_section(history, names), changes_over_time(history.trend, names), runs_section(runs)],
-        boots=[],
-        reruns={},
-    )
-
-
-def title_of_runs(runs: Sequence[Run]) -> str:
-    return f"{some(distinct(run.results.run.experiment for run in runs))}, {counted(len(runs), 'run')}"
 
 
 def trend_lines(history: History, names: Names) -> list[str]:

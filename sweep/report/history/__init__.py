@@ -1,1 +1,0 @@
-"""Several runs together: what changed between them, and one report over them all."""
