@@ -91,7 +91,6 @@ def compare(
         runs=[a, b],
         summary=summary,
         sections=sections,
-        boots=[],
         reruns={
             f"To repeat {side}:": one.run.command for side, one in (("A", a), ("B", b)) if one.run.command
         },

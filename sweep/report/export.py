@@ -20,7 +20,7 @@ from sweep.columns import PointRow
 from sweep.columns.schema import POINTS
 from sweep.core.errors import UsageError, suggest
 from sweep.core.files import replacing
-from sweep.core.words import counted
+from sweep.core.words import counted, marked
 from sweep.inferencex.export import inferencex_result
 from sweep.report.formatting import OVERLOADED, exclusion, limits_label, tally_of
 from sweep.store.files import read_table
@@ -57,7 +57,7 @@ def export(
             written = write(path)
     except OSError as error:
         raise UsageError(f"Cannot write {out}: {error.strerror or error}.") from None
-    return f"Wrote {out}: {written}{' (simulated)' if results.simulated else ''}."
+    return f"Wrote {out}: {marked(written, results.simulated)}."
 
 
 def _destination(out: Path, directory: Path) -> Path:
@@ -110,8 +110,8 @@ def _axis_value(row: PointRow, axis: str) -> str | None:
 
 
 def _count_of(rows: Sequence[PointRow]) -> str:
-    marked = tally_of(exclusion(row) or (OVERLOADED if overload(row) else None) for row in rows)
-    return counted(len(rows), "point") + (f", of which {marked}" if marked else "")
+    flawed = tally_of(exclusion(row) or (OVERLOADED if overload(row) else None) for row in rows)
+    return counted(len(rows), "point") + (f", of which {flawed}" if flawed else "")
 
 
 def _csv_cell(cell: object) -> object:

@@ -29,7 +29,6 @@ from sweep.runtimes.docker import DockerStore
 from sweep.runtimes.enroot import EnrootStore
 from sweep.runtimes.image_store import ImageStore, Tool
 from sweep.runtimes.python import (
-    StandIn,
     download_packages,
     is_built,
     lacks_packages,
@@ -52,8 +51,6 @@ def stage_runtime(
 ) -> Generator[str, None, Installed]:
     """Installs whatever is missing, and yields lines of progress meanwhile."""
     runtime = server.runtime
-    if server.simulated:
-        return StandIn(build="stand-in", kind="stand-in")
     if runtime.source:
         find_package(server)  # before any download
     if runtime.in_container:
@@ -73,8 +70,6 @@ def download_runtime(
 ) -> Generator[str, None, None]:
     """Fetches the runtime into the cache folder, for nodes that share nothing else with this machine."""
     runtime, architecture = server.runtime, architecture or own_architecture()
-    if server.simulated:
-        return
     yield from download_packages(runtime, environ, architecture)
     if runtime.kind == "host":
         return

@@ -37,7 +37,7 @@ def learn_dialect(server: Server, installed: Installed, environ: Mapping[str, st
     Where the runtime cannot say, as in an image without Python, commands are launched as planned.
     """
     program = get_engine(str(server.engine)).dialect_program
-    if program is None or server.simulated or not server.is_worker:
+    if program is None or not server.is_worker:
         return Dialect()
     try:
         return Dialect(run_python(program, None, server, installed, environ))
@@ -68,7 +68,7 @@ def parser_findings(
     groups = defaultdict(list)
     for server in servers:
         for role, member in {member.role: member for member in server.members}.items():
-            if not server.simulated and role != "discovery":
+            if role != "discovery":
                 groups[member.runtime, parser_of(member), member.cpu_architecture].append((server, member))
     for (runtime, parser, _), group in groups.items():
         if installed := runtime_of(group[0][1]):

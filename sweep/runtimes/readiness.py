@@ -46,13 +46,14 @@ def check_node_and_commands(
     servers: Sequence[Server], environ: Mapping[str, str], pins: Pins
 ) -> list[Finding]:
     """All that `check` looks at on one node."""
-    commands = parser_findings(servers, lambda one: cached_runtime(one, environ, pins.image_of(one)), environ)
+    real = [server for server in servers if not server.simulated]
+    commands = parser_findings(real, lambda one: cached_runtime(one, environ, pins.image_of(one)), environ)
     return [*chain(*check_node(servers, environ, pins).values()), *commands]
 
 
 def check_tokenizer(name: str, environ: Mapping[str, str]) -> Iterator[Finding]:
     """For a server that someone else runs, which needs nothing else here."""
-    return chain(*_checks(Server(model=name, tokenizer=name, url="endpoint"), environ, Pins()))
+    return chain(*_model_checks(Server(model=name, tokenizer=name), environ, Pins()))
 
 
 def failure_as_problem(check: Iterable[Finding]) -> Iterator[Finding]:
@@ -69,9 +70,14 @@ def as_failure(findings: Iterable[Finding]) -> Failure | None:
 
 
 def _checks(server: Server, environ: Mapping[str, str], pins: Pins) -> Iterator[Iterator[Finding]]:
-    if not (server.url or server.simulated):
-        yield check_runtime(server, environ, server.cpu_architecture, pins.image_of(server))
-        yield check_writable(cache_dir(environ), "cache_dir")
+    if server.simulated:
+        return
+    yield check_runtime(server, environ, server.cpu_architecture, pins.image_of(server))
+    yield check_writable(cache_dir(environ), "cache_dir")
+    yield from _model_checks(server, environ, pins)
+
+
+def _model_checks(server: Server, environ: Mapping[str, str], pins: Pins) -> Iterator[Iterator[Finding]]:
     yield from map(partial(_check_folder, server), own_paths(server))
     for repository in repositories(server):
         yield _check_repository(server, repository, environ, pins)

@@ -17,6 +17,7 @@ from sweep.plan.engine_files import engine_files, scripts_of
 from sweep.runtimes import download_runtime, stage_runtime, weights
 from sweep.runtimes.base import Installed
 from sweep.runtimes.engine_parser import learn_dialect
+from sweep.runtimes.python import StandIn
 from sweep.runtimes.source import files_in
 
 ImageKey = tuple[str, str | None]  # an image's name, and the CPU architecture that it is for
@@ -87,8 +88,6 @@ def own_paths(server: Server) -> list[str]:
 
 
 def _names(server: Server) -> list[str]:
-    if server.simulated:
-        return []
     return list(filter(None, dict.fromkeys([*server.checkpoints, server.tokenizer])))
 
 
@@ -113,6 +112,8 @@ def build_of(server: Server, staged: Mapping[Role, Staged]) -> str:
 
 def stage(server: Server, environ: Mapping[str, str], pins: Pins) -> Generator[str | Pins, None, Staged]:
     """Yields lines of progress. It also yields its pins before it downloads weights, for the other nodes."""
+    if server.simulated:
+        return Staged(StandIn(build="stand-in", kind="stand-in"))
     try:
         return (yield from _stage(server, environ, pins))
     except OSError as error:
@@ -136,8 +137,9 @@ def download_all(server: Server, environ: Mapping[str, str], pins: Pins) -> Iter
         yield from weights.download(snapshot)
         yield f"{repository} is at revision {snapshot.commit} in {weights.hub_cache(environ)}."
 
-    yield download_runtime(server, environ, server.cpu_architecture, pins.image_of(server))
-    yield from map(checkpoint, repositories(server))
+    if not server.simulated:
+        yield download_runtime(server, environ, server.cpu_architecture, pins.image_of(server))
+        yield from map(checkpoint, repositories(server))
 
 
 def _stage(server: Server, environ: Mapping[str, str], pins: Pins) -> Generator[str | Pins, None, Staged]:
@@ -152,7 +154,7 @@ def _stage(server: Server, environ: Mapping[str, str], pins: Pins) -> Generator[
         sources={source: installed.snapshot} if installed.snapshot else {},
         checked_at={image: installed.checked_at} if installed.checked_at else {},
     )
-    if server.simulated or server.role == "discovery":
+    if server.role == "discovery":
         return Staged(installed)
     files = _changeable_files(server, installed)
     # The server's id covers the files that the planner could read, as they were then.

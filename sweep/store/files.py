@@ -48,5 +48,7 @@ def require_known_format(version: int, path: Path) -> None:
 
 
 def rows_of(table: pa.Table) -> list[Row]:
-    rows: list[Row] = table.to_pylist(maps_as_pydicts="strict")
-    return rows
+    """Many of a table's columns are all null, and converting those would take most of the time."""
+    nulls = dict.fromkeys(table.column_names)
+    filled = table.select([name for name in nulls if table[name].null_count < len(table)])
+    return [nulls | row for row in filled.to_pylist(maps_as_pydicts="strict")]
