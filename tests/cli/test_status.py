@@ -242,7 +242,7 @@ def test_a_run_is_followed_while_it_fetches_its_evals_questions(tmp_path, monkey
         heartbeat_when(tmp_path, lambda run: run.state == "staging")
         raise UsageError("The download failed.")
 
-    monkeypatch.setattr("sweep.cluster.run.prepare", slow_download)
+    monkeypatch.setattr("sweep.cluster.run.prepare_evals", slow_download)
     monkeypatch.setattr("signal.signal", lambda *_: None)
     with pytest.raises(UsageError, match="The download failed"):
         run_plan(drill(f"results_dir={tmp_path}", "cluster=rehearsal", "eval=eos"))
