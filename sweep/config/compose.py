@@ -2,9 +2,9 @@
 
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import hydra
@@ -18,10 +18,19 @@ from omegaconf.errors import OmegaConfBaseException
 
 from sweep.config.formula import Typed, map_values
 from sweep.config.kinds import TARGET
-from sweep.config.library import GROUPS, MAX_CONFIG_CHARACTERS, MULTIPLE, ConfigFiles, RecipeSource, spelt
+from sweep.config.library import (
+    GROUPS,
+    MAX_CONFIG_CHARACTERS,
+    MULTIPLE,
+    ConfigFiles,
+    RecipeSource,
+    read_yaml,
+    spelt,
+)
 from sweep.config.overrides import Override, read_overrides
 from sweep.config.run import Config, validate
 from sweep.core.errors import UsageError, suggest
+from sweep.core.paths import BUNDLED_CONF
 from sweep.core.redact import hide_argv
 
 _NAMED = ("grid", "recipe", "rules")
@@ -239,3 +248,42 @@ def _explain(error: BaseException) -> str:
         return f"The config uses the environment variable {variable[1]}, which is not set."
     details = " ".join(re.sub(r"(object|reference)_type=.*", "", text).split())
     return f"The config files and the overrides cannot be combined. {details}"
+
+
+@dataclass(frozen=True)
+class Written:
+    """Each dotted key with its value. Bundled files are left out, as they are made to be overridden."""
+
+    typed: dict[str, Any] = field(default_factory=dict)
+    in_file: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def find(cls, overrides: Sequence[str], library: Library, experiment: str | None) -> "Written":
+        pairs = (override.lstrip("+").partition("=") for override in overrides)
+        typed = {key.removesuffix("[]"): value for key, _, value in pairs}
+        path = library.find(f"exp/{experiment}")
+        if path is None or path.resolve().is_relative_to(BUNDLED_CONF.resolve()):
+            return cls(typed)
+        return cls(typed, dict(leaves(read_yaml(path))))
+
+    def is_typed(self, key: str) -> bool:
+        return _overlaps(key, self.typed)
+
+    def __contains__(self, key: str) -> bool:
+        return self.is_typed(key) or _overlaps(key, self.in_file)
+
+
+def leaves(block: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in block.items():
+        if isinstance(value, dict) and value:
+            yield from leaves(value, f"{prefix}{name}.")
+        elif value != {}:
+            yield f"{prefix}{name}", value
+
+
+def _overlaps(key: str, written: Mapping[str, Any]) -> bool:
+    """Whether the key was written, or a part of it, or a whole mapping that may hold it."""
+    return any(
+        f"{other}.".startswith(f"{key}.") or (key.startswith(f"{other}.") and str(value).startswith("{"))
+        for other, value in written.items()
+    )

@@ -61,10 +61,12 @@ def as_written(settings: Any) -> Any:
     return map_values(settings, lambda value: f"$({value.text})" if isinstance(value, Formula) else value)
 
 
-def uses_variable(settings: Any, variable: str) -> bool:
+def variables_in(settings: Any) -> set[str]:
     values: list[Any] = []
     map_values(settings, values.append)
-    return any(variable in value.text for value in values if isinstance(value, Formula))
+    return {
+        name for value in values if isinstance(value, Formula) for name in VARIABLES if name in value.text
+    }
 
 
 def _parse(value: Any) -> Any:

@@ -35,7 +35,7 @@ class Runtime:
     def in_container(self) -> bool:
         return self.kind not in ("host", "venv")
 
-    @property
+    @cached_property
     def content(self) -> dict[str, Any]:
         """The settings that count towards an id. The image counts, but the tool that runs it does not."""
         return dict(hide_values(set_fields(replace(self, kind="host", options=()))))

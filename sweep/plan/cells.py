@@ -7,17 +7,77 @@ from itertools import product
 from math import prod
 from typing import Any
 
+from sweep.analysis.names import own_axes
+from sweep.config.formula import as_written
 from sweep.config.load_settings import Swept, WorkloadBlock
 from sweep.config.run import Config
-from sweep.config.schema import Arm, GridRow, Hardware, Model, Option, Sizes
-from sweep.core.errors import UsageError
-from sweep.engines.base import WORKER_ROLES, Layout, Role
+from sweep.config.schema import Arm, Axes, GridRow, Hardware, Model, Option, Settings, Sizes
+from sweep.core.errors import UsageError, suggest
+from sweep.core.redact import HIDDEN, hide_values
+from sweep.engines.base import WORKER_ROLES, Layout, Role, as_word
 from sweep.engines.routers import NATIVE, get_router
 from sweep.engines.routers.base import Router
-from sweep.plan.axes import Combination, combinations
+from sweep.model.conditions import When
+from sweep.plan.precision import UNQUANTISED, contradicts, precision_in_name
 
 MAX_POINTS = 100_000
 _TOO_LARGE = f"The grid has more than {MAX_POINTS:,} points, which is the limit. Split it into several runs."
+
+
+@dataclass(frozen=True)
+class Combination:
+    """One value for each axis.
+
+    An axis is named `args.FLAG`, `env.NAME`, `image` or `replicas`. One role's axes start with its name, as
+    `prefill.replicas` and `decode.args.FLAG` do.
+    """
+
+    values: dict[str, Any]
+    shown: tuple[tuple[str, str], ...]  # each axis and its value as text, with secrets hidden
+
+    @cached_property
+    def layer(self) -> Settings:
+        return self.layer_of("")
+
+    def layer_of(self, prefix: str) -> Settings:
+        """The settings of the axes whose names start with `prefix`."""
+        settings: dict[str, Any] = {"args": {}, "env": {}}
+        for axis, value in self._under(prefix).items():
+            section, _, name = axis.partition(".")
+            if section in Settings.model_fields:
+                settings[section] = settings[section] | {name: value} if name else value
+        return Settings.model_construct(**settings)
+
+    def shown_for(self, *, is_split: bool) -> tuple[tuple[str, str], ...]:
+        """The values that apply to a server that has prefill and decode workers, or to one that does not."""
+        return tuple(own_axes(dict(self.shown), is_split=is_split).items())
+
+    def resized(self, sizes: Sizes, prefix: str) -> Sizes:
+        changes = {axis: value for axis, value in self._under(prefix).items() if axis in Sizes.model_fields}
+        return sizes.model_copy(update=changes) if changes else sizes
+
+    def _under(self, prefix: str) -> dict[str, Any]:
+        return {
+            axis.removeprefix(prefix): value for axis, value in self.values.items() if axis.startswith(prefix)
+        }
+
+    def __str__(self) -> str:
+        return " ".join(f"axes.{name}={value}" for name, value in self.shown)
+
+
+def combinations(axes: Axes) -> Iterator[Combination]:
+    """With no axes there is one combination, which changes nothing."""
+    for chosen in product(*(_labelled(axis, values) for axis, values in axes.choices.items())):
+        yield Combination(
+            {axis: value for axis, value, _ in chosen}, tuple((a, text) for a, _, text in chosen)
+        )
+
+
+def _labelled(axis: str, values: tuple[Any, ...]) -> Iterator[tuple[str, Any, str]]:
+    """Values that look the same once their secrets are hidden are numbered."""
+    for number, value in enumerate(values, 1):
+        text = as_word(hide_values(as_written(value), axis))
+        yield axis, value, f"{text} #{number}" if HIDDEN in text else text
 
 
 @dataclass(frozen=True)
@@ -191,3 +251,46 @@ def _may_be_steady(config: Config, settings: WorkloadBlock, asked: set[str]) -> 
         "measure" in settings.given() or settings.duration_s or asked & {"num_requests", "requests_per_user"}
     )
     return config.loadgen == "builtin" and not (settings.file or is_decided or config.simulated)
+
+
+def with_arm_applied(cell: Cell, catalog: Config, notes: list[str]) -> Cell:
+    """`catalog` holds the models and engines that an arm may switch to. Warnings are added to `notes`."""
+    arm, engines = cell.arm, catalog.engine
+    if not (arm.engine or arm.checkpoint or arm.precision) or not arm.when.holds(cell.facts):
+        return cell
+    if arm.engine and arm.engine not in engines:
+        hint = suggest(arm.engine, engines)
+        raise UsageError(f"arms.{cell.arm_name}.engine: there is no engine '{arm.engine}'. {hint}")
+    model = _model_of(cell, catalog, notes)
+    return replace(
+        cell,
+        model=model.model_copy(update={"precision": arm.precision}) if arm.precision else model,
+        engine=engines[arm.engine] if arm.engine else cell.engine,
+        arm=arm.model_copy(update={"when": When()}),  # it held for the cell as listed, and may not any more
+    )
+
+
+def _model_of(cell: Cell, catalog: Config, notes: list[str]) -> Model:
+    """A checkpoint that has no file of its own borrows the recipe of the cell's model."""
+    checkpoint, model = cell.arm.checkpoint, cell.model
+    if not checkpoint or checkpoint == model.checkpoint:
+        return model
+    if known := [other for other in catalog.model.values() if other.checkpoint == checkpoint]:
+        return known[0]
+    named = precision_in_name(checkpoint) if contradicts(checkpoint, model.precision) else None
+    precision = cell.arm.precision or named or model.precision
+    if not (cell.arm.precision or precision_in_name(checkpoint) or precision in UNQUANTISED):
+        raise UsageError(
+            f"arms.{cell.arm_name}.checkpoint: {checkpoint} has no model file, and its name does not say "
+            f"that it is {precision} like {model.checkpoint}. Set arms.{cell.arm_name}.precision."
+        )
+    if not cell.arm.precision:
+        origin = "from its name" if precision_in_name(checkpoint) else f"like {model.checkpoint}"
+        notes.append(
+            f"arms.{cell.arm_name}.checkpoint: {checkpoint} has no model file, so it is labelled "
+            f"{precision}, {origin}. If that is wrong, set arms.{cell.arm_name}.precision."
+        )
+    weights_gb = model.weights_gb if precision == model.precision else None
+    return model.model_copy(
+        update={"checkpoint": checkpoint, "precision": precision, "weights_gb": weights_gb}
+    )

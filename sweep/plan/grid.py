@@ -6,25 +6,22 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from sweep.config.compose import Written
 from sweep.config.run import Config
-from sweep.config.written import Written
 from sweep.core.errors import UsageError
 from sweep.core.words import counted
 from sweep.model.eval import PlannedEval
 from sweep.model.ids import digest
 from sweep.model.point import Point, Work
 from sweep.model.server import Server
-from sweep.plan.arms import as_its_arm_runs_it
-from sweep.plan.cells import Cell, cells_of
-from sweep.plan.deployments import Recipes, shape_of
-from sweep.plan.evals import PendingPoint, attach_evals, evals_to_run
-from sweep.plan.ignored_settings import IgnoredSettings
+from sweep.plan.cells import Cell, cells_of, with_arm_applied
+from sweep.plan.endpoint import endpoint_server
 from sweep.plan.load_checks import load_problems, request_notes, unused_load_settings
 from sweep.plan.loads import Loads
-from sweep.plan.only import filtered
+from sweep.plan.notes import IgnoredSettings
+from sweep.plan.points import PendingPoint, attach_evals, evals_to_run, filtered, separate_series
 from sweep.plan.recipe import Recipe
-from sweep.plan.series import separate_series
-from sweep.plan.servers import endpoint_server
+from sweep.plan.servers import Recipes, shape_of
 
 Origins = dict[str, list[str]]
 ServersAt = Callable[[int | None], tuple[Server, Server]]
@@ -50,7 +47,7 @@ class Grid:
         """Evals are attached before the filter, so that narrowing a run does not move them."""
         grid, evals = self._distinct(self._workable_points()), self.config.eval.values()
         self.notes += self._ignored.notes()
-        _name_rival_searches(grid)
+        _link_rival_searches(grid)
         separate_series(grid)
         attach_evals(grid, evals)
         kept = filtered(grid, self.config.only)
@@ -87,7 +84,9 @@ class Grid:
         """Where several rows or arms give the same point, it is planned once and lists all its arms."""
         distinct: dict[str, PendingPoint] = {}
         for pending in grid:
-            while (held := distinct.get(pending.point.id)) and _needs_its_own_row(pending.point, held.point):
+            while (held := distinct.get(pending.point.id)) and _sends_other_requests(
+                pending.point, held.point
+            ):
                 pending.point = pending.point.with_next_seed()
             first, cell = distinct.setdefault(pending.point.id, pending), pending.cell
             first.refusal = first.refusal or pending.refusal
@@ -106,17 +105,20 @@ class Grid:
         return list(distinct.values())
 
     def _points_of(self, listed: Cell) -> Iterator[PendingPoint]:
-        cell = as_its_arm_runs_it(listed, self.catalog, self.notes)
+        cell = with_arm_applied(listed, self.catalog, self.notes)
         loads = Loads(cell, self.config)
         isl, osl = (cell.isl, cell.osl) if loads.input_tokens else (None, None)
         place = [listed.facts[name] for name in ("model", "hardware", "engine", "workload", "tp", "ep")]
         file_name = loads.workload.data and Path(loads.workload.data.path).name
         series_id = digest(place, cell.layout.dp_attention, isl, osl, file_name)
-        if shape := None if self.config.url else shape_of(cell):
+        if self.config.url:
+            servers_at, refusal, shape = self._endpoint(cell), None, []
+        else:
+            (servers_at, refusal), shape = self._servers_of(cell, listed), shape_of(cell)
+        if shape:
             series_id = digest(series_id, shape)
         if axes := cell.combination.shown:
             series_id = digest(series_id, dict(axes))
-        servers_at, refusal = self._endpoint(cell) if self.config.url else self._servers_of(cell, listed)
         for concurrency, rate in loads.levels():
             measured, eval_server = servers_at(concurrency)
             load = loads.load(concurrency, rate, measured)
@@ -140,24 +142,24 @@ class Grid:
                 yield PendingPoint(point, cell, self._shared(eval_server, 0), load_refusal)
         self.notes += loads.notes
 
-    def _endpoint(self, cell: Cell) -> tuple[ServersAt, None]:
+    def _endpoint(self, cell: Cell) -> ServersAt:
         """With `loadgen=vllm` or `loadgen=sglang`, the client is installed from that engine's recipe."""
         client = replace(cell, engine=self.catalog.engine.get(self.config.loadgen, cell.engine))
         recipe = Recipe(client, self.config)
-        endpoint = endpoint_server(client, recipe, self.config)
-        self._ignored.see(client, recipe, speculative=False)
-        return lambda concurrency: (endpoint, endpoint), None
+        endpoint = endpoint_server(recipe)
+        self._ignored.see(recipe, speculative=False)
+        return lambda concurrency: (endpoint, endpoint)
 
     def _servers_of(self, cell: Cell, listed: Cell) -> tuple[ServersAt, str | None]:
         """The cell's servers, and the reason why they cannot work if there is one."""
         recipes = Recipes(cell, self.config)
-        fixes_acceptance = any(recipe.settings.get("acceptance_length") for _, recipe in recipes.roles)
+        fixes_acceptance = any(recipe.settings.get("acceptance_length") for recipe in recipes.roles)
 
         def build(concurrency: int | None, fixed_acceptance: bool) -> Server:
             built = recipes.servers(concurrency, fixed_acceptance)
-            deployment = self._apart_from_its_twins(recipes.deployment([server for _, server in built]))
-            for (role_cell, as_written), (recipe, server) in zip(recipes.roles, built, strict=True):
-                self._ignored.see(role_cell, as_written, server.speculative)
+            deployment = self._with_twin_number(recipes.deployment([server for _, server in built]))
+            for as_written, (recipe, server) in zip(recipes.roles, built, strict=True):
+                self._ignored.see(as_written, server.speculative)
                 self.origins.setdefault((server if server.router else deployment).recipe_id, recipe.origins)
             return deployment
 
@@ -173,9 +175,10 @@ class Grid:
         if refusal and is_guessed and not any(recipes.problems(listed.model)):
             self.notes.append(refusal)
             refusal = None
-        return (servers_at if recipes.depends_on("concurrency") else lambda _: servers_at(None)), refusal
+        varies = any("concurrency" in recipe.variables for recipe in recipes.roles)
+        return (servers_at if varies else lambda _: servers_at(None)), refusal
 
-    def _apart_from_its_twins(self, server: Server) -> Server:
+    def _with_twin_number(self, server: Server) -> Server:
         """An id leaves secrets out, yet two servers that get different secrets must not become one."""
         twins = self._twins[server.recipe_id]
         number = next((n for n, twin in enumerate(twins) if twin.has_the_values_of(server)), len(twins))
@@ -191,7 +194,7 @@ class Grid:
         return self._servers[key]
 
 
-def _needs_its_own_row(point: Point, same_id: Point) -> bool:
+def _sends_other_requests(point: Point, same_id: Point) -> bool:
     """An id holds neither the workload's name, which labels a curve, nor the secrets that a request has."""
     ours, theirs = (
         (each.workload, each.load.settings.sent_headers, each.load.settings.body, each.load.secrets)
@@ -200,7 +203,7 @@ def _needs_its_own_row(point: Point, same_id: Point) -> bool:
     return ours != theirs
 
 
-def _name_rival_searches(grid: list[PendingPoint]) -> None:
+def _link_rival_searches(grid: list[PendingPoint]) -> None:
     """Two searches that differ only in their counts of requests may have equal counts at some step."""
     alike: dict[str, list[Point]] = defaultdict(list)
     for each in grid:
@@ -209,7 +212,7 @@ def _name_rival_searches(grid: list[PendingPoint]) -> None:
                 point.load.with_settings(seed=0), concurrency=None, num_requests=0, warmup_requests=0
             )
             earlier = alike[replace(point, load=shape).id]
-            if rivals := tuple(other for other in earlier if _needs_its_own_row(point, other)):
+            if rivals := tuple(other for other in earlier if _sends_other_requests(point, other)):
                 each.point = replace(point, rivals=rivals)
             earlier.append(each.point)
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from math import prod
 
+from sweep.config.compose import Written
 from sweep.config.kinds import TARGET
 from sweep.config.load_settings import EXACT_COUNTS
 from sweep.config.run import Config
-from sweep.config.written import Written
 from sweep.model import Load, Point, Server
 from sweep.model.load import LoadSettings
 from sweep.plan.cells import Cell

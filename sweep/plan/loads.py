@@ -75,7 +75,7 @@ class Loads:
             concurrency=concurrency,
             warmup_requests=self.warmups.at(concurrency or 1),
             request_rate=rate,
-            loadgen="builtin" if self.config.simulated else self.config.loadgen,
+            loadgen=self.config.loadgen,
             limits=self.limits,
             schedule_s=self.planned.due_s(count - 1),
         )

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,24 +12,23 @@ import yaml
 
 from sweep.analysis.names import Names
 from sweep.columns.meaning import METRIC_NAMES
-from sweep.config.compose import Library
+from sweep.config.compose import Library, Written
 from sweep.config.kinds import files_in
 from sweep.config.run import ENDPOINT, Config, validate
-from sweep.config.schema import Hardware, Model
-from sweep.config.written import Written
+from sweep.config.schema import Hardware
 from sweep.core.errors import UsageError, suggest
 from sweep.core.paths import absolute
 from sweep.core.redact import hide_argv, hide_values
 from sweep.core.user_code import UserFile
 from sweep.model.eval import AnyEval, PlannedEval
+from sweep.model.ids import digest
 from sweep.model.point import Point, Timeouts, Work
 from sweep.node.gpus import visible_gpus
 from sweep.plan.cells import arms_of
+from sweep.plan.endpoint import with_endpoint_labels
 from sweep.plan.grid import Grid, Origins
-from sweep.plan.ignored_keys import ignored_keys
-from sweep.plan.profiling import profiled
-from sweep.plan.reserved import refuse_layout_in_config
-from sweep.plan.server_notes import server_notes
+from sweep.plan.notes import ignored_keys, server_notes
+from sweep.plan.recipe import refuse_layout_in_config
 from sweep.plan.tuning import check_tuning_size, tuning_candidates
 from sweep.workloads.base import workload_of
 
@@ -94,15 +93,15 @@ class Plan:
     @property
     def notes(self) -> list[str]:
         """Warnings for the user. None of them stops the run."""
-        found = [*self.grid_notes, *self._gaps_in_inputs(), *self._names_that_match_nothing()]
+        found = [*self.grid_notes, *self._missing_weight_sizes(), *self._unused_names()]
         return [*self.config.notes, *dict.fromkeys(found)]
 
-    def _gaps_in_inputs(self) -> Iterator[str]:
+    def _missing_weight_sizes(self) -> Iterator[str]:
         for model in self.config.model.values():
             if model.weights_gb is None and model.name != ENDPOINT:
                 yield f"{model.checkpoint} has no weights_gb, so planning cannot tell if it fits the GPUs."
 
-    def _names_that_match_nothing(self) -> Iterator[str]:
+    def _unused_names(self) -> Iterator[str]:
         servers = [work.server for work in self.works]
         for gpu_type in self.config.gpu_hour_price.keys() - {server.hardware for server in servers}:
             yield f"gpu_hour_price.{gpu_type} does nothing, because no server has hardware={gpu_type}."
@@ -129,7 +128,9 @@ def plan_of(data: dict[str, Any], overrides: Sequence[str], library: Library) ->
     _check_metric_names(config)
     config = _with_local_gpu_type(config)
     if config.url:
-        config = _with_endpoint_labels(config)
+        config = with_endpoint_labels(config)
+    if config.simulated:
+        config = _rehearsed(config)
     if config.tune.boots:
         check_tuning_size(config)
     written = Written.find(overrides, library, config.experiment)
@@ -142,7 +143,7 @@ def plan_of(data: dict[str, Any], overrides: Sequence[str], library: Library) ->
         refuse_layout_in_config(worker)
     notes = (*grid.notes, *ignored_keys(config, works, written), *server_notes(workers))
     if config.profile.seconds:
-        works = profiled(works, config)
+        works = _profiled(works, config)
     if config.tune.boots:
         works = tuning_candidates(grid, works)
     options = ["--config-dir", str(library.user_dir)] if library.user_dir else []
@@ -165,19 +166,15 @@ def _check_metric_names(config: Config) -> None:
                 raise UsageError(f"limits.{name}: only latencies, whose names end in _ms, can have a limit.")
 
 
-def _with_endpoint_labels(config: Config) -> Config:
-    """The grid needs one model, GPU type and engine, although an endpoint gives no choice of them."""
-    if config.model:
-        raise UsageError(f"+exp={config.experiment} starts its own servers. With url=, use +exp=endpoint.")
-    if len(config.hardware) > 1:
-        raise UsageError("With url=, hardware is only a label for the results. Name one GPU type.")
-    labels = {
-        "model": {ENDPOINT: Model(name=ENDPOINT, checkpoint="stand-in", precision="")},
-        "hardware": config.hardware or {ENDPOINT: Hardware(name=ENDPOINT, gpus_per_node=0)},
-        "engine": dict(list(config.engine.items())[:1]),
-    }
-    rehearsed = {"url": None, "hardware": {"cpu": Hardware(name="cpu", vendor="cpu", gpus_per_node=0)}}
-    return config.model_copy(update=labels | rehearsed if config.simulated else labels)
+def _rehearsed(config: Config) -> Config:
+    """The config for the stand-in server, which also takes an endpoint's place. `Loads` shrinks the loads."""
+    if config.profile.seconds:
+        raise UsageError("profile.seconds cannot be used here, because the stand-in server has no profiler.")
+    evals = {name: each.rehearsed() for name, each in config.eval.items()}
+    changes: dict[str, Any] = {"url": None, "loadgen": "builtin", "eval": evals}
+    if config.url:
+        changes["hardware"] = {"cpu": Hardware(name="cpu", vendor="cpu", gpus_per_node=0)}
+    return config.model_copy(update=changes)
 
 
 def _with_local_gpu_type(config: Config) -> Config:
@@ -199,3 +196,28 @@ def _catalog(config: Config, library: Library) -> Config:
     everything = library.every_option("model", "engine")
     chosen = {group: getattr(everything, group) | getattr(config, group) for group in ("model", "engine")}
     return config.model_copy(update=chosen)
+
+
+def _profiled(works: Sequence[Work], config: Config) -> tuple[Work, ...]:
+    """The point gets a series of its own, so that it never replaces a row that was measured in earnest."""
+    points, settings = [point for work in works for point in work.points], config.profile
+    obstacles = {
+        "Dynamo's workers are not asked for profiles": any(work.server.router == "dynamo" for work in works),
+        "a search or a tuning run has many points": config.tune.boots or config.search,
+        f"loadgen={config.loadgen} does not say when its load begins": config.loadgen != "builtin",
+    }
+    if why := next((text for text, holds in obstacles.items() if holds), None):
+        raise UsageError(f"profile.seconds cannot be used here, because {why}.")
+    if len(points) != 1:
+        raise UsageError(
+            f"profile.seconds needs one point, and this plan has {len(points):,}. "
+            "Narrow it with overrides such as concurrency=64, repeats=1 and +only.grid_row=NAME."
+        )
+    [point], tool = points, settings.tool
+    members = tuple(replace(m, profiler=tool) if m.is_worker else m for m in point.server.own_members)
+    server = replace(point.server, profiler=tool, own_members=members)
+    load = replace(point.load, profile=(settings.after_s, settings.seconds or 0))
+    point = replace(
+        point, server=server, load=load, evals=(), series_id=digest(point.series_id, tool, point.arms)
+    )
+    return (Work(server, (point,)),)

@@ -1,29 +1,37 @@
-"""Merges the layers of settings that apply to a cell into one set of flags, environment and runtime."""
+"""Merges the layers of settings that apply to a cell, and refuses those that the layout or launch decides."""
 
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from sweep.config.formula import Formula, uses_variable
+from sweep.config.formula import Formula, variables_in
 from sweep.config.run import Config
 from sweep.config.schema import Settings
 from sweep.core.errors import UsageError
 from sweep.core.fields import expanded, is_range, words_of_list
+from sweep.core.paths import absolute
 from sweep.engines import get_engine
-from sweep.engines.base import as_mapping
+from sweep.engines.base import Flags, Site, as_mapping, as_word
+from sweep.model.server import Runtime, RuntimeKind, Server
 from sweep.plan.cells import Cell
-from sweep.plan.reserved import layout_flags, refuse_reserved
+from sweep.plan.engine_files import config_flags
 
 _OTHER_SETTINGS = set(Settings.model_fields) - {"when", "args", "env"}
 _CACHE_RESET = "the cache reset between points"
+_ANYWHERE = Site("", "", 0, "")
+_ROLE_FLAG = "disaggregation-mode"  # SGLang and Dynamo both call it this
+_LEAVE_THE_LAYOUT = ["1", "false", "null"]
 
 
 class Recipe:
     """A cell's settings, and the layers that set each one. Formulas are not yet worked out."""
 
     def __init__(self, cell: Cell, config: Config) -> None:
+        self.cell, self.config = cell, config
         self.engine = get_engine(cell.engine.name)
         self.flags: dict[str, Any] = {}
         self.spellings: dict[str, str] = {}
@@ -31,14 +39,12 @@ class Recipe:
         self.settings: dict[str, Any] = {}
         self.origins: dict[str, list[str]] = defaultdict(list)
         self.layers: set[str] = set()  # those whose conditions hold
-        self.setters: dict[
-            str, str
-        ] = {}  # for each `--flag`, `$VARIABLE` or setting, the key that decides it
+        self.setters: dict[str, str] = {}  # the key that decides each `--flag`, `$VARIABLE` or setting
         self.replaced: dict[str, str] = {}  # for each key that lost, the key that replaced it
         self.idle_removals: list[str] = []  # keys whose null found nothing to remove
         self.impossible = cell.sizes.problem  # why the layout cannot be, which an axis may be to blame for
         try:
-            self.apply("the layout", layout_flags(cell), {})
+            self.apply("the layout", _layout_flags(cell), {})
         except ValueError as error:
             if not cell.combination.values:
                 raise UsageError(f"grid.{cell.row_name}: {error}.") from None
@@ -46,7 +52,7 @@ class Recipe:
         for origin, layer in layers_of(cell, config):
             if layer.when.holds(cell.facts) and (cell.is_worker or layer.when.role):
                 self.layers.add(origin)
-                refuse_reserved(cell, origin, layer)
+                _refuse_reserved(cell, origin, layer)
                 self.apply(origin, layer.args, layer.env)
                 for name in _OTHER_SETTINGS & layer.model_fields_set:
                     self.settings[name] = getattr(layer, name)
@@ -55,16 +61,34 @@ class Recipe:
         if cell.is_worker and self.engine.has_prefix_cache(self.flags):
             self.apply(_CACHE_RESET, {}, self.engine.cache_reset_env)
 
-    def depends_on(self, variable: str) -> bool:
-        return uses_variable([self.flags, self.env], variable)
+    @cached_property
+    def variables(self) -> set[str]:
+        """Those that its formulas use."""
+        return variables_in([self.flags, self.env])
 
-    def with_fixed_acceptance(self, length: float) -> "Recipe":
-        fixed = deepcopy(self)
-        fixed.apply("acceptance_length", *self.engine.fixed_acceptance(length))
+    @cached_property
+    def with_fixed_acceptance(self) -> "Recipe":
+        fixed = Recipe(self.cell, self.config)
+        fixed.apply("acceptance_length", *self.engine.fixed_acceptance(self.settings["acceptance_length"]))
         return fixed
 
+    # A plan may build thousands of servers from one recipe, and these are the same in all of them.
+
+    @cached_property
+    def runtime(self) -> Runtime:
+        return runtime_for(self.settings, self.config)
+
+    @cached_property
+    def weight_folders(self) -> dict[str, str]:
+        return {name: _folder(f"weights.{name}", folder) for name, folder in self.config.weights.items()}
+
+    @cached_property
+    def checkpoint(self) -> str:
+        name = self.cell.model.checkpoint
+        return self.weight_folders.get(name) or name_or_folder(name)
+
     def apply(self, origin: str, args: Mapping[str, Any], env: Mapping[str, Any]) -> None:
-        for spelling in self._wholes_before_their_keys(args):
+        for spelling in self._parents_first(args):
             name, value = self.engine.canonical(spelling, args[spelling])
             key, slot, before = f"{origin}.args.{spelling}", f"--{name}", dict(self.flags)
             value = self._with_ranges_expanded(key, name, value)
@@ -99,7 +123,7 @@ class Recipe:
         except ValueError as error:
             raise UsageError(f"{key}: {error}.") from None
 
-    def _wholes_before_their_keys(self, args: Mapping[str, Any]) -> list[str]:
+    def _parents_first(self, args: Mapping[str, Any]) -> list[str]:
         """Within one layer, `a.b` edits `a`, whichever of them is written first."""
         if not any("." in spelling for spelling in args):
             return list(args)
@@ -174,3 +198,99 @@ def _describe(origin: str, value: Any) -> str:
     if isinstance(value, Formula):
         return f"{origin}, as $({value.text})"
     return f"{origin}, which removes it" if value is None else origin
+
+
+def runtime_for(settings: dict[str, Any], config: Config, kind: RuntimeKind | None = None) -> Runtime:
+    """Keeps only the settings that the chosen runtime uses, so that the others do not affect any id."""
+    kind, packages = kind or config.runtime.kind, settings.get("packages", ())
+    source = _folder("source", settings["source"]) if "source" in settings else None
+    if kind == "host":
+        return Runtime(source=source, packages=packages)
+    needed = "requirements" if kind == "venv" else "image"
+    if not settings.get(needed):
+        raise UsageError(f"runtime={kind} needs server.{needed}, and no recipe sets it for this server.")
+    if kind == "venv":
+        names = ("requirements", "bare_requirements", "skip_packages")
+        return Runtime(
+            kind, source=source, packages=packages, **{name: settings.get(name, ()) for name in names}
+        )
+    mounts = tuple(_mount(mount) for mount in settings.get("mounts", ()))
+    options = config.runtime.options
+    return Runtime(kind, settings["image"], source=source, packages=packages, mounts=mounts, options=options)
+
+
+def _mount(mount: str) -> str:
+    outside, colon, inside = mount.partition(":")
+    outside = _folder("mounts", outside)
+    return f"{outside}:{inside if colon else outside}"
+
+
+def _folder(key: str, path: str) -> str:
+    """Makes the path absolute, as the server starts in another folder. It need not exist on this machine."""
+    if not path:
+        raise UsageError(f"{key} should be a folder.")
+    return str(absolute(path))
+
+
+def name_or_folder(name: str) -> str:
+    return _folder(name, name) if name.startswith((".", "~")) or (name and Path(name).exists()) else name
+
+
+def _layout_flags(cell: Cell) -> Flags:
+    """The flags that a role starts from. Raises ValueError for a layout that the engine does not have."""
+    engine, router = get_engine(cell.engine.name), cell.router
+    if router and not cell.is_worker:
+        return router.no_retries if cell.role == "router" else {}
+    role = {} if cell.role == "aggregated" else engine.role_flags(cell.role)
+    return {
+        **engine.layout_flags(cell.layout),
+        **role,
+        **(router.worker_flags(engine, cell.role) if router else {}),
+    }
+
+
+def _refuse_reserved(cell: Cell, origin: str, layer: Settings) -> None:
+    engine, router = get_engine(cell.engine.name), cell.router
+    flags, variables = _set_at_launch(cell)
+    for spelling, value in layer.args.items():
+        name, _ = engine.canonical(spelling, value)
+        key = f"{origin}.args.{spelling}"
+        if name in flags:
+            raise UsageError(f"{key}: --{name} is set for you at launch. Remove it.")
+        if router and cell.role == "router" and name in router.no_retries:
+            raise UsageError(f"{key}: the router must not retry, because that hides failures. Remove it.")
+        if cell.is_worker and (name in engine.layout_flag_names or (router and name == _ROLE_FLAG)):
+            raise UsageError(
+                f"{key}: the layout sets --{name}, so that results are labelled with what really ran. "
+                "Change tp, ep, pp, dp, dp_attention, prefill or decode in the grid instead."
+            )
+    for name in variables.intersection(layer.env):
+        raise UsageError(f"{origin}.env.{name}: {name} is set for you at launch. Remove it.")
+
+
+def refuse_layout_in_config(worker: Server) -> None:
+    """An engine's `--config` file may repeat the layout, but not change it."""
+    if not (worker.engine and worker.files):
+        return
+    engine = get_engine(worker.engine)
+    for flag, value in config_flags(engine, worker.files).items():
+        is_layout = flag in engine.layout_flag_names or flag in (engine.context_parallel_flag, _ROLE_FLAG)
+        planned = [as_word(worker.flags[flag])] if flag in worker.flags else _LEAVE_THE_LAYOUT
+        if is_layout and as_word(value) not in planned:
+            raise UsageError(
+                f"--config {worker.flags['config']} sets {flag} to {as_word(value)}, which is not the "
+                "layout that would label its results. Remove it there, and set the layout in the grid."
+            )
+
+
+def _set_at_launch(cell: Cell) -> tuple[frozenset[str], frozenset[str]]:
+    engine, router = get_engine(cell.engine.name), cell.router
+    if router is None:
+        return engine.runner_flags, frozenset()
+    if cell.role == "router":
+        return router.runner_flags, frozenset(router.launch(_ANYWHERE, [], _ANYWHERE).env)
+    if cell.role == "discovery":
+        return frozenset(router.launch_discovery(_ANYWHERE).flags), frozenset()
+    flags, env = engine.transfer_settings(cell.role, _ANYWHERE, _ANYWHERE)
+    routed = router.launch_worker(engine, _ANYWHERE, _ANYWHERE)
+    return engine.runner_flags.union(flags), frozenset(env | routed.env)

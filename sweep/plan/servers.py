@@ -1,70 +1,126 @@
-"""Builds the `Server` that a recipe gives at one concurrency."""
+"""Builds a cell's workers, router and deployment at one concurrency, and finds those that cannot work."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from sweep.config.formula import work_out
-from sweep.config.run import ENDPOINT, URL_NOT_GIVEN, Config
-from sweep.config.schema import MAX_GPUS
+from sweep.config.formula import Formula, work_out
+from sweep.config.run import Config
+from sweep.config.schema import MAX_GPUS, Model
 from sweep.core.errors import UsageError
-from sweep.core.paths import absolute
-from sweep.engines.base import as_mapping, as_word
-from sweep.model.server import Runtime, RuntimeKind, Server
+from sweep.engines.base import Rendezvous, as_mapping, as_word
+from sweep.model.packing import pack
+from sweep.model.server import Runtime, Server
 from sweep.plan.cells import Cell
 from sweep.plan.engine_files import config_flags, engine_files
-from sweep.plan.precision import served_precision
-from sweep.plan.recipe import Recipe
+from sweep.plan.precision import contradicts, precision_in_name, served_precision
+from sweep.plan.recipe import Recipe, name_or_folder, runtime_for
+
+_PRECISION_RULE = "precision_as_named"
+_NEEDS_RUNTIME = {"image": "runtime=container", "requirements": "runtime=venv"}
 
 
-def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Config) -> Server:
-    engine, layout, gpus_per_node = recipe.engine, cell.layout, cell.hardware.gpus_per_node
-    variables = _variables(cell, recipe, concurrency)
-    gpus = variables["gpus"]
-    folders = {name: _folder(f"weights.{name}", folder) for name, folder in config.weights.items()}
+def shape_of(cell: Cell) -> list[object]:
+    """What sets a cell's series apart, beyond tp, ep and dp_attention. It is empty if nothing does."""
+    if not cell.row.prefill and cell.sizes.replicas * cell.layout.gpus == cell.layout.tp:
+        return []
+    return [(own.role, own.sizes.replicas, vars(own.layout)) for own in cell.for_each_role() if own.is_worker]
+
+
+class Recipes:
+    """A cell's recipe for each role. The workers' come first."""
+
+    def __init__(self, cell: Cell, config: Config) -> None:
+        self._cell = cell
+        self.roles = [Recipe(own, config) for own in cell.for_each_role()]
+
+    def problems(self, model: Model | None = None) -> Iterator[str]:
+        """Why the workers cannot run, or could not if their recipes were for another `model`."""
+        for recipe in self.roles:
+            if recipe.cell.is_worker:
+                cell = replace(recipe.cell, model=model) if model else recipe.cell
+                yield from _recipe_problems(cell, recipe)
+
+    def servers(self, concurrency: int | None, fixed_acceptance: bool) -> list[tuple[Recipe, Server]]:
+        """One server for each of `roles`, after the recipe that it came from."""
+        built: list[tuple[Recipe, Server]] = []
+        for recipe in self.roles:
+            if not recipe.cell.is_worker:
+                worker = next(server for _, server in reversed(built) if server.is_worker)
+                built.append((recipe, _service(recipe, concurrency, worker)))
+                continue
+            server, length = _worker(recipe, concurrency), recipe.settings.get("acceptance_length")
+            if fixed_acceptance and server.speculative and length:
+                recipe = recipe.with_fixed_acceptance
+                server = replace(_worker(recipe, concurrency), fixed_acceptance_length=length)
+            built.append((recipe, server))
+        return built
+
+    def deployment(self, servers: list[Server]) -> Server:
+        """Puts the roles' servers together. A server that has no router is its own deployment."""
+        if len(servers) == 1:
+            return servers[0]
+        counts = (recipe.cell.sizes.replicas if recipe.cell.is_worker else 1 for recipe in self.roles)
+        members = tuple(server for server, count in zip(servers, counts, strict=True) for _ in range(count))
+        workers = [member for member in members if member.is_worker]
+        if len({worker.served_name for worker in workers}) > 1:
+            raise UsageError(f"{self._cell}: prefill and decode must have the same served-model-name.")
+        sizes = [worker.gpus or 0 for worker in workers]
+        spots = pack(sizes, self._cell.hardware.gpus_per_node)
+        return replace(
+            workers[-1],
+            own_members=members,
+            gpus=sum(sizes),
+            nodes=len({spot.node for ranks in spots for spot in ranks}),
+            context=min(filter(None, (worker.context for worker in workers)), default=None),
+            prefix_cache=any(worker.prefix_cache for worker in workers),
+        )
+
+
+def _worker(recipe: Recipe, concurrency: int | None) -> Server:
+    cell, config, engine = recipe.cell, recipe.config, recipe.engine
+    variables = _variables(recipe, concurrency)
+    gpus, gpus_per_node = variables["gpus"], cell.hardware.gpus_per_node
 
     def flags_at(draft_tokens: int) -> dict[str, Any]:
         flags = work_out(recipe.flags, variables | {"draft_tokens": draft_tokens})
-        return {name: _with_folders(name, value, folders) for name, value in flags.items()}
+        return {name: _with_folders(name, value, recipe.weight_folders) for name, value in flags.items()}
 
-    flags, runtime = flags_at(0), runtime_for(recipe.settings, config)
-    files = tuple(engine_files(engine, flags, runtime))
+    flags = flags_at(0)
+    files = tuple(engine_files(engine, flags, recipe.runtime))
     in_config = config_flags(engine, files)
     try:
         speculation = engine.speculation(in_config | flags)
     except (TypeError, ValueError):
         raise UsageError(f"{cell}: its number of speculative tokens should be a whole number.") from None
     variables["draft_tokens"] = speculation.draft_tokens if speculation else 0
-    if speculation:
+    if speculation and "draft_tokens" in recipe.variables:
         flags = flags_at(speculation.draft_tokens)
     in_effect = in_config | flags
     env = {name: as_word(value) for name, value in work_out(recipe.env, variables).items()}
 
-    checkpoint = folders.get(cell.model.checkpoint) or _name_or_folder(cell.model.checkpoint)
-    tokenizer = _name_or_folder(
-        config.tokenizer or _first(in_effect.get(engine.tokenizer_flag)) or checkpoint
-    )
+    tokenizer = config.tokenizer or _first(in_effect.get(engine.tokenizer_flag))
     command = cell.router.worker_command(engine) if cell.router else engine.command
     return Server(
         model=cell.model.checkpoint,
-        tokenizer=tokenizer,
-        served_name=_first(in_effect.get("served-model-name")) or checkpoint,
+        tokenizer=name_or_folder(tokenizer) if tokenizer else recipe.checkpoint,
+        served_name=_first(in_effect.get("served-model-name")) or recipe.checkpoint,
         engine=engine.name,
         precision=served_precision(cell.model.precision, in_effect),
         hardware=cell.hardware.name,
         cpu_architecture=cell.hardware.cpu_architecture,
-        layout=layout,
+        layout=cell.layout,
         gpus=gpus,
         nodes=-(-gpus // gpus_per_node) if gpus else 1,
         gpus_per_node=gpus_per_node,
         role=cell.role,
         router=cell.router_name if cell.router else None,
         program=recipe.settings.get("command", command),
-        checkpoint=checkpoint,
+        checkpoint=recipe.checkpoint,
         flags=flags,
         spellings=recipe.spellings,
         env=env,
-        runtime=runtime,
+        runtime=recipe.runtime,
         files=files,
         simulated=config.simulated,
         axes=cell.combination.shown_for(is_split=cell.row.prefill is not None),
@@ -77,17 +133,16 @@ def server_for(cell: Cell, recipe: Recipe, concurrency: int | None, config: Conf
     )
 
 
-def service_for(
-    cell: Cell, recipe: Recipe, concurrency: int | None, config: Config, worker: Server
-) -> Server:
+def _service(recipe: Recipe, concurrency: int | None, worker: Server) -> Server:
     """The router, or its discovery service. Neither takes a GPU."""
+    cell, config = recipe.cell, recipe.config
     assert cell.router
     is_router, settings = cell.role == "router", recipe.settings
-    variables = _variables(cell, recipe, concurrency) | {"draft_tokens": 0}
+    variables = _variables(recipe, concurrency) | {"draft_tokens": 0}
     # Without a runtime of its own, a router runs beside the engine, and a discovery service is the node's.
     runtime = worker.runtime if is_router else Runtime()
     if settings.get("image") and worker.runtime.in_container:
-        runtime = runtime_for(settings, config)
+        runtime = recipe.runtime
     elif settings.get("requirements") and config.runtime.kind != "host":
         runtime = runtime_for(settings, config, "venv")
     return replace(
@@ -108,82 +163,23 @@ def service_for(
     )
 
 
-def worker_gpus(cell: Cell, recipe: Recipe) -> int:
+def _worker_gpus(recipe: Recipe) -> int:
     """The GPUs of one worker. Context parallelism is a flag of the recipe, and may multiply them."""
-    flag = recipe.engine.context_parallel_flag
+    cell, flag = recipe.cell, recipe.engine.context_parallel_flag
     factor = str(work_out(recipe.flags.get(flag, 1), vars(cell.layout)))
     if not (factor.isdecimal() and 0 < int(factor) <= MAX_GPUS):
         raise UsageError(f"{cell}: --{flag} should be a whole number from 1 to {MAX_GPUS}, not {factor}.")
     return cell.layout.gpus * int(factor) if cell.hardware.gpus_per_node else 0
 
 
-def _variables(cell: Cell, recipe: Recipe, concurrency: int | None) -> dict[str, int]:
-    variables = {name: cell.facts[name] for name in ("isl", "osl", "tp", "ep", "pp", "dp")}
-    variables["gpus"] = worker_gpus(cell, recipe)
+def _variables(recipe: Recipe, concurrency: int | None) -> dict[str, int]:
+    variables = {name: recipe.cell.facts[name] for name in ("isl", "osl", "tp", "ep", "pp", "dp")}
+    variables["gpus"] = _worker_gpus(recipe)
     if concurrency is not None:
         variables["concurrency"] = concurrency
-    elif recipe.depends_on("concurrency"):
-        raise UsageError(f"{cell}: its recipe uses $(concurrency), but this load has no concurrency.")
+    elif "concurrency" in recipe.variables:
+        raise UsageError(f"{recipe.cell}: its recipe uses $(concurrency), but this load has no concurrency.")
     return variables
-
-
-def endpoint_server(cell: Cell, recipe: Recipe, config: Config) -> Server:
-    """A server that is already running. The recipe is used only to install an engine's client."""
-    if config.url == URL_NOT_GIVEN:
-        raise UsageError("Give the server's address as url=http://HOST:PORT.")
-    if config.server.args or config.server.env or len(config.arms) > 0:
-        raise UsageError("url= starts no server, so server.args, server.env and arms cannot be used with it.")
-    if config.axes.choices:
-        raise UsageError("url= starts no server, so axes cannot be used with it.")
-    tokenizer = _name_or_folder(config.tokenizer or "")
-    return Server(
-        model=config.served_model or config.tokenizer or "",
-        tokenizer=tokenizer,
-        served_name=config.served_model,
-        hardware=None if cell.hardware.name == ENDPOINT else cell.hardware.name,
-        gpus=config.gpus,
-        runtime=runtime_for(recipe.settings, config),
-        url=config.url,
-        api_key=config.key_to_send,
-        api_key_env=config.api_key_env,
-        headers=cell.load.sent_headers,
-    )
-
-
-def runtime_for(settings: dict[str, Any], config: Config, kind: RuntimeKind | None = None) -> Runtime:
-    """Keeps only the settings that the chosen runtime uses, so that the others do not affect any id."""
-    kind, packages = kind or config.runtime.kind, settings.get("packages", ())
-    source = _folder("source", settings["source"]) if "source" in settings else None
-    if kind == "host":
-        return Runtime(source=source, packages=packages)
-    needed = "requirements" if kind == "venv" else "image"
-    if not settings.get(needed):
-        raise UsageError(f"runtime={kind} needs server.{needed}, and no recipe sets it for this server.")
-    if kind == "venv":
-        names = ("requirements", "bare_requirements", "skip_packages")
-        return Runtime(
-            kind, source=source, packages=packages, **{name: settings.get(name, ()) for name in names}
-        )
-    mounts = tuple(_mount(mount) for mount in settings.get("mounts", ()))
-    options = config.runtime.options
-    return Runtime(kind, settings["image"], source=source, packages=packages, mounts=mounts, options=options)
-
-
-def _mount(mount: str) -> str:
-    outside, colon, inside = mount.partition(":")
-    outside = _folder("mounts", outside)
-    return f"{outside}:{inside if colon else outside}"
-
-
-def _folder(key: str, path: str) -> str:
-    """Makes the path absolute, as the server starts in another folder. It need not exist on this machine."""
-    if not path:
-        raise UsageError(f"{key} should be a folder.")
-    return str(absolute(path))
-
-
-def _name_or_folder(name: str) -> str:
-    return _folder(name, name) if name.startswith((".", "~")) or (name and Path(name).exists()) else name
 
 
 def _with_folders(flag: str, value: Any, folders: dict[str, str]) -> Any:
@@ -197,3 +193,66 @@ def _with_folders(flag: str, value: Any, folders: dict[str, str]) -> Any:
 
 def _first(value: Any) -> str | None:
     return as_word(value[0] if isinstance(value, list) else value) if value else None
+
+
+def _recipe_problems(cell: Cell, recipe: Recipe) -> Iterator[str]:
+    config = recipe.config
+    yield from _broken_rules(cell, recipe, config)
+    yield from _layout_problems(cell, recipe)
+    yield from _precision_problems(cell, config)
+    kind = config.runtime.kind
+    in_use = {"host": None, "venv": "requirements"}.get(kind, "image")
+    layers = {"server": config.server, f"arms.{cell.arm_name}": cell.arm, "axes": cell.combination.layer}
+    for name, runtime in _NEEDS_RUNTIME.items():
+        for key, layer in layers.items():
+            if name != in_use and name in layer.model_fields_set and not (in_use and getattr(layer, in_use)):
+                yield f"{key}.{name} has no effect with runtime={kind}. Remove it, or use {runtime}."
+
+
+def _precision_problems(cell: Cell, config: Config) -> Iterator[str]:
+    """A name can mislead, so this is turned off as a rule is."""
+    if _PRECISION_RULE in config.rules:
+        return
+    checkpoint, precision = cell.model.checkpoint, cell.model.precision
+    for name in filter(None, (checkpoint, config.weights.get(checkpoint))):
+        if contradicts(name, precision):
+            yield (
+                f"{name} would be labelled precision={precision}, but its name says "
+                f"{precision_in_name(name)}. Correct the precision or, if the name is wrong, add "
+                f"+rules.{_PRECISION_RULE}=null."
+            )
+
+
+def _layout_problems(cell: Cell, recipe: Recipe) -> Iterator[str]:
+    layout, gpus, weights_gb = cell.layout, _worker_gpus(recipe), cell.model.weights_gb
+    memory_gb, gpus_per_node = cell.hardware.memory_gb, cell.hardware.gpus_per_node
+    where = f"{cell}" if cell.role == "aggregated" else f"{cell}, {cell.role}"
+    if recipe.impossible:
+        yield f"{where}: {recipe.impossible}."
+    # vLLM divides the experts among the dp ranks, so only SGLang's ranks each hold a whole copy.
+    holding = gpus // layout.dp if cell.engine.name == "sglang" else gpus
+    if weights_gb and memory_gb and gpus and weights_gb > holding * memory_gb:
+        yield f"{where}: the weights ({weights_gb:g} GB) do not fit in {holding} GPUs of {memory_gb:g} GB."
+    if gpus <= gpus_per_node:
+        return
+    if gpus % gpus_per_node:
+        size = f"tp={gpus}" if gpus == layout.tp else f"a worker's count of GPUs ({gpus})"
+        yield f"{where}: {size} spans nodes, so it must be a multiple of a node's {gpus_per_node} GPUs."
+    try:
+        recipe.engine.rank_flags(layout, Rendezvous(0, -(-gpus // gpus_per_node), "", 0))
+    except ValueError as error:
+        yield f"{where}: {error}."
+
+
+def _broken_rules(cell: Cell, recipe: Recipe, config: Config) -> Iterator[str]:
+    for name, rule in config.rules.items():
+        if rule is None or not rule.when.holds(cell.facts) or (rule.unless and rule.unless.holds(cell.facts)):
+            continue
+        wanted = dict(recipe.engine.canonical(flag, value) for flag, value in rule.args.items())
+        if all(_is(recipe.flags.get(flag), value) for flag, value in wanted.items()):
+            sources = "".join(f" --{flag} comes from {recipe.origins[f'--{flag}'][-1]}." for flag in wanted)
+            yield f"{cell}: {rule.reason}{sources} To try it anyway, add rules.{name}=null."
+
+
+def _is(value: object, wanted: object) -> bool:
+    return not isinstance(value, Formula) and as_word(value).lower() == as_word(wanted).lower()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from math import prod
 
+from sweep.columns.meaning import thin_percentiles
 from sweep.config.run import Config
 from sweep.config.schema import Axes
 from sweep.core.errors import UsageError
@@ -11,6 +12,7 @@ from sweep.plan.grid import Grid
 
 MAX_CANDIDATES = 10_000
 MAX_VALUES = 256  # of one axis; the model's memory grows with their square
+_ONCE_A_REQUEST = ("ttft", "tpot", "e2el")  # a request gives many samples of ITL
 
 
 def confirming_boots(budget: int) -> tuple[int, int]:
@@ -39,7 +41,7 @@ def _too_many(servers: int) -> str:
 def tuning_candidates(grid: Grid, works: Sequence[Work]) -> tuple[Work, ...]:
     """The servers to choose from. The first is the starting recipe, which is added if the axes miss it."""
     _require_tunable(grid.config, works)
-    start = _heaviest_of_the_first(_without_axes(grid) or works)
+    start = _start_server(_without_axes(grid) or works)
     start = next((work for work in works if work.server.id == start.server.id), start)
     return (start, *(work for work in works if work is not start))
 
@@ -47,7 +49,6 @@ def tuning_candidates(grid: Grid, works: Sequence[Work]) -> tuple[Work, ...]:
 def _require_tunable(config: Config, works: Sequence[Work]) -> None:
     points = [point for work in works for point in work.points]
     problems = {
-        "starts its own servers, so it cannot be used with url=.": config.url,
         "measures speed, so it cannot be used with checks_only=true.": config.checks_only,
         "compares axes, not arms. Turn the arms into axes, or drop each with arms.NAME=null.": config.arms,
         "chooses its own repeats. Add repeats=1.": any(work.server.repeat for work in works),
@@ -64,6 +65,14 @@ def _require_tunable(config: Config, works: Sequence[Work]) -> None:
     }
     if problem := next((text for text, holds in problems.items() if holds), None):
         raise UsageError(f"tune.boots {problem}")
+    most = max(point.load.num_requests for point in points)
+    thin = thin_percentiles(dict.fromkeys(_ONCE_A_REQUEST, most))
+    undecidable = [metric for metric in config.limits if metric in thin]
+    if undecidable and not config.simulated:
+        raise UsageError(
+            f"tune.boots could find no winner, because no load has more than {most:,} requests, which is too "
+            f"few to decide limits.{undecidable[0]}. Raise num_requests, or limit a lower percentile."
+        )
 
 
 def _without_axes(grid: Grid) -> Sequence[Work]:
@@ -77,7 +86,7 @@ def _without_axes(grid: Grid) -> Sequence[Work]:
     return works
 
 
-def _heaviest_of_the_first(works: Sequence[Work]) -> Work:
+def _start_server(works: Sequence[Work]) -> Work:
     """A recipe has several servers if one of its flags is computed from the concurrency."""
     family = works[0].points[0].recipe_family_id
     servers = (work for work in works if work.points[0].recipe_family_id == family)

@@ -210,6 +210,20 @@ def test_it_mostly_finds_a_good_recipe_where_random_search_mostly_does_not(at_on
 
 
 @pytest.mark.parametrize(
+    "overrides",
+    [
+        ("num_requests=100", "limits.p99_ttft_ms=50"),
+        ("num_requests=99", "limits.median_ttft_ms=50", "limits.p99_itl_ms=50"),
+        ("concurrency=[1,16]", "load.measure=count", "limits.p99_ttft_ms=50"),
+        ("concurrency=1", "load.measure=steady", "limits.p99_ttft_ms=50"),
+        ("num_requests=8", "limits.p99_ttft_ms=50", "cluster=rehearsal"),
+    ],
+)
+def test_one_load_that_can_decide_the_limits_is_enough(overrides):
+    assert len(plan_of(*AXES, *overrides).works) == 25
+
+
+@pytest.mark.parametrize(
     ("overrides", "message"),
     [
         ((), "only one server"),
@@ -217,6 +231,8 @@ def test_it_mostly_finds_a_good_recipe_where_random_search_mostly_does_not(at_on
         ((*AXES, "repeats=2"), "its own repeats"),
         ((*AXES, "isl=[64,128]"), "one workload"),
         ((*AXES, "+arms.x.args.c=1"), "not arms"),
+        ((*AXES, "num_requests=99", "limits.p99_ttft_ms=50"), "than 99 requests.*limits.p99_ttft_ms"),
+        ((*AXES, "concurrency=[1,8]", "load.measure=count", "limits.p99_tpot_ms=5"), "than 80 requests"),
     ],
 )
 def test_what_cannot_be_tuned_is_refused(overrides, message):

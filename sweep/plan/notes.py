@@ -1,15 +1,28 @@
-"""Finds the settings of recipe blocks, rows and arms that reach no server, and says why."""
+"""Warns of keys and settings that do nothing, and of servers that probably are not as they were meant."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 
+from sweep.config.compose import Written
 from sweep.config.load_settings import Swept
-from sweep.config.run import Config
-from sweep.config.written import Written
+from sweep.config.run import ENDPOINT, Config
+from sweep.config.schema import Sizes
+from sweep.engines import get_engine
+from sweep.model import Server, Work
 from sweep.model.conditions import When
-from sweep.plan.cells import Cell
+from sweep.plan.engine_files import config_flags
 from sweep.plan.recipe import Recipe, layers_of
 
+_ENDPOINT_KEYS = ("gpus", "api_key", "api_key_env", "served_model")
+_BOOT_KEYS = (
+    "exclusive",
+    "cluster",
+    "engine",
+    "router",
+    *(f"timeouts.{t}_s" for t in ("boot", "flush", "drain", "stop")),
+)
+_LAYOUT_KEYS = (*Sizes.model_fields, "prefill", "decode")
 _ONLY_IN = {
     "image": "a container runtime",
     "mounts": "a container runtime",
@@ -18,6 +31,59 @@ _ONLY_IN = {
 # Conditions on what a run chooses. A file may well hold blocks for the choices of other runs.
 _CHOICES = {"model", "precision", "hardware", "generation", "vendor", "engine", "workload"}
 _MERGED = {"body", "headers"}  # a later level adds to these
+_TYPED_LIST = re.compile(r"\[[^\[\]{}\"]+,[^\[\]{}\"]+\]")
+
+
+def ignored_keys(config: Config, works: Sequence[Work], written: Written) -> Iterator[str]:
+    yield from _several_choices(config, written)
+    ignored = [(key, why) for key, why in _ignored_if_typed(config, written) if written.is_typed(key)]
+    ignored += [(key, why) for key, why in _ignored(config) if key in written]
+    yield from (f"{key} does nothing, because {why}." for key, why in ignored)
+    if "eval" in written:
+        yield from _unused_evals(config, works)
+
+
+def _unused_evals(config: Config, works: Sequence[Work]) -> Iterator[str]:
+    planned = {each.name for work in works for point in work.points for each in point.evals}
+    planned |= {each.eval.name for work in works for each in work.evals}
+    for name in config.eval:
+        if config.eval[name].name not in planned:
+            yield f"eval.{name} does nothing, because none of the points meets its conditions."
+
+
+def _several_choices(config: Config, written: Written) -> Iterator[str]:
+    for group in ("runtime", "cluster"):
+        chosen = (written.in_file | written.typed).get(group)
+        if len(chosen) > 1 if isinstance(chosen, list) else "," in str(chosen):
+            kind = getattr(config, group).kind
+            yield f"{group} takes one option, so only {group}={kind} is used. Give each a run of its own."
+
+
+def _ignored_if_typed(config: Config, written: Written) -> Iterator[tuple[str, str]]:
+    """A file may set these for other runs, such as the real run of what is now rehearsed."""
+    if config.cluster.kind != "ray":
+        yield from ((f"cluster.{name}", "it needs cluster=ray") for name in ("address", "nodes"))
+    if not config.tune.boots:
+        yield from ((key, "it needs tune.boots") for key in ("tune.seed", "tune.parallel"))
+    if not config.profile.seconds:
+        yield from ((key, "it needs profile.seconds") for key in ("profile.after_s", "profile.tool"))
+    if not config.simulated:
+        yield "cluster.virtual_nodes", "it needs cluster=rehearsal or simulate=true"
+    elif written.typed.get("loadgen") != "builtin":
+        yield "loadgen", "a simulated run always uses the built-in load generator"
+    if config.runtime.kind in ("host", "venv"):
+        yield from ((key, "it needs a container runtime") for key in ("runtime.options", "refresh_images"))
+
+
+def _ignored(config: Config) -> Iterator[tuple[str, str]]:
+    if ENDPOINT not in config.model:
+        yield from ((key, "it describes a server that is given as url=") for key in _ENDPOINT_KEYS)
+    if config.url:
+        layouts = [f"grid.{row}.{name}" for row in config.rows for name in _LAYOUT_KEYS]
+        runtime = ["runtime"] if config.loadgen == "builtin" else []
+        yield from ((key, "url= starts no server") for key in (*_BOOT_KEYS, *layouts, *runtime))
+    for name, settings in config.eval.items():
+        yield from ((f"eval.{name}.{key}", reason) for key, reason in settings.unused_keys.items())
 
 
 class IgnoredSettings:
@@ -33,10 +99,10 @@ class IgnoredSettings:
         self._reasons: dict[str, tuple[str, bool]] = {}  # by key: why, and whether it is usual in a file
         self._seen: set[object] = set()
 
-    def see(self, cell: Cell, recipe: Recipe, speculative: bool) -> None:
+    def see(self, recipe: Recipe, speculative: bool) -> None:
         self._effective |= recipe.layers
         for slot, key in recipe.setters.items():
-            if reason := self._why_unused(slot, speculative, cell.is_worker):
+            if reason := self._why_unused(slot, speculative, recipe.cell.is_worker):
                 self._reasons[key] = (reason, slot in _ONLY_IN)
             else:
                 self._effective.add(key)
@@ -50,6 +116,7 @@ class IgnoredSettings:
                 self._reasons.setdefault(
                     key, ("no earlier layer sets it, so there is nothing to remove", True)
                 )
+        cell = recipe.cell
         if (options := (cell.model.name, cell.hardware.name, cell.engine.name)) not in self._seen:
             self._seen.add(options)
             for origin, layer in layers_of(cell, self._config):
@@ -64,10 +131,10 @@ class IgnoredSettings:
         self._see_rows()
         self._see_loads()
         for key, (reason, is_usual) in self._reasons.items():
-            if key not in self._effective and self._deserves_a_note(key, is_usual):
+            if key not in self._effective and self._is_reported(key, is_usual):
                 yield f"{key} does nothing, because {reason}."
 
-    def _deserves_a_note(self, key: str, is_usual: bool) -> bool:
+    def _is_reported(self, key: str, is_usual: bool) -> bool:
         if key.startswith("arms."):
             return key in self._written or not is_usual
         return self._written.is_typed(key) if is_usual else key in self._written
@@ -108,3 +175,32 @@ class IgnoredSettings:
         if slot == "acceptance_length" and not speculative:
             return "its servers have no speculative decoding"
         return None
+
+
+def server_notes(servers: Iterable[Server]) -> Iterator[str]:
+    for server in servers:
+        if server.engine:
+            yield from _lists(server)
+            yield from _config_file(server)
+
+
+def _lists(server: Server) -> Iterator[str]:
+    takes_a_list = get_engine(str(server.engine)).list_flags.fullmatch
+    values = {f"args.{name}": value for name, value in server.flags.items() if not takes_a_list(name)}
+    for key, value in (values | {f"env.{name}": value for name, value in server.env.items()}).items():
+        is_list = len(value) > 1 if isinstance(value, list) else _TYPED_LIST.fullmatch(str(value))
+        if is_list and key.count(".") == 1:  # a key inside a JSON flag may hold any JSON
+            yield (
+                f"{key} is a list, and one server gets all of it. "
+                f"For one server with each value, write +axes.{key}=[A,B] instead."
+            )
+
+
+def _config_file(server: Server) -> Iterator[str]:
+    file = next((file for file in server.files if file.flag == "config"), None)
+    if file is None:
+        return
+    engine = get_engine(str(server.engine))
+    for flag in config_flags(engine, [file]):
+        if flag in server.flags or flag in engine.runner_flags:
+            yield f"{flag} in {file.path} does nothing, because the command sets --{flag} too."
