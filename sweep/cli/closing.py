@@ -14,7 +14,7 @@ from sweep.core.redact import hide_text
 from sweep.core.words import counted
 from sweep.report.document import NOT_MEASURED, Numeric, Record, Table, note_of
 from sweep.report.formatting import JUDGED_NOTE, SEE_WARNINGS, figures, limits_label, status_label, warned
-from sweep.report.sections.problems import progress
+from sweep.report.sections.problems import progress_lines
 from sweep.report.sections.ranking import best_lines, ranking_section
 from sweep.report.tuning import tuning_lines, winners_command
 from sweep.store.results import Results
@@ -50,7 +50,7 @@ def closing_lines(results: Results, superseded: int = 0) -> Iterator[str]:
     yield from _warnings(results.points, names)
     yield from _invalid(results.points, names)
     yield from _failures(results)
-    yield from progress(results)
+    yield from progress_lines(results)
     if superseded:
         yield f"This run replaced {counted(superseded, 'earlier row')}, now in {directory / 'superseded'}."
     yield f"Results: {directory / 'points.parquet'}"

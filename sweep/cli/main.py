@@ -169,6 +169,8 @@ def _on_a_plan(name: str, description: str) -> Callable[[Sequence[str]], int]:
         if arguments.cfg:
             return _print_config(arguments)
         plan = _make_plan(arguments, downloads=name == "stage")
+        if plan.config.url and name != "check":
+            raise UsageError(f"With url= the server is already running, so there is nothing to {name}.")
         status: int = getattr(import_module(f"sweep.cli.{name}"), f"{name}_plan")(plan)
         return status
 

@@ -10,12 +10,11 @@ from sweep.columns.meaning import METRIC_NAMES
 from sweep.core.errors import UsageError, suggest
 from sweep.report import compare as comparing
 from sweep.report import export as exporting
-from sweep.report.across import ACROSS
-from sweep.report.contents import describe_trend
+from sweep.report.compare import ACROSS
 from sweep.report.history import names_over, read_history, trend_json
 from sweep.report.markdown import render_markdown
 from sweep.report.overlay import read_published
-from sweep.report.write import write_history, write_reports
+from sweep.report.write import describe_trend, write_history, write_reports
 from sweep.store.results import Results
 from sweep.store.runs import find_runs
 

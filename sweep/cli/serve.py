@@ -64,8 +64,6 @@ def _purpose(row: dict[str, Any]) -> str:
 
 def _with_one_server(plan: Plan) -> Plan:
     """Repeats boot the same server again, so they count as one."""
-    if plan.config.url:
-        raise UsageError("With url= the server is already running, so there is nothing to serve.")
     works = [work for work in plan.works if not work.server.repeat]
     if len(works) > 1:
         rows = [work.first.columns() for work in works[:_MAX_LISTED]]

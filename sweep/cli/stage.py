@@ -16,8 +16,6 @@ from sweep.runtimes.staging import distinct_needs, download_all
 
 def stage_plan(plan: Plan) -> int:
     """One failed download does not stop the others."""
-    if plan.config.url:
-        raise UsageError("With url= no server is started, so there is nothing to stage.")
     servers, pins = distinct_needs(work.server for work in plan.works).values(), stored_pins(plan)
     for findings in check_node(servers, os.environ, pins).values():
         for finding in findings:

@@ -28,7 +28,7 @@ def best_experiment(plan: Plan, recipe_id: str) -> str:
         choices["router"] = [router]
     chosen = {group: names[0] if len(names) == 1 else names for group, names in choices.items()}
     bundled = library.compose([f"{group}={_as_override(choice)}" for group, choice in chosen.items()])
-    changes = _as_read_from_a_file(_beyond(config, bundled))
+    changes = _escaped_for_yaml(_changes_from(config, bundled))
     experiment = {"experiment": f"{plan.experiment}_best", **chosen, **changes}
     # A group's key holds either the choice or the changes to it. With both, the choice goes under `defaults`.
     if defaults := [{f"override /{group}": chosen[group]} for group in chosen if group in changes]:
@@ -56,7 +56,7 @@ def _narrowed(plan: Plan, work: Work) -> dict[str, Any]:
     if all(point.load.is_steady for point in work.points):  # which is tuning's default, not a grid's
         config["load"]["measure"] = "steady"
     if work.server.axes:
-        _lay_over(config, cell, dict(work.server.axes))
+        _fix_axes(config, cell, dict(work.server.axes))
     return config
 
 
@@ -73,7 +73,7 @@ def _cell_of(plan: Plan, work: Work) -> Cell:
     )
 
 
-def _lay_over(config: dict[str, Any], cell: Cell, shown: dict[str, str]) -> None:
+def _fix_axes(config: dict[str, Any], cell: Cell, shown: dict[str, str]) -> None:
     """Puts the axes' values last under `server`, where they override everything as they did before.
 
     What `server` cannot say, such as one role's flag or number of replicas, stays an axis with one value.
@@ -96,24 +96,24 @@ def _as_override(choice: list[str] | str) -> str:
     return choice if isinstance(choice, str) else f"[{','.join(choice)}]"
 
 
-def _beyond(config: dict[str, Any], bundled: dict[str, Any]) -> dict[str, Any]:
+def _changes_from(config: dict[str, Any], bundled: dict[str, Any]) -> dict[str, Any]:
     """What has to be laid over `bundled` to give `config`."""
     changes = {}
     for key, value in config.items():
         if isinstance(value, dict) and isinstance(bundled.get(key), dict):
-            if inner := _beyond(value, bundled[key]):
+            if inner := _changes_from(value, bundled[key]):
                 changes[key] = inner
         elif key not in bundled or value != bundled[key]:
             changes[key] = value
     return changes
 
 
-def _as_read_from_a_file(value: Any, key: str = "") -> Any:
+def _escaped_for_yaml(value: Any, key: str = "") -> Any:
     """A secret is never stored, so it is read from the environment. Any other `${` has to stay text."""
     if isinstance(value, dict):
-        return {name: _as_read_from_a_file(item, name) for name, item in value.items()}
+        return {name: _escaped_for_yaml(item, name) for name, item in value.items()}
     if isinstance(value, list):
-        return [_as_read_from_a_file(item, key) for item in value]
+        return [_escaped_for_yaml(item, key) for item in value]
     if not isinstance(value, str):
         return value
     variable = re.sub(r"\W", "_", key.lstrip("-")).upper()

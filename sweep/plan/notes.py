@@ -1,13 +1,14 @@
 """Warns of keys and settings that do nothing, and of servers that probably are not as they were meant."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 
 from sweep.config.compose import Written
 from sweep.config.load_settings import Swept
 from sweep.config.run import ENDPOINT, Config
 from sweep.config.schema import Sizes
+from sweep.core.paths import absolute
 from sweep.engines import get_engine
 from sweep.model import Server, Work
 from sweep.model.conditions import When
@@ -34,13 +35,21 @@ _MERGED = {"body", "headers"}  # a later level adds to these
 _TYPED_LIST = re.compile(r"\[[^\[\]{}\"]+,[^\[\]{}\"]+\]")
 
 
-def ignored_keys(config: Config, works: Sequence[Work], written: Written) -> Iterator[str]:
+def plan_notes(config: Config, works: Sequence[Work], written: Written) -> Iterator[str]:
     yield from _several_choices(config, written)
     ignored = [(key, why) for key, why in _ignored_if_typed(config, written) if written.is_typed(key)]
     ignored += [(key, why) for key, why in _ignored(config) if key in written]
     yield from (f"{key} does nothing, because {why}." for key, why in ignored)
     if "eval" in written:
         yield from _unused_evals(config, works)
+    workers = [worker for work in works for worker in work.server.workers if worker.engine]
+    for worker in workers:
+        yield from _lists(worker)
+        yield from _config_file(worker)
+    for model in config.model.values():
+        if model.weights_gb is None and model.name != ENDPOINT:
+            yield f"{model.checkpoint} has no weights_gb, so planning cannot tell if it fits the GPUs."
+    yield from _unused_names(config, works, workers)
 
 
 def _unused_evals(config: Config, works: Sequence[Work]) -> Iterator[str]:
@@ -113,9 +122,8 @@ class IgnoredSettings:
             self._reasons.setdefault(key, (f"{later} overrides it", is_usual))
         for key in recipe.idle_removals:
             if key.startswith(("server.", "arms.")):  # elsewhere, it may have erased an inherited value
-                self._reasons.setdefault(
-                    key, ("no earlier layer sets it, so there is nothing to remove", True)
-                )
+                reason = "no earlier layer sets it, so there is nothing to remove"
+                self._reasons.setdefault(key, (reason, True))
         cell = recipe.cell
         if (options := (cell.model.name, cell.hardware.name, cell.engine.name)) not in self._seen:
             self._seen.add(options)
@@ -177,11 +185,12 @@ class IgnoredSettings:
         return None
 
 
-def server_notes(servers: Iterable[Server]) -> Iterator[str]:
-    for server in servers:
-        if server.engine:
-            yield from _lists(server)
-            yield from _config_file(server)
+def _unused_names(config: Config, works: Sequence[Work], workers: Sequence[Server]) -> Iterator[str]:
+    for gpu_type in config.gpu_hour_price.keys() - {work.server.hardware for work in works}:
+        yield f"gpu_hour_price.{gpu_type} does nothing, because no server has hardware={gpu_type}."
+    for name, folder in config.weights.items():
+        if not any(str(absolute(folder)) in word for worker in workers for word in worker.argv):
+            yield f"weights.{name} does nothing, because no server loads a model of that name."
 
 
 def _lists(server: Server) -> Iterator[str]:
@@ -197,10 +206,8 @@ def _lists(server: Server) -> Iterator[str]:
 
 
 def _config_file(server: Server) -> Iterator[str]:
-    file = next((file for file in server.files if file.flag == "config"), None)
-    if file is None:
-        return
     engine = get_engine(str(server.engine))
-    for flag in config_flags(engine, [file]):
-        if flag in server.flags or flag in engine.runner_flags:
-            yield f"{flag} in {file.path} does nothing, because the command sets --{flag} too."
+    for file in server.files:
+        for flag in config_flags(engine, [file]):
+            if flag in server.flags or flag in engine.runner_flags:
+                yield f"{flag} in {file.path} does nothing, because the command sets --{flag} too."

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,7 @@ from sweep.analysis.names import Names
 from sweep.columns.meaning import METRIC_NAMES
 from sweep.config.compose import Library, Written
 from sweep.config.kinds import files_in
-from sweep.config.run import ENDPOINT, Config, validate
+from sweep.config.run import Config, validate
 from sweep.config.schema import Hardware
 from sweep.core.errors import UsageError, suggest
 from sweep.core.paths import absolute
@@ -27,7 +27,7 @@ from sweep.node.gpus import visible_gpus
 from sweep.plan.cells import arms_of
 from sweep.plan.endpoint import with_endpoint_labels
 from sweep.plan.grid import Grid, Origins
-from sweep.plan.notes import ignored_keys, server_notes
+from sweep.plan.notes import plan_notes
 from sweep.plan.recipe import refuse_layout_in_config
 from sweep.plan.tuning import check_tuning_size, tuning_candidates
 from sweep.workloads.base import workload_of
@@ -46,7 +46,7 @@ class Plan:
     origins: dict[str, Origins]
     config_yaml: str
     command: list[str]
-    grid_notes: tuple[str, ...] = ()
+    notes: list[str] = field(default_factory=list)  # warnings for the user, none of which stops the run
     user_files: dict[Path, UserFile] = field(default_factory=dict)  # by their place in a config folder
 
     @cached_property
@@ -90,26 +90,6 @@ class Plan:
     def timeouts(self) -> Timeouts:
         return Timeouts(**self.config.timeouts.given())
 
-    @property
-    def notes(self) -> list[str]:
-        """Warnings for the user. None of them stops the run."""
-        found = [*self.grid_notes, *self._missing_weight_sizes(), *self._unused_names()]
-        return [*self.config.notes, *dict.fromkeys(found)]
-
-    def _missing_weight_sizes(self) -> Iterator[str]:
-        for model in self.config.model.values():
-            if model.weights_gb is None and model.name != ENDPOINT:
-                yield f"{model.checkpoint} has no weights_gb, so planning cannot tell if it fits the GPUs."
-
-    def _unused_names(self) -> Iterator[str]:
-        servers = [work.server for work in self.works]
-        for gpu_type in self.config.gpu_hour_price.keys() - {server.hardware for server in servers}:
-            yield f"gpu_hour_price.{gpu_type} does nothing, because no server has hardware={gpu_type}."
-        workers = [worker for server in servers for worker in server.workers]
-        for name, folder in self.config.weights.items():
-            if not any(str(absolute(folder)) in word for server in workers for word in server.argv):
-                yield f"weights.{name} does nothing, because no server loads a model of that name."
-
 
 def make_plan(overrides: Sequence[str], config_dir: Path | None = None) -> Plan:
     """Plans a run, as in `make_plan(["+exp=minimax_m3", "hardware=b200"])`. It needs no Ray, GPU or network.
@@ -138,10 +118,10 @@ def plan_of(data: dict[str, Any], overrides: Sequence[str], library: Library) ->
     works = grid.works()
     if config.server.acceptance_length and not any(work.server.speculative for work in works):
         raise UsageError("server.acceptance_length needs speculative decoding, and no server has it.")
-    workers = [worker for work in works for worker in work.server.workers]
-    for worker in workers:
-        refuse_layout_in_config(worker)
-    notes = (*grid.notes, *ignored_keys(config, works, written), *server_notes(workers))
+    for work in works:
+        for worker in work.server.workers:
+            refuse_layout_in_config(worker)
+    notes = [*config.notes, *dict.fromkeys([*grid.notes, *plan_notes(config, works, written)])]
     if config.profile.seconds:
         works = _profiled(works, config)
     if config.tune.boots:

@@ -124,7 +124,7 @@ def trend_lines(history: History, names: Names) -> list[str]:
     trend = history.trend
     lines = [_answer(history, names)]
     if history.findings and any(change.step.lasted for change in trend.changes):
-        lines.append(_why_it_does_not_pass(history, names))
+        lines.append(_findings_line(history, names))
     if lone := distinct(change.first.run for change in trend.changes if not change.step.lasted):
         lines.append(f"A point departed for one run only, and then came back, in {some(lone)}.")
     if spoiled := [run.name for run in history.runs if any(map(is_spoiled, run.results.points))]:
@@ -142,7 +142,7 @@ def _answer(history: History, names: Names) -> str:
     if lasting := [change for change in trend.changes if change.step.lasted]:
         return _first_change(lasting, runs, names)
     if history.findings:
-        return _why_it_does_not_pass(history, names)
+        return _findings_line(history, names)
     if not trend.followed:
         return "No point was measured in more than one run, so there is no trend."
     metrics = ", ".join(distinct(title_of(track.metric) for track in trend.followed))
@@ -150,7 +150,7 @@ def _answer(history: History, names: Names) -> str:
     return f"No lasting change in {metrics} was found over {span}."
 
 
-def _why_it_does_not_pass(history: History, names: Names) -> str:
+def _findings_line(history: History, names: Names) -> str:
     first, *others = history.findings
     if first.kind is Kind.DAMAGED:
         return Alert(first.reason)

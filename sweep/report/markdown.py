@@ -51,12 +51,12 @@ def render_markdown(document: Document) -> str:
     templates.filters |= {"script": script, "shell_line": shell_line}
     template, document = templates.get_template("report.md.j2"), marked_document(document)
     for detail in _LEVELS_OF_DETAIL:
-        if text := _if_it_fits(template.generate(document=document, detail=detail)):
+        if text := _text_within_limit(template.generate(document=document, detail=detail)):
             return text.rstrip() + "\n"
     return template.render(document=document, detail=_LEVELS_OF_DETAIL[-1]).rstrip() + "\n"
 
 
-def _if_it_fits(pieces: Iterable[str]) -> str | None:
+def _text_within_limit(pieces: Iterable[str]) -> str | None:
     text = io.StringIO()
     for piece in pieces:
         text.write(piece)

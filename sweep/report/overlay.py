@@ -14,11 +14,12 @@ from sweep.columns import PointRow
 from sweep.core.errors import UsageError
 from sweep.core.words import counted
 from sweep.inferencex.export import model_prefix
-from sweep.report.document import Alert, Numeric, ReportSection, Table
+from sweep.report.document import Alert, Numeric, Record, ReportSection, Table
 from sweep.report.formatting import rounded
 
 MAX_FILE_BYTES = 2**26
 MAX_RESULTS = 50_000  # in one file
+_NOTE = "InferenceX measured these. Output per GPU counts all of a server's GPUs, prefill as well as decode."
 
 _Name = Annotated[str, Meta(max_length=300)]
 _Count = Annotated[int, Meta(ge=0, le=10**9)]
@@ -197,32 +198,16 @@ def overlay_line(published: Sequence[Published], shown: Sequence[Published]) -> 
 
 def overlay_section(shown: Sequence[Published]) -> ReportSection:
     names = published_names(shown)
-    fixed = [
-        {
-            "Server": names[one],
-            "Model": one.model,
-            "Lengths": f"{one.isl}/{one.osl}",
-            "Load": f"c={one.conc}",
-            "Output tok/s/GPU": Numeric(rounded(one.per_gpu)),
-            "Tok/s/user": Numeric(rounded(one.per_user)),
-        }
-        for one in shown
-        if not one.request_metrics
-    ]
-    replayed = [
-        {
-            "Server": names[one],
-            "Model": one.model,
-            "Sessions": Numeric(str(one.conc)),
-            "Total tok/s/GPU": Numeric(rounded(one.per_gpu)),
-            "p90 end-to-end tok/s/user": Numeric(rounded(one.per_user)),
-        }
-        for one in shown
-        if one.request_metrics
-    ]
-    note = (
-        "InferenceX measured these. Output per GPU counts all of a server's GPUs, prefill as well as decode."
-    )
-    return ReportSection(
-        "InferenceX's results", [note], [Table.of("", records) for records in (fixed, replayed) if records]
-    )
+
+    def record(one: Published) -> Record:
+        per_gpu, per_user = Numeric(rounded(one.per_gpu)), Numeric(rounded(one.per_user))
+        server = {"Server": names[one], "Model": one.model}
+        if one.request_metrics:
+            figures = {"Total tok/s/GPU": per_gpu, "p90 end-to-end tok/s/user": per_user}
+            return {**server, "Sessions": Numeric(one.conc), **figures}
+        load = {"Lengths": f"{one.isl}/{one.osl}", "Load": f"c={one.conc}"}
+        return {**server, **load, "Output tok/s/GPU": per_gpu, "Tok/s/user": per_user}
+
+    kinds = sorted(grouped(shown, lambda one: bool(one.request_metrics)).items())
+    tables = [Table.of("", list(map(record, alike))) for _, alike in kinds]
+    return ReportSection("InferenceX's results", [_NOTE], tables)

@@ -14,7 +14,7 @@ from sweep.core.words import counted, some
 from sweep.report.commands import start_script
 from sweep.report.document import Alert
 from sweep.report.formatting import percent, rounded
-from sweep.report.sections.ranking import at_its_peak, left_out_of, throughput_unit
+from sweep.report.sections.ranking import left_out_line, peak_name, throughput_unit
 from sweep.store.results import Results
 
 _MAX_CONTRASTS = 3  # of one setting
@@ -51,10 +51,10 @@ class _Summary:
 
     def _headline(self) -> str:
         title = "Winner" if self._outcome["finished"] else "Best so far"
-        name = at_its_peak(self._name(self._row["recipe_id"]), self._winner.peak)
+        name = peak_name(self._name(self._row["recipe_id"]), self._winner.peak)
         within = ", within the limits" if self._results.run.limits else ""
         score = f"{rounded(self._winner.score)} {throughput_unit(self._ranking.metric)}"
-        left_out = left_out_of(self._ranking)
+        left_out = left_out_line(self._ranking)
         return f"{title}: {name}, with {score}{within}. {left_out}".rstrip()
 
     def _name(self, recipe_id: str) -> str:

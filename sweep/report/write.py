@@ -1,24 +1,39 @@
-"""Writes the two reports, of one run or of several."""
+"""The reports of one run or of several: which parts they have, in what order, and their two files."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from sweep.analysis.matching import between_arms, of_arm
 from sweep.analysis.names import Names
+from sweep.analysis.rows import distinct, failed, newest_of_each_curve
+from sweep.analysis.statistics import Verdict
 from sweep.analysis.verdicts import Criteria, Verdicts, compare_arms
 from sweep.core.errors import UsageError
 from sweep.core.files import write_text
+from sweep.core.words import counted, some
 from sweep.report.charts.changes import history_charts, interval_charts
 from sweep.report.charts.chart import Chart
 from sweep.report.charts.timeline import timeline_charts
-from sweep.report.contents import describe_run, describe_runs
-from sweep.report.document import Document
-from sweep.report.history import History, combined
+from sweep.report.commands import boots_to_show
+from sweep.report.document import Alert, Document, note_of
+from sweep.report.history import History, changes_over_time, combined, gate_section, runs_section, trend_lines
 from sweep.report.markdown import render_markdown
 from sweep.report.overlay import Published, beside, overlay_line, overlay_section
 from sweep.report.page import render_page
+from sweep.report.sections.changes import (
+    changes_section,
+    differences_section,
+    tally,
+)
+from sweep.report.sections.measured import accuracy_section, sessions_section, speed_section, versions_section
+from sweep.report.sections.problems import problems_section, progress_lines
+from sweep.report.sections.ranking import best_lines, ranking_section
+from sweep.report.tuning import tuning_lines, winners_command
 from sweep.store.results import Results
-from sweep.store.runs import side_of
+from sweep.store.runs import Run, side_of
+
+_NO_VERDICTS = {Verdict.ONE_REPEAT, Verdict.SAME_SERVER, Verdict.NOT_MEASURED}
 
 
 def write_reports(
@@ -68,3 +83,95 @@ def _write(
         except OSError as error:
             raise UsageError(f"Cannot write {path}: {error.strerror or error}.") from None
     return list(reports)
+
+
+def describe_run(results: Results, verdicts: Verdicts, names: Names) -> Document:
+    run = results.run
+    titles = {arm: f"{arm} against {run.arms[0]}" for arm in run.arms[1:]}
+    changes, ranking = changes_section(verdicts, names, titles, paired=True), ranking_section(results, names)
+    judged, best = tally(verdicts, titles), [] if run.tuning else best_lines(results, names)
+    # Verdicts are the answer if there are any. Without repeats there are none, and a ranking says more.
+    ranking_first = run.tuning or (run.limits and not set(verdicts.all()) - _NO_VERDICTS)
+    answer, other = (ranking, changes) if ranking_first or not changes else (changes, ranking)
+    sections = [
+        other,
+        differences_section(between_arms(results.points, run.arms), titles),
+        accuracy_section({arm: of_arm(results.evals, arm) for arm in run.arms}, names),
+        sessions_section(results, names),
+        speed_section({arm: of_arm(results.points, arm) for arm in run.arms}, names, run.limits),
+        versions_section(results),
+    ]
+    return Document(
+        title=run.experiment,
+        runs=[results],
+        summary=[
+            *tuning_lines(results, names),
+            *(best + judged if ranking_first else judged + best),
+            *progress_lines(results),
+            *_profile_lines(results),
+            names.in_common,
+        ],
+        opening=[answer, problems_section(results, names)],
+        sections=sections,
+        boots=boots_to_show(results, names),
+        reruns={"To repeat this run:": run.command} if run.command else {},
+        winners_command=winners_command(results),
+    )
+
+
+def _profile_lines(results: Results) -> list[str]:
+    if not results.profiled:
+        return []
+    names = Names([*results.points, *results.profiled], results.evals)
+    return [
+        Alert(f"The profile of {names.point([row])} failed: {row['error']}")
+        if failed([row])
+        else f"The profile of {names.point([row])} is in profiles/{row['row_id']}."
+        for row in results.profiled
+    ]
+
+
+def describe_runs(history: History, everything: Results, names: Names) -> Document:
+    if not (history.trend.has_baseline or history.trend.followed):  # these are runs of different things
+        history = replace(history, trend=replace(history.trend, findings=[]))
+    newest, arms = history.runs[-1], everything.run.arms
+    current = replace(everything, points=newest_of_each_curve(everything.points))
+    return Document(
+        title=_title_of(history.runs),
+        runs=[everything],
+        summary=[
+            *trend_lines(history, names),
+            *best_lines(current, names),
+            note_of([f"The newest run is {newest.name}:", *progress_lines(newest.results)], " "),
+            "Rankings and the table of speed use the newest run that has each server.",
+            names.in_common,
+        ],
+        opening=[
+            changes_over_time(history.trend, names),
+            ranking_section(current, names),
+            problems_section(everything, names),
+        ],
+        sections=[
+            gate_section(history, names),
+            runs_section(history.runs),
+            accuracy_section({arm: of_arm(newest.results.evals, arm) for arm in arms}, names),
+            sessions_section(current, names),
+            speed_section({arm: of_arm(current.points, arm) for arm in arms}, names, current.run.limits),
+        ],
+        boots=boots_to_show(newest.results, names),
+        reruns={f"To repeat {newest.name}:": command} if (command := newest.results.run.command) else {},
+    )
+
+
+def describe_trend(history: History, names: Names) -> Document:
+    runs = history.runs
+    return Document(
+        title=f"Trend: {_title_of(runs)}",
+        runs=[run.results for run in runs],
+        summary=[*trend_lines(history, names), names.in_common],
+        sections=[gate_section(history, names), changes_over_time(history.trend, names), runs_section(runs)],
+    )
+
+
+def _title_of(runs: Sequence[Run]) -> str:
+    return f"{some(distinct(run.results.run.experiment for run in runs))}, {counted(len(runs), 'run')}"

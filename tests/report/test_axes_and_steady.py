@@ -11,11 +11,10 @@ from sweep.cli.closing import closing_lines
 from sweep.core.errors import UsageError
 from sweep.report.charts.curves import Curves
 from sweep.report.compare import compare
-from sweep.report.contents import describe_run
 from sweep.report.export import export
 from sweep.report.markdown import render_markdown
 from sweep.report.sections.ranking import ranking_section
-from sweep.report.write import judge_arms
+from sweep.report.write import describe_run, judge_arms
 from tests.report.runs import point, repeats, save
 
 

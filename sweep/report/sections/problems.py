@@ -17,18 +17,15 @@ from sweep.report.formatting import warned
 from sweep.store.results import Results
 
 _MAX_CAUSE_LENGTH = 600
+_AnyRow = PointRow | EvalRow | BootRow
 
 
 def problems_section(results: Results, names: Names, title: str = "Failures and warnings") -> ReportSection:
-    def where(rows: Sequence[PointRow | EvalRow | BootRow]) -> Record:
-        server = names.server_and_arm(rows)
-        return {
-            "Run": some(distinct(map(run_of, rows))),
-            "Server": server,
-            "What": some(distinct(map(_subject, rows))),
-        }
+    def where(rows: Sequence[_AnyRow]) -> Record:
+        runs, subjects = distinct(map(run_of, rows)), distinct(map(_subject, rows))
+        return {"Run": some(runs), "Server": names.server_and_arm(rows), "What": some(subjects)}
 
-    def by_cause(title: str, rows: Sequence[PointRow | EvalRow | BootRow]) -> Table:
+    def by_cause(title: str, rows: Sequence[_AnyRow]) -> Table:
         causes = grouped(rows, lambda row: (row["recipe_id"], row["status"], row["error"], row["log"]))
         records = [
             {
@@ -41,14 +38,14 @@ def problems_section(results: Results, names: Names, title: str = "Failures and 
         ]
         return Table.of(title, records, about=list(causes.values()))
 
-    broken: list[PointRow | EvalRow | BootRow] = [*failed(results.points), *failed(results.evals)]
+    broken: list[_AnyRow] = [*failed(results.points), *failed(results.evals)]
     explained = {row["boot_id"] for row in broken}
     broken += [boot for boot in failed(results.boots) if boot["boot_id"] not in explained]
     failures = failed(failures_among([*succeeded(results.points), *broken]))
     counted_as_failed = {row["row_id"] for row in failures}
     overloads = [row for row in broken if row["row_id"] not in counted_as_failed]
-    warned = [(warning, row) for row in results.points for warning in row["warnings"] or ()]
-    groups = grouped(warned, lambda item: (item[0], item[1]["recipe_id"]))
+    pairs = [(warning, row) for row in results.points for warning in row["warnings"] or ()]
+    groups = grouped(pairs, lambda item: (item[0], item[1]["recipe_id"]))
     about = {key: [row for _, row in group] for key, group in groups.items()}
     warnings = [{**where(rows), "Warning": _shortened(warning)} for (warning, _), rows in about.items()]
     spoiled = grouped(
@@ -71,7 +68,7 @@ def _logs(directory: Path, log: str) -> list[str]:
     return [log, *(str(path.with_name(other.name)) for other in others)]
 
 
-def _subject(row: PointRow | EvalRow | BootRow) -> str:
+def _subject(row: _AnyRow) -> str:
     if "point_id" in row:
         return f"{workload_name(row)} {load_name(row)}"
     return row["eval"] if "eval" in row else f"boot on {row['node']}"
@@ -83,7 +80,7 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _MAX_CAUSE_LENGTH else f"{text[:half]} … {text[-half:]}"
 
 
-def progress(results: Results) -> list[str]:
+def progress_lines(results: Results) -> list[str]:
     """The sentences that say how much of a run counts, failed or is still to do."""
     run, points = results.run, results.points
     counts = [_count(points, "point", "measured"), _count(results.evals, "eval", "passed")]

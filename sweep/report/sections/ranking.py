@@ -41,7 +41,7 @@ def best_lines(results: Results, names: Names) -> list[str]:
             line = f"Best within the limits for {ranking.workload}: {_winner(ranking, names)}."
         else:
             line = f"Best for {ranking.workload}: {_winner(ranking, names)}{_per_user(ranking, names)}."
-        lines.append(f"{line} {left_out_of(ranking)}".rstrip())
+        lines.append(f"{line} {left_out_line(ranking)}".rstrip())
     if lines and len(results.run.arms) > 1:
         lines[0] += " This ranks the means. Only a verdict says whether one arm really beats another."
     if others := len(found) - len(lines):
@@ -54,12 +54,12 @@ def throughput_unit(metric: str) -> str:
     return f"{tokens} tok/s per GPU" if metric.endswith("_per_gpu") else f"{tokens} tok/s"
 
 
-def at_its_peak(server: str, rows: Sequence[PointRow]) -> str:
+def peak_name(server: str, rows: Sequence[PointRow]) -> str:
     asides = "; ".join(filter(None, [run_of(rows[0]), *troubles(rows)]))
     return f"{server} at {load_name(rows[0])}" + (f" ({asides})" if asides else "")
 
 
-def left_out_of(ranking: Ranking) -> str:
+def left_out_line(ranking: Ranking) -> str:
     """A sentence on the points that could not compete, and so might have changed the answer."""
     limits, to_beat = ranking.entries[0].capacity.limits, ranking.winner and ranking.winner.score
 
@@ -75,7 +75,7 @@ def left_out_of(ranking: Ranking) -> str:
 def _winner(ranking: Ranking, names: Names) -> str:
     if not (winner := ranking.winner):
         return "not known" if any(entry.capacity.undecided for entry in ranking.entries) else "none"
-    name = at_its_peak(names.server_and_arm(winner.peak), winner.peak)
+    name = peak_name(names.server_and_arm(winner.peak), winner.peak)
     return f"{name}, with {rounded(winner.score)} {throughput_unit(ranking.metric)}"
 
 
@@ -86,7 +86,7 @@ def _per_user(ranking: Ranking, names: Names) -> str:
         return ""
     text, fastest = f" at {rounded(speed)} tok/s/user", frontier(dots_of(points, interactivity, metric))[0]
     if fastest.x > speed:
-        name = at_its_peak(names.server_and_arm(fastest.rows), fastest.rows)
+        name = peak_name(names.server_and_arm(fastest.rows), fastest.rows)
         text += f". Fastest for each user: {name}, with {rounded(fastest.x)} tok/s"
     return text
 
@@ -148,7 +148,7 @@ def _highest_load(capacity: Capacity) -> str:
 
 
 def _note(entry: Entry, winner: Entry | None) -> str:
-    notes = [_what_bounds(entry.capacity)]
+    notes = [_bound_note(entry.capacity)]
     if winner and (entry.score or 0) > (winner.score or 0):
         notes.append("not confirmed by further boots")
     if warned(*entry.capacity.deciding):
@@ -156,7 +156,7 @@ def _note(entry: Entry, winner: Entry | None) -> str:
     return note_of(notes)
 
 
-def _what_bounds(capacity: Capacity) -> str:
+def _bound_note(capacity: Capacity) -> str:
     if failed_an_eval(*capacity.tried):
         return FAILED_EVAL
     if not (level := capacity.next_level):
