@@ -17,6 +17,7 @@ from sweep.cluster.run import refuse_early, run
 from sweep.columns.tuning import TuningOutcome
 from sweep.core.errors import RunnerBug, UsageError
 from sweep.core.status import Fault, Status
+from sweep.core.words import marked
 from sweep.plan.best_experiment import best_experiment
 from sweep.plan.plan import Plan
 from sweep.report.write import write_reports
@@ -95,6 +96,7 @@ def _best_yaml(plan: Plan, outcome: TuningOutcome) -> str | None:
     if not outcome["winner"]:
         return None
     what = "The best recipe that tuning found" + " so far" * (not outcome["finished"])
+    what = marked(what, plan.config.simulated)
     experiment = best_experiment(plan, outcome["winner"]["recipe_id"])
     return f"# {what}. To run it:\n#   {_best_command(plan)}\n{experiment}"
 

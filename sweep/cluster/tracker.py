@@ -20,14 +20,7 @@ from sweep.core.status import Status
 from sweep.model import Work
 from sweep.store.files import Row
 from sweep.store.ledger import Ledger
-from sweep.store.live import (
-    INVALID,
-    FailureCause,
-    RunningServer,
-    RunSnapshot,
-    RunState,
-    Tally,
-)
+from sweep.store.live import INVALID, FailureCause, RunningServer, RunSnapshot, RunState, Tally
 from sweep.store.results import Results
 from sweep.strategy.search import outcomes
 

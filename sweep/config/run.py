@@ -14,17 +14,7 @@ from sweep.config.errors import validated
 from sweep.config.kinds import TARGET, kind_of
 from sweep.config.library import ConfigFiles
 from sweep.config.load_settings import LoadBlock, Swept, WorkloadBlock, find_workload_kinds
-from sweep.config.schema import (
-    Arm,
-    Axes,
-    GridRow,
-    Hardware,
-    Model,
-    Option,
-    Rule,
-    Settings,
-    Words,
-)
+from sweep.config.schema import Arm, Axes, GridRow, Hardware, Model, Option, Rule, Settings, Words
 from sweep.core.errors import UsageError, suggest
 from sweep.core.fields import Amount, ConfigBlock, Count, Positive, Several
 from sweep.engines import engine_names

@@ -55,9 +55,9 @@ def compare(
     """
     require_comparable([a, b])
     if across:
-        a, b = aligned(a, b, across)
+        a, b = _aligned(a, b, across)
     arms = matching_arms(a.run.arms, b.run.arms)
-    frontiers = frontiers_of(a, b, arms, across) if across else []
+    frontiers = _frontiers_of(a, b, arms, across) if across else []
     comparison = compare_sides(side_of(a, "A"), side_of(b, "B"), criteria_of(b.run, metrics, margin))
     all_points, all_evals, verdicts = comparison.points, comparison.evals, comparison.verdicts
     points = [one for one in all_points if one.two_sided]
@@ -70,40 +70,35 @@ def compare(
     names = Names([*a.points, *b.points], [*a.evals, *b.evals])
     titles = {arm: "B against A" if len(arms) == 1 else f"B against A, arm {arm}" for arm in arms}
     findings = findings_of(replace(comparison, frontiers=frontiers) if across else comparison)
-    sides = [value_of([*run.points, *run.evals][0], across) for run in (a, b)]
+    sides = [_value_of([*run.points, *run.evals][0], across) for run in (a, b)]
     unrun = sum(not one.candidate for one in all_evals)
     differences = differences_section(points, titles)
+    runs = {"A": a, "B": b}
     summary = [
-        *(frontier_line(pair, *sides) for pair in frontiers),
+        *(_frontier_line(pair, *sides) for pair in frontiers),
         _headline(findings),
-        *(
-            note_of([f"{side} is {run.directory}:", *progress_lines(run)], " ")
-            for side, run in (("A", a), ("B", b))
-        ),
+        *(note_of([f"{side} is {run.directory}:", *progress_lines(run)], " ") for side, run in runs.items()),
         names.in_common,
         *tally(verdicts, titles),
         *([Alert(f"B did not run {counted(unrun, 'eval')} that A ran.")] if unrun else []),
         *([] if differences or across else ["Their commands and versions are the same."]),
     ]
     sections = [
-        frontiers_section(frontiers, a, b),
+        _frontiers_section(frontiers, a, b),
         findings_section("Why B does not pass", findings, names, with_arm=len(arms) > 1),
         changes_section(verdicts, names, titles, paired=False),
         differences,
         accuracy_section(_sides(evals), names),
         speed_section(_sides(points), names),
         _unmatched_section([*all_points, *all_evals], names, with_arm=len(arms) > 1),
-        problems_section(a, names, "Failures and warnings in A"),
-        problems_section(b, names, "Failures and warnings in B"),
+        *(problems_section(run, names, f"Failures and warnings in {side}") for side, run in runs.items()),
     ]
     document = Document(
         title=f"Comparison: {' and '.join(distinct([a.run.experiment, b.run.experiment]))}",
         runs=[a, b],
         summary=summary,
         sections=sections,
-        reruns={
-            f"To repeat {side}:": one.run.command for side, one in (("A", a), ("B", b)) if one.run.command
-        },
+        reruns={f"To repeat {side}:": one.run.command for side, one in runs.items() if one.run.command},
     )
     return ComparisonReport(render_markdown(document), findings)
 
@@ -150,12 +145,12 @@ def _unmatched_section(
     return ReportSection("In only one of the runs", tables=[Table.of("", records)])
 
 
-def aligned(a: Results, b: Results, across: Sequence[str]) -> tuple[Results, Results]:
+def _aligned(a: Results, b: Results, across: Sequence[str]) -> tuple[Results, Results]:
     """The runs with new series and cell ids, which do not depend on the columns in `across`.
 
     A run that holds two values can be given as both A and B. The first value is then A.
     """
-    in_a, in_b = (distinct(value_of(row, across) for row in (*run.points, *run.evals)) for run in (a, b))
+    in_a, in_b = (distinct(_value_of(row, across) for row in (*run.points, *run.evals)) for run in (a, b))
     if a.directory.resolve() == b.directory.resolve() and len(in_a) == 2:
         in_a, in_b = in_a[:1], in_a[1:]
     what = " and ".join(across)
@@ -170,7 +165,7 @@ def aligned(a: Results, b: Results, across: Sequence[str]) -> tuple[Results, Res
     return _relabelled(a, in_a[0], across), _relabelled(b, in_b[0], across)
 
 
-def value_of(row: Any, columns: Sequence[str]) -> str:
+def _value_of(row: Any, columns: Sequence[str]) -> str:
     return " ".join(row[column] for column in columns if row[column])
 
 
@@ -180,7 +175,7 @@ def _relabelled(run: Results, value: str, across: Sequence[str]) -> Results:
         return [*kept, layout_name(row), sorted((row["axes"] or {}).items())]
 
     points: list[Any] = []
-    own = [row for row in run.points if value_of(row, across) == value]
+    own = [row for row in run.points if _value_of(row, across) == value]
     curves = grouped(own, lambda row: repr([*server(row), row["workload"], row["isl"], row["osl"]]))
     for series, rows in curves.items():
         # Two rows of a grid may differ only in their flags. Their names then tell them apart.
@@ -191,20 +186,20 @@ def _relabelled(run: Results, value: str, across: Sequence[str]) -> Results:
     evals: list[Any] = [
         {**row, "cell_id": repr([*server(row), row["concurrency"]])}
         for row in run.evals
-        if value_of(row, across) == value
+        if _value_of(row, across) == value
     ]
     return replace(run, points=points, evals=evals)
 
 
-def frontiers_of(
+def _frontiers_of(
     a: Results, b: Results, arms: Mapping[str, str], across: Sequence[str]
 ) -> list[FrontierChange]:
     """`arms` gives, for each arm in B, the arm in A that it is compared with."""
     kept = [column for column in ACROSS if column not in across]
-    several = len({value_of(row, kept) for row in a.points + b.points}) > 1
+    several = len({_value_of(row, kept) for row in a.points + b.points}) > 1
 
     def title(row: PointRow) -> str:
-        return joined(workload_name(row), value_of(row, kept) if several else None)
+        return joined(workload_name(row), _value_of(row, kept) if several else None)
 
     found = []
     for arm, old in arms.items():
@@ -218,7 +213,7 @@ def frontiers_of(
     return found
 
 
-def frontier_line(pair: FrontierChange, a: str, b: str) -> str:
+def _frontier_line(pair: FrontierChange, a: str, b: str) -> str:
     """`a` and `b` name the sides, such as h100 and h200."""
     if pair.other_work:
         return Alert(
@@ -235,11 +230,11 @@ def frontier_line(pair: FrontierChange, a: str, b: str) -> str:
     )
 
 
-def frontiers_section(pairs: Sequence[FrontierChange], a: Results, b: Results) -> ReportSection:
+def _frontiers_section(pairs: Sequence[FrontierChange], a: Results, b: Results) -> ReportSection:
     prices = b.run.gpu_hour_price | a.run.gpu_hour_price, a.run.gpu_hour_price | b.run.gpu_hour_price
     names = [Names(side.points, side.evals) for side in (a, b)]
     tables = [
-        Table.of(pair.title, [_record(pair, x, prices, names) for x in pair.changes])
+        Table.of(pair.title, [_frontier_record(pair, x, prices, names) for x in pair.changes])
         for pair in pairs
         if not pair.other_work
     ]
@@ -248,7 +243,7 @@ def frontiers_section(pairs: Sequence[FrontierChange], a: Results, b: Results) -
     return ReportSection("At equal interactivity", [_METHOD, *notes], tables)
 
 
-def _record(
+def _frontier_record(
     pair: FrontierChange, level: float, prices: Sequence[Mapping[str, float]], names: Sequence[Names]
 ) -> Record:
     sides = dict(zip("AB", (height_at(pair.a, level), height_at(pair.b, level)), strict=True))
@@ -257,6 +252,7 @@ def _record(
         for (side, (height, dots)), price in zip(sides.items(), prices, strict=True)
         if pair.metric == "output_throughput_per_gpu"
     }
+    notes = (note for _, dots in sides.values() for dot in dots for note in troubles(dot.rows))
     return {
         title_of(pair.interactivity): Numeric(rounded(level)),
         **{f"{title_of(pair.metric)}, {side}": Numeric(rounded(y)) for side, (y, _) in sides.items()},
@@ -266,9 +262,7 @@ def _record(
             f"Read from, {side}": " to ".join(joined(own.server(d.rows), load_name(d.rows[0])) for d in dots)
             for (side, (_, dots)), own in zip(sides.items(), names, strict=True)
         },
-        "Note": note_of(
-            distinct(note for _, dots in sides.values() for d in dots for note in troubles(d.rows))
-        ),
+        "Note": note_of(distinct(notes)),
     }
 
 

@@ -21,11 +21,7 @@ from sweep.report.history import History, changes_over_time, combined, gate_sect
 from sweep.report.markdown import render_markdown
 from sweep.report.overlay import Published, beside, overlay_line, overlay_section
 from sweep.report.page import render_page
-from sweep.report.sections.changes import (
-    changes_section,
-    differences_section,
-    tally,
-)
+from sweep.report.sections.changes import changes_section, differences_section, tally
 from sweep.report.sections.measured import accuracy_section, sessions_section, speed_section, versions_section
 from sweep.report.sections.problems import problems_section, progress_lines
 from sweep.report.sections.ranking import best_lines, ranking_section
@@ -69,8 +65,8 @@ def _write(
     charts: dict[str, list[Chart]],
     published: Sequence[Published],
 ) -> list[Path]:
-    if shown := published:
-        shown = beside(published, results.points)
+    shown = beside(published, results.points) if published else []
+    if published:
         summary = [*document.summary, overlay_line(published, shown)]
         document = replace(document, summary=summary, sections=[*document.sections, overlay_section(shown)])
     reports = {

@@ -7,9 +7,8 @@ import pytest
 
 from sweep.analysis.names import Names
 from sweep.cli.closing import closing_lines
-from sweep.report.charts.curves import Curves
+from sweep.report.charts.curves import Curves, hit_rate_charts
 from sweep.report.charts.during import during_points
-from sweep.report.charts.sessions import hit_rate_charts
 from sweep.report.charts.timeline import timeline_charts
 from sweep.report.export import export
 from sweep.report.write import write_reports

@@ -64,6 +64,7 @@ def test_a_rerun_boots_nothing_and_opens_with_the_winner_as_the_reports_do(folde
 def test_best_yaml_is_the_winner(folder):
     [work] = make_plan(["+exp=best"], folder / "conf").works
     assert work.server.recipe_id == Results.open(folder).run.tuning["winner"]["recipe_id"]
+    assert "(simulated)" in (folder / "best.yaml").read_text().splitlines()[0]
 
 
 def test_plan_estimates_from_the_run_beside_it(folder, cli):

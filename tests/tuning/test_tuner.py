@@ -214,7 +214,7 @@ def test_it_mostly_finds_a_good_recipe_where_random_search_mostly_does_not(at_on
     [
         ("num_requests=100", "limits.p99_ttft_ms=50"),
         ("num_requests=99", "limits.median_ttft_ms=50", "limits.p99_itl_ms=50"),
-        ("concurrency=[1,16]", "load.measure=count", "limits.p99_ttft_ms=50"),
+        ("concurrency=[1,16]", "load.requests_per_user=10", "limits.p99_ttft_ms=50"),
         ("concurrency=1", "load.measure=steady", "limits.p99_ttft_ms=50"),
         ("num_requests=8", "limits.p99_ttft_ms=50", "cluster=rehearsal"),
     ],
@@ -232,7 +232,7 @@ def test_one_load_that_can_decide_the_limits_is_enough(overrides):
         ((*AXES, "isl=[64,128]"), "one workload"),
         ((*AXES, "+arms.x.args.c=1"), "not arms"),
         ((*AXES, "num_requests=99", "limits.p99_ttft_ms=50"), "than 99 requests.*limits.p99_ttft_ms"),
-        ((*AXES, "concurrency=[1,8]", "load.measure=count", "limits.p99_tpot_ms=5"), "than 80 requests"),
+        ((*AXES, "concurrency=[1,8]", "load.requests_per_user=10", "limits.p99_tpot_ms=5"), "than 80 requests"),
     ],
 )
 def test_what_cannot_be_tuned_is_refused(overrides, message):
