@@ -49,6 +49,7 @@ class _Secret(NamedTuple):
     replacement: str = HIDDEN
 
 
+@lru_cache(maxsize=4096)  # the servers of a plan share most of their words
 def hide_text(text: str, name: str = "") -> str:
     """Hides the logins of URLs, and the secrets that the text sets. `name` is the key that holds the text."""
     for find in _FINDERS:
@@ -83,7 +84,7 @@ def hide_argv(argv: Sequence[str]) -> list[str]:
     return [_hide_word(*setting) for setting in _settings_of(argv)]
 
 
-@lru_cache(maxsize=4096)  # the servers of a plan share most of their words
+@lru_cache(maxsize=4096)
 def _hide_word(lead: str, name: str, value: str) -> str:
     return lead + (HIDDEN if is_secret(name, value) else hide_text(value, name))
 

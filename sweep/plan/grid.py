@@ -196,6 +196,8 @@ class Grid:
 
 def _sends_other_requests(point: Point, same_id: Point) -> bool:
     """An id holds neither the workload's name, which labels a curve, nor the secrets that a request has."""
+    if point.workload == same_id.workload and dict(point.load.settings) == dict(same_id.load.settings):
+        return False  # which is the usual case, and finding secrets is slow
     ours, theirs = (
         (each.workload, each.load.settings.sent_headers, each.load.settings.body, each.load.secrets)
         for each in (point, same_id)

@@ -28,6 +28,7 @@ def main():
             ("plan, 122 points", seconds(*plan, "+exp=minimax_m3_mtp"), 1.5),
             ("plan, 10,002 points on 6 servers", seconds(*plan, *mtp), 5),
             ("plan, 10,002 points on as many servers", seconds(*plan, *mtp, own_flag), 5),
+            ("the same as text", seconds(*plan[:-1], *mtp, own_flag), 5),
             ("rehearsal, 122 points on 24 servers", seconds(*rehearsal, runs=1), 180),
         ]
     print(f"Importing Hydra and pydantic takes {floor:.2f} s.")
