@@ -15,8 +15,7 @@ from sweep.core.words import counted
 from sweep.report.document import NOT_MEASURED, Numeric, Record, Table, note_of
 from sweep.report.formatting import JUDGED_NOTE, SEE_WARNINGS, figures, limits_label, status_label, warned
 from sweep.report.sections.problems import progress_lines
-from sweep.report.sections.ranking import best_lines, ranking_section
-from sweep.report.tuning import tuning_lines, winners_command
+from sweep.report.sections.ranking import best_lines, ranking_section, tuning_lines, winners_command
 from sweep.store.results import Results
 
 _MAX_ROWS = 200

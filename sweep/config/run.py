@@ -5,12 +5,19 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar, get_args
 from urllib.parse import urlsplit
 
-from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    PrivateAttr,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
-from sweep.config.errors import validated
 from sweep.config.kinds import TARGET, kind_of
 from sweep.config.library import ConfigFiles
 from sweep.config.load_settings import LoadBlock, Swept, WorkloadBlock, find_workload_kinds
@@ -30,6 +37,18 @@ _USUAL = {  # other names are allowed too; these only serve to catch misspelling
     "precision": {"bf16", "fp16", "fp32", "fp8", "mxfp8", "fp4", "mxfp4", "nvfp4", "int8", "int4"},
     "generation": {"ampere", "ada", "hopper", "blackwell", "cdna3", "cdna4", "cpu"},
     "vendor": {"nvidia", "amd", "cpu"},
+}
+Block = TypeVar("Block", bound=BaseModel)
+
+_SHOULD_BE = {  # by the type of a pydantic error, where its own message would puzzle a user
+    "int_.*": "a whole number",
+    "float_.*": "a number",
+    "bool_.*": "true or false",
+    "string_type": "text",
+    "tuple_type": "a list",
+    "too_long": "a shorter list",
+    ".*too_short": "given a value, not left empty",
+    "model_type|dict_type": "a mapping of keys to values",
 }
 
 
@@ -246,3 +265,40 @@ def _conditions(config: Config) -> Iterator[tuple[str, When]]:
     for prefix, named in sections.items():
         yield from ((f"{prefix}.{name}", item.when) for name, item in named.items() if item)
     yield "server", config.server.when
+
+
+def validated(block: type[Block], data: Any, key: str = "", context: Any = None) -> Block:
+    """Raises UsageError for wrong data. `key` is where the block stands in the config, as in `eval.eos`."""
+    try:
+        return block.model_validate(data, context=context)
+    except ValidationError as error:
+        problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise UsageError("\n".join(explain(problem, block, key) for problem in problems[:3])) from None
+
+
+def explain(problem: Mapping[str, Any], block: type[BaseModel], above: str = "") -> str:
+    """The message for one of pydantic's errors. It names the key as the user would write it."""
+    location = [part for part in problem["loc"] if isinstance(part, str) and part != "[key]"]
+    key = ".".join(filter(None, [above, *location]))
+    if problem["type"] == "extra_forbidden":
+        known = _keys_at(block, location[:-1])
+        if key in LoadBlock.model_fields:
+            return f"Unknown key '{key}'. Did you mean 'load.{key}'?"
+        return f"Unknown key '{key}'. {suggest(location[-1], known if '.' in key else [*known, 'exp'])}"
+    if problem["type"] == "missing":
+        return f"{key} is missing."
+    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")
+    kind = problem["type"]
+    message = next((f"should be {_SHOULD_BE[each]}" for each in _SHOULD_BE if re.match(each, kind)), message)
+    shown = isinstance(problem["input"], int | float) or kind in ("literal_error", "int_parsing")
+    return f"{key}: {message}" + (f" (got {problem['input']})." if shown else ".")
+
+
+def _keys_at(kind: Any, location: list[str]) -> list[str]:
+    """The keys that are allowed in the block at this place in the config."""
+    for part in location:
+        is_block = isinstance(kind, type) and issubclass(kind, BaseModel)
+        kind = kind.model_fields[part].annotation if is_block else get_args(kind)[1]
+        if type(None) in get_args(kind):
+            kind = get_args(kind)[0]
+    return list(kind.model_fields)

@@ -1,6 +1,7 @@
 """Lists the grid's cells: one for each model, GPU type, engine, workload, row, lengths, axes and arm."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -18,10 +19,13 @@ from sweep.engines.base import WORKER_ROLES, Layout, Role, as_word
 from sweep.engines.routers import NATIVE, get_router
 from sweep.engines.routers.base import Router
 from sweep.model.conditions import When
-from sweep.plan.precision import UNQUANTISED, contradicts, precision_in_name
 
 MAX_POINTS = 100_000
 _TOO_LARGE = f"The grid has more than {MAX_POINTS:,} points, which is the limit. Split it into several runs."
+_PRECISION = re.compile(r"(?:mx|nv)?fp(?:4|8|16|32)|bf16|int[48]")
+_SCHEMES = {"awq": "int4", "gptq": "int4", "w4a16": "int4", "w8a8": "int8"}
+_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
+UNQUANTISED = frozenset(_DTYPES.values())
 
 
 @dataclass(frozen=True)
@@ -294,3 +298,27 @@ def _model_of(cell: Cell, catalog: Config, notes: list[str]) -> Model:
     return model.model_copy(
         update={"checkpoint": checkpoint, "precision": precision, "weights_gb": weights_gb}
     )
+
+
+def served_precision(precision: str, flags: Mapping[str, Any]) -> str:
+    """Both engines convert weights to `--quantization` or `--dtype` as they load them, unless quantised."""
+    if precision not in UNQUANTISED:
+        return precision
+    return precision_in_name(str(flags.get("quantization"))) or _DTYPES.get(
+        str(flags.get("dtype")), precision
+    )
+
+
+def precision_in_name(checkpoint: str) -> str | None:
+    """`Qwen/Qwen3-8B-FP8` is `fp8`, and `Qwen/Qwen3-8B-AWQ` is `int4`. Most names do not say."""
+    words = re.findall(r"[a-z0-9]+", checkpoint.rstrip("/").rpartition("/")[2].lower())
+    named = [word for word in words if _PRECISION.fullmatch(word)]
+    return next(iter([*named, *(_SCHEMES[word] for word in words if word in _SCHEMES)]), None)
+
+
+def contradicts(checkpoint: str, precision: str) -> bool:
+    """Whether the name gives another precision. `fp4` agrees with `nvfp4`, and `awq` with a name in AWQ."""
+    named = precision_in_name(checkpoint)
+    if named is None or precision in checkpoint.lower():
+        return False
+    return not (named.endswith(precision) or precision.endswith(named))

@@ -16,8 +16,7 @@ from sweep.model.point import Point, Work
 from sweep.model.server import Server
 from sweep.plan.cells import Cell, cells_of, with_arm_applied
 from sweep.plan.endpoint import endpoint_server
-from sweep.plan.load_checks import load_problems, request_notes, unused_load_settings
-from sweep.plan.loads import Loads
+from sweep.plan.loads import Loads, load_problems, request_notes, unused_load_settings
 from sweep.plan.notes import IgnoredSettings
 from sweep.plan.points import PendingPoint, attach_evals, evals_to_run, filtered, separate_series
 from sweep.plan.recipe import Recipe

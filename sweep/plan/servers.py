@@ -11,9 +11,8 @@ from sweep.core.errors import UsageError
 from sweep.engines.base import Rendezvous, as_mapping, as_word
 from sweep.model.packing import pack
 from sweep.model.server import Runtime, Server
-from sweep.plan.cells import Cell
+from sweep.plan.cells import Cell, contradicts, precision_in_name, served_precision
 from sweep.plan.engine_files import config_flags, engine_files
-from sweep.plan.precision import contradicts, precision_in_name, served_precision
 from sweep.plan.recipe import Recipe, name_or_folder, runtime_for
 
 _PRECISION_RULE = "precision_as_named"

@@ -17,7 +17,7 @@ from sweep.columns import PointRow, ServerRow
 from sweep.core.redact import hide_text
 from sweep.report.charts.chart import Chart, Json, short
 from sweep.report.charts.curves import Curves, hit_rate_charts, uncached_charts
-from sweep.report.charts.during import during_points
+from sweep.report.charts.timeline import during_points
 from sweep.report.commands import script, shell_line, start_script
 from sweep.report.document import Alert, Code, Document, Numeric, note_of, signed
 from sweep.report.formatting import (

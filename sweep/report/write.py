@@ -24,8 +24,7 @@ from sweep.report.page import render_page
 from sweep.report.sections.changes import changes_section, differences_section, tally
 from sweep.report.sections.measured import accuracy_section, sessions_section, speed_section, versions_section
 from sweep.report.sections.problems import problems_section, progress_lines
-from sweep.report.sections.ranking import best_lines, ranking_section
-from sweep.report.tuning import tuning_lines, winners_command
+from sweep.report.sections.ranking import best_lines, ranking_section, tuning_lines, winners_command
 from sweep.store.results import Results
 from sweep.store.runs import Run, side_of
 

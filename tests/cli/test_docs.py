@@ -91,6 +91,7 @@ def test_the_search_finds_the_highest_load(reader, endpoint):
 
 
 def test_every_experiment_in_the_manual_plans_without_a_warning(reader, capsys):
+    shutil.copytree(Path(__file__).parents[1] / "data/own_kinds", "my_conf", dirs_exist_ok=True)
     shown = commands(
         "\n".join([_EXAMPLES, *(path.read_text() for path in PAGES)]).replace("$URL", "http://host")
     )

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from sweep.report.charts.during import during_points
+from sweep.report.charts.timeline import during_points
 from tests.engines.sweeps import SMALL, sweep
 
 pytestmark = [pytest.mark.engines, pytest.mark.slow, pytest.mark.timeout(900)]

@@ -8,8 +8,7 @@ import pytest
 from sweep.analysis.names import Names
 from sweep.cli.closing import closing_lines
 from sweep.report.charts.curves import Curves, hit_rate_charts
-from sweep.report.charts.during import during_points
-from sweep.report.charts.timeline import timeline_charts
+from sweep.report.charts.timeline import during_points, timeline_charts
 from sweep.report.export import export
 from sweep.report.write import write_reports
 from tests.report.runs import LAYOUTS, START, line_with, open_loop, point, report, save, schedule
@@ -110,7 +109,7 @@ def test_a_chart_says_what_it_does_not_draw(tmp_path):
 
 
 def test_a_point_says_that_its_timeline_was_left_out(tmp_path, monkeypatch):
-    monkeypatch.setattr("sweep.report.charts.during._MAX_POINTS", 1)
+    monkeypatch.setattr("sweep.report.charts.timeline._MAX_POINTS", 1)
     first, second = point(1, started_at=START), point(2, started_at=START)
     assert during_points(save(tmp_path, [first, second])) == {second["row_id"]: {"omitted": True}}
 

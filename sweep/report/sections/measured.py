@@ -145,7 +145,6 @@ def _outcome(row: EvalRow | None) -> str:
 
 
 def hit_rates(rows: Sequence[PointRow]) -> dict[str, float | None]:
-    """The means over these rows."""
     rates = {
         "ideal": metric_values(rows, "ideal_cache_hit_rate"),
         "measured": metric_values(rows, "prefix_cache_hit_rate"),
