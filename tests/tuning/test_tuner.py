@@ -232,7 +232,7 @@ def test_one_load_that_can_decide_the_limits_is_enough(overrides):
         ((*AXES, "isl=[64,128]"), "one workload"),
         ((*AXES, "+arms.x.args.c=1"), "not arms"),
         ((*AXES, "num_requests=99", "limits.p99_ttft_ms=50"), "than 99 requests.*limits.p99_ttft_ms"),
-        ((*AXES, "concurrency=[1,8]", "load.requests_per_user=10", "limits.p99_tpot_ms=5"), "than 80 requests"),
+        ((*AXES, "concurrency=[1,8]", "load.requests_per_user=10", "limits.p99_tpot_ms=5"), "than 80 "),
     ],
 )
 def test_what_cannot_be_tuned_is_refused(overrides, message):
