@@ -6,7 +6,6 @@ from enum import StrEnum, auto
 
 from sweep.analysis.capacity import Capacity
 from sweep.analysis.limits import looks_within
-from sweep.analysis.matching import Match
 from sweep.analysis.rows import curve_of, distinct, failed, grouped, metric_values, run_of
 from sweep.analysis.settings import work_differences
 from sweep.analysis.statistics import Verdict
@@ -15,6 +14,7 @@ from sweep.analysis.verdicts import (
     AccuracyChange,
     Comparison,
     FrontierChange,
+    Match,
     SpeedChange,
     dropped_share,
     drops_more,

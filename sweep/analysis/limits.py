@@ -1,10 +1,11 @@
-"""Whether a point meets the user's limits."""
+"""Whether a point meets the user's limits, and which rows count as failures."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from sweep.analysis.rows import grouped
 from sweep.columns.meaning import metric_of
 from sweep.core.status import Fault, Status
 
@@ -12,6 +13,7 @@ Row = Mapping[str, Any]
 
 _MIN_SERVED = 0.6  # of the offered rate
 _PERCENTILE = re.compile(r"p([\d.]+)_\w+_ms$")
+AnyRow = TypeVar("AnyRow", bound=Mapping[str, Any])
 
 
 class Meets(Enum):
@@ -131,3 +133,28 @@ def _failures_reach(row: Row, metric: str) -> bool:
     if not (percentile and failed):
         return False
     return bool(100 * failed >= (100 - float(percentile[1])) * (failed + row["completed"]))
+
+
+def failures_among(rows: Collection[AnyRow], limits: Mapping[str, float] | None = None) -> list[AnyRow]:
+    """The rows that failed or are not valid, except a search's steps that lie beyond its answer."""
+    searches = grouped((row for row in rows if row.get("search")), _search)
+
+    def is_excused(row: AnyRow) -> bool:
+        if not (row.get("search") and row.get("started_at")):
+            return False
+        steps = searches[_search(row)]
+        lighter = [step for step in steps if step["concurrency"] < row["concurrency"]]
+        if Status(row["status"]).fault is Fault.RECIPE:  # a search is meant to overload its server
+            return any(step["status"] == Status.OK for step in lighter)
+        if row["status"] != Status.OK or not limits:
+            return False
+        heavier = [step for step in steps if step["concurrency"] > row["concurrency"]]
+        if any(check_limits(step, limits).answer is Meets.YES for step in heavier):
+            return True
+        return any(check_limits(step, limits).answer is Meets.NO for step in lighter)
+
+    return [row for row in rows if not row.get("valid", row["status"] == Status.OK) and not is_excused(row)]
+
+
+def _search(row: Mapping[str, Any]) -> tuple[str, str]:
+    return row["server_id"], row["series_id"]

@@ -8,12 +8,11 @@ from typing import Any
 
 from sweep.analysis.capacity import Capacity
 from sweep.analysis.gate import Finding, Kind, findings_of, users_of
-from sweep.analysis.matching import Match, place_of
 from sweep.analysis.rows import average, curve_of, distinct, grouped, in_grid_order, or_whole_server, run_of
 from sweep.analysis.settings import work_differences, work_of
 from sweep.analysis.steps import ENOUGH_RUNS, Step, find_steps
 from sweep.analysis.validity import valid_rows
-from sweep.analysis.verdicts import Criteria, Side, compare_sides, dropped_share
+from sweep.analysis.verdicts import Criteria, Match, Side, compare_sides, dropped_share, place_of
 from sweep.columns import PointRow
 from sweep.columns.meaning import higher_is_better, metric_of, title_of
 

@@ -1,4 +1,4 @@
-"""Compares two sides, and gives each change its verdict.
+"""Matches the rows of two arms or runs, and gives each change its verdict.
 
 The changes are judged together, as each verdict depends on how many there are.
 """
@@ -6,11 +6,19 @@ The changes are judged together, as each verdict depends on how many there are.
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from sweep.analysis import statistics
-from sweep.analysis.frontier import Dot, height_at
-from sweep.analysis.matching import Compared, Match, between_arms, match, of_arm
-from sweep.analysis.rows import average, distinct, in_grid_order, metric_values, or_whole_server
+from sweep.analysis.best import Dot, height_at
+from sweep.analysis.rows import (
+    average,
+    distinct,
+    grouped,
+    in_grid_order,
+    method_of,
+    metric_values,
+    or_whole_server,
+)
 from sweep.analysis.settings import work_differences
 from sweep.analysis.statistics import Estimate, Standard, Verdict
 from sweep.analysis.validity import is_spoiled, valid_rows
@@ -19,6 +27,54 @@ from sweep.columns.meaning import higher_is_better, metric_of
 from sweep.core.status import Status
 
 _MIN_EXTRA_DROPPED = 0.001
+Compared = TypeVar("Compared", bound=PointRow | EvalRow, covariant=True)
+
+
+@dataclass(frozen=True)
+class Match(Generic[Compared]):
+    """All the repeats of one point or eval, on both sides. A side that has not run is empty."""
+
+    arm: str  # the candidate's
+    baseline: Sequence[Compared]
+    candidate: Sequence[Compared]
+
+    @property
+    def rows(self) -> list[Compared]:
+        return [*self.baseline, *self.candidate]
+
+    @property
+    def two_sided(self) -> bool:
+        return bool(self.baseline and self.candidate)
+
+    @property
+    def same_server(self) -> bool:
+        """Arms that resolve to one server share their rows."""
+        return self.two_sided and self.baseline[0] is self.candidate[0]
+
+    def pairs(self) -> list[tuple[Compared, Compared]]:
+        """The two sides of each repeat that has both."""
+        candidates = {row["repeat"]: row for row in self.candidate}
+        return [(row, candidates[row["repeat"]]) for row in self.baseline if row["repeat"] in candidates]
+
+
+def of_arm(rows: Sequence[Compared], arm: str) -> list[Compared]:
+    return [row for row in rows if arm in row["arms"]]
+
+
+def place_of(row: PointRow | EvalRow) -> tuple[object, ...]:
+    """What two rows must share to be compared. Scores need the same eval and the same protocol."""
+    if "eval" in row:
+        return row["cell_id"], row["eval"], row["protocol"]
+    return row["cell_id"], method_of(row)
+
+
+def match(arm: str, baseline: Sequence[Compared], candidate: Sequence[Compared]) -> list[Match[Compared]]:
+    before, after = grouped(baseline, place_of), grouped(candidate, place_of)
+    return [Match(arm, before.get(place, []), after.get(place, [])) for place in before | after]
+
+
+def between_arms(rows: Sequence[Compared], arms: Sequence[str]) -> list[Match[Compared]]:
+    return [found for arm in arms[1:] for found in match(arm, of_arm(rows, arms[0]), of_arm(rows, arm))]
 
 
 @dataclass(frozen=True)

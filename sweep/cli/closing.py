@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from sweep.analysis.best import objective
-from sweep.analysis.failures import failures_among
-from sweep.analysis.limits import rate_shortfall
+from sweep.analysis.limits import failures_among, rate_shortfall
 from sweep.analysis.names import Names, eval_name, load_name, workload_name
 from sweep.analysis.rows import distinct, failed, grouped
 from sweep.analysis.validity import is_spoiled

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sweep.core.errors import UsageError, suggest
-from sweep.core.paths import CACHE_VARIABLE, absolute
+from sweep.core.files import CACHE_VARIABLE, absolute
 from sweep.core.redact import scrub, secrets_in
 from sweep.core.version import __version__
 

@@ -4,9 +4,9 @@ import os
 import sys
 from collections.abc import Iterator
 
-from sweep.cluster.stager import stored_pins
+from sweep.cluster.fleet import stored_pins
 from sweep.core.errors import Failure, UsageError
-from sweep.core.paths import cache_dir
+from sweep.core.files import cache_dir
 from sweep.model.eval import AnyEval
 from sweep.plan.plan import Plan
 from sweep.runtimes.base import NoRoom

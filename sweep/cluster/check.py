@@ -5,9 +5,8 @@ import os
 from collections.abc import Iterable, Iterator
 
 from sweep.cluster.connect import connected
-from sweep.cluster.fleet import Fleet
+from sweep.cluster.fleet import Fleet, stored_pins
 from sweep.cluster.nodes import room_problems, this_machine
-from sweep.cluster.stager import stored_pins
 from sweep.core.errors import Failure, UsageError
 from sweep.node.actors import Cluster
 from sweep.node.facts import NodeFacts

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from sweep.core.errors import UsageError
-from sweep.core.paths import absolute
+from sweep.core.files import absolute
 
 _CONNECT_S = 5
 _MAX_SOCKET_PATH = 107  # bytes, on Linux

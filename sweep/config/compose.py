@@ -30,7 +30,7 @@ from sweep.config.library import (
 from sweep.config.overrides import Override, read_overrides
 from sweep.config.run import Config, validate
 from sweep.core.errors import UsageError, suggest
-from sweep.core.paths import BUNDLED_CONF
+from sweep.core.files import BUNDLED_CONF
 from sweep.core.redact import hide_argv
 
 _NAMED = ("grid", "recipe", "rules")

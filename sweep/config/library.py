@@ -14,8 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from sweep.config.formula import VARIABLES
 from sweep.core.errors import UsageError
-from sweep.core.files import USERS_ENCODING
-from sweep.core.paths import BUNDLED_CONF
+from sweep.core.files import BUNDLED_CONF, USERS_ENCODING
 
 MULTIPLE = ("model", "hardware", "engine", "workload", "eval")
 """The groups in which several options can be chosen at once. Each option is kept under its own name."""

@@ -1,13 +1,29 @@
-"""Reads text as users save it, and writes a file or a folder whole or not at all."""
+"""Where the runner keeps things, how it reads a user's text, and how it writes a file whole or not at all."""
 
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 USERS_ENCODING = "utf-8-sig"  # UTF-8, which Windows begins with a byte order mark
+PACKAGE = Path(__file__).parents[1]
+# A wheel holds conf/ inside the package; a checkout holds it beside it.
+BUNDLED_CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
+CACHE_VARIABLE = "SWEEP_CACHE_DIR"
+
+
+def cache_dir(environ: Mapping[str, str] = os.environ) -> Path:
+    """Holds images, engine environments, compile caches and eval data."""
+    if chosen := environ.get(CACHE_VARIABLE):
+        return absolute(chosen)
+    return Path(environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "inference-sweep"
+
+
+def absolute(path: str) -> Path:
+    """As a shell would read it: `~` is a home directory, and an unknown `~name` stays as written."""
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 - pathlib's raises instead
 
 
 def read_text(path: Path) -> str:

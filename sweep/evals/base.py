@@ -20,7 +20,7 @@ from pydantic import Field, PrivateAttr
 from sweep.columns.evals import GradedReply
 from sweep.core.errors import UsageError
 from sweep.core.fields import ConfigBlock, Fraction, Positive
-from sweep.core.paths import absolute
+from sweep.core.files import absolute
 from sweep.core.redact import hide_values
 from sweep.core.status import Status
 from sweep.core.user_code import choice_of, code_id, file_of, naming_the_line

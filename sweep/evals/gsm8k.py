@@ -13,9 +13,8 @@ from typing import Any, Literal
 
 from sweep.columns.evals import GradedReply
 from sweep.core.errors import UsageError
-from sweep.core.files import read_text, write_bytes
+from sweep.core.files import cache_dir, read_text, write_bytes
 from sweep.core.json_records import check_size, convert, read_records, refusing_at
-from sweep.core.paths import cache_dir
 from sweep.evals.base import Columns, Eval, Question, Reply, answered
 from sweep.model.ids import digest
 

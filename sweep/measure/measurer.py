@@ -25,7 +25,7 @@ from sweep.measure.prompt_cache import PromptCache
 from sweep.measure.sampler import Sampler
 from sweep.measure.workers import Workers
 from sweep.model import Load, PlannedEval, Point, Timeouts
-from sweep.node.gpu_health import GpuErrors
+from sweep.node.gpus import GpuErrors
 from sweep.serve.control import CacheReset
 from sweep.serve.deployment import Front
 from sweep.serve.telemetry import GpuWindow, counter_metrics

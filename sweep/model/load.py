@@ -12,8 +12,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from sweep.core.fields import Amount, ConfigBlock, Count, Fraction, Positive
-from sweep.core.redact import HIDDEN, hide_values, secrets_in
-from sweep.core.secret_names import is_credential
+from sweep.core.redact import HIDDEN, hide_values, is_credential, secrets_in
 from sweep.model.ids import digest, set_fields
 
 MAX_REQUESTS = 10_000_000

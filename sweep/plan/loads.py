@@ -12,7 +12,7 @@ from sweep.config.kinds import TARGET
 from sweep.config.load_settings import EXACT_COUNTS
 from sweep.config.run import Config, validated
 from sweep.core.errors import UsageError
-from sweep.core.paths import absolute, cache_dir
+from sweep.core.files import absolute, cache_dir
 from sweep.core.redact import hide_values
 from sweep.core.user_code import choice_of, code_id
 from sweep.engines.base import as_word

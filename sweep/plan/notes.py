@@ -8,7 +8,7 @@ from sweep.config.compose import Written
 from sweep.config.load_settings import Swept
 from sweep.config.run import ENDPOINT, Config
 from sweep.config.schema import Sizes
-from sweep.core.paths import absolute
+from sweep.core.files import absolute
 from sweep.engines import get_engine
 from sweep.model import Server, Work
 from sweep.model.conditions import When

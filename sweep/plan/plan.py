@@ -17,7 +17,7 @@ from sweep.config.kinds import files_in
 from sweep.config.run import Config, validate
 from sweep.config.schema import Hardware
 from sweep.core.errors import UsageError, suggest
-from sweep.core.paths import absolute
+from sweep.core.files import absolute
 from sweep.core.redact import hide_argv, hide_values
 from sweep.core.user_code import UserFile
 from sweep.model.eval import AnyEval, PlannedEval

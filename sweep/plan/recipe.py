@@ -13,7 +13,7 @@ from sweep.config.run import Config
 from sweep.config.schema import Settings
 from sweep.core.errors import UsageError
 from sweep.core.fields import expanded, is_range, words_of_list
-from sweep.core.paths import absolute
+from sweep.core.files import absolute
 from sweep.engines import get_engine
 from sweep.engines.base import Flags, Site, as_mapping, as_word
 from sweep.model.server import Runtime, RuntimeKind, Server

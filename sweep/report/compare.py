@@ -4,13 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from sweep.analysis.best import dots_of, frontier, frontier_axes, height_at
 from sweep.analysis.capacity import cost_of_a_million
-from sweep.analysis.frontier import dots_of, frontier, frontier_axes, height_at
 from sweep.analysis.gate import Finding, findings_of
-from sweep.analysis.matching import Compared, Match, of_arm
 from sweep.analysis.names import Names, joined, layout_name, load_name, workload_name
 from sweep.analysis.rows import distinct, grouped, load_level, method_of
-from sweep.analysis.verdicts import FrontierChange, compare_sides, matching_arms
+from sweep.analysis.verdicts import Compared, FrontierChange, Match, compare_sides, matching_arms, of_arm
 from sweep.columns import EvalRow, PointRow
 from sweep.columns.meaning import title_of
 from sweep.core.errors import UsageError

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from sweep.analysis.failures import failures_among
 from sweep.analysis.gate import Finding, Kind
+from sweep.analysis.limits import failures_among
 from sweep.analysis.names import Names, joined
 from sweep.analysis.rows import distinct, failed, succeeded
 from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD

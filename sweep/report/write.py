@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from sweep.analysis.matching import between_arms, of_arm
 from sweep.analysis.names import Names
 from sweep.analysis.rows import distinct, failed, newest_of_each_curve
 from sweep.analysis.statistics import Verdict
-from sweep.analysis.verdicts import Criteria, Verdicts, compare_arms
+from sweep.analysis.verdicts import Criteria, Verdicts, between_arms, compare_arms, of_arm
 from sweep.core.errors import UsageError
 from sweep.core.files import write_text
 from sweep.core.words import counted, some

@@ -8,8 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from sweep.core.files import write_text
-from sweep.core.paths import cache_dir
+from sweep.core.files import cache_dir, write_text
 from sweep.core.words import counted
 from sweep.model import digest
 from sweep.runtimes.base import (

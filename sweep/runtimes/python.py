@@ -12,8 +12,7 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-from sweep.core.files import replacing
-from sweep.core.paths import PACKAGE, cache_dir
+from sweep.core.files import PACKAGE, cache_dir, replacing
 from sweep.core.redact import hide_argv
 from sweep.model import Runtime, Server, digest
 from sweep.node.facts import has_amd_gpus

@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 
 from sweep.core.errors import Failure
-from sweep.core.paths import cache_dir
+from sweep.core.files import cache_dir
 from sweep.core.status import Status
 from sweep.core.tokenizer import FILES as TOKENIZER_FILES
 from sweep.core.tokenizer import Tokenizer

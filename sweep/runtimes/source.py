@@ -12,8 +12,7 @@ from collections.abc import Generator, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from sweep.core.files import replacing
-from sweep.core.paths import cache_dir
+from sweep.core.files import cache_dir, replacing
 from sweep.core.words import counted
 from sweep.model import Server, digest
 from sweep.runtimes.base import Installed, Overlay, RuntimeUnavailable, build_lock, run_python

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sweep.core.errors import Failure
-from sweep.core.paths import cache_dir
+from sweep.core.files import cache_dir
 from sweep.core.status import Status
 from sweep.core.tokenizer import Tokenizer
 from sweep.engines import get_engine

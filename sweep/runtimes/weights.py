@@ -11,8 +11,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from sweep.core.errors import Failure
-from sweep.core.files import write_text
-from sweep.core.paths import CACHE_VARIABLE, absolute, cache_dir
+from sweep.core.files import CACHE_VARIABLE, absolute, cache_dir, write_text
 from sweep.core.status import Status
 from sweep.core.tokenizer import FILES as TOKENIZER_FILES
 from sweep.model import digest

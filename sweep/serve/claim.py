@@ -8,8 +8,7 @@ from sweep.core.errors import Failure
 from sweep.core.status import Status
 from sweep.model.parts import PORTS_EACH
 from sweep.node.facts import Slot
-from sweep.node.gpu_health import find_occupant
-from sweep.node.gpus import uuid_of
+from sweep.node.gpus import find_occupant, uuid_of
 
 # These lie above the ports of Ray's workers, and below those at which the engines' ranks meet by default.
 _PORTS = range(20_000, 29_400, PORTS_EACH)

@@ -15,8 +15,15 @@ from sweep.core.errors import UsageError
 from sweep.core.files import write_bytes, write_text
 from sweep.core.redact import hide_text
 from sweep.core.user_code import UserFile
-from sweep.store.files import DamagedFile, Row, read_table, rows_of, write_table
-from sweep.store.journal import append_to_journal, read_journal
+from sweep.store.files import (
+    DamagedFile,
+    Row,
+    append_to_journal,
+    read_journal,
+    read_table,
+    rows_of,
+    write_table,
+)
 from sweep.store.results import RunInfo, run_info_of
 from sweep.store.upgrade import stored_command, upgraded_rows
 

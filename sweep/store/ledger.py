@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from sweep.analysis.failures import failures_among
+from sweep.analysis.limits import failures_among
 from sweep.analysis.validity import Flaw, validity_columns
 from sweep.core.errors import UsageError
 from sweep.core.status import Status

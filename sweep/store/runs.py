@@ -12,14 +12,13 @@ from typing import Any, TypeVar, cast
 
 import pyarrow as pa
 
-from sweep.analysis.failures import failures_among
+from sweep.analysis.limits import failures_among
 from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
 from sweep.analysis.verdicts import Criteria, Side
 from sweep.columns.schema import POINTS
 from sweep.core.errors import UsageError
 from sweep.core.version import __version__
-from sweep.store.files import read_table, rows_of
-from sweep.store.journal import read_journal
+from sweep.store.files import read_journal, read_table, rows_of
 from sweep.store.live import HEARTBEAT_FILE
 from sweep.store.results import Results, RunInfo
 from sweep.store.upgrade import stored_command, upgraded_rows

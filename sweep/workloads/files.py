@@ -13,8 +13,8 @@ from typing import Any
 
 from sweep.core import json_records
 from sweep.core.errors import UsageError
+from sweep.core.files import absolute
 from sweep.core.json_records import check_size, read_records, refusing_at
-from sweep.core.paths import absolute
 from sweep.core.words import counted
 from sweep.model.ids import set_fields
 from sweep.model.load import Counts

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from sweep.plan.plan import make_plan
-from sweep.store.journal import read_journal
+from sweep.store.files import read_journal
 from sweep.store.results import Results
 
 ROOT = Path(__file__).parents[2]

@@ -9,7 +9,7 @@ import pytest
 from sweep.cluster.scheduler import Suspects
 from sweep.core.errors import Failure
 from sweep.core.status import Status
-from sweep.store.journal import append_to_journal, read_journal
+from sweep.store.files import append_to_journal, read_journal
 from sweep.strategy.grid import GridStrategy
 from tests.cluster.sweeps import drill
 from tests.serve.booting import LocalCluster, ThreadActor, Watcher, quickstart, schedule

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from sweep.core.paths import cache_dir
+from sweep.core.files import cache_dir
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,7 @@ import shlex
 
 import yaml
 
-from sweep.core.paths import cache_dir
+from sweep.core.files import cache_dir
 from sweep.plan.plan import make_plan
 from tests.cluster.sweeps import ROOT
 

@@ -2,7 +2,7 @@ from datetime import timedelta
 
 import pytest
 
-from sweep.analysis.frontier import Dot, frontier
+from sweep.analysis.best import Dot, frontier
 from sweep.analysis.names import Names
 from sweep.report.charts.timeline import timeline_charts
 from tests.report.runs import LAYOUTS, point, save, schedule

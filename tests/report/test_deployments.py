@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 
-from sweep.analysis.frontier import dots_of, frontier, frontier_axes
+from sweep.analysis.best import dots_of, frontier, frontier_axes
 from sweep.analysis.names import Names, axis_values, layout_name
 from sweep.inferencex.export import inferencex_result
 from sweep.plan.plan import make_plan

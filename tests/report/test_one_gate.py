@@ -12,7 +12,7 @@ import pytest
 
 import sweep
 from sweep.core.errors import UsageError
-from sweep.store.journal import append_to_journal
+from sweep.store.files import append_to_journal
 from tests.report.histories import night, noisy_points
 from tests.report.runs import START, gsm8k, point, save
 

@@ -15,9 +15,9 @@ from sweep.core.target import Target
 from sweep.engines import get_engine
 from sweep.measure.measurer import Measurer
 from sweep.model import Point, Runtime, Server, Timeouts
-from sweep.node import gpu_health, gpus
+from sweep.node import gpus
 from sweep.node.facts import Slot
-from sweep.node.gpu_health import GpuErrors, gpu_limits
+from sweep.node.gpus import GpuErrors, gpu_limits
 from sweep.plan.plan import make_plan
 from sweep.runtimes.base import Launch
 from sweep.runtimes.staging import Staged
@@ -93,7 +93,7 @@ def test_files_cached_in_a_gpus_coherent_memory_do_not_make_it_busy(nvml, tmp_pa
         "Node 2 Active(anon):          0 kB\nNode 2 Active(file):   20000000 kB\n"
         "Node 2 Inactive(file): 80000000 kB\nNode 2 FilePages:     100000000 kB\n"
     )
-    monkeypatch.setattr(gpu_health, "NUMA_NODES", tmp_path)
+    monkeypatch.setattr(gpus, "NUMA_NODES", tmp_path)
     memory = SimpleNamespace(used=103e9, total=198e9)
     nvml(DeviceGetNumaNodeId=lambda handle: 2, DeviceGetMemoryInfo=lambda handle: memory)
     Claim(real_slot(), wait_s=0).close()

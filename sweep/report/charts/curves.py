@@ -6,8 +6,8 @@ from itertools import product
 
 import numpy as np
 
+from sweep.analysis.best import Dot, dots_at, frontier, frontier_axes, levels_of
 from sweep.analysis.capacity import Level
-from sweep.analysis.frontier import Dot, dots_at, frontier, frontier_axes, levels_of
 from sweep.analysis.limits import overload
 from sweep.analysis.names import Names, joined, load_name, workload_and_gpu_type
 from sweep.analysis.rows import (

@@ -6,12 +6,11 @@ from typing import Any
 
 from sweep.analysis import settings
 from sweep.analysis.gate import Finding
-from sweep.analysis.matching import Match
 from sweep.analysis.names import Names, eval_name
 from sweep.analysis.rows import grouped, succeeded
 from sweep.analysis.statistics import MAX_FURTHER_REPEATS, Standard, Verdict, mcnemar
 from sweep.analysis.validity import valid_rows
-from sweep.analysis.verdicts import AccuracyChange, SpeedChange, Verdicts, dropped_share
+from sweep.analysis.verdicts import AccuracyChange, Match, SpeedChange, Verdicts, dropped_share
 from sweep.columns import EvalRow, PointRow
 from sweep.columns.meaning import title_of
 from sweep.core.words import counted

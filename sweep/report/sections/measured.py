@@ -3,9 +3,7 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from sweep.analysis.best import objective
-from sweep.analysis.frontier import frontier_axes
-from sweep.analysis.matching import place_of
+from sweep.analysis.best import frontier_axes, objective
 from sweep.analysis.names import Names, arm_name, eval_name, load_name, workload_and_gpu_type
 from sweep.analysis.rows import (
     average,
@@ -19,6 +17,7 @@ from sweep.analysis.rows import (
     succeeded,
 )
 from sweep.analysis.validity import is_spoiled
+from sweep.analysis.verdicts import place_of
 from sweep.columns import EvalRow, PointRow, ServerRow
 from sweep.columns.meaning import title_of
 from sweep.core.status import Status

@@ -4,8 +4,7 @@ import glob
 from collections.abc import Sequence
 from pathlib import Path
 
-from sweep.analysis.failures import failures_among
-from sweep.analysis.limits import overload
+from sweep.analysis.limits import failures_among, overload
 from sweep.analysis.names import Names, load_name, workload_name
 from sweep.analysis.rows import distinct, failed, failed_an_eval, grouped, passed_eval, run_of, succeeded
 from sweep.analysis.validity import is_spoiled

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from sweep.core.errors import UsageError
+from sweep.core.files import absolute
 from sweep.core.json_records import (
     MAX_BYTES,
     check_count,
@@ -20,7 +21,6 @@ from sweep.core.json_records import (
     refusing_at,
     too_large,
 )
-from sweep.core.paths import absolute
 from sweep.core.version import __version__
 from sweep.model.ids import digest
 from sweep.workloads.base import DataFile
