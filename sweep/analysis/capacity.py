@@ -119,7 +119,7 @@ def is_crash(row: PointRow) -> bool:
     return Status(row["status"]).fault is Fault.RECIPE and row["status"] != Status.REQUESTS_FAILED
 
 
-def cost_of_a_million(gpu_hour_price: float | None, per_gpu: float | None) -> float | None:
+def cost_per_million_tokens(gpu_hour_price: float | None, per_gpu: float | None) -> float | None:
     """The cost of a million tokens, at this many tokens a second for each GPU."""
     if gpu_hour_price is None or not per_gpu:
         return None

@@ -45,7 +45,7 @@ def effects(candidates: Sequence[Entry]) -> dict[str, list[Contrast]]:
     }
     for (a, of_a), (b, of_b) in combinations(zip(candidates, settings, strict=True), 2):
         differing = [name for name in ratios if of_a.get(name) != of_b.get(name)]
-        if len(differing) == 1 and a.score and b.score and _had_the_same_chance(a, b):
+        if len(differing) == 1 and a.score and b.score and _are_comparable(a, b):
             [name] = differing
             values, ratio = (of_a.get(name), of_b.get(name)), a.score / b.score
             if values[::-1] in ratios[name]:
@@ -70,7 +70,7 @@ def _settings(candidates: Sequence[Entry]) -> list[dict[str, str]]:
     ]
 
 
-def _had_the_same_chance(a: Entry, b: Entry) -> bool:
+def _are_comparable(a: Entry, b: Entry) -> bool:
     """A score is too low if a heavier load is undecided, or if the trial was given up before a better one."""
     if a.capacity.undecided or b.capacity.undecided:
         return False

@@ -123,16 +123,14 @@ class _Gate:
 
     def _invalid(self, match: AnyMatch) -> Iterator[Finding]:
         a, b = self._names(match)
-        unusable = [
-            row for row in match.candidate if row["row_id"] in self._b.failures and _says_nothing(row)
-        ]
-        for cause in distinct(map(_why_it_says_nothing, unusable)):
+        unusable = [row for row in match.candidate if row["row_id"] in self._b.failures and _is_unusable(row)]
+        for cause in distinct(map(_unusable_reason, unusable)):
             yield Finding(Kind.INVALID, f"{b} has {cause}", match)
         is_needed = match.candidate or self._was_searched(match) or self._comparison.frontiers is not None
-        if is_needed and not unusable and match.baseline and all(map(_says_nothing, match.baseline)):
+        if is_needed and not unusable and match.baseline and all(map(_is_unusable, match.baseline)):
             row = match.baseline[0]
             if row["row_id"] in self._a.failures:
-                reason = f"There is nothing to judge it by, because {a} has {_why_it_says_nothing(row)}"
+                reason = f"There is nothing to judge it by, because {a} has {_unusable_reason(row)}"
                 yield Finding(Kind.INVALID_BASELINE, reason, match)
 
     def _coverage(self) -> Iterator[Finding]:
@@ -168,7 +166,7 @@ class _Gate:
         before, after = _server_failures(match.baseline), _server_failures(match.candidate)
         if not after or (before and len(after) / len(match.candidate) <= len(before) / len(match.baseline)):
             return
-        has_baseline = not all(map(_says_nothing, match.baseline))
+        has_baseline = not all(map(_is_unusable, match.baseline))
         kind = Kind.FAILS if has_baseline else Kind.FAILS_WITHOUT_BASELINE
         counting = (row for row in after if has_baseline or row["row_id"] in self._b.failures)
         for status in distinct(row["status"] for row in counting):
@@ -234,7 +232,7 @@ class _Gate:
             return
         old, new = (Capacity(list(rows), limits) for rows in (search.baseline, search.candidate))
         # A baseline that had too few requests to prove its answer must not clear any candidate.
-        before, after = map(_users_that_look_within if old.undecided else users_of, (old, new))
+        before, after = map(_apparent_capacity if old.undecided else users_of, (old, new))
         # One user is the smallest step that a search can take, so chance alone can cost that much.
         if before - after > max(threshold * before, min(after, 1)):
             reason = f"The highest concurrency within the limits fell from {before} to {after}"
@@ -265,7 +263,7 @@ _DOUBTS = {
 }
 
 
-def _users_that_look_within(capacity: Capacity) -> int:
+def _apparent_capacity(capacity: Capacity) -> int:
     within = (row for row in capacity.tried if row["valid"] and looks_within(row, capacity.limits))
     return max((row["concurrency"] or 0 for row in within), default=0)
 
@@ -289,14 +287,14 @@ def _server_failures(rows: Sequence[PointRow | EvalRow]) -> list[PointRow | Eval
     return [row for row in failed(rows) if Status(row["status"]).fault is Fault.RECIPE]
 
 
-def _says_nothing(row: PointRow | EvalRow) -> bool:
+def _is_unusable(row: PointRow | EvalRow) -> bool:
     """Whether a row has neither figures that count nor a failure that is the server's own."""
     if row["status"] == Status.OK:
         return "eval" not in row and not row["valid"]
     return Status(row["status"]).fault is not Fault.RECIPE
 
 
-def _why_it_says_nothing(row: PointRow | EvalRow) -> str:
+def _unusable_reason(row: PointRow | EvalRow) -> str:
     """Ends a sentence that begins "B has"."""
     if row["status"] == Status.OK:
         return f"an invalid row. {row.get('invalid_reason')}"

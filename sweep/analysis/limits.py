@@ -5,11 +5,9 @@ from collections.abc import Collection, Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
 
-from sweep.analysis.rows import grouped
+from sweep.analysis.rows import Row, grouped
 from sweep.columns.meaning import metric_of
 from sweep.core.status import Fault, Status
-
-Row = Mapping[str, Any]
 
 _MIN_SERVED = 0.6  # of the offered rate
 _PERCENTILE = re.compile(r"p([\d.]+)_\w+_ms$")

@@ -5,10 +5,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from sweep.analysis.rows import curve_of, distinct, grouped, load_level, method_of
+from sweep.analysis.rows import Row, curve_of, distinct, grouped, load_level, method_of
 from sweep.analysis.settings import process_settings
 
-Row = Mapping[str, Any]  # a planned or a saved row; one that an earlier release saved lacks the newer columns
 Facet = Callable[[Row], str | None]
 
 _MAX_SETTING_LENGTH = 48  # a longer one, such as a flag's JSON, would drown the rest of a name
@@ -138,8 +137,8 @@ class Names:
         self._settings: dict[str, list[str]] = {}
         self._one_for_each_workload: set[str] = set()  # their settings say no more than the lengths do
         self._variants: dict[object, str] = {}
-        self._tell_servers_apart(rows)
-        self._tell_series_apart(points)
+        self._disambiguate_servers(rows)
+        self._disambiguate_series(points)
 
     def server(self, rows: Sequence[Row], *, without: Collection[str] = ()) -> str:
         """Names one server, or what the servers of one curve or one comparison share.
@@ -186,7 +185,7 @@ class Names:
         settings = [] if is_implied else self._settings.get(recipe_id, [])
         return distinct([variant or self._grid_rows.get(recipe_id), *settings])
 
-    def _tell_servers_apart(self, rows: Sequence[Row]) -> None:
+    def _disambiguate_servers(self, rows: Sequence[Row]) -> None:
         by_recipe = grouped(rows, lambda row: row["recipe_id"])
         sides = _sides(rows)
 
@@ -212,11 +211,11 @@ class Names:
                 groups = list(grouped(alike, grid_row).values())
             for group in groups:
                 if undivided := rivals(group):
-                    self._settings |= _telling_settings({r: by_recipe[r][0] for r in group}, undivided)
+                    self._settings |= _distinguishing_settings({r: by_recipe[r][0] for r in group}, undivided)
                     if all(len(set(map(lengths, recipes))) == len(recipes) for recipes in undivided):
                         self._one_for_each_workload.update(group)
 
-    def _tell_series_apart(self, points: Sequence[Any]) -> None:
+    def _disambiguate_series(self, points: Sequence[Any]) -> None:
         """One server may have several series that share their loads, and differ in a load setting."""
         curves = grouped(points, lambda row: (curve_of(row), row.get("grid_row")))
         for alike in grouped(curves.values(), self.series).values():
@@ -252,7 +251,7 @@ def _sides(rows: Sequence[Row]) -> dict[str, set[object]]:
     return sides
 
 
-def _telling_settings(servers: Mapping[str, Row], rivals: list[list[str]]) -> dict[str, list[str]]:
+def _distinguishing_settings(servers: Mapping[str, Row], rivals: list[list[str]]) -> dict[str, list[str]]:
     """For each server, its values of the few settings that split every list of rivals."""
     settings = {recipe_id: _short_settings(row) for recipe_id, row in servers.items()}
 

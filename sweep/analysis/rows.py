@@ -11,6 +11,7 @@ from sweep.columns import PointRow, ServerRow
 from sweep.columns.meaning import metric_of
 from sweep.core.status import Status
 
+Row = Mapping[str, Any]  # planned or saved, so a column may be missing
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 AnyRow = TypeVar("AnyRow", bound=ServerRow)

@@ -7,13 +7,12 @@ import json
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sweep.analysis.rows import distinct
+from sweep.analysis.rows import Row, distinct
 from sweep.core.command_line import flags_in
 from sweep.core.redact import hide_argv, hide_values
 
-Row = Mapping[str, Any]
 Settings = dict[str, str]  # a flag that takes no value has an empty one
 
 # The load settings that leave a server's work as it is. Any other changes it, even a new one.

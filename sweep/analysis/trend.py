@@ -186,9 +186,9 @@ class _Baselines:
             found.append(Finding(Kind.MISSING, reason))
         # One bad run must not become the standard for the next. For speed, the steps see to that.
         strict = replace(criteria, metrics=(), chosen_from=max(len(self.related), 1))
-        known = set(map(_about, found))
+        known = set(map(_finding_key, found))
         for finding in findings_of(compare_sides(self._side(self._good), self._newest, strict)):
-            if finding.change is not None and _about(finding) not in known:
+            if finding.change is not None and _finding_key(finding) not in known:
                 found.append(finding)
         return found
 
@@ -240,7 +240,7 @@ class _Baselines:
         row, limits = now.rows[0], self._newest.limits
         alike = [one for one in self._history(subject) if one.is_sound]
         if "eval" in row:
-            alike = [one for one in alike if _asked(one.rows[0]) == _asked(row)]
+            alike = [one for one in alike if _question_count(one.rows[0]) == _question_count(row)]
             alike.sort(key=lambda one: (-(one.rows[0]["score"] or 0), dropped_share(one.rows)))
             return next((one for one in alike if one.has_answers), None)
         alike = [one for one in alike if not work_differences(one.rows, now.rows)]
@@ -262,11 +262,11 @@ def _subjects(run: Side, by_arm: bool) -> Mapping[Subject, _Measurement]:
     return subjects
 
 
-def _asked(row: Mapping[str, Any]) -> int:
+def _question_count(row: Mapping[str, Any]) -> int:
     return int((row["questions"] or 0) + (row["failed"] or 0))
 
 
-def _about(finding: Finding) -> object:
+def _finding_key(finding: Finding) -> object:
     """Equal for two findings on the same quality of the same rows of the candidate."""
     if not finding.match:
         return None

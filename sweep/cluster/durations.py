@@ -178,12 +178,12 @@ def _setup_of_row(row: Row) -> Kind:
     return row["model"], row["engine"], row["hardware"], row["gpus"]
 
 
-def _ever_wider(kind: Kind, shortest: int = 1) -> tuple[Kind, ...]:
+def _prefixes(kind: Kind, shortest: int = 1) -> tuple[Kind, ...]:
     return tuple(kind[:length] for length in range(len(kind), shortest - 1, -1))
 
 
 def _boot_task(setup: Kind, recipe_id: str) -> Task:
-    return Task(_ever_wider(("boot", *setup, recipe_id)), guessed_step_s=_BOOT_S)
+    return Task(_prefixes(("boot", *setup, recipe_id)), guessed_step_s=_BOOT_S)
 
 
 def _candidate_task(setup: Kind) -> Task:
@@ -194,7 +194,7 @@ def _point_task(setup: Kind, series_id: str, load: Load) -> Task:
     inputs, outputs = (sum(ends or _UNKNOWN_LENGTHS) / 2 for ends in (load.input_tokens, load.output_tokens))
     requests = max(load.expected_requests + load.warmup_requests, 1)
     batch = min(load.concurrency or requests, requests)
-    kinds = _ever_wider(("point", *setup, series_id))
+    kinds = _prefixes(("point", *setup, series_id))
     task = Task(kinds, requests / batch * outputs, batch * (inputs + outputs) / outputs)
     duration_s = load.settings.duration_s
     if duration_s and load.is_steady:
@@ -221,10 +221,10 @@ def _eval_task(setup: Kind, name: str, asks_serially: bool, questions: int, conc
     if asks_serially:  # as well as in a batch
         asked, rounds = asked + questions, rounds + questions
     return Task(
-        _ever_wider(("eval", name, *setup), shortest=2),
+        _prefixes(("eval", name, *setup), shortest=2),
         rounds * outputs,
         asked / rounds * (inputs + outputs) / outputs,
-        similar_kinds=_ever_wider(("point", *setup)),
+        similar_kinds=_prefixes(("point", *setup)),
     )
 
 

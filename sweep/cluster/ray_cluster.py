@@ -82,26 +82,26 @@ class _RayActor(Actor):
         self.environ = cast(Mapping[str, str], _NodeEnviron())
 
     async def run(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
-        with self._in_our_words():
+        with self._translated_errors():
             return cast(R, await self._handle.run.remote(function, args, kwargs))
 
     async def stream(
         self, function: Callable[..., Generator[Any, None, Any]], *args: Any
     ) -> AsyncIterator[Any]:
-        with self._in_our_words():
+        with self._translated_errors():
             async for reference in self._handle.stream.remote(function, args):
                 yield await reference
 
     async def answer(self) -> None:
         """A node's actor is restarted without limit, so this fails only when the node itself is dead."""
-        with self._in_our_words():
+        with self._translated_errors():
             await self._handle.run.options(max_task_retries=-1).remote(bool, (), {})
 
     def kill(self) -> None:
         ray.kill(self._handle)
 
     @contextmanager
-    def _in_our_words(self) -> Iterator[None]:
+    def _translated_errors(self) -> Iterator[None]:
         """An exception inside our own code is our bug, and says nothing about the node."""
         try:
             yield

@@ -149,10 +149,10 @@ class Recorder(AbstractContextManager["Recorder"]):
             text = scrub(f"\n{failure.traceback}\n", self._secrets)
             self._ledger.directory.append_log(self._origin["log"], text)
 
-    def fail_the_rest(self) -> list[Row]:
+    def fail_remaining(self) -> list[Row]:
         return self._charge(self.left())
 
-    def fail_the_next(self) -> None:
+    def fail_next(self) -> None:
         if left := self.left():
             self._charge(Work(left.server, left.points[:1], () if left.points else left.evals[:1]))
 

@@ -71,7 +71,7 @@ def _run_on_endpoint(ledger: Ledger, prepared: PreparedEvals, watcher: Watcher) 
     ):
         loop.run_until_complete(measure_on(endpoint, recorder, prepared, plan.timeouts))
     if recorder.failure:
-        recorder.fail_the_rest()
+        recorder.fail_remaining()
 
 
 def _stopped_run(ledger: Ledger, endpoint: Endpoint) -> str | None:

@@ -51,7 +51,7 @@ class Scheduler:
         try:
             while self._review():
                 self._start_what_fits()
-                await self._wait_a_moment()
+                await self._tick()
                 await self._fleet.refresh()
                 self._ledger.publish()
                 self._watcher.refresh()
@@ -115,7 +115,7 @@ class Scheduler:
             self._starts.update(placement.taken.keys())
             self._running[asyncio.create_task(self._run_job(placement, works, nodes))] = placement, works
 
-    async def _wait_a_moment(self) -> None:
+    async def _tick(self) -> None:
         if self._running:
             self._idle_since = None
             ended, _ = await asyncio.wait(self._running, timeout=_TICK_S, return_when=asyncio.FIRST_COMPLETED)
@@ -161,7 +161,7 @@ class Scheduler:
         if failure is None:
             return False
         if failure.status in PART_LOST and "ready_at" in recorder.boot:
-            recorder.fail_the_next()  # as on one node, a fresh boot serves the rest
+            recorder.fail_next()  # as on one node, a fresh boot serves the rest
             return False
         if failure.status.fault is Fault.INFRASTRUCTURE:
             if await self._fleet.lost(nodes) and "server_command" not in recorder.boot:
@@ -172,7 +172,7 @@ class Scheduler:
             has_nodes = not busy or replace(job, avoid=job.avoid | busy).fits(self._usable)
             if has_nodes and self._faults[server.id] < self._settings.attempts:
                 return True
-        rows = recorder.fail_the_rest()
+        rows = recorder.fail_remaining()
         # Tuning looks for the edge of the memory, so going over it says nothing about the node.
         if self._plan.config.tune.boots and isinstance(failure, OutOfMemory):
             return False

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sweep.analysis.best import dots_of, frontier, frontier_axes, height_at
-from sweep.analysis.capacity import cost_of_a_million
+from sweep.analysis.capacity import cost_per_million_tokens
 from sweep.analysis.gate import Finding, findings_of
 from sweep.analysis.names import Names, joined, layout_name, load_name, workload_name
 from sweep.analysis.rows import distinct, grouped, load_level, method_of
@@ -247,7 +247,7 @@ def _frontier_record(
 ) -> Record:
     sides = dict(zip("AB", (height_at(pair.a, level), height_at(pair.b, level)), strict=True))
     costs = {
-        side: cost_of_a_million(price.get(dots[0].rows[0]["hardware"] or ""), height)
+        side: cost_per_million_tokens(price.get(dots[0].rows[0]["hardware"] or ""), height)
         for (side, (height, dots)), price in zip(sides.items(), prices, strict=True)
         if pair.metric == "output_throughput_per_gpu"
     }

@@ -139,7 +139,7 @@ class Ledger:
         self.directory.save_observations(row["row_id"], samples, traces or {})
         self.directory.save(table, [row], details)
         self._tries[row[key]] += 1
-        if not self._deserves_another_try(row, flaws):
+        if not self._should_retry(row, flaws):
             self.done[row[key]] = row
         self._changed = True
         return row
@@ -202,7 +202,7 @@ class Ledger:
         self.replacements.expect(item, reason)
         return False
 
-    def _deserves_another_try(self, row: Row, flaws: Sequence[Flaw]) -> bool:
+    def _should_retry(self, row: Row, flaws: Sequence[Flaw]) -> bool:
         if row.get("valid", True) or row["profiled"] or not row.get("started_at"):
             return False
         tries, status = self._tries[row["point_id"]], Status(row["status"])

@@ -27,7 +27,7 @@ Opened = TypeVar("Opened")
 PathOrGlob = str | os.PathLike[str]
 _POINTS = "points.parquet"
 _JOURNAL = "journal.jsonl"
-_SIGNS_OF_A_RUN = (_POINTS, _JOURNAL, HEARTBEAT_FILE, "boots.parquet", "evals.parquet")
+_RUN_FILES = (_POINTS, _JOURNAL, HEARTBEAT_FILE, "boots.parquet", "evals.parquet")
 _RUN = pa.field("run", pa.string(), metadata={"description": "The name of the run's directory."})
 
 
@@ -63,7 +63,7 @@ def find_runs(paths: Iterable[PathOrGlob]) -> Found:
     for path in paths:
         for folder in _folders(os.fspath(path)):
             folders.setdefault(folder.resolve(), folder)  # a link such as `latest` is no second run
-    runs = {real: folder for real, folder in folders.items() if _holds_a_run(folder)}
+    runs = {real: folder for real, folder in folders.items() if _is_run_folder(folder)}
     empty = [folder for real, folder in folders.items() if real not in runs]
     if not runs:
         given = empty[0] if empty else "The path"
@@ -161,8 +161,8 @@ def _read_points(directory: Path) -> pa.Table:
     return table
 
 
-def _holds_a_run(folder: Path) -> bool:
-    return any((folder / name).exists() for name in _SIGNS_OF_A_RUN)
+def _is_run_folder(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _RUN_FILES)
 
 
 def _folders(text: str) -> list[Path]:
@@ -174,7 +174,7 @@ def _folders(text: str) -> list[Path]:
     for match in (match.parent if match.name == _POINTS else match for match in matches):
         if match.name == "superseded" and not path.exists():
             continue  # it is part of its run, unless the user names it
-        if not _holds_a_run(match) and any(match.glob(f"*/{_POINTS}")):
+        if not _is_run_folder(match) and any(match.glob(f"*/{_POINTS}")):
             folders += sorted(filter(Path.is_dir, match.glob("[!.]*")))
         elif match.is_dir() or len(matches) == 1:
             folders.append(match)
@@ -210,7 +210,7 @@ def _recorded_start(directory: Path) -> datetime | None:
 
 
 def _first_written(directory: Path) -> datetime:
-    files = [directory / name for name in _SIGNS_OF_A_RUN]
+    files = [directory / name for name in _RUN_FILES]
     return datetime.fromtimestamp(min(file.stat().st_mtime for file in files if file.exists()), UTC)
 
 

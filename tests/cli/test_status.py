@@ -103,7 +103,7 @@ def test_a_run_is_followed_from_staging_to_its_failures(tmp_path, shown):
         ):
             with Recorder(second, ORIGIN, ledger, progress) as recorder:
                 recorder.fail(failure)
-        recorder.fail_the_rest()
+        recorder.fail_remaining()
 
     run, text = shown(tmp_path, "--json"), shown(tmp_path)
     assert (run["state"], run["points"], run["running"]) == ("finished", {"done": 4, "total": 4}, [])

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
 from sweep.analysis.best import Entry, Ranking, dots_of, frontier, frontier_axes, rankings
-from sweep.analysis.capacity import Capacity, cost_of_a_million
+from sweep.analysis.capacity import Capacity, cost_per_million_tokens
 from sweep.analysis.effects import Contrast, Value, effects
 from sweep.analysis.limits import Meets, check_limits
 from sweep.analysis.names import Names, load_name
@@ -129,7 +129,7 @@ def _table(ranking: Ranking, run: RunInfo, names: Names) -> Table:
             "Fastest at": load_name(first) if peak and peak != entry.capacity.highest else None,
             **{figure.title: Numeric(figure.text(peak)) for figure in columns},
             **{
-                title: Numeric(rounded(cost_of_a_million(price, average(peak, metric))))
+                title: Numeric(rounded(cost_per_million_tokens(price, average(peak, metric))))
                 for title, metric in _COSTS.items()
             },
             "Note": _note(entry, ranking.winner),
