@@ -145,3 +145,14 @@ def test_a_refused_test_request_is_tried_again_by_the_same_command(serve, sweep)
     assert [row["status"] for row in sweep(server.url).points] == ["probe_failed"]
     server.stop()
     assert sweep(serve(port=server.port).url).status == 0
+
+
+@pytest.mark.parametrize("requests", [3, 40])
+def test_a_run_does_not_import_arrows_slow_compute_module(requests, serve, command, tmp_path):
+    # Arrow imports pandas wherever that is installed, and pandas imports the module.
+    (tmp_path / "pandas.py").write_text("raise ImportError")
+    path = f"import sys; sys.path.insert(0, '{tmp_path}')"
+    program = f"{path}; from sweep.cli.main import main; main(sys.argv[1:]); print(*sys.modules)"
+    words = command(serve().url, f"num_requests={requests}")
+    modules = subprocess.check_output([sys.executable, "-c", program, *words], text=True).split()
+    assert "sweep.load.window" in modules and "pyarrow.compute" not in modules

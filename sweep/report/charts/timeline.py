@@ -191,8 +191,9 @@ def _worker_plots(samples: Sequence[SampleRow]) -> list[Json]:
 
 def _line(name: str, table: pa.Table, time: str, column: str) -> Json:
     """Of many values, it keeps the highest in each stretch of time, so that no peak is lost."""
-    kept = table.select([time, column]).drop_null().sort_by(time)
-    times, values = kept[time].to_numpy(), kept[column].to_numpy()
+    rows = np.array([table[time].to_numpy(), table[column].to_numpy()], dtype=float)
+    rows = rows[:, ~np.isnan(rows).any(axis=0)]  # not with Arrow's own functions, which are slow to import
+    times, values = rows[:, rows[0].argsort(kind="stable")]
     if len(values) > _MAX_MARKS:
         peaks = [part[values[part].argmax()] for part in np.array_split(np.arange(len(values)), _MAX_MARKS)]
         times, values, name = times[peaks], values[peaks], f"{name} (peaks)"
