@@ -17,7 +17,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def _forgive_a_busy_machine(request, monkeypatch):
     """Other tests take this one's CPU, which would make its rows invalid and its points run twice."""
     if not request.node.get_closest_marker("alone"):
-        monkeypatch.setattr("sweep.load.client_health._NOTICEABLE_S", float("inf"))
+        monkeypatch.setattr("sweep.load.judge._NOTICEABLE_S", float("inf"))
         monkeypatch.setattr("sweep.node.cpu_wait._MAX_WAIT", float("inf"))
 
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 
 from sweep.cluster.durations import Durations
 from sweep.model import Server, Work
-from sweep.model.packing import aligned_groups
-from sweep.model.parts import parts_of
+from sweep.model.parts import aligned_groups, parts_of
 from sweep.node.facts import NodeFacts
 
 

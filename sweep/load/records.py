@@ -13,7 +13,7 @@ from sweep.columns.schema import REQUESTS
 from sweep.core.status import Status
 from sweep.core.tokenizer import Tokenizer
 from sweep.load.reply import StreamedReply
-from sweep.load.sources.base import Request
+from sweep.load.sources import Request
 
 PAUSE_S = 0.25  # a loop that is this late was not running at all
 

@@ -1,16 +1,106 @@
 """Decodes one request's reply as it arrives. This code runs for every chunk, so it must stay fast."""
 
 from array import array
+from collections.abc import Iterator
+from typing import Any
 
 import httptools
+import msgspec
+from msgspec import Struct
 
 from sweep.core.target import HOW_TO_SEND_A_KEY
-from sweep.load import events
-from sweep.load.events import MAX_EVENT_BYTES, NOT_A_CHUNK, Chunk, decode_chunk, error_message
+
+MAX_EVENT_BYTES = 16 * 2**20
 
 _GAVE_UP = frozenset({"abort", "aborted", "error", "cancelled", "timeout"})
 _MAX_ERROR_BYTES = 65_536
 _MAX_BYTES_PER_TOKEN = 4096  # far more than any engine sends
+
+
+class Delta(Struct, gc=False):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[Any] | None = None
+
+
+class Choice(Struct, gc=False):
+    text: str | None = None
+    delta: Delta | None = None
+    finish_reason: str | None = None
+
+
+class PromptDetails(Struct, gc=False):
+    cached_tokens: int | None = None
+
+
+class Usage(Struct, gc=False):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: PromptDetails | None = None
+
+
+class Chunk(Struct, gc=False):
+    choices: list[Choice] | None = None
+    usage: Usage | None = None
+    error: Any = None
+    object: str | None = None
+
+
+decode_chunk = msgspec.json.Decoder(Chunk).decode
+NOT_A_CHUNK = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+class EventTooLarge(Exception):
+    """An event is longer than MAX_EVENT_BYTES."""
+
+
+class EventSplitter:
+    """Reassembles events from reads that may end anywhere, with any of the three line endings."""
+
+    def __init__(self) -> None:
+        self._line = bytearray()
+        self._data = bytearray()
+        self._is_error = False
+        self._after_cr = False
+
+    @property
+    def mid_event(self) -> bool:
+        return bool(self._line or self._data or self._is_error or self._after_cr)
+
+    def feed(self, received: bytes) -> Iterator[tuple[bytes, bool]]:
+        """Yields the data of each event that is now complete, and whether it is labelled as an error."""
+        if self._after_cr:
+            received = received.removeprefix(b"\n")
+        self._after_cr = received.endswith(b"\r")
+        for piece in received.splitlines(keepends=True):
+            self._line += piece
+            if len(self._line) + len(self._data) > MAX_EVENT_BYTES:
+                raise EventTooLarge
+            if not piece.endswith((b"\n", b"\r")):
+                return
+            line, self._line = bytes(self._line).rstrip(b"\r\n").removeprefix(b"\xef\xbb\xbf"), bytearray()
+            name, _, value = line.partition(b":")
+            if name in (b"data", b"error"):  # llama.cpp has an `error` field of its own
+                self._data += value + b"\n"
+            if name == b"error" or (name == b"event" and value.strip() == b"error"):
+                self._is_error = True
+            if not line:
+                data, is_error = bytes(self._data.strip()), self._is_error
+                self._data, self._is_error = bytearray(), False
+                if data or is_error:
+                    yield data, is_error
+
+
+def error_message(body: bytes) -> str:
+    """Finds the message in an error reply. vLLM nests it under `error`, and SGLang does not."""
+    try:
+        content = msgspec.json.decode(body)
+        inner = content.get("error") or content
+        text = str(inner.get("message", inner) if isinstance(inner, dict) else inner)
+    except (*NOT_A_CHUNK, AttributeError):
+        text = body.decode(errors="replace")
+    return " ".join(text[:1000].split())[:500]
 
 
 class StreamedReply:
@@ -40,7 +130,7 @@ class StreamedReply:
         self.error: str | None = None
         self.begun = self.done = self.keep_alive = False
         self._parser = httptools.HttpResponseParser(self)
-        self._splitter = events.EventSplitter()
+        self._splitter = EventSplitter()
         self._budget = 2 * MAX_EVENT_BYTES + _MAX_BYTES_PER_TOKEN * max_tokens
         self._error_body: bytearray | None = None
         self._is_event_stream = self._mid_event = self._saw_done = False
@@ -131,7 +221,7 @@ class StreamedReply:
                     self._saw_done = True
                 else:
                     self._take(decode_chunk(data), data)
-        except events.EventTooLarge:
+        except EventTooLarge:
             self.fail("event_too_large", f"An event is larger than {MAX_EVENT_BYTES >> 20} MiB.")
         except NOT_A_CHUNK as error:
             self.fail("cut_off" if at_end else "bad_reply", f"An event is not a completion chunk: {error}")

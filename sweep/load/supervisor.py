@@ -11,9 +11,7 @@ from math import ceil, inf
 import numpy as np
 
 from sweep.load.settling import EndedRequests, Estimate, Progress, TokenCounts, estimate
-from sweep.load.sources.base import Request
-from sweep.load.sources.request_feed import Channels, RequestFeed
-from sweep.load.sources.spool import RequestSpec, Spool, SpooledRequest
+from sweep.load.sources import Channels, Request, RequestFeed, RequestSpec, Spool, SpooledRequest
 from sweep.load.summary import Numbers
 from sweep.model import Load
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 from sweep.analysis.validity import Flaw
 from sweep.columns.schema import ANSWERS
 from sweep.core.errors import Failure
+from sweep.core.redact import HIDDEN, hide_argv
 from sweep.core.status import Status
 from sweep.core.target import Target
 from sweep.core.tokenizer import Tokenizer
@@ -19,12 +20,10 @@ from sweep.evals import Question
 from sweep.evals.client import EvalClient
 from sweep.load.clients import Clients, raise_file_limit
 from sweep.load.judge import outcome, reply_warnings, without_buffered_metrics, wrong_lengths
-from sweep.measure.commands import eval_command, load_command
 from sweep.measure.engine_client import EngineClient, client_runner
 from sweep.measure.prompt_cache import PromptCache
-from sweep.measure.sampler import Sampler
-from sweep.measure.workers import Workers
-from sweep.model import Load, PlannedEval, Point, Timeouts
+from sweep.measure.workers import Sampler, Workers
+from sweep.model import Load, PlannedEval, Point, Server, Timeouts
 from sweep.node.gpus import GpuErrors
 from sweep.serve.control import CacheReset
 from sweep.serve.deployment import Front
@@ -241,3 +240,33 @@ def _pinned(cpus: Sequence[int]) -> Iterator[None]:
         yield
     finally:
         os.sched_setaffinity(0, before)
+
+
+def load_command(point: Point, target: Target) -> list[str]:
+    """The command that repeats this load by hand, against a server that is up."""
+    load, server = point.load, point.server
+    counts = {
+        "concurrency": load.concurrency,
+        "request_rate": load.request_rate,
+        "num_requests": load.planned_requests,
+        "warmup_requests": load.warmup_requests,
+        "gpus": server.gpus or None,
+    }
+    given = [f"{name}={value}" for name, value in counts.items() if value is not None]
+    tokenizer = [f"tokenizer={server.tokenizer}"] if server.tokenizer else []
+    return [*_endpoint(server, target), *tokenizer, *point.load_overrides, *given]
+
+
+def eval_command(planned: PlannedEval, target: Target) -> list[str]:
+    headers = hide_argv([f"load.headers.{name}={text}" for name, text in target.own_headers])
+    return [*_endpoint(planned.server, target), "checks_only=true", *planned.eval.overrides(), *headers]
+
+
+def _endpoint(server: Server, target: Target) -> list[str]:
+    key = [f"api_key={HIDDEN}"] if target.api_key else []
+    if server.api_key_env:
+        key = [f"api_key_env={server.api_key_env}"]
+    model = [f"model={server.served_name}"] if server.url and server.served_name else []
+    # A folder for each server, or one arm's command would resume from the other's rows.
+    results = f"results_dir=results/by_hand/{server.id}"
+    return ["python", "-m", "sweep", "+exp=endpoint", f"url={target.url}", *key, *model, results]

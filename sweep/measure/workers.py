@@ -1,19 +1,23 @@
 """Asks a deployment's workers themselves. A router would answer for only one of them, or for none."""
 
+import threading
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 
+from sweep.columns import SampleRow
+from sweep.columns.schema import SAMPLES
 from sweep.core.status import Status
 from sweep.engines import get_engine
 from sweep.load.summary import numbers
-from sweep.measure.profiler import Profiler
-from sweep.measure.sampler import Sampled, Sampler
 from sweep.model import Point, Server
+from sweep.node.gpus import ask, handle_of
 from sweep.serve.control import CacheReset, Control
 from sweep.serve.deployment import Front
 from sweep.serve.telemetry import CACHE_HIT_COUNTERS, counter_metrics
@@ -29,6 +33,98 @@ _MAX_RECOMPUTED = 0.1  # of a decode worker's prompt tokens, beyond the last tok
 
 _MAX_DISAGREEMENT = 0.05
 _DRAFT_OVERSHOOT = 8  # tokens that a request's last speculative step may make beyond its limit
+
+
+class Sampled(NamedTuple):
+    name: str
+    control: Control
+    gpu_ids: Sequence[str]
+
+
+class Sampler:
+    """Samples for as long as it is held. Each worker has a thread, so that a slow one delays no other."""
+
+    def __init__(self, point_id: str, every_s: float, workers: Sequence[Sampled]) -> None:
+        """An `every_s` of 0 takes no samples."""
+        self._point_id, self._every_s, self._workers = point_id, every_s, workers if every_s else ()
+        self._over = threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._rows: list[SampleRow] = []
+
+    def __enter__(self) -> Self:
+        # The first reading comes before the load, so that it cannot delay the opening requests.
+        earlier = [(worker, worker.control.gauges()) for worker in self._workers]
+        self._began = time.monotonic()
+        for worker, gauges in earlier:
+            if gauges or worker.gpu_ids:
+                arguments = (worker, round(sum(gauges.get("preemptions", ()))))
+                self._threads.append(threading.Thread(target=self._follow, args=arguments, daemon=True))
+                self._threads[-1].start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._over.set()
+        for thread in self._threads:
+            thread.join()
+
+    def table(self) -> pa.Table | None:
+        rows = sorted(self._rows, key=lambda row: (row["worker"], row["time_s"]))
+        return pa.Table.from_pylist(rows, SAMPLES) if rows else None
+
+    def _follow(self, worker: Sampled, earlier_preemptions: int) -> None:
+        handles, is_over = list(filter(None, map(handle_of, worker.gpu_ids))), False
+        while not is_over:
+            is_over = self._over.wait(self._every_s)
+            time_s, gauges = time.monotonic() - self._began, worker.control.gauges()
+            totals = {name: round(sum(values)) for name, values in gauges.items()}
+            milliwatts = [ask("nvmlDeviceGetPowerUsage", handle) for handle in handles]
+            sample = SampleRow(
+                point_id=self._point_id,
+                worker=worker.name,
+                time_s=time_s,
+                running=totals.get("running"),
+                waiting=totals.get("waiting"),
+                kv_use=max(gauges.get("kv_use", ()), default=None),
+                preemptions=max(totals.get("preemptions", 0) - earlier_preemptions, 0) if gauges else None,
+                power_w=sum(milliwatts) / 1000 if milliwatts and None not in milliwatts else None,
+            )
+            self._rows.append(sample)
+
+
+class Profiler:
+    """The window opens some time after it is entered, and closes at the latest when it is left."""
+
+    def __init__(self, point: Point, controls: Sequence[Control], timeout_s: float) -> None:
+        self._point, self._controls, self._timeout_s = point, controls, timeout_s
+        self._over = threading.Event()
+        self._thread = threading.Thread(target=self._capture, daemon=True)
+        self.problem: str | None = None
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._over.set()
+        self._thread.join()
+
+    def _capture(self) -> None:
+        window, tool, engine = self._point.load.profile, self._point.server.profiler, self._controls[0].engine
+        if not (window and tool and engine):
+            return
+        after_s, seconds = window
+        if self._over.wait(after_s):
+            self.problem = f"The load ended before profile.after_s={after_s:g}. Lower it, or send more load."
+            return
+        self._tell_all("/start_profile", engine.profile_request(tool))
+        if not self.problem:
+            self._over.wait(seconds)
+            self._tell_all("/stop_profile", {})
+
+    def _tell_all(self, path: str, body: dict[str, Any]) -> None:
+        with ThreadPoolExecutor(len(self._controls)) as pool:
+            refusals = pool.map(lambda control: control.command(path, body, self._timeout_s), self._controls)
+        self.problem = next(filter(None, refusals), None)
 
 
 class Workers(ExitStack):

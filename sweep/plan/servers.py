@@ -9,7 +9,7 @@ from sweep.config.run import Config
 from sweep.config.schema import MAX_GPUS, Model
 from sweep.core.errors import UsageError
 from sweep.engines.base import Rendezvous, as_mapping, as_word
-from sweep.model.packing import pack
+from sweep.model.parts import pack
 from sweep.model.server import Runtime, Server
 from sweep.plan.cells import Cell, contradicts, precision_in_name, served_precision
 from sweep.plan.engine_files import config_flags, engine_files

@@ -1,8 +1,7 @@
 """The kinds of workload. Each keeps its settings, its reader, its checks and its requests together."""
 
 from sweep.workloads.base import Workload
-from sweep.workloads.custom import CustomWorkload
-from sweep.workloads.prompts import PromptFile
+from sweep.workloads.prompts import CustomWorkload, PromptFile
 from sweep.workloads.random import RandomPrompts
 from sweep.workloads.sessions import Sessions
 from sweep.workloads.trace import Trace

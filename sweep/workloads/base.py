@@ -17,7 +17,7 @@ from sweep.model.load import Counts, Lengths, Load, LoadSettings
 
 if TYPE_CHECKING:
     from sweep.core.tokenizer import Tokenizer
-    from sweep.load.sources.spool import RequestSpec
+    from sweep.load.sources import RequestSpec
     from sweep.workloads.requests import RequestMaker
     from sweep.workloads.sender import Clients, Sender
 

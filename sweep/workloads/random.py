@@ -12,7 +12,7 @@ from sweep.model.load import Lengths, Load
 from sweep.workloads.base import Row, Workload, lengths_of
 
 if TYPE_CHECKING:
-    from sweep.load.sources.spool import RequestSpec
+    from sweep.load.sources import RequestSpec
     from sweep.workloads.requests import RequestMaker
 
 _BATCH = 256  # requests for each prefix, whose lengths are drawn at once in an open-ended point

@@ -14,7 +14,7 @@ import numpy as np
 from sweep.core.errors import Failure
 from sweep.core.status import Status
 from sweep.core.tokenizer import Tokenizer, chat_turns
-from sweep.load.sources.spool import RequestSpec
+from sweep.load.sources import RequestSpec
 from sweep.load.summary import Numbers
 from sweep.model import Load, digest
 from sweep.model.load import OPEN_LOOP_S, Lengths, LoadSettings

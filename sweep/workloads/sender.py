@@ -15,11 +15,9 @@ from sweep.core.errors import Failure
 from sweep.core.status import Status
 from sweep.core.target import Target
 from sweep.core.tokenizer import Tokenizer
-from sweep.load.client_health import client_outcome
-from sweep.load.judge import PROMPT_SLACK_TOKENS, drift_warnings
+from sweep.load.judge import PROMPT_SLACK_TOKENS, client_outcome, drift_warnings
 from sweep.load.records import ClientReport, request_table
-from sweep.load.sources.base import RequestSource
-from sweep.load.sources.spool import RequestList, Spool, SpooledRequest
+from sweep.load.sources import RequestList, RequestSource, Spool, SpooledRequest
 from sweep.load.summary import summarize
 from sweep.load.supervisor import Supervisor
 from sweep.load.window import (

@@ -20,7 +20,7 @@ from sweep.workloads.files import FileWorkload, PackedPrompts, Prompt, digest_of
 from sweep.workloads.lines import Tokens
 
 if TYPE_CHECKING:
-    from sweep.load.sources.spool import RequestSpec
+    from sweep.load.sources import RequestSpec
     from sweep.workloads.requests import RequestMaker
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from statistics import median
 
 from sweep.core.tokenizer import Tokenizer
-from sweep.load.sources.spool import Spool
+from sweep.load.sources import Spool
 from sweep.workloads.requests import RequestMaker, encode_request
 from tests.load.loads import random_load
 

@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 
-from sweep.load.connection import Connection
+from sweep.load.pool import Connection
 from tests.load.server import healthy
 
 

@@ -13,7 +13,7 @@ from sweep.config.kinds import kind_of
 from sweep.core.target import Target
 from sweep.load.clients import Clients
 from sweep.load.records import request_table
-from sweep.load.sources.base import Request, RequestSource
+from sweep.load.sources import Request, RequestSource
 from sweep.load.summary import summarize
 from tests.load.server import healthy
 

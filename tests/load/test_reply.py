@@ -9,7 +9,7 @@ import pytest
 
 from sweep.load.records import ClientReport, SentRequest, request_table
 from sweep.load.reply import StreamedReply
-from sweep.load.sources.base import Request
+from sweep.load.sources import Request
 from sweep.load.summary import summarize
 from tests.load.server import STREAM_HEAD, event, framed, piece
 

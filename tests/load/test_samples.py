@@ -6,7 +6,7 @@ import pytest
 
 from sweep.core.target import Target
 from sweep.engines import get_engine
-from sweep.measure.sampler import Sampled, Sampler
+from sweep.measure.workers import Sampled, Sampler
 from sweep.report.charts.timeline import cause_of
 from sweep.serve.control import Control
 from tests.report.runs import point

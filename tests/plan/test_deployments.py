@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 
 from sweep.core.errors import UsageError
 from sweep.engines.base import Dialect
-from sweep.model.packing import pack
-from sweep.model.parts import example_wiring
+from sweep.model.parts import example_wiring, pack
 from sweep.plan.best_experiment import best_experiment
 from sweep.plan.diff import describe_changes, json_lines
 from sweep.plan.plan import make_plan

@@ -9,7 +9,7 @@ from sweep.core import json_records
 from sweep.core.errors import UsageError
 from sweep.plan.plan import make_plan
 from sweep.workloads import lines, messages
-from sweep.workloads.sessions import files, trace_format
+from sweep.workloads.sessions import files, streams
 from tests.sessions.traces import call, plan_for, trace, write
 
 SMALL = ("model=smollm2_135m", "hardware=h100", "concurrency=1")
@@ -63,12 +63,12 @@ def test_too_many_records_are_refused(tmp_path, monkeypatch, workload, as_text):
         (files, "MAX_BYTES", [CHAT], "of conversations, which is the limit"),
         (messages, "MAX_BYTES", [CHAT | {"images": ["a.png"] * 2}], "the media so far take more than"),
         (
-            trace_format,
+            streams,
             "MAX_DISTINCT_BLOCKS",
             [trace(call(0, 3), call(1, 4))],
             "at most 3 different hash_ids",
         ),
-        (trace_format, "MAX_CALLS_AT_ONCE", [trace(*[call(0, 1)] * 4)], "at most 3 calls in flight at once"),
+        (streams, "MAX_CALLS_AT_ONCE", [trace(*[call(0, 1)] * 4)], "at most 3 calls in flight at once"),
     ],
 )
 def test_sessions_past_a_limit_are_refused(tmp_path, monkeypatch, module, limit, records, message):

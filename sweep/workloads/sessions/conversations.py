@@ -11,7 +11,7 @@ from sweep.core.json_records import convert
 from sweep.workloads.lines import BOOKKEEPING, Line, Tokens
 from sweep.workloads.messages import INSTRUCTING_ROLES, Message
 from sweep.workloads.sessions.recorded import Call, Change, Session, Stream
-from sweep.workloads.sessions.trace_format import MAX_CALLS
+from sweep.workloads.sessions.streams import MAX_CALLS
 
 _Milliseconds = Annotated[float, Meta(ge=0, le=1e15)]
 _LENGTH_FIELDS = ("max_completion_tokens", "max_tokens")

@@ -27,8 +27,7 @@ from sweep.workloads.base import DataFile
 from sweep.workloads.lines import LeftOut, LineReader, NoPrompt
 from sweep.workloads.sessions.conversations import Conversation, is_asked
 from sweep.workloads.sessions.recorded import PackedSessions, Session
-from sweep.workloads.sessions.streams import session_of
-from sweep.workloads.sessions.trace_format import Trace
+from sweep.workloads.sessions.streams import Trace, session_of
 
 MAX_FILE_BYTES = 2**35
 _SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")

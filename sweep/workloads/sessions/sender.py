@@ -18,11 +18,9 @@ from sweep.core.errors import Failure
 from sweep.core.status import Status
 from sweep.core.target import Target
 from sweep.core.tokenizer import Tokenizer
-from sweep.load.client_health import client_outcome
-from sweep.load.judge import drift_warnings
+from sweep.load.judge import client_outcome, drift_warnings
 from sweep.load.records import request_table
-from sweep.load.sources.base import RequestSource
-from sweep.load.sources.spool import RequestList, RequestSpec
+from sweep.load.sources import RequestList, RequestSource, RequestSpec
 from sweep.load.summary import numbers, succeeded, summarize, tpot_of
 from sweep.load.window import burst_columns
 from sweep.model import Point
@@ -30,8 +28,7 @@ from sweep.workloads.random import RandomPrompts
 from sweep.workloads.requests import WARMUP_LENGTHS
 from sweep.workloads.sender import Clients, Measurement, RequestSender, asks_for_several_replies
 from sweep.workloads.sessions import Sessions
-from sweep.workloads.sessions.lanes import Playing, SentCall, SessionLanes
-from sweep.workloads.sessions.play import Play
+from sweep.workloads.sessions.lanes import Play, Playing, SentCall, SessionLanes
 from sweep.workloads.sessions.prompts import PlayRequests, RequestBuilder
 
 _OPENINGS, _OPENING_CHARACTERS = 8, 16_000

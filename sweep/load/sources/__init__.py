@@ -1,1 +1,0 @@
-"""Request sources decide what the load generator sends and when. They know nothing about sockets."""
