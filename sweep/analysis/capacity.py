@@ -9,7 +9,7 @@ from sweep.analysis.names import load_name
 from sweep.analysis.rows import average, failed_an_eval, grouped, line_of, load_level
 from sweep.analysis.validity import valid_rows
 from sweep.columns import PointRow
-from sweep.core.status import Fault, Status
+from sweep.core.errors import Fault, Status
 from sweep.core.words import counted
 
 _SECONDS_AN_HOUR = 3600

@@ -22,7 +22,7 @@ from sweep.analysis.verdicts import (
 )
 from sweep.columns import EvalRow, PointRow
 from sweep.columns.meaning import title_of
-from sweep.core.status import Fault, Status
+from sweep.core.errors import Fault, Status
 from sweep.core.words import counted
 
 MAX_UNPROVEN_SCORE_LOSS = 0.25

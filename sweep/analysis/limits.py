@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from sweep.analysis.rows import Row, grouped
 from sweep.columns.meaning import metric_of
-from sweep.core.status import Fault, Status
+from sweep.core.errors import Fault, Status
 
 _MIN_SERVED = 0.6  # of the offered rate
 _PERCENTILE = re.compile(r"p([\d.]+)_\w+_ms$")

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from sweep.analysis.validity import valid_rows
 from sweep.columns import PointRow, ServerRow
 from sweep.columns.meaning import metric_of
-from sweep.core.status import Status
+from sweep.core.errors import Status
 
 Row = Mapping[str, Any]  # planned or saved, so a column may be missing
 Item = TypeVar("Item")

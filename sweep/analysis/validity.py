@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from sweep.core.status import Status
+from sweep.core.errors import Status
 
 AnyRow = TypeVar("AnyRow", bound=Mapping[str, Any])
 

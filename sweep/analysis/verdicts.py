@@ -24,7 +24,7 @@ from sweep.analysis.statistics import Estimate, Standard, Verdict
 from sweep.analysis.validity import is_spoiled, valid_rows
 from sweep.columns import AnswerRow, EvalRow, PointRow
 from sweep.columns.meaning import higher_is_better, metric_of
-from sweep.core.status import Status
+from sweep.core.errors import Status
 
 _MIN_EXTRA_DROPPED = 0.001
 Compared = TypeVar("Compared", bound=PointRow | EvalRow, covariant=True)

@@ -15,8 +15,7 @@ from sweep.cli.status import printable
 from sweep.cluster.recorder import RUNNER_LOG
 from sweep.cluster.run import refuse_early, run
 from sweep.columns.tuning import TuningOutcome
-from sweep.core.errors import RunnerBug, UsageError
-from sweep.core.status import Fault, Status
+from sweep.core.errors import Fault, RunnerBug, Status, UsageError
 from sweep.core.words import marked
 from sweep.plan.best_experiment import best_experiment
 from sweep.plan.plan import Plan

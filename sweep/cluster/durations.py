@@ -13,7 +13,7 @@ from math import inf, log
 from statistics import fmean, median
 from typing import Any
 
-from sweep.core.status import Status
+from sweep.core.errors import Status
 from sweep.model import Load, PlannedEval, Point, Server, Work
 from sweep.model.load import LoadSettings
 from sweep.strategy.grid import Rows

@@ -11,8 +11,7 @@ from functools import partial
 
 from sweep.cluster.nodes import nodes_of, require_room, slots_on
 from sweep.cluster.placement import Node, Placement, job_for
-from sweep.core.errors import Failure
-from sweep.core.status import Status
+from sweep.core.errors import Failure, Status
 from sweep.engines.base import Role
 from sweep.model import Server, Work
 from sweep.model.parts import parts_of, with_key

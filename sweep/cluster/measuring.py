@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from sweep.analysis.validity import Flaw
 from sweep.cluster.recorder import Recorder
-from sweep.core.errors import Failure
-from sweep.core.status import Status
+from sweep.core.errors import Failure, Status
 from sweep.evals import Question
 from sweep.measure.measurer import Measurer, Result
 from sweep.model import Point, Timeouts, Work

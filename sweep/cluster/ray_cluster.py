@@ -12,9 +12,8 @@ from ray.exceptions import ActorDiedError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from sweep.cluster.ray_settings import REAL_HOME
-from sweep.core.errors import Failure, RunnerBug, UsageError
+from sweep.core.errors import Failure, RunnerBug, Status, UsageError
 from sweep.core.files import CACHE_VARIABLE, absolute
-from sweep.core.status import Status
 from sweep.core.user_code import UserFile, loaded_files
 from sweep.node.actors import Actor, Cluster, P, R, in_daemon_thread, with_result
 from sweep.node.facts import NodeFacts

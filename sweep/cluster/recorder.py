@@ -9,9 +9,8 @@ from datetime import UTC, datetime
 from typing import Any, Protocol
 
 from sweep.analysis.names import Names, lengths_name
-from sweep.core.errors import Failure, RunnerBug
+from sweep.core.errors import Failure, RunnerBug, Status
 from sweep.core.redact import scrub, secrets_in
-from sweep.core.status import Status
 from sweep.measure.measurer import Result
 from sweep.model import Server, Work
 from sweep.model.parts import parts_of

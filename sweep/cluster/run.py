@@ -9,8 +9,7 @@ from sweep.cluster.measuring import PreparedEvals, measure_on
 from sweep.cluster.nodes import require_room, this_machine
 from sweep.cluster.recorder import Recorder, Watcher, new_boot_id, record_failure
 from sweep.cluster.scheduler import Scheduler
-from sweep.core.errors import Failure, UsageError
-from sweep.core.status import Status
+from sweep.core.errors import Failure, Status, UsageError
 from sweep.load.clients import raise_file_limit
 from sweep.plan.plan import Plan
 from sweep.serve.endpoint import Endpoint

@@ -16,8 +16,8 @@ from sweep.analysis.names import Names, lengths_name, task_name
 from sweep.cluster.durations import Durations, Task, boot_task, tasks_of
 from sweep.cluster.placement import take_turns
 from sweep.cluster.recorder import secrets_of
+from sweep.core.errors import Status
 from sweep.core.redact import hide_text, scrub, secrets_in
-from sweep.core.status import Status
 from sweep.model import Server, Work
 from sweep.plan.plan import Plan
 from sweep.store.files import Row

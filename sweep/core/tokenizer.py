@@ -10,9 +10,8 @@ from typing import Any, NoReturn
 
 import tokenizers
 
-from sweep.core.errors import Failure
+from sweep.core.errors import Failure, Status
 from sweep.core.files import read_text
-from sweep.core.status import Status
 
 _OWN_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
 _OTHER_VOCABULARIES = ("tiktoken.model", "tokenizer.model", "tekken.json", "vocab.json")  # unreadable here

@@ -18,11 +18,10 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, PrivateAttr
 
 from sweep.columns.evals import GradedReply
-from sweep.core.errors import UsageError
+from sweep.core.errors import Status, UsageError
 from sweep.core.fields import ConfigBlock, Fraction, Positive
 from sweep.core.files import absolute
 from sweep.core.redact import hide_values
-from sweep.core.status import Status
 from sweep.core.user_code import choice_of, code_id, file_of, naming_the_line
 from sweep.model.conditions import When
 from sweep.model.ids import digest

@@ -12,8 +12,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.sharedctypes import Synchronized
 from time import monotonic
 
-from sweep.core.errors import Failure
-from sweep.core.status import Status
+from sweep.core.errors import Failure, Status
 from sweep.core.target import Target
 from sweep.core.user_code import UserFile, loaded_files
 from sweep.load.generator import LoadGenerator

@@ -8,7 +8,7 @@ from contextlib import closing
 from math import inf
 from time import monotonic, sleep, thread_time, time
 
-from sweep.core.status import Status
+from sweep.core.errors import Status
 from sweep.core.target import Target
 from sweep.load.pool import Connection, Pool
 from sweep.load.records import PAUSE_S, ClientReport, SentRequest

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from sweep.analysis.validity import REPLY_COLUMNS, Flaw, short_replies
-from sweep.core.status import Status
+from sweep.core.errors import Status
 from sweep.core.tokenizer import Tokenizer
 from sweep.load.records import PAUSE_S, ClientReport, SentRequest
 from sweep.load.summary import Numbers, all_gaps, numbers, succeeded, tpot_of

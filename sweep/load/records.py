@@ -10,7 +10,7 @@ import pyarrow as pa
 from msgspec import Struct
 
 from sweep.columns.schema import REQUESTS
-from sweep.core.status import Status
+from sweep.core.errors import Status
 from sweep.core.tokenizer import Tokenizer
 from sweep.load.reply import StreamedReply
 from sweep.load.sources import Request

@@ -17,8 +17,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 from numpy.typing import ArrayLike, NDArray
 
-from sweep.core.errors import Failure
-from sweep.core.status import Status
+from sweep.core.errors import Failure, Status
 
 OPEN_LOOP_IN_FLIGHT = 64
 _RETRY_S = 0.001

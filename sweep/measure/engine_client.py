@@ -17,8 +17,7 @@ import pyarrow as pa
 
 from sweep.columns.meaning import METRIC_NAMES, thin_percentiles
 from sweep.columns.schema import REQUESTS
-from sweep.core.errors import Failure
-from sweep.core.status import Status
+from sweep.core.errors import Failure, Status
 from sweep.core.target import Target
 from sweep.core.tokenizer import Tokenizer
 from sweep.engines import get_engine

@@ -11,9 +11,8 @@ import pyarrow as pa
 
 from sweep.analysis.validity import Flaw
 from sweep.columns.schema import ANSWERS
-from sweep.core.errors import Failure
+from sweep.core.errors import Failure, Status
 from sweep.core.redact import HIDDEN, hide_argv
-from sweep.core.status import Status
 from sweep.core.target import Target
 from sweep.core.tokenizer import Tokenizer
 from sweep.evals import Question

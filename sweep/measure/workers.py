@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from sweep.columns import SampleRow
 from sweep.columns.schema import SAMPLES
-from sweep.core.status import Status
+from sweep.core.errors import Status
 from sweep.engines import get_engine
 from sweep.load.summary import numbers
 from sweep.model import Point, Server

@@ -7,8 +7,8 @@ from sweep.analysis.names import Names, joined
 from sweep.analysis.rows import distinct, grouped, in_grid_order
 from sweep.columns import EvalRow, PointRow, ServerRow
 from sweep.columns.server import ProcessColumns
+from sweep.core.errors import Status
 from sweep.core.redact import hide_argv
-from sweep.core.status import Status
 from sweep.report.document import BootCommands
 from sweep.store.results import Results
 

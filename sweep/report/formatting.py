@@ -10,7 +10,7 @@ from sweep.analysis.rows import average, distinct, failed, failed_an_eval, mean_
 from sweep.analysis.validity import is_spoiled
 from sweep.columns import PointRow
 from sweep.columns.meaning import metric_of, title_of
-from sweep.core.status import Status
+from sweep.core.errors import Status
 from sweep.report.document import NOT_MEASURED, Alert
 
 THIN_NOTE = "A value marked * rests on too few requests for that percentile."

@@ -17,8 +17,7 @@ from typing import Any, TypeVar, cast
 
 from filelock import FileLock
 
-from sweep.core.errors import Failure
-from sweep.core.status import Status
+from sweep.core.errors import Failure, Status
 from sweep.model import Runtime, Server
 from sweep.node.actors import with_result
 from sweep.node.process import Command, Process

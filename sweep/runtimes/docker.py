@@ -11,10 +11,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from sweep.core.errors import Failure
+from sweep.core.errors import Failure, Status
 from sweep.core.files import replacing
 from sweep.core.redact import hide_argv
-from sweep.core.status import Status
 from sweep.node.facts import has_amd_gpus
 from sweep.node.process import Command
 from sweep.runtimes import inside

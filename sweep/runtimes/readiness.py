@@ -9,9 +9,8 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from sweep.core.errors import Failure
+from sweep.core.errors import Failure, Status
 from sweep.core.files import cache_dir
-from sweep.core.status import Status
 from sweep.core.tokenizer import FILES as TOKENIZER_FILES
 from sweep.core.tokenizer import Tokenizer
 from sweep.model import Server

@@ -6,9 +6,8 @@ from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sweep.core.errors import Failure
+from sweep.core.errors import Failure, Status
 from sweep.core.files import cache_dir
-from sweep.core.status import Status
 from sweep.core.tokenizer import Tokenizer
 from sweep.engines import get_engine
 from sweep.engines.base import Dialect, Role

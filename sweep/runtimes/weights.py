@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
 
-from sweep.core.errors import Failure
+from sweep.core.errors import Failure, Status
 from sweep.core.files import CACHE_VARIABLE, absolute, cache_dir, write_text
-from sweep.core.status import Status
 from sweep.core.tokenizer import FILES as TOKENIZER_FILES
 from sweep.model import digest
 from sweep.node.actors import in_daemon_thread

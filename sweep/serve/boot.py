@@ -7,8 +7,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
-from sweep.core.errors import Failure, OutOfMemory
-from sweep.core.status import Status
+from sweep.core.errors import Failure, OutOfMemory, Status
 from sweep.model import Server, Timeouts
 from sweep.model.parts import wire
 from sweep.node.cpu_wait import CpuReading

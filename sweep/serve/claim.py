@@ -4,8 +4,7 @@ import socket
 import time
 from contextlib import ExitStack
 
-from sweep.core.errors import Failure
-from sweep.core.status import Status
+from sweep.core.errors import Failure, Status
 from sweep.model.parts import PORTS_EACH
 from sweep.node.facts import Slot
 from sweep.node.gpus import find_occupant, uuid_of

@@ -7,8 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import httpx
 
-from sweep.core.errors import Failure
-from sweep.core.status import Status
+from sweep.core.errors import Failure, Status
 from sweep.core.target import HOW_TO_SEND_A_KEY, Target
 from sweep.engines.base import Engine
 from sweep.serve.telemetry import read_metrics

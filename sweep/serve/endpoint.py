@@ -4,8 +4,7 @@ import os
 from collections.abc import Generator
 from dataclasses import replace
 
-from sweep.core.errors import Failure
-from sweep.core.status import Status
+from sweep.core.errors import Failure, Status
 from sweep.core.target import Target
 from sweep.engines import engine_names, get_engine
 from sweep.engines.base import Dialect

@@ -11,8 +11,7 @@ from typing import Any
 
 import psutil
 
-from sweep.core.errors import Failure
-from sweep.core.status import Status
+from sweep.core.errors import Failure, Status
 from sweep.core.target import Target
 from sweep.engines import get_engine
 from sweep.engines.base import Role, Site

@@ -7,11 +7,11 @@ from sweep.analysis.limits import lacks_burst_figures
 from sweep.analysis.settings import ALONG_A_CURVE, differences
 from sweep.analysis.validity import is_spoiled
 from sweep.config.run import Config
-from sweep.core.status import Fault, Status
+from sweep.core.errors import Fault, Status
 from sweep.core.words import counted, some
 from sweep.model import PlannedEval, Point
 from sweep.store.files import Row
-from sweep.store.newest import Place, newest_in_each_place
+from sweep.store.results import Place, newest_in_each_place
 
 
 def skip_reason(

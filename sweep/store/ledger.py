@@ -11,8 +11,7 @@ import pyarrow as pa
 
 from sweep.analysis.limits import failures_among
 from sweep.analysis.validity import Flaw, validity_columns
-from sweep.core.errors import UsageError
-from sweep.core.status import Status
+from sweep.core.errors import Status, UsageError
 from sweep.core.version import __version__
 from sweep.model import PlannedEval, Point, Work
 from sweep.plan.plan import Plan
@@ -26,8 +25,7 @@ from sweep.store.current import (
 )
 from sweep.store.directory import ResultsDirectory
 from sweep.store.files import Row
-from sweep.store.newest import newest_in_each_place
-from sweep.store.results import RunInfo
+from sweep.store.results import RunInfo, newest_in_each_place
 from sweep.strategy import strategy_for
 from sweep.strategy.grid import GridStrategy, ServerKey
 

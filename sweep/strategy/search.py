@@ -5,7 +5,7 @@ from math import sqrt
 from typing import Any
 
 from sweep.analysis.limits import looks_within
-from sweep.core.status import Fault, Status
+from sweep.core.errors import Fault, Status
 from sweep.model import Point, Search, Work
 from sweep.strategy.grid import GridStrategy, Rows
 

@@ -17,9 +17,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pydantic import PrivateAttr
 
 from sweep.core import json_records
-from sweep.core.errors import Failure, UsageError
+from sweep.core.errors import Failure, Status, UsageError
 from sweep.core.json_records import check_size, read_records
-from sweep.core.status import Status
 from sweep.core.user_code import file_of
 from sweep.model import Load, Point, digest
 from sweep.workloads.base import DataFile, Row, Run, Workload

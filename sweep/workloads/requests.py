@@ -11,8 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from sweep.core.errors import Failure
-from sweep.core.status import Status
+from sweep.core.errors import Failure, Status
 from sweep.core.tokenizer import Tokenizer, chat_turns
 from sweep.load.sources import RequestSpec
 from sweep.load.summary import Numbers

@@ -11,8 +11,7 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from sweep.analysis.validity import Flaw
-from sweep.core.errors import Failure
-from sweep.core.status import Status
+from sweep.core.errors import Failure, Status
 from sweep.core.target import Target
 from sweep.core.tokenizer import Tokenizer
 from sweep.load.judge import PROMPT_SLACK_TOKENS, client_outcome, drift_warnings

@@ -6,8 +6,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from sweep.core.errors import Failure
-from sweep.core.status import Status
+from sweep.core.errors import Failure, Status
 from sweep.core.tokenizer import Tokenizer
 
 Draws = NDArray[np.uint32]  # one random number for each token; equal numbers give equal tokens

@@ -18,7 +18,7 @@ from sweep.columns.schema import ANSWERS, BOOTS, EVALS, POINTS, REQUESTS, SAMPLE
 from sweep.config.load_settings import LoadBlock
 from sweep.config.run import Config
 from sweep.config.schema import Settings, When
-from sweep.core.status import Status
+from sweep.core.errors import Status
 from sweep.plan.plan import make_plan
 from sweep.store.results import Results
 

@@ -18,8 +18,7 @@ from sweep.cli.progress import Progress
 from sweep.cli.run import run_plan
 from sweep.cli.status import counts_and_times, status
 from sweep.cluster.recorder import Recorder, log_name
-from sweep.core.errors import Failure, UsageError
-from sweep.core.status import Status
+from sweep.core.errors import Failure, Status, UsageError
 from sweep.measure.measurer import Result
 from sweep.plan.plan import make_plan
 from sweep.store.directory import ResultsDirectory

@@ -7,8 +7,7 @@ from collections import Counter
 import pytest
 
 from sweep.cluster.scheduler import Suspects
-from sweep.core.errors import Failure
-from sweep.core.status import Status
+from sweep.core.errors import Failure, Status
 from sweep.store.files import append_to_journal, read_journal
 from sweep.strategy.grid import GridStrategy
 from tests.cluster.sweeps import drill

@@ -9,8 +9,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from sweep.core.errors import Failure
-from sweep.core.status import Status
+from sweep.core.errors import Failure, Status
 from sweep.core.target import Target
 from sweep.engines import get_engine
 from sweep.measure.measurer import Measurer

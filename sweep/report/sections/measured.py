@@ -20,7 +20,7 @@ from sweep.analysis.validity import is_spoiled
 from sweep.analysis.verdicts import place_of
 from sweep.columns import EvalRow, PointRow, ServerRow
 from sweep.columns.meaning import title_of
-from sweep.core.status import Status
+from sweep.core.errors import Status
 from sweep.core.words import counted
 from sweep.report.document import (
     MAX_OPEN_ROWS,

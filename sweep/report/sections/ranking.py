@@ -13,7 +13,7 @@ from sweep.analysis.statistics import ERROR_RATE, SINGLE_RUN_THRESHOLD, unpaired
 from sweep.columns import PointRow
 from sweep.columns.meaning import metric_of
 from sweep.columns.tuning import Finalist, TuningOutcome
-from sweep.core.status import Status
+from sweep.core.errors import Status
 from sweep.core.words import counted, some
 from sweep.report.commands import start_script
 from sweep.report.document import Alert, Numeric, Record, ReportSection, Table, note_of

@@ -11,7 +11,7 @@ from sweep.analysis.capacity import is_crash
 from sweep.analysis.limits import Meets, check_limits, judged_value
 from sweep.analysis.validity import valid_rows
 from sweep.columns.meaning import metric_of
-from sweep.core.status import Fault, Status
+from sweep.core.errors import Fault, Status
 from sweep.model import PlannedEval, Point, Work
 from sweep.strategy.grid import Rows
 

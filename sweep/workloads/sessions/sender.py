@@ -14,8 +14,7 @@ import pyarrow as pa
 
 from sweep.columns.column import columns_of
 from sweep.columns.metrics import CallColumns
-from sweep.core.errors import Failure
-from sweep.core.status import Status
+from sweep.core.errors import Failure, Status
 from sweep.core.target import Target
 from sweep.core.tokenizer import Tokenizer
 from sweep.load.judge import client_outcome, drift_warnings
