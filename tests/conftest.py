@@ -18,7 +18,7 @@ def _forgive_a_busy_machine(request, monkeypatch):
     """Other tests take this one's CPU, which would make its rows invalid and its points run twice."""
     if not request.node.get_closest_marker("alone"):
         monkeypatch.setattr("sweep.load.judge._NOTICEABLE_S", float("inf"))
-        monkeypatch.setattr("sweep.node.cpu_wait._MAX_WAIT", float("inf"))
+        monkeypatch.setattr("sweep.node.process._MAX_WAIT", float("inf"))
 
 
 @pytest.fixture

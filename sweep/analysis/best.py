@@ -1,16 +1,29 @@
-"""Which server is best within the limits, and the Pareto frontier of throughput against interactivity."""
+"""Which server is best within the limits, the Pareto frontier, and what each setting of a tuning run did."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import combinations, pairwise
+from statistics import geometric_mean
 
 from sweep.analysis.capacity import Capacity, Level, capacities
 from sweep.analysis.limits import Meets
-from sweep.analysis.names import workload_and_gpu_type, workload_name
-from sweep.analysis.rows import average, grouped, metric_values, played_sessions, rows_to_show
+from sweep.analysis.names import axis_values, workload_and_gpu_type, workload_name
+from sweep.analysis.rows import (
+    average,
+    distinct,
+    grouped,
+    load_level,
+    metric_values,
+    played_sessions,
+    rows_to_show,
+)
+from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
+from sweep.analysis.validity import valid_rows
 from sweep.columns import PointRow
 from sweep.columns.tuning import TuningOutcome
+
+Value = str | None  # the starting recipe may have no value on an axis
 
 
 def objective(rows: Sequence[PointRow]) -> str:
@@ -161,3 +174,78 @@ def height_at(line: Sequence[Dot], x: float) -> tuple[float, list[Dot]]:
         return exact[0].y, exact
     right, left = next((right, left) for right, left in pairwise(line) if left.x < x < right.x)
     return left.y + (right.y - left.y) * (x - left.x) / (right.x - left.x), [left, right]
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """Two values of one setting. `ratios` has better / worse for each pair of candidates."""
+
+    better: Value
+    worse: Value
+    ratios: list[float]
+
+    @property
+    def gain(self) -> float:
+        return geometric_mean(self.ratios) - 1
+
+    @property
+    def is_clear(self) -> bool:
+        """Most candidates have one boot, so a gain must be larger than two boots may differ by chance."""
+        return self.gain > SINGLE_RUN_THRESHOLD and min(self.ratios) > 1
+
+    @property
+    def is_mixed(self) -> bool:
+        return min(max(self.ratios), 1 / min(self.ratios)) > 1 + SINGLE_RUN_THRESHOLD
+
+
+def effects(candidates: Sequence[Entry]) -> dict[str, list[Contrast]]:
+    """For each setting that varied, its contrasts. Those of a value that nothing beat come first."""
+    settings = _settings(candidates)
+    names = distinct(name for own in settings for name in own)
+    ratios: dict[str, dict[tuple[Value, Value], list[float]]] = {
+        name: {} for name in names if len({own.get(name) for own in settings}) > 1
+    }
+    for (a, of_a), (b, of_b) in combinations(zip(candidates, settings, strict=True), 2):
+        differing = [name for name in ratios if of_a.get(name) != of_b.get(name)]
+        if len(differing) == 1 and a.score and b.score and _are_comparable(a, b):
+            [name] = differing
+            values, ratio = (of_a.get(name), of_b.get(name)), a.score / b.score
+            if values[::-1] in ratios[name]:
+                values, ratio = values[::-1], 1 / ratio
+            ratios[name].setdefault(values, []).append(ratio)
+    return {name: _ordered([_contrast(*item) for item in found.items()]) for name, found in ratios.items()}
+
+
+def _settings(candidates: Sequence[Entry]) -> list[dict[str, str]]:
+    rows = [entry.capacity.tried[0] for entry in candidates]
+    families = grouped(rows, lambda row: row["recipe_family_id"] or row["recipe_id"])
+    by_concurrency = len(families) < len(rows)  # a flag is computed from it
+    return [
+        {
+            "model": row["model"],
+            "engine": str(row["engine"]),
+            "row": str(row["grid_row"]),
+            "concurrency": str(row["concurrency"]) if by_concurrency else "",
+            **axis_values(row),
+        }
+        for row in rows
+    ]
+
+
+def _are_comparable(a: Entry, b: Entry) -> bool:
+    """A score is too low if a heavier load is undecided, or if the trial was given up before a better one."""
+    if a.capacity.undecided or b.capacity.undecided:
+        return False
+    slower, faster = sorted((a, b), key=lambda entry: entry.score or 0)
+    return min(map(load_level, valid_rows(slower.capacity.tried))) <= load_level(faster.peak[0])
+
+
+def _contrast(values: tuple[Value, Value], ratios: list[float]) -> Contrast:
+    if geometric_mean(ratios) >= 1:
+        return Contrast(*values, ratios)
+    return Contrast(values[1], values[0], [1 / ratio for ratio in ratios])
+
+
+def _ordered(contrasts: list[Contrast]) -> list[Contrast]:
+    beaten = {contrast.worse for contrast in contrasts if contrast.is_clear}
+    return sorted(contrasts, key=lambda contrast: (contrast.better in beaten, -contrast.gain))

@@ -16,8 +16,7 @@ from typing import Any
 from sweep.core.errors import Status
 from sweep.model import Load, PlannedEval, Point, Server, Work
 from sweep.model.load import LoadSettings
-from sweep.strategy.grid import Rows
-from sweep.strategy.search import next_concurrency, outcomes
+from sweep.strategy.grid import Rows, next_concurrency, outcomes
 
 Row = Mapping[str, Any]
 Kind = tuple[object, ...]

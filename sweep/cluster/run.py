@@ -5,9 +5,8 @@ from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 from sweep.cluster.connect import connected
-from sweep.cluster.measuring import PreparedEvals, measure_on
 from sweep.cluster.nodes import require_room, this_machine
-from sweep.cluster.recorder import Recorder, Watcher, new_boot_id, record_failure
+from sweep.cluster.recorder import PreparedEvals, Recorder, Watcher, measure_on, new_boot_id, record_failure
 from sweep.cluster.scheduler import Scheduler
 from sweep.core.errors import Failure, Status, UsageError
 from sweep.load.clients import raise_file_limit

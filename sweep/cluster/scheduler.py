@@ -8,9 +8,8 @@ from dataclasses import replace
 from functools import partial
 
 from sweep.cluster.fleet import Fleet
-from sweep.cluster.measuring import PART_LOST, PreparedEvals, measure_on
 from sweep.cluster.placement import Job, Node, Placement, job_for, longest_first, place_in_turn, take_turns
-from sweep.cluster.recorder import Recorder, Watcher, record_failure
+from sweep.cluster.recorder import PART_LOST, PreparedEvals, Recorder, Watcher, measure_on, record_failure
 from sweep.core.errors import Failure, Fault, OutOfMemory, Status
 from sweep.model import Work
 from sweep.node.actors import Cluster

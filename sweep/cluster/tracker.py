@@ -24,7 +24,7 @@ from sweep.store.files import Row
 from sweep.store.ledger import Ledger
 from sweep.store.live import INVALID, FailureCause, RunningServer, RunSnapshot, RunState, Tally
 from sweep.store.results import Results
-from sweep.strategy.search import outcomes
+from sweep.strategy.grid import outcomes
 
 
 class TimeLeft:

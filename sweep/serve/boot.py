@@ -10,8 +10,8 @@ from typing import Any
 from sweep.core.errors import Failure, OutOfMemory, Status
 from sweep.model import Server, Timeouts
 from sweep.model.parts import wire
-from sweep.node.cpu_wait import CpuReading
 from sweep.node.gpus import describe_gpus
+from sweep.node.process import CpuReading
 from sweep.runtimes.staging import build_of
 from sweep.serve.deployment import Deployment, Front, Observer, T, WorkerApi
 from sweep.serve.placed_part import POLL_S, PlacedPart

@@ -10,7 +10,7 @@ from sweep.core.errors import Failure
 from sweep.core.target import Target
 from sweep.model import Server
 from sweep.node.actors import Actor
-from sweep.node.cpu_wait import CpuReading
+from sweep.node.process import CpuReading
 from sweep.runtimes.base import Launch
 from sweep.runtimes.staging import Staged
 

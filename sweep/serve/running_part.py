@@ -17,9 +17,8 @@ from sweep.engines import get_engine
 from sweep.engines.base import Role, Site
 from sweep.model import Timeouts
 from sweep.model.parts import Part, Wiring, site_of
-from sweep.node.cpu_wait import CpuReading, read_cpus
 from sweep.node.facts import Slot
-from sweep.node.process import Process
+from sweep.node.process import CpuReading, Process, read_cpus
 from sweep.runtimes.base import Launch
 from sweep.runtimes.staging import Staged, require_unchanged
 from sweep.serve.claim import Claim

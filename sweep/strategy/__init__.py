@@ -1,8 +1,7 @@
 """Strategies decide what to measure next. They see only the plan and the rows so far."""
 
 from sweep.plan.plan import Plan
-from sweep.strategy.grid import GridStrategy
-from sweep.strategy.search import LatencySearch
+from sweep.strategy.grid import GridStrategy, LatencySearch
 
 
 def strategy_for(plan: Plan) -> GridStrategy:

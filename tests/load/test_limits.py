@@ -8,7 +8,7 @@ import pytest
 from sweep.analysis.limits import Meets, check_limits, judged_value, overload
 from sweep.model import Search
 from sweep.plan.plan import make_plan
-from sweep.strategy.search import next_concurrency
+from sweep.strategy.grid import next_concurrency
 from tests.load.batching import Speed, simulate
 from tests.load.loads import changed, random_load
 from tests.load.server import healthy

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from sweep.model import Search
-from sweep.strategy.search import next_concurrency
+from sweep.strategy.grid import next_concurrency
 from tests.load.server import frozen, healthy
 
 WHOLE_RANGE = Search((), 1, 1024)

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from sweep.load import generator
-from sweep.node.cpu_wait import cpu_wait, read_cpus
+from sweep.node.process import cpu_wait, read_cpus
 from tests.load.server import event, healthy, piece
 
 PACED = partial(healthy, first_s=0.02, gap_s=0.005)

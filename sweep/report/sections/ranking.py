@@ -3,9 +3,18 @@
 from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
-from sweep.analysis.best import Entry, Ranking, dots_of, frontier, frontier_axes, rankings
+from sweep.analysis.best import (
+    Contrast,
+    Entry,
+    Ranking,
+    Value,
+    dots_of,
+    effects,
+    frontier,
+    frontier_axes,
+    rankings,
+)
 from sweep.analysis.capacity import Capacity, cost_per_million_tokens
-from sweep.analysis.effects import Contrast, Value, effects
 from sweep.analysis.limits import Meets, check_limits
 from sweep.analysis.names import Names, load_name
 from sweep.analysis.rows import average, failed_an_eval, passed_eval, run_of
