@@ -52,7 +52,6 @@ class Match(Generic[Compared]):
         return self.two_sided and self.baseline[0] is self.candidate[0]
 
     def pairs(self) -> list[tuple[Compared, Compared]]:
-        """The two sides of each repeat that has both."""
         candidates = {row["repeat"]: row for row in self.candidate}
         return [(row, candidates[row["repeat"]]) for row in self.baseline if row["repeat"] in candidates]
 

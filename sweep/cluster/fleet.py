@@ -78,7 +78,6 @@ class Fleet:
         return [node for node, error in zip(nodes, errors, strict=True) if error]
 
     def unstaged(self, works: Sequence[Work]) -> frozenset[str]:
-        """The nodes on which one of these servers could not be staged."""
         members = distinct_needs(work.server for work in works).values()
         return frozenset(
             node.id

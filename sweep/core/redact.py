@@ -131,7 +131,6 @@ def hide_text(text: str, name: str = "") -> str:
 
 
 def hide_values(value: Any, name: str = "") -> Any:
-    """A copy of an environment or a config with its secrets hidden."""
     return _hide_values(value, name, parent="")
 
 

@@ -74,7 +74,6 @@ class Ledger:
         self.inform(saved=frozenset(saved))
 
     def inform(self, **news: Any) -> None:
-        """Tells the strategy of a change in its `Circumstances`."""
         if (circumstances := replace(self.strategy.circumstances, **news)) != self.strategy.circumstances:
             self.strategy = replace(self.strategy, circumstances=circumstances)
 

@@ -76,7 +76,6 @@ class Results:
         return any(row["simulated"] for row in (*self.points, *self.evals, *self.boots))
 
     def requests(self, point: PointRow, columns: list[str] | None = None) -> pa.Table:
-        """A point's timed requests, one a row."""
         return read_table(self.directory / "requests" / f"{point['row_id']}.parquet", columns)
 
     def samples(self, point: PointRow) -> list[SampleRow]:

@@ -110,7 +110,6 @@ def points_of_runs(paths: Iterable[PathOrGlob]) -> pa.Table:
 
 
 def side_of(results: Results, name: str) -> Side:
-    """A run, as one side of a comparison."""
     run = results.run
     rows: list[Any] = [*results.points, *results.evals]
     failures = {row["row_id"] for row in failures_among(rows, run.limits)}

@@ -82,7 +82,6 @@ class Trial:
 
     @cached_property
     def misses(self) -> list[Row]:
-        """The valid rows that miss the limits."""
         return [row for row in self._served if check_limits(row, self.limits).answer is Meets.NO]
 
     @property
