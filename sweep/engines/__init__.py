@@ -1,5 +1,6 @@
 """One module an engine, each with an `ENGINE`. None of them imports the engine itself."""
 
+from functools import cache
 from importlib import import_module
 from pkgutil import iter_modules
 
@@ -10,6 +11,7 @@ def engine_names() -> list[str]:
     return [module.name for module in iter_modules(__path__) if module.name not in ("base", "routers")]
 
 
+@cache
 def get_engine(name: str) -> Engine:
     engine: Engine = import_module(f"{__name__}.{name}").ENGINE
     return engine

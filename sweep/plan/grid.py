@@ -153,12 +153,13 @@ class Grid:
         """The cell's servers, and the reason why they cannot work if there is one."""
         recipes = Recipes(cell, self.config)
         fixes_acceptance = any(recipe.settings.get("acceptance_length") for recipe in recipes.roles)
+        see = cache(self._ignored.see)  # a recipe is the same at every concurrency
 
         def build(concurrency: int | None, fixed_acceptance: bool) -> Server:
             built = recipes.servers(concurrency, fixed_acceptance)
             deployment = self._with_twin_number(recipes.deployment([server for _, server in built]))
             for as_written, (recipe, server) in zip(recipes.roles, built, strict=True):
-                self._ignored.see(as_written, server.speculative)
+                see(as_written, server.speculative)
                 self.origins.setdefault((server if server.router else deployment).recipe_id, recipe.origins)
             return deployment
 
