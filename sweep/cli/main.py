@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -161,37 +162,21 @@ def _make_plan(arguments: argparse.Namespace, downloads: bool = False) -> "Plan"
     return plan
 
 
-def _on_a_plan(name: str, description: str) -> Callable[[Sequence[str]], int]:
+def _on_a_plan(name: str, description: str, argv: Sequence[str]) -> int:
     """A command that takes a run's overrides. Its code is `NAME_plan` in `sweep.cli.NAME`."""
-
-    def command(argv: Sequence[str]) -> int:
-        arguments = _with_config(_parser(name, description), argv)
-        if arguments.cfg:
-            return _print_config(arguments)
-        plan = _make_plan(arguments, downloads=name == "stage")
-        if plan.config.url and name != "check":
-            raise UsageError(f"With url= the server is already running, so there is nothing to {name}.")
-        status: int = getattr(import_module(f"sweep.cli.{name}"), f"{name}_plan")(plan)
-        return status
-
-    return command
+    arguments = _with_config(_parser(name, description), argv)
+    if arguments.cfg:
+        return _print_config(arguments)
+    plan = _make_plan(arguments, downloads=name == "stage")
+    if plan.config.url and name != "check":
+        raise UsageError(f"With url= the server is already running, so there is nothing to {name}.")
+    return int(getattr(import_module(f"sweep.cli.{name}"), f"{name}_plan")(plan))
 
 
-def _on_results(name: str) -> Callable[[Sequence[str]], int]:
-    """A command that reads finished runs. Its code is `NAME` in `sweep.cli.reports`."""
-
-    def command(argv: Sequence[str]) -> int:
-        run = getattr(import_module("sweep.cli.reports"), name)
-        status: int = run(_parser(name, run.__doc__), argv)
-        return status
-
-    return command
-
-
-def _status(argv: Sequence[str]) -> int:
-    from sweep.cli.status import status
-
-    return status(argv)
+def _on_results(module: str, name: str, argv: Sequence[str]) -> int:
+    """A command that reads runs. Its docstring is its help."""
+    command = getattr(import_module(f"sweep.cli.{module}"), name)
+    return int(command(_parser(name, command.__doc__), argv))
 
 
 def _plan(argv: Sequence[str]) -> int:
@@ -250,10 +235,10 @@ def _import_inferencex(argv: Sequence[str]) -> int:
 
 _COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
     "plan": _plan,
-    "check": _on_a_plan("check", "Finds what would fail, without loading a model. Exits 0 or 2."),
-    "stage": _on_a_plan("stage", "Downloads weights, images and eval data. Needs no GPU and no Ray."),
-    "serve": _on_a_plan("serve", "Boots the one server that the overrides select, and keeps it up."),
-    "status": _status,
-    **{name: _on_results(name) for name in ("report", "compare", "trend", "export")},
+    "check": partial(_on_a_plan, "check", "Finds what would fail, without loading a model. Exits 0 or 2."),
+    "stage": partial(_on_a_plan, "stage", "Downloads weights, images and eval data. Needs no GPU or Ray."),
+    "serve": partial(_on_a_plan, "serve", "Boots the one server that the overrides select, and keeps it up."),
+    "status": partial(_on_results, "status", "status"),
+    **{name: partial(_on_results, "reports", name) for name in ("report", "compare", "trend", "export")},
     "import-inferencex": _import_inferencex,
 }

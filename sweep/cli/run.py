@@ -1,28 +1,50 @@
-"""Runs a plan to its tables and reports."""
+"""Runs a plan to its tables and reports, and prints its results, its failures and where the files are."""
 
 import shlex
 import signal
 import sys
 import traceback
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 
 import pyarrow as pa
 
-from sweep.cli.closing import closing_lines
+from sweep.analysis.best import objective
+from sweep.analysis.limits import failures_among, rate_shortfall
+from sweep.analysis.names import Names, eval_name, load_name, workload_name
+from sweep.analysis.rows import distinct, failed, grouped
+from sweep.analysis.validity import is_spoiled
 from sweep.cli.plan_text import summary
 from sweep.cli.progress import Progress
 from sweep.cli.status import printable
 from sweep.cluster.recorder import RUNNER_LOG
 from sweep.cluster.run import refuse_early, run
+from sweep.columns import EvalRow, PointRow
 from sweep.columns.tuning import TuningOutcome
 from sweep.core.errors import Fault, RunnerBug, Status, UsageError
-from sweep.core.words import marked
+from sweep.core.redact import hide_text
+from sweep.core.words import counted, marked
 from sweep.plan.best_experiment import best_experiment
 from sweep.plan.plan import Plan
+from sweep.report.document import NOT_MEASURED, Numeric, Record, Table, note_of
+from sweep.report.formatting import JUDGED_NOTE, SEE_WARNINGS, figures, limits_label, status_label, warned
+from sweep.report.sections.problems import progress_lines
+from sweep.report.sections.ranking import best_lines, ranking_section, tuning_lines, winners_command
 from sweep.report.write import write_reports
 from sweep.store.directory import BEST_CONFIG_DIR, BEST_FILE, CannotSave, ResultsDirectory
 from sweep.store.ledger import Ledger
 from sweep.store.results import Results
+
+_MAX_ROWS = 200
+_MAX_CAUSES = 10
+_METRICS = (
+    "output_throughput",
+    "output_throughput_per_gpu",
+    "output_throughput_per_user",
+    "median_ttft_ms",
+    "median_tpot_ms",
+)
 
 
 def run_plan(plan: Plan) -> int:
@@ -108,3 +130,112 @@ def _tuning_failed(ledger: Ledger, outcome: TuningOutcome) -> bool:
     """That some candidates do not work is what tuning finds out. It is a failure only if none does."""
     faults = {Status(row["status"]).fault for row in ledger.failures()}  # a row that is not valid has none
     return not outcome["winner"] or bool(faults - {Fault.RECIPE})
+
+
+def closing_lines(results: Results, superseded: int = 0) -> Iterator[str]:
+    directory, run = results.directory, results.run
+    names = Names(results.points, results.evals, run.arms)
+    simulated = ": simulated by a stand-in server, not measured" if results.simulated else ""
+    yield f"\n{run.experiment}{simulated}"
+    yield from tuning_lines(results, names)
+    if command := winners_command(results):
+        yield f"Its command:\n  {command}\n"
+    if names.in_common:
+        yield names.in_common
+    yield from _points(results.points, run.limits, names)
+    yield from _table(Table.of("", [_eval(row, names) for row in results.evals]))
+    for table in ranking_section(results, names).tables:
+        yield f"Within the limits, for {table.title}:"
+        yield from _table(table)
+    if not run.tuning:
+        yield from best_lines(results, names)
+    yield from _warnings(results.points, names)
+    yield from _invalid(results.points, names)
+    yield from _failures(results)
+    yield from progress_lines(results)
+    if superseded:
+        yield f"This run replaced {counted(superseded, 'earlier row')}, now in {directory / 'superseded'}."
+    yield f"Results: {directory / 'points.parquet'}"
+    yield f"Reports: {directory / 'report.md'} and {directory / 'report.html'}"
+
+
+def _warnings(points: Sequence[PointRow], names: Names) -> Iterator[str]:
+    warned = [(warning, row) for row in points for warning in row["warnings"] or ()]
+    for warning, pairs in grouped(warned, lambda item: item[0]).items():
+        yield f"warning: {warning} ({_which([row for _, row in pairs], names)})"
+
+
+def _invalid(points: Sequence[PointRow], names: Names) -> Iterator[str]:
+    reasons = list(grouped(filter(is_spoiled, points), lambda row: row["invalid_reason"] or "").items())
+    for reason, rows in reasons[:_MAX_CAUSES]:
+        yield f"not valid: {hide_text(reason)} ({_which(rows, names)})"
+    if others := sum(len(rows) for _, rows in reasons[_MAX_CAUSES:]):
+        yield f"not valid: {counted(others, 'more point')}. The reports give each reason."
+
+
+def _which(rows: Sequence[PointRow], names: Names) -> str:
+    place = f"{names.boot(rows[0])}, {workload_name(rows[0])}, {load_name(rows[0])}"
+    return f"{len(rows):,} points, such as {place}" if len(rows) > 1 else f"1 point: {place}"
+
+
+def _failures(results: Results) -> Iterator[str]:
+    rows: list[PointRow | EvalRow] = [*results.points, *results.evals]
+    failures = failed(failures_among(rows))
+    causes = Counter((row["status"], row["error"], row["log"]) for row in failures).most_common()
+    for (status, error, log), times in causes[:_MAX_CAUSES]:
+        yield f"{counted(times, 'row')} failed, {status}: {error}"
+        if log:
+            yield f"  Log: {results.directory / log}"
+    if others := sum(times for _, times in causes[_MAX_CAUSES:]):
+        yield f"{counted(others, 'more row')} failed. The reports give each cause."
+    if causes:
+        yield "docs/reference/statuses.md explains each status. If you fix the recipe, its rows run again."
+        yield "To run the failed rows again as they are, add retry_failed=true.\n"
+
+
+def _points(rows: Sequence[PointRow], limits: Mapping[str, float], names: Names) -> Iterator[str]:
+    columns = figures(distinct([*_METRICS, objective(rows), *limits]), rows, limits)
+    records: list[Record] = [
+        {
+            "server": names.boot(row),
+            "workload": workload_name(row),
+            "load": load_name(row),
+            "status": status_label(row),
+            **{figure.title: _number(figure.value([row]), ",.1f") for figure in columns},
+            "within the limits": limits_label([row], limits),
+            "note": note_of([rate_shortfall(row), SEE_WARNINGS if warned(row) else None]),
+        }
+        for row in rows
+    ]
+    yield from _table(Table.of("", records))
+    if any(figure.is_judged for figure in columns):
+        yield f"{JUDGED_NOTE}\n"
+
+
+def _eval(row: EvalRow, names: Names) -> Record:
+    return {
+        "server": names.boot(row),
+        "eval": eval_name(row),
+        "status": row["status"],
+        "score": _number(row["score"], ".3f"),
+        "failed requests, not scored": _number(row["failed"] or None, ","),
+    }
+
+
+def _number(number: float | None, style: str) -> Numeric | None:
+    return None if number is None else Numeric(format(number, style))
+
+
+def _table(table: Table) -> Iterator[str]:
+    """The lines of an aligned table. Its titles are the report's, begun in lower case."""
+    if not table.rows:
+        return
+    columns = []
+    for title, numeric, *values in zip(table.header, table.numeric, *table.rows[:_MAX_ROWS], strict=True):
+        cells = [title[0].lower() + title[1:], *("-" if v in ("", NOT_MEASURED) else v for v in values)]
+        pad, width = str.rjust if numeric else str.ljust, max(map(len, cells))
+        columns.append([pad(cell, width) for cell in cells])
+    yield from ("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+    if len(table.rows) > _MAX_ROWS:
+        yield f"{len(table.rows) - _MAX_ROWS:,} more rows are in the files."
+    yield ""

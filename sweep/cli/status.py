@@ -17,12 +17,8 @@ _ADVICE = {
 }
 
 
-def status(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        "python -m sweep status",
-        description="Shows the progress, the time left and the failures of a running or finished sweep.",
-        allow_abbrev=False,
-    )
+def status(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
+    """Shows the progress, the time left and the failures of a running or finished sweep."""
     parser.add_argument("results_dir", type=Path)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments = parser.parse_args(argv)

@@ -80,7 +80,6 @@ def _parse(value: Any) -> Any:
 
 
 def map_values(settings: Any, function: Callable[[Any], Any]) -> Any:
-    """Applies a function to every value inside nested mappings and lists."""
     if isinstance(settings, dict):
         return {key: map_values(item, function) for key, item in settings.items()}
     if isinstance(settings, list):

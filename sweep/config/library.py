@@ -253,16 +253,13 @@ class RecipeSource(ConfigSource):
                     raise UsageError(f"{path}: {key} should hold names and values, not a list.")
             package, content = "_global_", _as_experiment(name, content)
         elif group in MULTIPLE:
-            package, content = f"{group}.{_option_key(name)}", _as_option(name, content)
+            key = re.sub(r"[./]", "_", name)  # Hydra would read a dot as a nested key
+            package, content = f"{group}.{key}", _as_option(name, content)
         try:
             config = OmegaConf.create(content)
         except OmegaConfBaseException as error:
             raise UsageError(f"{path}: {error.full_key}: {str(error).splitlines()[0]}") from None
         return ConfigResult(self.provider, f"recipe://{self.path}", config, {"package": package})
-
-
-def _option_key(name: str) -> str:
-    return re.sub(r"[./]", "_", name)  # Hydra would read a dot as a nested key
 
 
 def _as_option(name: str, content: dict[str, Any]) -> dict[str, Any]:

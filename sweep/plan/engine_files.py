@@ -33,19 +33,15 @@ def scripts_of(server: Server) -> list[Path]:
 
 def config_flags(engine: Engine, files: Iterable[EngineFile]) -> dict[str, Any]:
     """The flags that the `--config` among these files sets. Those of the command override them."""
-    found = [_cached_settings(file.path, file.changed_at) for file in files if file.flag == "config"]
+    found = [_settings_in(Path(file.path), file.changed_at) or {} for file in files if file.flag == "config"]
     return dict(engine.canonical(key, value) for settings in found for key, value in settings.items())
 
 
 @lru_cache(maxsize=64)
-def _cached_settings(path: str, changed_at: float) -> dict[str, Any]:
-    return settings_in(Path(path)) or {}
-
-
-def settings_in(config_file: Path) -> dict[str, Any] | None:
+def _settings_in(path: Path, changed_at: float) -> dict[str, Any] | None:
     """None if it is not YAML that we can read. The engine is the judge of that."""
     with suppress(UsageError):
-        return read_yaml(config_file)
+        return read_yaml(path)
     return None
 
 
@@ -60,7 +56,7 @@ def _outside_the_container(path: str, runtime: Runtime) -> Path:
 @lru_cache(maxsize=64)  # most servers of a plan name the same file
 def _digest(path: Path, is_config: bool, changed_at: float) -> str:
     """A config counts by its settings, so that a new comment or a new secret reruns nothing."""
-    settings = settings_in(path) if is_config else None
+    settings = _settings_in(path, changed_at) if is_config else None
     if settings is None:
         return digest(path.read_bytes().hex())
     return digest(str(sorted(hide_values(settings).items())))

@@ -101,7 +101,6 @@ def make_plan(overrides: Sequence[str], config_dir: Path | None = None) -> Plan:
 
 
 def plan_of(data: dict[str, Any], overrides: Sequence[str], library: Library) -> Plan:
-    """The plan for the config that these overrides have composed."""
     config = validate(data, library)
     if not (config.experiment or config.model or config.url):
         raise UsageError(f"Name an experiment with +exp=NAME. {suggest('', library.options('exp'))}")

@@ -23,21 +23,17 @@ def start_script(row: ServerRow) -> str:
     if commands and processes:
         return _deployment_script(list(zip(processes, commands, strict=True)))
     if commands:
-        return _without_wiring("Start each in a shell of its own, on its own node and GPUs.", commands)
+        return f"# Start each in a shell of its own, on its own node and GPUs.\n{script(commands)}"
     if row["router_argv"]:
         planned = [_with_env(worker["env"], worker["argv"]) for worker in row["workers"] or ()]
         planned.append(_with_env(row["router_env"], row["router_argv"]))
-        return _without_wiring("`python -m sweep plan` shows these with addresses and ports.", planned)
+        return f"# `python -m sweep plan` shows these with addresses and ports.\n{script(planned)}"
     return shell_line(row["server_command"] or (_with_env(row["env"], row["argv"]) if row["argv"] else []))
 
 
 def _with_env(env: Mapping[str, str] | None, argv: Sequence[str]) -> list[str]:
     settings = [f"{name}={text}" for name, text in (env or {}).items()]
     return ["env", *settings, *argv] if settings else list(argv)
-
-
-def _without_wiring(comment: str, commands: Sequence[Sequence[str]]) -> str:
-    return "\n".join([f"# {comment}", *map(shell_line, commands)])
 
 
 def _deployment_script(launched: Sequence[tuple[ProcessColumns, Sequence[str]]]) -> str:

@@ -1,9 +1,11 @@
 """A report's content, which is then written as Markdown or HTML. Every string here is plain text."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sweep.columns import ServerRow
+from sweep.core.words import SIMULATED
+from sweep.report.charts.chart import Chart
 from sweep.store.results import Results
 
 NOT_MEASURED = "\N{EN DASH}"
@@ -99,3 +101,35 @@ class Document:
     notice: tuple[str, str] | None = None  # a heading and a sentence, above the summary
     mark: str = ""  # follows the titles that the page's scripts write
     commands_note: str = ""
+
+
+def marked_document(document: Document, charts: Sequence[Chart] = ()) -> Document:
+    """Each renderer starts with this, so that no table or chart of a rehearsal passes for a measurement.
+
+    The charts are marked in place.
+    """
+    if not any(results.simulated for results in document.runs):
+        return document
+    for chart in charts:
+        font = {"size": 44, "color": "rgba(201, 48, 44, 0.16)"}
+        centre = {"xref": "paper", "yref": "paper", "x": 0.5, "y": 0.5}
+        chart.layout["annotations"] = [{"text": "SIMULATED", "showarrow": False, "font": font, **centre}]
+        chart.layout["title"]["text"] += SIMULATED
+    return replace(
+        document,
+        title=document.title + SIMULATED.upper(),
+        notice=(
+            "Simulated.",
+            "A stand-in server produced these results. No real model or hardware was measured.",
+        ),
+        mark=SIMULATED,
+        commands_note="These loads have a rehearsal's few requests, not the plan's.",
+        opening=list(map(_marked_section, document.opening)),
+        sections=list(map(_marked_section, document.sections)),
+    )
+
+
+def _marked_section(section: ReportSection) -> ReportSection:
+    tables = [table for table in section.tables if table.header]
+    marked = [replace(table, header=[table.header[0] + SIMULATED, *table.header[1:]]) for table in tables]
+    return replace(section, tables=marked)

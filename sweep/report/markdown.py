@@ -11,8 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from sweep.analysis.statistics import Verdict
 from sweep.report.commands import script, shell_line
-from sweep.report.document import Code, Document, signed
-from sweep.report.simulated import marked_document
+from sweep.report.document import Code, Document, marked_document, signed
 
 MAX_CHARACTERS = 65_536  # the limit of a pull request's description on GitHub
 

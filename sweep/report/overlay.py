@@ -173,14 +173,11 @@ def published_names(published: Sequence[Published]) -> dict[Published, str]:
         lambda one: one.recipe_fingerprint and f"recipe {one.recipe_fingerprint[:8]}",
     ]
     for detail in details:
-        for alike in grouped(published, lambda one: (names[one], _chart_of(one))).values():
+        by_chart = grouped(published, lambda one: (names[one], model_prefix(one.model), one.isl, one.osl))
+        for alike in by_chart.values():
             if len(set(map(detail, alike))) > 1:
                 names.update({one: joined(names[one], detail(one)) for one in alike})
     return names
-
-
-def _chart_of(one: Published) -> tuple[object, ...]:
-    return model_prefix(one.model), one.isl, one.osl
 
 
 def _plain_name(one: Published) -> str:

@@ -19,7 +19,7 @@ from sweep.report.charts.chart import Chart, Json, short
 from sweep.report.charts.curves import Curves, hit_rate_charts, uncached_charts
 from sweep.report.charts.timeline import during_points
 from sweep.report.commands import script, shell_line, start_script
-from sweep.report.document import Alert, Code, Document, Numeric, note_of, signed
+from sweep.report.document import Alert, Code, Document, Numeric, marked_document, note_of, signed
 from sweep.report.formatting import (
     HEADLINE,
     JUDGED_NOTE,
@@ -32,7 +32,6 @@ from sweep.report.formatting import (
     troubles,
 )
 from sweep.report.overlay import Published
-from sweep.report.simulated import marked_document
 from sweep.store.results import Results
 
 _TEMPLATES = Path(__file__).with_name("templates")

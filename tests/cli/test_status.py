@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+from argparse import ArgumentParser
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -34,7 +35,7 @@ ORIGIN = {"node": "gpu7", "gpu_ids": ["4", "5"]}
 def shown(capfd):
     def show(directory, *options):
         capfd.readouterr()
-        assert status([str(directory), *options]) == 0
+        assert status(ArgumentParser(), [str(directory), *options]) == 0
         text = capfd.readouterr().out
         return json.loads(text) if options else text
 
@@ -181,9 +182,9 @@ def test_a_folder_without_a_heartbeat_is_read_from_its_tables_and_left_alone(tmp
 
 def test_a_folder_that_holds_no_sweep_is_refused(tmp_path):
     with pytest.raises(UsageError, match="no folder"):
-        status([str(tmp_path / "nope")])
+        status(ArgumentParser(), [str(tmp_path / "nope")])
     with pytest.raises(UsageError, match="not a results directory"):
-        status([str(tmp_path)])
+        status(ArgumentParser(), [str(tmp_path)])
 
 
 def test_the_time_left_stops_counting_down_once_a_point_is_overdue():

@@ -7,7 +7,7 @@ import pytest
 
 from sweep.analysis.names import Names
 from sweep.analysis.statistics import Verdict
-from sweep.cli.closing import closing_lines
+from sweep.cli.run import closing_lines
 from sweep.core.errors import UsageError
 from sweep.report.charts.curves import Curves
 from sweep.report.compare import compare

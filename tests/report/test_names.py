@@ -7,8 +7,8 @@ from functools import cache
 import pytest
 
 from sweep.analysis.names import Names
-from sweep.cli.closing import closing_lines
 from sweep.cli.plan_text import describe
+from sweep.cli.run import closing_lines
 from sweep.cluster.recorder import log_name
 from sweep.plan.best_experiment import best_experiment
 from sweep.plan.plan import make_plan

@@ -6,7 +6,7 @@ import html
 import pytest
 
 from sweep.analysis.names import Names
-from sweep.cli.closing import closing_lines
+from sweep.cli.run import closing_lines
 from sweep.report.charts.curves import Curves, hit_rate_charts
 from sweep.report.charts.timeline import during_points, timeline_charts
 from sweep.report.export import export

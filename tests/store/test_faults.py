@@ -2,14 +2,15 @@
 
 import json
 import shutil
+from argparse import ArgumentParser
 from datetime import UTC, datetime
 from functools import cache
 
 import pytest
 
 from sweep.analysis.validity import Flaw
-from sweep.cli.closing import closing_lines
 from sweep.cli.progress import Progress
+from sweep.cli.run import closing_lines
 from sweep.cli.status import status
 from sweep.plan.plan import make_plan
 from sweep.report.compare import compare
@@ -108,7 +109,7 @@ def test_the_terminal_and_the_report_count_failures_alike(run, tmp_path, overrid
 @pytest.mark.parametrize(("outcome", "failures"), [("requests_failed", 0), ("client_died", 1)])
 def test_status_counts_failures_as_the_run_did(run, tmp_path, capsys, outcome, failures):
     ledger = run(*SEARCH, outcome=lambda users: {"status": outcome} if users > 200 else {})
-    status([str(tmp_path / "r"), "--json"])
+    status(ArgumentParser(), [str(tmp_path / "r"), "--json"])
     assert len(json.loads(capsys.readouterr().out)["failures"]) == len(ledger.failures()) == failures
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from sweep.analysis.names import Names
-from sweep.cli.closing import closing_lines
+from sweep.cli.run import closing_lines
 from sweep.report.sections.ranking import tuning_lines
 from tests.report.runs import LAYOUTS, gsm8k, line_with, point, report, save
 

@@ -80,7 +80,6 @@ def _shortened(text: str) -> str:
 
 
 def progress_lines(results: Results) -> list[str]:
-    """The sentences that say how much of a run counts, failed or is still to do."""
     run, points = results.run, results.points
     counts = [_count(points, "point", "measured"), _count(results.evals, "eval", "passed")]
     lines = [" ".join(filter(None, counts)) or "Nothing has been measured."]
