@@ -123,7 +123,7 @@ def _is_off(name: str) -> bool:
 
 def _cost_lines(plan: Plan) -> Iterator[str]:
     if directories := _runs_of_its_models(plan):
-        from sweep.cluster.gpu_hours import describe_cost  # reading tables needs slow imports
+        from sweep.cluster.durations import describe_cost  # reading tables needs slow imports
 
         yield from describe_cost(plan, directories)
 

@@ -4,8 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from sweep.cluster.durations import Durations, boot_task, point_task, tasks_of
-from sweep.cluster.gpu_hours import describe_cost
+from sweep.cluster.durations import Durations, boot_task, describe_cost, point_task, tasks_of
 from sweep.cluster.tracker import TimeLeft
 from tests.cluster.sweeps import drill
 from tests.report.runs import START, save

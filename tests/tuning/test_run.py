@@ -9,7 +9,7 @@ from datetime import timedelta
 import pytest
 
 from sweep.cli.main import main
-from sweep.cluster.gpu_hours import describe_cost
+from sweep.cluster.durations import describe_cost
 from sweep.plan.plan import make_plan
 from sweep.store.live import read_heartbeat
 from sweep.store.results import Results
