@@ -84,12 +84,12 @@ def method_of(row: PointRow) -> str:
 
     Points that differ in this are never part of one curve, ranking or comparison.
     """
-    parts = []
-    if row["request_rate"] or _follows_a_trace(row.get("load") or "{}"):
-        parts.append("open loop")
-    if row.get("measure") == "steady":
-        parts.append("steady")
-    return ", ".join(parts)
+    departures = {"open loop": is_open_loop(row), "steady": row.get("measure") == "steady"}
+    return ", ".join(name for name, holds in departures.items() if holds)
+
+
+def is_open_loop(row: PointRow) -> bool:
+    return bool(row["request_rate"]) or _follows_a_trace(row.get("load") or "{}")
 
 
 @cache

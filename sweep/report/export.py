@@ -15,7 +15,7 @@ import pyarrow as pa
 from sweep.analysis.best import rankings
 from sweep.analysis.limits import check_limits, judged_value, overload
 from sweep.analysis.names import Names
-from sweep.analysis.rows import distinct, grouped, method_of, played_sessions
+from sweep.analysis.rows import distinct, grouped, is_open_loop, played_sessions
 from sweep.columns import PointRow
 from sweep.columns.schema import POINTS
 from sweep.core.errors import UsageError, suggest
@@ -165,7 +165,7 @@ class _InferenceX:
             return f"from an arm other than {self._arm} (choose it with --arm)"
         if reason := exclusion(row):
             return reason
-        if "open loop" in method_of(row) and not played_sessions(row):
+        if is_open_loop(row) and not played_sessions(row):
             return "of an overloaded open loop" if overload(row) else "of an open loop"
         return _STEADY if row["measure"] == "steady" else None
 
