@@ -6,8 +6,7 @@ from functools import cached_property
 from itertools import combinations, pairwise
 from statistics import geometric_mean
 
-from sweep.analysis.capacity import Capacity, Level, capacities
-from sweep.analysis.limits import Meets
+from sweep.analysis.limits import Capacity, Level, Meets, capacities
 from sweep.analysis.names import axis_values, workload_and_gpu_type, workload_name
 from sweep.analysis.rows import (
     average,

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
-from sweep.analysis.capacity import Capacity
-from sweep.analysis.limits import looks_within
+from sweep.analysis.limits import Capacity, looks_within
 from sweep.analysis.rows import curve_of, distinct, failed, grouped, metric_values, run_of
 from sweep.analysis.settings import work_differences
 from sweep.analysis.statistics import Verdict

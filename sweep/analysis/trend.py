@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from sweep.analysis.capacity import Capacity
 from sweep.analysis.gate import Finding, Kind, findings_of, users_of
+from sweep.analysis.limits import Capacity
 from sweep.analysis.rows import average, curve_of, distinct, grouped, in_grid_order, or_whole_server, run_of
 from sweep.analysis.settings import work_differences, work_of
 from sweep.analysis.steps import ENOUGH_RUNS, Step, find_steps

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from sweep.cluster.fleet import stored_pins
 from sweep.core.errors import Failure, UsageError
 from sweep.core.files import cache_dir
-from sweep.model.eval import AnyEval
+from sweep.model.point import AnyEval
 from sweep.plan.plan import Plan
 from sweep.runtimes.base import NoRoom
 from sweep.runtimes.readiness import check_node

@@ -20,9 +20,8 @@ from sweep.node.facts import NodeFacts, Slot, inspect_node
 from sweep.plan.plan import Plan
 from sweep.runtimes.readiness import as_failure, check_node
 from sweep.runtimes.staging import Pins, Staged, distinct_needs, stage, staging_key
-from sweep.serve.boot import Boot
+from sweep.serve.boot import Boot, PlacedPart
 from sweep.serve.claim import wait_until_released
-from sweep.serve.placed_part import PlacedPart
 from sweep.store.files import read_journal
 
 _ANSWER_S = 5  # giving up early is safe, because the next boot waits for the slot's lock

@@ -16,8 +16,8 @@ from sweep.core.errors import Failure, Status
 from sweep.core.target import Target
 from sweep.core.user_code import UserFile, loaded_files
 from sweep.load.generator import LoadGenerator
-from sweep.load.records import ClientReport
 from sweep.load.sources import ClientProcess, RequestSource
+from sweep.load.summary import ClientReport
 
 _OTHER_FILES = 128
 _ATTEND_EVERY_S = 0.05

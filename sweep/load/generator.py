@@ -11,9 +11,9 @@ from time import monotonic, sleep, thread_time, time
 from sweep.core.errors import Status
 from sweep.core.target import Target
 from sweep.load.pool import Connection, Pool
-from sweep.load.records import PAUSE_S, ClientReport, SentRequest
 from sweep.load.reply import StreamedReply
 from sweep.load.sources import ClientProcess, Request, RequestEnd, RequestSource
+from sweep.load.summary import PAUSE_S, ClientReport, SentRequest
 
 _SPARE_CONNECTIONS = 64  # kept open so that a request with a due time never waits for a handshake
 _MAX_SENDS_PER_TURN = 64  # so that a burst of requests does not hold up reading

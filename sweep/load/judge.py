@@ -12,8 +12,16 @@ import pyarrow as pa
 from sweep.analysis.validity import REPLY_COLUMNS, Flaw, short_replies
 from sweep.core.errors import Status
 from sweep.core.tokenizer import Tokenizer
-from sweep.load.records import PAUSE_S, ClientReport, SentRequest
-from sweep.load.summary import Numbers, all_gaps, numbers, succeeded, tpot_of
+from sweep.load.summary import (
+    PAUSE_S,
+    ClientReport,
+    Numbers,
+    SentRequest,
+    all_gaps,
+    numbers,
+    succeeded,
+    tpot_of,
+)
 from sweep.model import Load
 
 PROMPT_SLACK_TOKENS = 4  # a server may add a few special tokens

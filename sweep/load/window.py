@@ -9,7 +9,6 @@ import pyarrow as pa
 from sweep.analysis.validity import Flaw
 from sweep.columns.column import columns_of
 from sweep.columns.metrics import Metrics, SteadyColumns
-from sweep.load.settling import Estimate, Window, backlog_grows
 from sweep.load.summary import (
     Numbers,
     all_gaps,
@@ -21,6 +20,7 @@ from sweep.load.summary import (
     token_pace_ms,
     tpot_of,
 )
+from sweep.load.supervisor import Estimate, Window, backlog_grows
 from sweep.model import Load
 
 _STEADY_NAMES = [name for name in columns_of(SteadyColumns) if name.startswith("steady_")]

@@ -1,9 +1,8 @@
 """What planning produces. Everything after planning works from these frozen values."""
 
-from sweep.model.eval import PlannedEval
 from sweep.model.ids import digest
 from sweep.model.load import Load
-from sweep.model.point import Point, Search, Timeouts, Work
+from sweep.model.point import PlannedEval, Point, Search, Timeouts, Work
 from sweep.model.server import Runtime, Server
 
 __all__ = [

@@ -105,7 +105,6 @@ def _near_cpus(handle: Any) -> tuple[int, ...]:
 
 
 def describe_gpus(gpu_ids: Sequence[str]) -> dict[str, Any]:
-    """The columns that say which GPUs a boot has."""
     gpu = next(map(handle_of, gpu_ids), None)
     return {
         "gpu_name": gpu and ask("nvmlDeviceGetName", gpu),

@@ -10,9 +10,8 @@ from sweep.config.compose import Written
 from sweep.config.run import Config
 from sweep.core.errors import UsageError
 from sweep.core.words import counted
-from sweep.model.eval import PlannedEval
 from sweep.model.ids import digest
-from sweep.model.point import Point, Work
+from sweep.model.point import PlannedEval, Point, Work
 from sweep.model.server import Server
 from sweep.plan.cells import Cell, cells_of, with_arm_applied
 from sweep.plan.endpoint import endpoint_server

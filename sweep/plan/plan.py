@@ -20,9 +20,8 @@ from sweep.core.errors import UsageError, suggest
 from sweep.core.files import absolute
 from sweep.core.redact import hide_argv, hide_values
 from sweep.core.user_code import UserFile
-from sweep.model.eval import AnyEval, PlannedEval
 from sweep.model.ids import digest
-from sweep.model.point import Point, Timeouts, Work
+from sweep.model.point import AnyEval, PlannedEval, Point, Timeouts, Work
 from sweep.node.gpus import visible_gpus
 from sweep.plan.cells import arms_of
 from sweep.plan.endpoint import with_endpoint_labels

@@ -9,10 +9,9 @@ from sweep.config.library import spelt
 from sweep.core.errors import UsageError, suggest
 from sweep.engines.base import as_word
 from sweep.evals import Eval
-from sweep.model.eval import PlannedEval
 from sweep.model.ids import digest
 from sweep.model.load import Load
-from sweep.model.point import Point
+from sweep.model.point import PlannedEval, Point
 from sweep.model.server import Server
 from sweep.plan.cells import Cell
 

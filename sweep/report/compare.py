@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sweep.analysis.best import dots_of, frontier, frontier_axes, height_at
-from sweep.analysis.capacity import cost_per_million_tokens
 from sweep.analysis.gate import Finding, findings_of
+from sweep.analysis.limits import cost_per_million_tokens
 from sweep.analysis.names import Names, joined, layout_name, load_name, workload_name
 from sweep.analysis.rows import distinct, grouped, load_level, method_of
 from sweep.analysis.verdicts import Compared, FrontierChange, Match, compare_sides, matching_arms, of_arm

@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from sweep.analysis.capacity import check_repeats
-from sweep.analysis.limits import judged_value, overload, rate_shortfall
+from sweep.analysis.limits import check_repeats, judged_value, overload, rate_shortfall
 from sweep.analysis.rows import average, distinct, failed, failed_an_eval, mean_of, metric_values
 from sweep.analysis.validity import is_spoiled
 from sweep.columns import PointRow

@@ -52,8 +52,6 @@ class NoRoom(Problem):
 
 @dataclass(frozen=True)
 class Unchecked:
-    """Something that could not be checked here, and why."""
-
     what: str
 
 
@@ -199,7 +197,6 @@ def run_briefly(
 
 
 def silently(steps: Generator[str, None, _Result]) -> _Result:
-    """Runs the steps to their end, without their lines of progress."""
     *_, result = with_result(steps)
     return cast(_Result, result)
 

@@ -44,7 +44,6 @@ def check_node(servers: Iterable[Server], environ: Mapping[str, str], pins: Pins
 def check_node_and_commands(
     servers: Sequence[Server], environ: Mapping[str, str], pins: Pins
 ) -> list[Finding]:
-    """All that `check` looks at on one node."""
     real = [server for server in servers if not server.simulated]
     commands = parser_findings(real, lambda one: cached_runtime(one, environ, pins.image_of(one)), environ)
     return [*chain(*check_node(servers, environ, pins).values()), *commands]

@@ -53,7 +53,6 @@ def source_key(server: Server) -> SourceKey:
 
 
 def staging_key(server: Server) -> str:
-    """Equal for servers that need the same things."""
     if server.simulated:
         return "stand-in"
     file_flags = get_engine(server.engine).file_flags if server.engine else ()

@@ -1,9 +1,11 @@
-"""Runs one process of a deployment: a worker's rank, the router or its discovery. This runs on its node."""
+"""Launches and runs one process of a deployment on its node: a rank, the router or its discovery."""
 
 import tempfile
+import time
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from threading import Lock
@@ -15,19 +17,21 @@ from sweep.core.errors import Failure, Status
 from sweep.core.target import Target
 from sweep.engines import get_engine
 from sweep.engines.base import Role, Site
-from sweep.model import Timeouts
-from sweep.model.parts import Part, Wiring, site_of
+from sweep.model import Server, Timeouts
+from sweep.model.parts import LOOPBACK, Part, Wiring, site_of
 from sweep.node.facts import Slot
-from sweep.node.process import CpuReading, Process, read_cpus
-from sweep.runtimes.base import Launch
+from sweep.node.gpus import count_numa_nodes
+from sweep.node.process import Command, CpuReading, Process, read_cpus
+from sweep.runtimes.base import Installed, Launch, Overlay
+from sweep.runtimes.source import IMPORT_MARK
 from sweep.runtimes.staging import Staged, require_unchanged
 from sweep.serve.claim import Claim
 from sweep.serve.control import Control
-from sweep.serve.launch import guarded, launch_for
-from sweep.serve.profiles import finished_files
 from sweep.serve.relay import Relay
 
 _SET_UP_S = 30
+_QUIET_S = 2
+_TRACES = ("*.json", "*.json.gz", "*.nsys-rep")
 
 
 class RunningPart(ExitStack):
@@ -77,7 +81,6 @@ class RunningPart(ExitStack):
         self._process = self.enter_context(process)
 
     def set_up(self, requests: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
-        """Posts each path and body to it."""
         for path, body in requests:
             if refusal := self._control.command(path, body, _SET_UP_S):
                 raise Failure(
@@ -101,7 +104,6 @@ class RunningPart(ExitStack):
         )
 
     def cause(self) -> str:
-        """The line of its log that best says what went wrong."""
         return self._process.cause()
 
     def verify(self) -> tuple[int | None, str | None]:
@@ -163,3 +165,89 @@ class RunningPart(ExitStack):
             except psutil.Error:
                 continue
         return False
+
+
+def launch_for(wiring: Wiring, slot: Slot, staged: Staged) -> Launch:
+    server, site = wiring.part.server, wiring.site
+    weights = {"HF_HUB_OFFLINE": "1", **staged.env}
+    private = {"DO_NOT_TRACK": "1", "PYTHONUNBUFFERED": "1", **weights, **_engine_env(wiring, site.scratch)}
+    if staged.compile_cache:
+        private |= get_engine(str(server.engine)).compile_cache_env(staged.compile_cache)
+    if staged.installed.snapshot:
+        private[IMPORT_MARK] = site.import_mark
+    wiring_env = {}
+    if server.router or server.nodes > 1:
+        wiring_env = weights | _engine_env(wiring, scratch=None) if server.is_worker else weights
+    return Launch(
+        name=f"sweep-{server.id[:8]}-{uuid.uuid4().hex[:8]}",
+        runtime=replace(server.runtime, mounts=(*staged.mounts, *server.runtime.mounts)),
+        argv=(
+            *(nsys_command(site) if server.profiler == "nsys" else ()),
+            *wiring.command(staged.dialect),
+        ),
+        env=server.env | wiring.additions.env,
+        private_env=private,
+        gpu_ids=slot.gpu_ids,
+        cpus=server_cpus(server, slot) if server.is_worker else slot.server_cpus,
+        folders=staged.folders,
+        scratch=site.scratch,
+        listens_at=(site.host, site.port),
+        wiring_env=wiring_env,
+    )
+
+
+def guarded(launch: Launch, installed: Installed, wiring: Wiring, environ: Mapping[str, str]) -> Command:
+    """The launch's command. A worker that listens on the network keeps its control routes to its own node."""
+    server = wiring.part.server
+    if not server.is_worker or wiring.site.host == LOOPBACK:
+        return installed.command(launch, environ)
+    engine = get_engine(str(server.engine))
+    flags, env = engine.guard_settings({**environ, **launch.env})
+    if engine.guard_folder:
+        installed = Overlay.on(installed, engine.guard_folder, "guard")
+    argv = (*launch.argv, *engine.flag_words(flags))
+    return installed.command(replace(launch, argv=argv, env={**launch.env, **env}), environ)
+
+
+def _engine_env(wiring: Wiring, scratch: str | None) -> dict[str, str]:
+    """Keeps the engine's own sockets on loopback, unless its ranks or its KV must reach another node."""
+    server, site = wiring.part.server, wiring.site
+    engine, is_wide = get_engine(str(server.engine)), server.nodes > 1
+    address = site.address if is_wide or server.role in ("prefill", "decode") else LOOPBACK
+    # Each dp rank makes a process group of its own, so they cannot all meet in one scratch file.
+    if is_wide or (server.layout and server.layout.dp > 1):
+        scratch = None
+    return engine.private_env(address, scratch) | _interface_env(site.address if is_wide else LOOPBACK)
+
+
+def server_cpus(server: Server, slot: Slot) -> tuple[int, ...]:
+    """The slot's CPUs, or none if pinning would get in the way of the engine's own NUMA binding."""
+    engine, numa_nodes = get_engine(str(server.engine)), count_numa_nodes(slot.real_gpu_ids)
+    return () if engine.binds_cpus_itself(server.flags, server.env, numa_nodes) else slot.server_cpus
+
+
+def _interface_env(address: str) -> dict[str, str]:
+    """Gloo and NCCL would otherwise pick a network interface by the node's name."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(candidate.address == address for candidate in addresses):
+            return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": name}
+    return {}
+
+
+def nsys_command(site: Site) -> tuple[str, ...]:
+    """Goes before a worker's command. It records only between the engine's own start and stop."""
+    return (
+        *("nsys", "profile", f"--output={site.profile_folder}/trace", "--trace-fork-before-exec=true"),
+        *("--cuda-graph-trace=node", "--capture-range=cudaProfilerApi", "--capture-range-end=stop"),
+    )
+
+
+def finished_files(site: Site, wait_s: float) -> dict[str, bytes]:
+    """The files by name. A profiler may still be writing when the engine says that it has stopped."""
+    folder, deadline, sizes = Path(site.profile_folder), time.monotonic() + wait_s, dict[Path, int]()
+    while time.monotonic() < deadline:
+        before, sizes = sizes, {file: file.stat().st_size for file in folder.iterdir() if file.is_file()}
+        if sizes == before and any(file.match(pattern) for file in sizes for pattern in _TRACES):
+            break
+        time.sleep(_QUIET_S)
+    return {file.name: file.read_bytes() for file in sizes}

@@ -15,9 +15,8 @@ from sweep.core.errors import Failure, Status
 from sweep.core.target import Target
 from sweep.core.tokenizer import Tokenizer
 from sweep.load.judge import PROMPT_SLACK_TOKENS, client_outcome, drift_warnings
-from sweep.load.records import ClientReport, request_table
 from sweep.load.sources import RequestList, RequestSource, Spool, SpooledRequest
-from sweep.load.summary import summarize
+from sweep.load.summary import ClientReport, request_table, summarize
 from sweep.load.supervisor import Supervisor
 from sweep.load.window import (
     RAN_OUT,

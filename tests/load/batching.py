@@ -17,10 +17,9 @@ import pyarrow as pa
 from sweep.analysis.validity import validity_columns
 from sweep.columns.schema import REQUESTS
 from sweep.core.tokenizer import Tokenizer
-from sweep.load.settling import EndedRequests, Progress, TokenCounts, estimate
 from sweep.load.sources import RequestSpec
 from sweep.load.summary import summarize
-from sweep.load.supervisor import out_of_step
+from sweep.load.supervisor import EndedRequests, Progress, TokenCounts, estimate, out_of_step
 from sweep.load.window import burst_columns, counted_metrics, overload_columns, steady_metrics, unsettled
 from sweep.workloads.requests import RequestMaker
 from tests.load.server import STREAM_HEAD, Server, event, framed, piece

@@ -12,9 +12,8 @@ import pytest
 from sweep.config.kinds import kind_of
 from sweep.core.target import Target
 from sweep.load.clients import Clients
-from sweep.load.records import request_table
 from sweep.load.sources import Request, RequestSource
-from sweep.load.summary import summarize
+from sweep.load.summary import request_table, summarize
 from tests.load.server import healthy
 
 CHATS, TURNS, PAUSE_S = 4, 3, 0.05

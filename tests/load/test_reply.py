@@ -7,10 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from sweep.load.records import ClientReport, SentRequest, request_table
 from sweep.load.reply import StreamedReply
 from sweep.load.sources import Request
-from sweep.load.summary import summarize
+from sweep.load.summary import ClientReport, SentRequest, request_table, summarize
 from tests.load.server import STREAM_HEAD, event, framed, piece
 
 WIRE = Path(__file__).parents[1] / "data/wire"

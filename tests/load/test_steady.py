@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from sweep.analysis.limits import Meets, check_limits
-from sweep.load.settling import Side, side_of
+from sweep.load.supervisor import Side, side_of
 from tests.load.batching import BatchingServer, Engine, Job, Speed, simulate
 from tests.load.loads import changed, random_load
 from tests.load.server import frozen, healthy

@@ -1,6 +1,6 @@
 import pytest
 
-from sweep.analysis.capacity import capacities
+from sweep.analysis.limits import capacities
 from sweep.store.upgrade import upgraded_point
 from tests.report.runs import LAYOUTS, line_with, point, report
 

@@ -22,7 +22,7 @@ from sweep.runtimes.base import Launch
 from sweep.runtimes.staging import Staged
 from sweep.serve.claim import Claim
 from sweep.serve.deployment import Front
-from sweep.serve.launch import server_cpus
+from sweep.serve.running_part import server_cpus
 from sweep.serve.telemetry import GpuWindow, counter_metrics, read_metrics
 from tests.load.loads import random_load
 from tests.load.server import Server as LoadServer

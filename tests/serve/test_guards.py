@@ -13,8 +13,8 @@ from sweep.model.parts import parts_of, site_of, wire, with_key
 from sweep.runtimes.python import Environment
 from sweep.runtimes.staging import Staged
 from sweep.serve.control import Control
-from sweep.serve.launch import guarded, launch_for
 from sweep.serve.relay import Relay
+from sweep.serve.running_part import guarded, launch_for
 from tests.load.server import Server
 from tests.serve.booting import new_slot, quickstart
 

@@ -7,8 +7,8 @@ from math import inf
 from types import SimpleNamespace
 
 from sweep.core.tokenizer import Tokenizer
-from sweep.load.records import ClientReport
 from sweep.load.sources import Request, RequestEnd
+from sweep.load.summary import ClientReport
 from sweep.plan.plan import make_plan
 
 BLOCK = 16

@@ -9,7 +9,6 @@ NATIVE = "native"  # stands for the router of whichever engine is used
 
 
 def router_names() -> list[str]:
-    """The values that `router=` can have."""
     return [NATIVE, *(module.name for module in iter_modules(__path__) if module.name != "base")]
 
 

@@ -7,8 +7,7 @@ from itertools import product
 import numpy as np
 
 from sweep.analysis.best import Dot, dots_at, frontier, frontier_axes, levels_of
-from sweep.analysis.capacity import Level
-from sweep.analysis.limits import overload
+from sweep.analysis.limits import Level, overload
 from sweep.analysis.names import Names, joined, load_name, workload_and_gpu_type
 from sweep.analysis.rows import (
     cap_of,

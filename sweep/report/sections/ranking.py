@@ -14,8 +14,7 @@ from sweep.analysis.best import (
     frontier_axes,
     rankings,
 )
-from sweep.analysis.capacity import Capacity, cost_per_million_tokens
-from sweep.analysis.limits import Meets, check_limits
+from sweep.analysis.limits import Capacity, Meets, check_limits, cost_per_million_tokens
 from sweep.analysis.names import Names, load_name
 from sweep.analysis.rows import average, failed_an_eval, passed_eval, run_of
 from sweep.analysis.statistics import ERROR_RATE, SINGLE_RUN_THRESHOLD, unpaired

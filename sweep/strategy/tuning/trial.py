@@ -7,8 +7,7 @@ from math import inf
 from typing import Any
 
 from sweep.analysis.best import Entry, entry_of, objective
-from sweep.analysis.capacity import is_crash
-from sweep.analysis.limits import Meets, check_limits, judged_value
+from sweep.analysis.limits import Meets, check_limits, is_crash, judged_value
 from sweep.analysis.validity import valid_rows
 from sweep.columns.meaning import metric_of
 from sweep.core.errors import Fault, Status

@@ -15,11 +15,10 @@ import numpy as np
 from sweep.core.tokenizer import Tokenizer
 from sweep.load.sources import RequestSpec
 from sweep.model import Point, digest
-from sweep.workloads.requests import RequestMaker, encode_request, with_prefix
+from sweep.workloads.requests import FIRST_WORD, RequestMaker, encode_request, one_token_texts, with_prefix
 from sweep.workloads.sessions import Sessions
 from sweep.workloads.sessions.recorded import Call, Role, Session
 from sweep.workloads.sessions.streams import MAX_BLOCK_TOKENS
-from sweep.workloads.tokens import FIRST_WORD, one_token_texts
 
 _STARTS = 2**18  # how many places in the corpus a block can start from
 _BLOCKS_AT_ONCE = 128

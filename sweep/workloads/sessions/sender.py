@@ -18,9 +18,8 @@ from sweep.core.errors import Failure, Status
 from sweep.core.target import Target
 from sweep.core.tokenizer import Tokenizer
 from sweep.load.judge import client_outcome, drift_warnings
-from sweep.load.records import request_table
 from sweep.load.sources import RequestList, RequestSource, RequestSpec
-from sweep.load.summary import numbers, succeeded, summarize, tpot_of
+from sweep.load.summary import numbers, request_table, succeeded, summarize, tpot_of
 from sweep.load.window import burst_columns
 from sweep.model import Point
 from sweep.workloads.random import RandomPrompts
