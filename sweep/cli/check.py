@@ -6,9 +6,14 @@ from sweep.cli.plan_text import summary
 from sweep.cluster.check import HERE, check
 from sweep.core.words import counted, some
 from sweep.plan.plan import Plan
-from sweep.runtimes.base import Download, Finding, Problem, Unchecked
+from sweep.runtimes.base import Caution, Download, Finding, Problem, Unchecked
 
-_HEADINGS = {Problem: "Problems:", Download: "Still to download:", Unchecked: "Not checked:"}
+_HEADINGS = {
+    Problem: "Problems:",
+    Caution: "Warnings:",
+    Download: "Still to download:",
+    Unchecked: "Not checked:",
+}
 
 
 def check_plan(plan: Plan) -> int:

@@ -14,6 +14,7 @@ from sweep.core.errors import Failure
 from sweep.core.redact import hide_argv
 from sweep.model import Runtime, Server
 from sweep.runtimes.base import (
+    Caution,
     Download,
     Finding,
     Installed,
@@ -38,7 +39,7 @@ from sweep.runtimes.python import (
     venv_folder,
     with_packages,
 )
-from sweep.runtimes.registry import ImageName
+from sweep.runtimes.registry import ImageName, expiry_warning
 from sweep.runtimes.source import find_package, with_source
 
 # In order of preference, each with the oldest version that is supported.
@@ -187,6 +188,8 @@ def _supported_tool(name: str, environ: Mapping[str, str]) -> Tool:
 def check_container(
     runtime: Runtime, environ: Mapping[str, str], architecture: str, pin: str | None
 ) -> Iterator[Finding]:
+    if not _is_file(runtime) and (warning := expiry_warning(str(runtime.image))):
+        yield Caution(warning)
     for mount in runtime.mounts:
         folder = mount.partition(":")[0]
         if not Path(folder).exists():

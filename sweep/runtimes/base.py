@@ -51,6 +51,13 @@ class NoRoom(Problem):
 
 
 @dataclass(frozen=True)
+class Caution:
+    """Something that need not stop this run, but may stop a later one."""
+
+    what: str
+
+
+@dataclass(frozen=True)
 class Unchecked:
     what: str
 
@@ -64,7 +71,7 @@ class Download:
     size_bytes: int | None = None
 
 
-Finding = Problem | Unchecked | Download
+Finding = Problem | Caution | Unchecked | Download
 
 
 class RuntimeUnavailable(Failure):

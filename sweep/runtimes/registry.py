@@ -62,6 +62,17 @@ class ImageName:
         return f"docker://{registry}{self.repository}:{self.reference(pin)}"
 
 
+def expiry_warning(image: str) -> str | None:
+    """Says so if the image is one night's build. The tag `nightly` itself moves on, and so never expires."""
+    name = ImageName.parse(image)
+    if "nightly" not in name.tag or name.moves:
+        return None
+    return (
+        f"{image} is one night's build, which its registry may delete. vLLM's are kept for about 14 days. "
+        "Pin a release, or keep a copy with `python -m sweep stage`."
+    )
+
+
 def platform_of(architecture: str) -> str:
     """A registry's word for what `uname -m` prints."""
     return _PLATFORMS.get(architecture, architecture)

@@ -13,7 +13,7 @@ import pytest
 from sweep.core.errors import Failure
 from sweep.plan.plan import make_plan
 from sweep.runtimes import cached_runtime, check_runtime, stage_runtime
-from sweep.runtimes.base import Download, Problem, Unchecked, run_to_end
+from sweep.runtimes.base import Caution, Download, Problem, Unchecked, run_to_end
 from sweep.runtimes.enroot import login_for
 from sweep.runtimes.registry import ImageName, Reason, RegistryClient, RegistryError
 from tests.containers.registry import ELSEWHERE
@@ -71,6 +71,25 @@ def test_a_malformed_image_name_is_a_problem(bare, tmp_path, image):
     (tmp_path / "podman").touch(mode=0o755)
     [finding] = check_runtime(server_of("runtime=podman", f"+server.image={image}"), bare)
     assert finding == Problem(f"'{image}' is not an image's name.", "Correct server.image.")
+
+
+@pytest.mark.parametrize(
+    ("image", "expires"),
+    [
+        ("vllm/vllm-openai:nightly-5e35a6f4f9bbc217c599692157ca985c894373f7", True),
+        ("vllm/vllm-openai:cu130-nightly-5e35a6f4", True),
+        ("lmsysorg/sglang:nightly-dev-cu13-20260801-5e2cda61", True),
+        ("lmsysorg/sglang:dev-cu13-nightly-09242@sha256:abc", True),
+        ("vllm/vllm-openai:nightly", False),
+        ("vllm/vllm-openai:v0.31.0", False),
+        ("nightly/engine:v1.0.0", False),
+        ("/images/vllm:nightly-5e35a6f4.sqsh", False),
+    ],
+)
+def test_a_tag_that_expires_is_named(bare, image, expires):
+    findings = check_runtime(server_of("runtime=container", f"+server.image='{image}'"), bare)
+    cautions = [finding.what for finding in findings if isinstance(finding, Caution)]
+    assert [image in what and "Pin a release" in what for what in cautions] == ([True] if expires else [])
 
 
 def test_a_missing_engine_is_a_problem_and_an_unbuilt_environment_is_a_download(bare):
