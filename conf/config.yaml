@@ -60,6 +60,7 @@ exclusive: false
 retry_failed: false
 timeouts:
   boot_s: 3600  # for a server to become healthy
+  router_s: 300  # for a router to list its workers, once they are healthy
   stall_s: 300  # for the next token on any stream
   flush_s: 30   # for the prefix cache to be reset between points
   drain_s: 120  # for someone else's process to leave the GPUs

@@ -69,6 +69,7 @@ class ClusterSettings(ConfigBlock):
 
 class TimeoutSettings(ConfigBlock):
     boot_s: Amount
+    router_s: Amount
     stall_s: Amount
     flush_s: Amount
     drain_s: Amount

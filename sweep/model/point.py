@@ -182,6 +182,7 @@ class Timeouts:
     """In seconds. None of them limits how long a healthy point may take."""
 
     boot_s: float = 3600
+    router_s: float = 300
     stall_s: float = 300
     flush_s: float = 30
     drain_s: float = 120

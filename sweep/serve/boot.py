@@ -25,6 +25,7 @@ from sweep.serve.running_part import RunningPart
 POLL_S = 0.5
 _ACTOR_START_S = 60
 _EXIT_WAIT_S = 2  # the time that a failing process gets to log the cause and exit
+_IsUp = Callable[[PlacedPart], Awaitable[bool]]
 
 
 @dataclass(eq=False)
@@ -151,7 +152,7 @@ class Boot(Deployment):
             commands, processes = [each.command for each in in_order], [each.columns for each in in_order]
             observer.describe({"deployment_commands": commands, "deployment_processes": processes})
         await self._start(self._discovery)
-        await self._wait_for(self._discovery, PlacedPart.is_healthy)
+        await self._wait_for_services(self._discovery, PlacedPart.is_healthy, "was not ready")
         for each in () if self._server.simulated else self._discovery:
             await each.remote.call(RunningPart.set_up, each.set_up_requests)
         await self._start(self._ranks)
@@ -174,12 +175,16 @@ class Boot(Deployment):
         return Front(self._front.target, self._server.engine, local.staged, client_launch, gpu_ids, workers)
 
     async def ready(self) -> int | None:
-        await self._wait_for(self._workers, PlacedPart.is_healthy)
+        await self._wait_for_workers()
         answers = await asyncio.gather(*(each.remote.call(RunningPart.verify) for each in self._workers))
         await asyncio.gather(*(each.remote.call(RunningPart.verify_source) for each in self._ranks))
         roles = [each.part.server.role for each in self._workers]
         await self._start(self._routers)
-        await self._wait_for(self._routers, lambda each: each.remote.call(RunningPart.has_registered, roles))
+        await self._wait_for_services(
+            self._routers,
+            lambda each: each.remote.call(RunningPart.has_registered, roles),
+            "did not list all of its healthy workers",
+        )
         for each in (*self._routers, *self._discovery):
             await each.remote.call(RunningPart.verify)
         self._is_ready = True
@@ -256,19 +261,34 @@ class Boot(Deployment):
     async def _start(self, parts: Sequence[PlacedPart]) -> None:
         await asyncio.gather(*(each.start(self._observer) for each in parts))
 
-    async def _wait_for(
-        self, parts: Sequence[PlacedPart], is_up: Callable[[PlacedPart], Awaitable[bool]]
-    ) -> None:
+    async def _wait_for_workers(self) -> None:
+        limit_s = self._timeouts.boot_s
+        if late := await self._first_late(self._workers, PlacedPart.is_healthy, self._began + limit_s):
+            raise await self._timeout(late, f"was not ready after {limit_s:g} s (timeouts.boot_s)")
+
+    async def _wait_for_services(self, parts: Sequence[PlacedPart], is_up: _IsUp, fault: str) -> None:
+        """A router or a discovery service loads no weights, and the GPUs are idle while it starts."""
+        limit_s = self._timeouts.router_s
+        if late := await self._first_late(parts, is_up, time.monotonic() + limit_s):
+            raise await self._timeout(late, f"{fault} after {limit_s:g} s (timeouts.router_s)")
+
+    async def _timeout(self, late: PlacedPart, fault: str) -> Failure:
+        cause = await self._cause(late)
+        return _boot_failure(Status.BOOT_TIMEOUT, f"{late.title} {fault}. Its log says: {cause}", cause)
+
+    async def _first_late(
+        self, parts: Sequence[PlacedPart], is_up: _IsUp, deadline: float
+    ) -> PlacedPart | None:
+        """Waits until all are up or the deadline has passed. Raises Failure if one exits."""
         began = time.monotonic()
         while parts := [each for each in parts if not await is_up(each)]:
             pause = min(0.02 + (time.monotonic() - began) / 20, POLL_S)
             exited, _ = await asyncio.wait(_exits(parts), timeout=pause, return_when=asyncio.FIRST_COMPLETED)
             if exited:
                 raise await self._failure_of(next(each for each in parts if each.exit in exited))
-            if time.monotonic() - self._began > self._timeouts.boot_s:
-                cause = await self._cause(parts[0])
-                late = f"{parts[0].title} was not ready after {self._timeouts.boot_s:g} s (timeouts.boot_s)."
-                raise _boot_failure(Status.BOOT_TIMEOUT, f"{late} Its log says: {cause}", cause)
+            if time.monotonic() > deadline:
+                return parts[0]
+        return None
 
     async def _first_exited(self, parts: Sequence[PlacedPart]) -> PlacedPart | None:
         statuses = await asyncio.gather(*map(PlacedPart.poll, parts))

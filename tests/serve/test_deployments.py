@@ -43,6 +43,17 @@ def test_the_router_starts_only_once_the_slowest_worker_is_healthy(tmp_path):
     assert started["launch_router"] - started["kv_consumer"] > 1.4
 
 
+def test_a_router_that_never_lists_its_workers_does_not_get_a_boots_time(tmp_path):
+    stuck = ["+recipe.mark.env.SWEEP_STAND_IN=boot_s=600", "timeouts.router_s=1", "concurrency=1"]
+    [row] = schedule(deployment(tmp_path, *SPLIT, *stuck, fault=None)).points
+    assert row["status"] == "boot_timeout" and row["log"].endswith(".router.log")
+    assert row["error"].startswith(
+        "The router on virtual-gb200-0 did not list all of its healthy workers after 1 s "
+        "(timeouts.router_s). Its log says: Simulated"
+    )
+    assert not marked(tmp_path)
+
+
 def test_a_worker_that_cannot_boot_is_named_and_stops_the_others(tmp_path):
     broken = ["+grid.small.decode.env.SWEEP_STAND_IN=die_at_boot=3"]
     results = schedule(deployment(tmp_path, *SPLIT, *broken, fault=None))
