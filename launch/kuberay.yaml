@@ -31,6 +31,9 @@ spec:
               image: &image IMAGE
               env: &env
                 - {name: SWEEP_CACHE_DIR, value: /cache}
+                - name: SWEEP_NODE_NAME # the next job's pod on this node reuses its compile caches
+                  valueFrom:
+                    fieldRef: {fieldPath: spec.nodeName}
                 - name: HF_TOKEN
                   valueFrom:
                     secretKeyRef: {name: sweep-hub, key: token, optional: true}

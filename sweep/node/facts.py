@@ -37,6 +37,7 @@ class Slot:
     load_cpus: tuple[int, ...] = ()
     virtual: bool = False  # its GPUs exist only in a rehearsal
     lock_without_gpus: str = "CPU"  # what it locks if it has no GPUs; by default, the whole node
+    peer_gpu_ids: tuple[str, ...] = ()  # those of the node's other workers, if KV passes between any of them
 
     @property
     def real_gpu_ids(self) -> tuple[str, ...]:

@@ -74,6 +74,11 @@ def uuid_of(gpu_id: str) -> str:
     return str((handle and ask("nvmlDeviceGetUUID", handle)) or gpu_id)
 
 
+def index_of(gpu_id: str) -> int:
+    """NVML counts GPUs by their place on the bus. It is 0 for a UUID that NVML does not know."""
+    return int(gpu_id) if gpu_id.isdigit() else ask("nvmlDeviceGetIndex", handle_of(gpu_id)) or 0
+
+
 def visible_gpus(environ: Mapping[str, str] = os.environ) -> list[Gpu]:
     every = ",".join(map(str, range(ask("nvmlDeviceGetCount") or 0)))
     ids = [gpu_id.strip() for gpu_id in environ.get("CUDA_VISIBLE_DEVICES", every).split(",")]

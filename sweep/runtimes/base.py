@@ -100,6 +100,7 @@ class Launch:
     env: Mapping[str, str] = field(default_factory=dict)  # the recipe's
     private_env: Mapping[str, str] = field(default_factory=dict)  # the runner's; it changes no figure
     gpu_ids: Sequence[str] = ()
+    peer_gpu_ids: Sequence[str] = ()  # other workers' GPUs, with which it may trade KV through CUDA IPC
     cpus: Sequence[int] = ()
     folders: Sequence[str] = ()  # must be visible inside, at the same paths
     scratch: str | None = None  # likewise, but it lasts only for this launch

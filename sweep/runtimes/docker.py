@@ -40,6 +40,7 @@ from sweep.runtimes.registry import (
 
 # An archive loses the registry's digest but keeps its tags, so the digest travels in a tag.
 _CARRIER = "localhost/inference-sweep"
+_MAX_FILES = 524_288  # the hard limit that systemd gives Docker's daemon
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Container(Installed):
         def run(image: str, own: list[str], env: Mapping[str, str]) -> list[str]:
             return [
                 *(self.kind, "run", "--rm", "--network=host", "--ipc=host", *own),
+                *(["--pid=host"] if launch.peer_gpu_ids else []),  # CUDA IPC names its peer by process id
                 *self._permissions(),
                 *self._gpu_options(launch),
                 *(f"--device={device}" for device in inside.fabric_devices(launch)),
@@ -79,6 +81,10 @@ class Container(Installed):
         options = ["--cap-add=IPC_LOCK", "--cap-add=SYS_NICE"]
         if self.kind == "docker" or _may_lock_all_memory():
             options.append("--ulimit=memlock=-1")
+        if self.kind == "docker":  # containerd 2 gives a soft limit of 1,024, and every stream takes a file
+            options.append(
+                f"--ulimit=nofile={min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], _MAX_FILES)}"
+            )
         if self.kind == "podman":
             # Eight workers outgrow its limit of 2,048 threads, and SELinux would refuse the mounts.
             options += ["--pids-limit=-1", "--security-opt=label=disable"]
@@ -87,19 +93,20 @@ class Container(Installed):
         return options
 
     def _gpu_options(self, launch: Launch) -> list[str]:
-        ids = inside.gpus(launch)
-        if not ids:
+        if not launch.gpu_ids:
             return []
         if has_amd_gpus():
             return [
                 "--device=/dev/kfd",
                 "--device=/dev/dri",
                 "--group-add=video",
-                f"--env=ROCR_VISIBLE_DEVICES={ids}",
+                f"--env=ROCR_VISIBLE_DEVICES={inside.gpus(launch.gpu_ids)}",
             ]
+        ids = inside.gpus(inside.nvidia_gpus(launch))
+        choice = [f"--env={word}" for word in inside.assignments(inside.cuda_choice(launch))]
         if self.kind == "docker":
-            return [f'--gpus="device={ids}"']  # Docker reads this as CSV, so the quotes are its own
-        return [f"--device=nvidia.com/gpu={gpu_id}" for gpu_id in ids.split(",")]
+            return [f'--gpus="device={ids}"', *choice]  # Docker reads this as CSV, so the quotes are its own
+        return [*(f"--device=nvidia.com/gpu={gpu_id}" for gpu_id in ids.split(",")), *choice]
 
 
 def _may_lock_all_memory() -> bool:

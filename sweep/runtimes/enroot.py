@@ -20,7 +20,7 @@ from string import Template
 
 import psutil
 
-from sweep.core.files import replacing
+from sweep.core.files import replacing, write_text
 from sweep.core.redact import hide_argv
 from sweep.model import digest
 from sweep.node.facts import has_amd_gpus
@@ -49,9 +49,10 @@ from sweep.runtimes.registry import (
 _CONFIG = Path(__file__).with_name("enroot_start.sh")
 # A login shell and the user's home would bring in settings and packages that the image does not have.
 _ISOLATED = {"ENROOT_LOGIN_SHELL": "n", "ENROOT_MOUNT_HOME": "n"}
+_SHARED_WITH_PEERS = {"ENROOT_UNSHARE_PID": "n", "ENROOT_UNSHARE_IPC": "n"}  # for CUDA IPC
 _WRONG_ARCHITECTURE = re.compile(r"architecture doesn't match the requested one: (\w+)")
 _ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
-# An import stacks the layers with overlayfs, whose markers NFS and Lustre cannot store.
+# An import and a start both use overlayfs, which works badly or not at all on NFS, Lustre and GPFS.
 _LOCAL_FILE_SYSTEMS = ("ext4", "xfs", "btrfs", "zfs", "tmpfs")
 
 
@@ -65,6 +66,8 @@ class Enroot(Installed):
         restricted = _can_restrict_devices()
         visible = _visible_gpus(launch, restricted)
         settings = {**self.folders, **_ISOLATED, "ENROOT_RESTRICT_DEV": "y" if restricted else "n"}
+        if launch.peer_gpu_ids:
+            settings |= _SHARED_WITH_PEERS
         devices = [f"{device}:{device}" for device in inside.fabric_devices(launch)] if restricted else []
 
         def start(env: Mapping[str, str], scratch: bool) -> list[str]:
@@ -92,9 +95,10 @@ def _can_restrict_devices() -> bool:
 
 def _visible_gpus(launch: Launch, restricted: bool) -> dict[str, str]:
     if has_amd_gpus():
-        return {"ROCR_VISIBLE_DEVICES": inside.gpus(launch)}
+        return {"ROCR_VISIBLE_DEVICES": inside.gpus(launch.gpu_ids)}
     if restricted or not launch.gpu_ids:
-        return {"NVIDIA_VISIBLE_DEVICES": inside.gpus(launch) or "void"}
+        devices = inside.gpus(inside.nvidia_gpus(launch))
+        return {"NVIDIA_VISIBLE_DEVICES": devices or "void", **inside.cuda_choice(launch)}
     # With the node's whole /dev, the container sees every GPU. CUDA chooses, as it does outside one.
     chosen = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(launch.gpu_ids)}
     return {"NVIDIA_VISIBLE_DEVICES": "all", **chosen}
@@ -188,22 +192,29 @@ class EnrootStore(ImageStore):
                     yield line
 
     def _unpack(self, file: str, build: str) -> Generator[str, None, str]:
-        """Enroot also lists a root that it left half unpacked, so we mark each one that is whole."""
-        self._roots()  # This makes enroot create the folder in which it keeps them.
-        in_cache = Path(self._folders["XDG_DATA_HOME"], "enroot").exists()
-        owner = digest(build, self.architecture, str(self.folder), None if in_cache else socket.gethostname())
+        """Enroot also lists a root that is half unpacked, or that a cleaner of /tmp has thinned out.
+
+        So each root gets a mark when it is whole, which holds the number of its files.
+        """
+        owner = digest(build, self.architecture, str(self.folder), socket.gethostname())
         with build_lock(self.folder / f"sweep-{owner}"):
             for root in self._roots():
                 if root.startswith(f"sweep-{owner}"):
-                    if (self.folder / f"{root}.whole").exists():
+                    mark = self.folder / f"{root}.whole"
+                    if mark.exists() and self._count_files(root) >= int(mark.read_text() or 0):
                         return root
                     run_briefly(["enroot", "remove", "--force", root], self.environ)
             root = f"sweep-{owner}-{uuid.uuid4().hex[:6]}"  # A site may wipe its roots, and not our marks.
             yield f"Unpacking {self.image}."
             create = ["enroot", "create", "--name", root, file]
             yield from run_to_end(create, self.environ, f"Unpacking {self.image}", report_silence=True)
-            (self.folder / f"{root}.whole").touch()
+            write_text(self.folder / f"{root}.whole", str(self._count_files(root)))
         return root
+
+    def _count_files(self, root: str) -> int:
+        """It is 0 where the site has chosen the place of the roots."""
+        folder = Path(self._folders["XDG_DATA_HOME"], "enroot", root)
+        return sum(len(files) for _, _, files in os.walk(folder))
 
     def _roots(self) -> list[str]:
         answer = run_briefly(["enroot", "list"], self.environ)
@@ -231,11 +242,29 @@ class EnrootStore(ImageStore):
 
 
 def _default_folders(environ: Mapping[str, str], images: Path) -> dict[str, str]:
-    folders = {"XDG_DATA_HOME": str(images / "roots")}  # in place of the home folder
+    folders = {"XDG_DATA_HOME": str(_roots_folder(environ, images))}  # in place of the home folder
     # A batch job has no such folder, or inherits the login node's, and enroot's fallback needs root.
     if not os.access(environ.get("XDG_RUNTIME_DIR", ""), os.W_OK):
         folders["XDG_RUNTIME_DIR"] = f"{tempfile.gettempdir()}/inference-sweep-{os.getuid()}"
     return folders
+
+
+def _roots_folder(environ: Mapping[str, str], images: Path) -> Path:
+    """A folder on the node's own disk. Once it has been made, it stays the one however the disks fill."""
+    if _is_local(images):
+        return images / "roots"
+    name, scratch = f"inference-sweep-roots-{os.getuid()}", _scratch_folders(environ)
+    parent = next((each for each in scratch if (each / name).exists()), None) or _roomiest_local(scratch)
+    if parent is None:
+        return images / "roots"
+    (folder := parent / name).mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():
+        raise RuntimeUnavailable(f"{folder} belongs to another user.", "Have it removed.")
+    return folder
+
+
+def _scratch_folders(environ: Mapping[str, str]) -> list[Path]:
+    return [Path(environ.get("TMPDIR") or "/tmp"), Path("/var/tmp")]
 
 
 @contextmanager
@@ -243,7 +272,7 @@ def _import_folders(environ: Mapping[str, str], file: Path) -> Iterator[dict[str
     """Room for the downloaded layers and for their contents, until the import of `file` is over."""
     layers = file.with_suffix(".layers")  # What an interrupted import had downloaded is used again.
     layers.mkdir(exist_ok=True)
-    room = _roomiest_local([file.parent, Path(environ.get("TMPDIR") or "/tmp"), Path("/var/tmp")])
+    room = _roomiest_local([file.parent, *_scratch_folders(environ)])
     with tempfile.TemporaryDirectory(
         prefix="sweep-import-", dir=room, ignore_cleanup_errors=True
     ) as contents:

@@ -6,7 +6,7 @@ layer=$ENROOT_RUNTIME_PATH/sweep
 mkdir -p "$layer/upper" "$layer/work"
 root=${ENROOT_ROOTFS// /\\040}
 enroot-mount - <<<"overlay $root overlay lowerdir=$root,upperdir=$layer/upper,workdir=$layer/work" ||
-    echo "This kernel gives users no overlay file system, so servers share the image's files." >&2
+    echo "No overlay can be laid on $ENROOT_ROOTFS, so servers share the image's files. An overlay needs Linux 5.11 and a local disk." >&2
 
 environ() {
     # Without a login, nothing sets HOME.

@@ -1,10 +1,10 @@
 """What a container gets from its node, whichever tool runs it: folders, devices and variables."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from sweep.core.redact import is_secret
-from sweep.node.gpus import uuid_of
+from sweep.node.gpus import index_of, uuid_of
 from sweep.runtimes.base import Launch
 
 DEVICES = Path("/dev")
@@ -12,9 +12,22 @@ DEVICES = Path("/dev")
 _FABRIC_DEVICES = ("infiniband", "nvidia-caps-imex-channels", "gdrdrv")
 
 
-def gpus(launch: Launch) -> str:
+def gpus(gpu_ids: Sequence[str]) -> str:
     """By UUID: inside a Slurm job, GPU 0 need not be the one that Docker's daemon or CDI calls 0."""
-    return ",".join(map(uuid_of, launch.gpu_ids))
+    return ",".join(map(uuid_of, gpu_ids))
+
+
+def nvidia_gpus(launch: Launch) -> list[str]:
+    """CUDA IPC reaches only the GPUs whose devices are in the container. Without it, KV leaves NVLink."""
+    return sorted([*launch.gpu_ids, *launch.peer_gpu_ids], key=index_of)
+
+
+def cuda_choice(launch: Launch) -> dict[str, str]:
+    """Keeps the engine off its peers' GPUs. Engines want numbers here, which count within the container."""
+    if not launch.peer_gpu_ids:
+        return {}
+    places = map(nvidia_gpus(launch).index, launch.gpu_ids)
+    return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, places))}
 
 
 def fabric_devices(launch: Launch) -> list[str]:

@@ -215,6 +215,7 @@ def _code_digest(path: Path) -> str:
 
 def _compile_cache(installed: Installed, environ: Mapping[str, str]) -> Path:
     """One for each build and node. Engines lock these files, which a shared file system does badly."""
-    folder = cache_dir(environ) / "compiled" / os.uname().nodename / digest(installed.build)
+    node = environ.get("SWEEP_NODE_NAME") or os.uname().nodename  # a pod's host name is new in every job
+    folder = cache_dir(environ) / "compiled" / node / digest(installed.build)
     folder.mkdir(parents=True, exist_ok=True)
     return folder

@@ -204,6 +204,9 @@ def _write_ref(ref: Path, commit: str) -> None:
 
 def _link_entries(source: Path, view: Path) -> None:
     for entry in source.iterdir():
+        # That lists the files that we skip too. With it, an offline engine takes the snapshot for partial.
+        if entry.name == "trees":
+            continue
         with suppress(FileExistsError):
             (view / entry.name).symlink_to(entry)
 

@@ -188,6 +188,7 @@ def launch_for(wiring: Wiring, slot: Slot, staged: Staged) -> Launch:
         env=server.env | wiring.additions.env,
         private_env=private,
         gpu_ids=slot.gpu_ids,
+        peer_gpu_ids=slot.peer_gpu_ids,
         cpus=server_cpus(server, slot) if server.is_worker else slot.server_cpus,
         folders=staged.folders,
         scratch=site.scratch,

@@ -6,17 +6,21 @@ import json
 import os
 import pickle
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 from threading import Thread
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from sweep.core.errors import Failure
 from sweep.plan.plan import make_plan
 from sweep.runtimes import cached_runtime, check_runtime, stage_runtime
 from sweep.runtimes.base import Caution, Download, Problem, Unchecked, run_to_end
-from sweep.runtimes.enroot import login_for
+from sweep.runtimes.enroot import EnrootStore, login_for
+from sweep.runtimes.image_store import Tool
 from sweep.runtimes.registry import ImageName, Reason, RegistryClient, RegistryError
-from tests.containers.registry import ELSEWHERE
+from tests.containers.registry import ELSEWHERE, HERE
 
 
 @pytest.fixture
@@ -99,6 +103,20 @@ def test_a_missing_engine_is_a_problem_and_an_unbuilt_environment_is_a_download(
         Download,
     ]
     assert cached_runtime(host, bare) is cached_runtime(venv, bare) is None
+
+
+def test_enroot_unpacks_on_the_nodes_own_disk_unless_the_cache_is_on_it(bare, tmp_path, monkeypatch):
+    def roots(**file_systems):
+        mounts = {"/": "nfs4"} | {str(tmp_path / name): kind for name, kind in file_systems.items()}
+        listed = [SimpleNamespace(mountpoint=path, fstype=kind) for path, kind in mounts.items()]
+        monkeypatch.setattr(psutil, "disk_partitions", lambda all: listed)
+        store = EnrootStore(Tool("enroot"), "team/engine:1", bare | {"TMPDIR": str(tmp_path / "disk")}, HERE)
+        return Path(store.environ["XDG_DATA_HOME"]).relative_to(tmp_path).parts[0]
+
+    (tmp_path / "disk").mkdir()
+    assert roots(cache="lustre") == "cache"  # the node has no disk
+    assert roots(cache="lustre", disk="xfs") == "disk"
+    assert roots(cache="ext4", disk="xfs") == "cache"
 
 
 def test_lines_of_progress_survive_being_resumed_as_ray_resumes_them():

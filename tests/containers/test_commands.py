@@ -46,6 +46,12 @@ def test_docker_gets_only_its_gpus_and_cpus():
     assert {'--gpus="device=GPU-4,GPU-5"', "--cpuset-cpus=8,9", "--network=host", "--ipc=host"} <= set(argv)
 
 
+@pytest.mark.parametrize(("hard", "given"), [(65_536, 65_536), (2**30, 524_288)])
+def test_docker_gets_a_limit_on_files_that_its_daemon_may_grant(hard, given, monkeypatch):
+    monkeypatch.setattr(docker.resource, "getrlimit", lambda _: (1024, hard))
+    assert f"--ulimit=nofile={given}" in DOCKER.command(LAUNCH, {}).argv
+
+
 def test_podman_names_its_gpus_by_uuid_through_cdi(monkeypatch):
     monkeypatch.setattr(inside, "uuid_of", {"0": "GPU-4", "1": "GPU-5"}.get)
     argv = PODMAN.command(replace(LAUNCH, gpu_ids=("0", "1")), {}).argv
@@ -61,6 +67,22 @@ def test_enroot_gets_only_its_gpus_whatever_the_host_says(gpu_ids, visible):
     assert f"NVIDIA_VISIBLE_DEVICES={visible}" in following(command.argv, "--env")
     assert command.env["NVIDIA_VISIBLE_DEVICES"] == visible
     assert command.env["ENROOT_RESTRICT_DEV"] == "y"
+
+
+@pytest.mark.parametrize(
+    ("installed", "expected"),
+    [
+        (DOCKER, ['--gpus="device=GPU-2,GPU-3,GPU-10"', "--pid=host"]),
+        (PODMAN, [*(f"--device=nvidia.com/gpu=GPU-{number}" for number in (2, 3, 10)), "--pid=host"]),
+        (ENROOT, ["NVIDIA_VISIBLE_DEVICES=GPU-2,GPU-3,GPU-10", "ENROOT_UNSHARE_PID=n"]),
+    ],
+)
+def test_a_worker_sees_its_peers_gpus_and_processes_but_computes_on_its_own(installed, expected, monkeypatch):
+    monkeypatch.setattr(inside, "uuid_of", "GPU-{}".format)
+    launch = replace(LAUNCH, gpu_ids=("10", "3"), peer_gpu_ids=("2",))
+    words = {word.removeprefix("--env=") for word in installed.command(launch, {}).shown}
+    assert words >= {*expected, "CUDA_VISIBLE_DEVICES=2,1", "CUDA_DEVICE_ORDER=PCI_BUS_ID"}
+    assert expected[-1] not in installed.command(LAUNCH, {}).shown
 
 
 def test_cuda_chooses_the_gpus_where_enroot_cannot_hide_the_others(devices):

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import resource
 import shutil
 import socket
 import stat
@@ -18,6 +19,7 @@ from sweep.core.errors import Failure
 from sweep.runtimes import (
     cached_runtime,
     download_runtime,
+    enroot,
     image_store,
     inside,
 )
@@ -204,6 +206,23 @@ class TestPodman:
         assert node.stage(name, pin=first).build == second != first
 
 
+def test_a_container_may_open_as_many_files_as_the_runner(registry, new_node):
+    node = new_node(registry)
+    if node.tool != "docker":
+        pytest.skip("only Docker's containers get their limits from a daemon")
+    registry.push(IMAGE, "1")
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    assert int(node.run(node.stage(IMAGE), "ulimit -Sn")) == min(hard, 524_288)
+
+
+def test_a_worker_sees_its_peers_processes(registry, new_node):
+    node = new_node(registry)
+    node.env["ENROOT_UNSHARE_PID"] = "y"  # as a site may set it
+    registry.push(IMAGE, "1")
+    seen = node.run(node.stage(IMAGE), "readlink /proc/self/ns/pid", peer_gpu_ids=("1",))
+    assert seen == str(Path("/proc/self/ns/pid").readlink())
+
+
 @pytest.mark.parametrize("tool", ["enroot"])
 class TestEnroot:
     def test_two_nodes_that_share_the_cache_import_an_image_once(self, registry, new_node, tmp_path):
@@ -232,6 +251,22 @@ class TestEnroot:
         installed = node.stage(IMAGE)
         assert step in node.said and node.run(installed) == "1"
         assert [root.name for root in (node.cache / "images/roots/enroot").iterdir()] == [installed.root]
+
+    def test_a_shared_cache_keeps_the_image_and_the_nodes_own_disk_its_root(
+        self, registry, new_node, tmp_path, monkeypatch
+    ):
+        node, disk = new_node(registry), tmp_path / "disk"
+        disk.mkdir()
+        node.env["TMPDIR"] = str(disk)
+        monkeypatch.setattr(enroot, "_is_local", lambda folder: folder == disk)
+        registry.push(IMAGE, "1")
+        assert node.run(node.stage(IMAGE)) == "1"
+        [version] = disk.glob("inference-sweep-roots-*/enroot/*/version")
+        assert list(node.cache.rglob("*.sqsh")) and not list(node.cache.rglob("version"))
+        node.stage(IMAGE)
+        assert "Unpacking" not in node.said
+        version.unlink()  # as a cleaner of old files would
+        assert node.run(node.stage(IMAGE)) == "1" and "Unpacking" in node.said
 
     def test_a_changed_file_is_a_new_build(self, registry, new_node, tmp_path):
         node, file, builds = new_node(registry), tmp_path / "mine.sqsh", [None]

@@ -30,3 +30,11 @@ def test_every_pod_keeps_its_weights_on_a_volume_that_outlives_it():
             mount["name"] for mount in container["volumeMounts"] if cache.is_relative_to(mount["mountPath"])
         ]
         assert "persistentVolumeClaim" in next(volume for volume in pod["volumes"] if volume["name"] == name)
+
+
+def test_a_workers_compile_cache_is_named_after_its_node():
+    cluster = yaml.safe_load((ROOT / "launch/kuberay.yaml").read_text())["spec"]["rayClusterSpec"]
+    [worker] = cluster["workerGroupSpecs"][0]["template"]["spec"]["containers"]
+    assert {"name": "SWEEP_NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}} in worker[
+        "env"
+    ]

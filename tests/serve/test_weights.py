@@ -62,6 +62,13 @@ def test_other_formats_are_left_on_the_hub_and_nothing_is_downloaded_twice(hub):
     assert sorted(file for _, file in hub.downloads) == sorted(toy_checkpoint())
 
 
+def test_an_offline_engine_does_not_miss_the_files_that_were_left_on_the_hub(hub):
+    hub.push(MODEL, toy_checkpoint() | {"original/params.json": b"{}"})
+    view = staged().env["HF_HUB_CACHE"]
+    folder = snapshot_download(MODEL, cache_dir=view, local_files_only=True, allow_patterns="*.json")
+    assert Path(folder, "config.json").exists()
+
+
 def test_with_no_hub_a_whole_copy_is_used_and_half_a_copy_is_not(hub, monkeypatch):
     commit = hub.push(MODEL, toy_checkpoint())
     folder = staged().tokenizer
@@ -110,3 +117,13 @@ def test_the_compile_cache_outlives_a_boot_and_belongs_to_one_build(hub, tmp_pat
     assert first.compile_cache == again.compile_cache != other.compile_cache
     assert first.compile_cache in first.folders
     assert Path(first.compile_cache).is_relative_to(tmp_path / "cache")
+
+
+def test_pods_on_one_named_node_share_a_compile_cache(hub, monkeypatch):
+    def cache_of(pod, node):
+        monkeypatch.setattr(os, "uname", lambda: os.uname_result(("Linux", pod, "6", "1", "x86_64")))
+        monkeypatch.setenv("SWEEP_NODE_NAME", node)
+        return staged().compile_cache
+
+    hub.push(MODEL, toy_checkpoint())
+    assert cache_of("gpus-x7k2p", "a") == cache_of("gpus-9qd4m", "a") != cache_of("gpus-9qd4m", "b")
