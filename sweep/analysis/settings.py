@@ -33,7 +33,17 @@ _DEFINED_BY = {"request_goodput": "goodput"}  # a metric, and the setting that s
 # These change from one point of a curve to the next.
 ALONG_A_CURVE = {"load.concurrency", "load.request_rate", "load.num_requests", "load.warmup_requests"}
 
-_PLANNED = ("model", "engine", "image", "source", "simulated", "protocol", "floor")
+_PLANNED = (
+    "model",
+    "engine",
+    "image",
+    "source",
+    "simulated",
+    "spread_workers",
+    "packed",
+    "protocol",
+    "floor",
+)
 _OBSERVED = ("runtime", "engine_version", "engine_build", "gpu_name", "driver_version", "sweep_version")
 _GPU_LIMITS = ("gpu_power_limit_w", "gpu_sm_clock_limit_mhz", "gpu_memory_clock_limit_mhz")
 

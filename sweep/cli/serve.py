@@ -11,7 +11,7 @@ from sweep.analysis.names import lengths_name
 from sweep.cli.run import Stop
 from sweep.cluster.connect import connected
 from sweep.cluster.fleet import Fleet
-from sweep.cluster.placement import job_for, place
+from sweep.cluster.placement import job_on, place
 from sweep.cluster.recorder import secrets_of
 from sweep.cluster.run import refuse_early
 from sweep.core.errors import Failure, RunnerBug, UsageError
@@ -41,7 +41,7 @@ async def _serve(fleet: Fleet, plan: Plan, terminal: "_Terminal") -> None:
     """Boots the server as a sweep would. It stays up until it fails or the task is cancelled."""
     await fleet.start()
     server, nodes = plan.works[0].server, fleet.nodes.values()
-    job = replace(job_for(plan.works, plan.config.exclusive), avoid=fleet.unstaged(plan.works))
+    job = job_on(nodes, plan.works, plan.config.exclusive, fleet.unstaged(plan.works))
     if not (placements := place([job], nodes, busy={})):
         outcomes = (fleet.stager.outcome(node, server) for node in nodes)
         raise next(outcome for outcome in outcomes if isinstance(outcome, Failure))

@@ -2,11 +2,12 @@
 
 import asyncio
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from sweep.cluster.connect import connected
 from sweep.cluster.fleet import Fleet, stored_pins
-from sweep.cluster.nodes import room_problems, this_machine
+from sweep.cluster.nodes import packing_cautions, room_problems, this_machine
+from sweep.cluster.placement import Node
 from sweep.core.errors import Failure, UsageError
 from sweep.node.actors import Cluster
 from sweep.node.facts import NodeFacts
@@ -33,7 +34,7 @@ def check(plan: Plan) -> list[Located]:
     if plan.config.url:
         return _at(HERE, [*found, *failure_as_problem(_check_endpoint(plan))])
     if settings.kind != "ray":
-        found += room_problems(this_machine(plan), plan)
+        found += _check_room(this_machine(plan), plan)
     else:
         try:
             with connected(settings) as cluster:
@@ -46,6 +47,10 @@ def check(plan: Plan) -> list[Located]:
 
 def _at(node: str, findings: Iterable[Finding]) -> list[Located]:
     return [(node, finding) for finding in findings]
+
+
+def _check_room(nodes: Sequence[Node], plan: Plan) -> list[Finding]:
+    return [*room_problems(nodes, plan), *packing_cautions(nodes, plan)]
 
 
 def _check_driver(plan: Plan) -> Iterator[Finding]:
@@ -75,4 +80,4 @@ async def _check_cluster(cluster: Cluster, plan: Plan) -> list[Located]:
     fleet = Fleet(cluster, plan, left_out.append)
     nodes = await fleet.discover()
     answers = await asyncio.gather(*map(ask, dict.fromkeys(node.facts for node in nodes)))
-    return sum(answers, _at(HERE, [*map(Unchecked, left_out), *room_problems(nodes, plan)]))
+    return sum(answers, _at(HERE, [*map(Unchecked, left_out), *_check_room(nodes, plan)]))

@@ -9,12 +9,12 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
-from sweep.cluster.nodes import nodes_of, require_room, slots_on
+from sweep.cluster.nodes import nodes_of, packing_cautions, require_room, slots_on
 from sweep.cluster.placement import Node, Placement, job_for
 from sweep.core.errors import Failure, Status
 from sweep.engines.base import Role
 from sweep.model import Server, Work
-from sweep.model.parts import parts_of, with_key
+from sweep.model.parts import parts_of, spread_out, with_key
 from sweep.node.actors import Actor, Cluster
 from sweep.node.facts import NodeFacts, Slot, inspect_node
 from sweep.plan.plan import Plan
@@ -41,6 +41,8 @@ class Fleet:
         """Finds the nodes and stages them. Raises UsageError if they could never run the plan."""
         nodes = await self.discover()
         require_room(nodes, self._plan)
+        for caution in dict.fromkeys(packing_cautions(nodes, self._plan)):
+            self._say(caution.what)
         await self._stage(nodes)
 
     async def discover(self) -> list[Node]:
@@ -86,6 +88,9 @@ class Fleet:
 
     def boot(self, server: Server, placement: Placement) -> Boot:
         """Makes the actors for one boot on the placement's GPUs, one for each node."""
+        is_packed = placement.job.packed and server.spread is not None
+        if is_packed:
+            server = spread_out(server, None)
         nodes = [self.nodes[node_id] for node_id in placement.taken][: server.nodes]
         parts, placed = with_key(parts_of(server), secrets.token_hex(16)), {}
         for number, node in enumerate(nodes):
@@ -97,7 +102,9 @@ class Fleet:
                 released = partial(self._wait_until_released, node, slot)
                 placed[index] = PlacedPart(part, actor, slot, staged[part.server.role], released)
         in_order = [placed[index] for index in sorted(placed)]
-        return Boot(server, in_order, self._plan.timeouts, partial(self._rule_out_a_shutdown, nodes))
+        boot = Boot(server, in_order, self._plan.timeouts, partial(self._rule_out_a_shutdown, nodes))
+        boot.columns["packed"] = is_packed
+        return boot
 
     async def _rule_out_a_shutdown(self, nodes: Sequence[Node]) -> None:
         await asyncio.sleep(_SHUTDOWN_S)

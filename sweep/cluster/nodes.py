@@ -5,12 +5,12 @@ import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from sweep.cluster.placement import Node, job_for, share_cpus
+from sweep.cluster.placement import Node, job_on, share_cpus
 from sweep.core.errors import UsageError
 from sweep.model.parts import Part
 from sweep.node.facts import NodeFacts, Slot, inspect_node
 from sweep.plan.plan import Plan
-from sweep.runtimes.base import Problem
+from sweep.runtimes.base import Caution, Problem
 
 _SPARE_FILES = 128
 
@@ -54,9 +54,15 @@ def slots_on(node: Node, group: range, parts: Sequence[Part]) -> list[Slot]:
         slot_on(node, group[gpus.start : gpus.stop] if gpus and len(spots) > 1 else group, len(gpus))
         for gpus in spots
     ]
+    if {"prefill", "decode"} <= {part.server.role for part in parts}:
+        everyones = [gpu_id for slot in slots for gpu_id in slot.gpu_ids]
+        slots = [
+            replace(slot, peer_gpu_ids=tuple(gpu_id for gpu_id in everyones if gpu_id not in slot.gpu_ids))
+            for slot in slots
+        ]
     # The router may use any worker's CPUs, but it stays off the load generator's.
     cpus = tuple(dict.fromkeys(cpu for slot in slots for cpu in slot.server_cpus))
-    slots += [replace(slots[0], gpu_ids=(), server_cpus=cpus)] * (len(parts) - len(spots))
+    slots += [replace(slots[0], gpu_ids=(), peer_gpu_ids=(), server_cpus=cpus)] * (len(parts) - len(spots))
     return [slots[0], *(replace(slot, lock_without_gpus=uuid.uuid4().hex) for slot in slots[1:])]
 
 
@@ -67,7 +73,7 @@ def require_room(nodes: Sequence[Node], plan: Plan) -> None:
 
 
 def room_problems(nodes: Sequence[Node], plan: Plan) -> Iterator[Problem]:
-    shapes = {replace(job_for([work], exclusive=False), id="", seconds=0) for work in plan.works}
+    shapes = {replace(job_on(nodes, [work], exclusive=False), id="", seconds=0) for work in plan.works}
     if unmet := [job for job in shapes if not job.fits(nodes)]:
         needs = {f"{j.gpus} x {j.gpu_type}" + f" on each of {j.nodes} nodes" * (j.nodes > 1) for j in unmet}
         has = "; ".join(f"{node.name} has {_gpus_of(node)}" for node in nodes[:8])
@@ -83,6 +89,15 @@ def room_problems(nodes: Sequence[Node], plan: Plan) -> Iterator[Problem]:
                 f"Concurrency {streams} needs more open files than the hard limit (ulimit -Hn) "
                 f"of {facts.max_files} on {facts.name}.",
                 f"Have that limit raised to {streams + _SPARE_FILES} or more, or lower the concurrency.",
+            )
+
+
+def packing_cautions(nodes: Sequence[Node], plan: Plan) -> Iterator[Caution]:
+    for work in plan.works:
+        if (job := job_on(nodes, [work], exclusive=False)).packed and job.fits(nodes):
+            yield Caution(
+                f"{plan.names.server([work.first.columns()])} is to be spread over {work.server.nodes} "
+                f"nodes. There are too few, so its workers will be packed into {job.nodes}."
             )
 
 

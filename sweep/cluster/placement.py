@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sweep.cluster.durations import Durations
 from sweep.model import Server, Work
-from sweep.model.parts import aligned_groups, parts_of
+from sweep.model.parts import aligned_groups, parts_of, spread_out
 from sweep.node.facts import NodeFacts
 
 
@@ -37,6 +37,7 @@ class Job:
     exclusive: bool = False
     avoid: frozenset[str] = field(default_factory=frozenset)  # the ids of nodes that it must not use
     uneven: tuple[int, ...] = ()  # the GPUs on each of its nodes, where those differ
+    packed: bool = False  # its workers were to be spread over more nodes than the cluster has
 
     def can_use(self, node: Node) -> bool:
         return self.gpu_type in node.gpu_types and self.gpus <= node.gpus and node.id not in self.avoid
@@ -195,6 +196,17 @@ def job_for(works: Sequence[Work], exclusive: bool) -> Job:
         exclusive=exclusive,
         uneven=tuple(sizes[node] for node in sorted(sizes)) if len(set(sizes.values())) > 1 else (),
     )
+
+
+def job_on(
+    nodes: Collection[Node], works: Sequence[Work], exclusive: bool, avoid: frozenset[str] = frozenset()
+) -> Job:
+    """The job as these nodes can run it. If they are too few to spread its workers over, those are packed."""
+    job = replace(job_for(works, exclusive), avoid=avoid)
+    if job.fits(nodes) or not any(work.server.spread for work in works):
+        return job
+    packed = [replace(work, server=spread_out(work.server, None)) for work in works]
+    return replace(job_for(packed, exclusive), id=job.id, avoid=avoid, packed=True)
 
 
 def take_turns(works: Sequence[Work], arms: Sequence[str]) -> list[list[Work]]:

@@ -26,6 +26,7 @@ from sweep.store.ledger import Ledger
 
 RUNNER_LOG = "logs/runner.log"  # holds the traceback of a bug that belongs to no boot
 # In bytes, so that a whole name stays within the 255 that file systems allow.
+_PACKED = "The cluster had too few nodes for spread_workers, so the workers shared nodes."
 _MAX_NAME_PART, _MAX_SERVER_NAME = 30, 80
 PreparedEvals = Mapping[str, Sequence[Question]]  # by the eval's name
 PART_LOST = (Status.RANK_DIED, Status.WORKER_DIED, Status.ROUTER_DIED)
@@ -135,6 +136,8 @@ class Recorder(AbstractContextManager["Recorder"]):
         row, details, is_point = result.row | self._origin, result.details, "point_id" in result.row
         if is_point:
             row["node_shared"] = self._was_shared()
+        if is_point and row.get("packed"):
+            row["warnings"] = [*(row.get("warnings") or ()), _PACKED]
         if row.get("error"):  # a server may quote the key that it refused
             row["error"] = scrub(row["error"], self._secrets)
         if row.get("warnings"):

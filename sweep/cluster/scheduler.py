@@ -8,7 +8,16 @@ from dataclasses import replace
 from functools import partial
 
 from sweep.cluster.fleet import Fleet
-from sweep.cluster.placement import Job, Node, Placement, job_for, longest_first, place_in_turn, take_turns
+from sweep.cluster.placement import (
+    Job,
+    Node,
+    Placement,
+    job_for,
+    job_on,
+    longest_first,
+    place_in_turn,
+    take_turns,
+)
 from sweep.cluster.recorder import PART_LOST, PreparedEvals, Recorder, Watcher, measure_on, record_failure
 from sweep.core.errors import Failure, Fault, OutOfMemory, Status
 from sweep.model import Work
@@ -72,7 +81,7 @@ class Scheduler:
                 staged = [node for node, outcome in outcomes.items() if isinstance(outcome, Staged)]
                 builds = [build_of(work.server, stager.by_role(node, work.server)) for node in staged]
                 self._ledger.resume(work, builds)
-                if len(builds) < work.server.nodes:
+                if len(builds) < job_on(staged, [work], exclusive=False).nodes:
                     unstaged += [(work, each) for each in outcomes.values() if isinstance(each, Failure)][:1]
         return unstaged
 
@@ -99,7 +108,8 @@ class Scheduler:
     def _enqueue(self, works: list[Work]) -> None:
         """Queues a job. It avoids the nodes that failed its servers, unless no other node could run it."""
         if left := [rest for work in works if (rest := self._ledger.left(work))]:
-            job = replace(job_for(left, self._plan.config.exclusive), avoid=self._fleet.unstaged(left))
+            nodes, unstaged = self._fleet.nodes.values(), self._fleet.unstaged(left)
+            job = job_on(nodes, left, self._plan.config.exclusive, unstaged)
             choosy = replace(job, avoid=job.avoid.union(*(self._avoid[work.server.id] for work in left)))
             self._queue[choosy if choosy != job and choosy.fits(self._usable) else job] = works
 

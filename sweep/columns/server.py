@@ -78,6 +78,10 @@ class ServerColumns(TypedDict):
     ]
     gpus: Annotated[int | None, Column("How many GPUs the server uses, over all its workers.")]
     nodes: Annotated[int | None, Column("How many nodes the server spans.")]
+    spread_workers: Annotated[
+        str | None,
+        Column("`by_worker` or `by_role` if those were to have nodes of their own. Null if they may share."),
+    ]
     speculative: Annotated[bool | None, Column("Whether speculative decoding is on.")]
     fixed_acceptance_length: Annotated[
         float | None, Column("The acceptance length, if it was forced.", "tokens")
@@ -112,6 +116,10 @@ class OriginColumns(TypedDict):
         Column("Identifies one start of an endpoint. It is the `boot_id` if the server shows no such thing."),
     ]
     node: Annotated[str | None, Column("The nodes that ran the server, with commas between them.")]
+    packed: Annotated[
+        bool | None,
+        Column("True if the workers shared nodes in spite of `spread_workers`, as the cluster had too few."),
+    ]
     gpu_ids: Annotated[list[str] | None, Column("The server's GPUs on the first of those nodes.")]
     gpu_name: Annotated[str | None, Column("The GPUs' name, as their driver reports it.")]
     driver_version: Annotated[str | None, Column("The version of the GPU driver.")]

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -142,15 +142,16 @@ class Workers(ExitStack):
         engine, router = self._engine, server.routed_by
         assert engine
         path = router.cache_reset_path(engine) if router else engine.cache_reset_path
+        workers = [each.server for each in self._workers] or [server]
         outcomes = [
             control.reset_cache(path, engine.cache_reset_query(worker.flags), wait_s)
-            for control, worker in zip(self._controls, server.workers, strict=True)
+            for control, worker in zip(self._controls, workers, strict=True)
             if worker.prefix_cache
         ]
         return max(outcomes, key=lambda outcome: (not outcome.ok, outcome.tries))
 
     def sampler(self, point: Point) -> Sampler:
-        named = [(worker.name, worker.gpu_ids) for worker in self._workers] or [("", ())]
+        named = [(worker.label, worker.gpu_ids) for worker in self._workers] or [("", ())]
         workers = [
             Sampled(name, control, gpus) for (name, gpus), control in zip(named, self._controls, strict=True)
         ]
@@ -219,18 +220,20 @@ class Workers(ExitStack):
         return {**columns, **added, "warnings": [*columns["warnings"], *warnings]}
 
     def _shares(self, moved: Readings) -> dict[str, Any]:
-        served = [(role, own["requests"]) for role, own in zip(self._roles, moved, strict=True)]
-        by_role = {role: sum(count for other, count in served if other == role) for role in self._roles}
+        by_worker, by_role = defaultdict[tuple[str, str], float](float), defaultdict[str, float](float)
+        for worker, own in zip(self._workers, moved, strict=True):
+            by_worker[worker.server.role, worker.name] += own["requests"]
+            by_role[worker.server.role] += own["requests"]
         if not all(by_role.values()):
             return {}
-        return {"request_shares": [count / by_role[role] for role, count in served]}
+        return {"request_shares": [count / by_role[role] for (role, _), count in by_worker.items()]}
 
     def _not_transferred(self, moved: Readings, total: Mapping[str, float]) -> str | None:
         for worker, own in zip(self._workers, moved, strict=True):
             computed, given = own["computed_tokens"], own["input_tokens"]
             if worker.server.role == "decode" and computed > _MAX_RECOMPUTED * given + own["requests"]:
                 return (
-                    f"Worker {worker.name} computed {computed:,.0f} of its {given:,.0f} prompt tokens "
+                    f"Worker {worker.label} computed {computed:,.0f} of its {given:,.0f} prompt tokens "
                     "itself, where it should have received their KV."
                 )
         # An engine that says where its prompt tokens came from has been judged by that.

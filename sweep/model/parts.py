@@ -3,14 +3,14 @@
 This depends on the plan alone, not on the cluster.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from sweep.engines import get_engine
 from sweep.engines.base import Dialect, Rendezvous, Site
 from sweep.engines.routers.base import Additions
-from sweep.model import Server
+from sweep.model.server import Server, Spread
 
 LOOPBACK = "127.0.0.1"
 PORTS_EACH = 256  # SGLang uses ports up to 247 above the one that it is given
@@ -30,24 +30,46 @@ def aligned_groups(size: int, gpus: int) -> list[range]:
     return [range(first, first + size) for first in range(0, gpus - size + 1, step)]
 
 
-def pack(sizes: Sequence[int], gpus_per_node: int) -> list[list[Spot]]:
-    """For each worker's number of GPUs, the spot of each of its ranks. The widest are placed first."""
+def pack(sizes: Sequence[int], gpus_per_node: int, groups: Sequence[object]) -> list[list[Spot]]:
+    """For each worker's number of GPUs, the spot of each of its ranks. The widest are placed first.
+
+    `groups` has an entry for each worker too, and only workers whose entries are equal share a node.
+    """
     spots: list[list[Spot]] = [[] for _ in sizes]
     used: list[set[int]] = []  # on each node
+    nodes_of = defaultdict[object, list[int]](list)
     for worker in sorted(range(len(sizes)), key=lambda worker: -sizes[worker]):
         size = min(sizes[worker], gpus_per_node)
         if not size:  # workers on CPUs share one node
             spots[worker].append(Spot(0, range(0)))
             continue
-        groups = aligned_groups(size, gpus_per_node)
+        places, nodes = aligned_groups(size, gpus_per_node), nodes_of[groups[worker]]
         for _ in range(-(-sizes[worker] // size)):
-            free = (Spot(n, group) for n, own in enumerate(used) for group in groups if own.isdisjoint(group))
+            free = (Spot(node, gpus) for node in nodes for gpus in places if used[node].isdisjoint(gpus))
             if (spot := next(free, None)) is None:
-                spot = Spot(len(used), groups[0])
+                spot = Spot(len(used), places[0])
+                nodes.append(spot.node)
                 used.append(set())
             used[spot.node].update(spot.gpus)
             spots[worker].append(spot)
     return spots
+
+
+def spots_of(server: Server) -> list[list[Spot]]:
+    """For each of its workers, where each of that worker's ranks runs."""
+    workers = server.workers
+    groups: dict[Spread | None, Sequence[object]] = {
+        None: [None] * len(workers),
+        "by_role": [worker.role for worker in workers],
+        "by_worker": range(len(workers)),
+    }
+    return pack([worker.gpus or 0 for worker in workers], server.gpus_per_node, groups[server.spread])
+
+
+def spread_out(server: Server, spread: Spread | None) -> Server:
+    """The same deployment, on the nodes that it then needs. None packs its workers."""
+    server = replace(server, spread=spread)
+    return replace(server, nodes=len({spot.node for ranks in spots_of(server) for spot in ranks}))
 
 
 @dataclass(frozen=True)
@@ -57,8 +79,18 @@ class Part:
     server: Server
     name: str  # such as `prefill2` or `router`; it is empty for a server that has no router
     spot: Spot
-    rank: int = 0  # a worker that spans nodes has one rank on each, and rank 0 takes its requests
+    rank: int = 0  # a worker that spans nodes has one rank on each
     key: str | None = field(default=None, repr=False)  # its boot's secret, if the deployment spans nodes
+
+    @property
+    def takes_requests(self) -> bool:
+        """A worker's first rank does. So do its others, if the router balances the load among them."""
+        worker, router = self.server, self.server.routed_by
+        if not self.rank:
+            return True
+        assert worker.layout
+        engine = get_engine(str(worker.engine))
+        return router is not None and router.reaches_every_node(engine, worker.layout, worker.nodes)
 
     @property
     def log_name(self) -> str:
@@ -83,8 +115,7 @@ class Wiring:
 def parts_of(server: Server) -> list[Part]:
     """The workers' ranks come first. The router and its discovery service run on node 0."""
     parts, numbers = [], Counter[str]()
-    sizes = [worker.gpus or 0 for worker in server.workers]
-    for worker, spots in zip(server.workers, pack(sizes, server.gpus_per_node), strict=True):
+    for worker, spots in zip(server.workers, spots_of(server), strict=True):
         numbers[kind := "worker" if worker.role == "aggregated" else worker.role] += 1
         name = f"{kind}{numbers[kind]}" if server.router else ""
         parts += [Part(worker, name, spot, rank) for rank, spot in enumerate(spots)]
@@ -116,13 +147,15 @@ def site_of(part: Part, nodes: int, node_address: str, port: int, scratch: str) 
     is_called = part.spot.node > 0 or server.role in ("prefill", "discovery")
     if server.is_worker and (router := server.routed_by):
         is_called = is_called and router.calls_workers_by_http
-    return Site(address if is_called and not part.rank else LOOPBACK, address, port, scratch)
+    return Site(address if is_called and part.takes_requests else LOOPBACK, address, port, scratch)
 
 
 def wire(parts: Sequence[Part], sites: Sequence[Site]) -> list[Wiring]:
     placed = list(zip(parts, sites, strict=True))
     heads = {part.name: site for part, site in placed if not part.rank}
-    workers = [(part.server.role, site) for part, site in placed if part.server.is_worker and not part.rank]
+    workers = [
+        (part.server.role, site) for part, site in placed if part.server.is_worker and part.takes_requests
+    ]
 
     def additions(part: Part, site: Site) -> Additions:
         if part.server.is_worker:
@@ -130,7 +163,8 @@ def wire(parts: Sequence[Part], sites: Sequence[Site]) -> list[Wiring]:
         router = part.server.routed_by
         assert router
         if part.server.role == "router":
-            return router.launch(site, workers, heads.get("discovery"))
+            own = router.launch(site, workers, heads.get("discovery"))
+            return replace(own, env=own.env | _release_env(part.server, site))
         return router.launch_discovery(site)
 
     return [Wiring(part, site, additions(part, site)) for part, site in placed]
@@ -155,8 +189,18 @@ def _worker_additions(part: Part, site: Site, head: Site, discovery: Site | None
     flags, env = engine.transfer_settings(worker.role, site, head)
     if worker.nodes > 1 and worker.layout:
         meeting = Rendezvous(part.rank, worker.nodes, head.address, head.port + 1)
-        flags = {**flags, **engine.rank_flags(worker.layout, meeting)}
+        if router:
+            flags = {**flags, **router.rank_flags(engine, worker.layout, meeting)}
+        else:
+            flags = {**flags, **engine.rank_flags(worker.layout, meeting)}
     if worker.profiler:
         profiler_flags, profiler_env = engine.profiler_settings(worker.profiler, site.profile_folder)
         flags, env = {**flags, **profiler_flags}, env | profiler_env
-    return Additions({**own.flags, **flags}, own.env | env)
+    return Additions({**own.flags, **flags}, own.env | _release_env(worker, site) | env)
+
+
+def _release_env(member: Server, site: Site) -> dict[str, str]:
+    """A recipe may set these variables itself, since some releases are not given them."""
+    router = member.routed_by
+    env = router.release_env(member.runtime.pins, site) if router else {}
+    return {name: value for name, value in env.items() if name not in member.env}

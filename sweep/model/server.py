@@ -14,6 +14,7 @@ from sweep.engines.routers.base import Router
 from sweep.model.ids import digest, set_fields
 
 RuntimeKind = Literal["host", "venv", "container", "docker", "podman", "enroot"]
+Spread = Literal["by_worker", "by_role"]
 _LAYOUT_COLUMNS = ("tp", "ep", "pp", "dp", "dp_attention")
 
 
@@ -34,6 +35,11 @@ class Runtime:
     @property
     def in_container(self) -> bool:
         return self.kind not in ("host", "venv")
+
+    @property
+    def pins(self) -> tuple[str, ...]:
+        """All that is installed from a package index. `packages` come first, as they hide the others."""
+        return *self.packages, *self.bare_requirements, *self.requirements
 
     @cached_property
     def content(self) -> dict[str, Any]:
@@ -77,6 +83,7 @@ class Server:
     gpus: int | None = None
     nodes: int = 1
     gpus_per_node: int = 0  # of the GPU type; no part of any id
+    spread: Spread | None = None  # which of its workers may not share a node
     role: Role = "aggregated"
     router: str | None = None
     own_members: tuple["Server", ...] = field(default=(), repr=False)
@@ -164,7 +171,8 @@ class Server:
         endpoint = self.url and (hide_text(self.url), self.served_name, self.tokenizer, self.gpus)
         usual = (flags, self.shown_env, self.runtime.content, self.hardware, self.simulated, endpoint)
         members = [(member.role, member.recipe_id) for member in self.own_members]
-        return digest(*usual, *filter(None, (self.file_digests, self.twin, members, self.profiler)))
+        unusual = (self.file_digests, self.twin, members, self.profiler, self.spread)
+        return digest(*usual, *filter(None, unusual))
 
     def has_the_values_of(self, other: "Server") -> bool:
         """Unlike `recipe_id`, this compares their secrets too."""
@@ -191,6 +199,7 @@ class Server:
             "axes": dict(self.axes),
             "gpus": self.gpus,
             "nodes": self.nodes,
+            "spread_workers": self.spread,
             "speculative": self.speculative,
             "fixed_acceptance_length": self.fixed_acceptance_length,
             "argv": self.shown_argv,

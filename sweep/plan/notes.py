@@ -91,6 +91,9 @@ def _ignored(config: Config) -> Iterator[tuple[str, str]]:
         layouts = [f"grid.{row}.{name}" for row in config.rows for name in _LAYOUT_KEYS]
         runtime = ["runtime"] if config.loadgen == "builtin" else []
         yield from ((key, "url= starts no server") for key in (*_BOOT_KEYS, *layouts, *runtime))
+    for name, row in config.rows.items():
+        if not (row.prefill or row.replicas > 1 or config.axes.replicas):
+            yield f"grid.{name}.spread_workers", "the row has one worker"
     for name, settings in config.eval.items():
         yield from ((f"eval.{name}.{key}", reason) for key, reason in settings.unused_keys.items())
 

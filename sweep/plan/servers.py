@@ -9,13 +9,15 @@ from sweep.config.run import Config
 from sweep.config.schema import MAX_GPUS, Model
 from sweep.core.errors import UsageError
 from sweep.engines.base import Rendezvous, as_mapping, as_word
-from sweep.model.parts import pack
-from sweep.model.server import Runtime, Server
+from sweep.model.parts import spots_of, spread_out
+from sweep.model.server import Runtime, Server, Spread
 from sweep.plan.cells import Cell, contradicts, precision_in_name, served_precision
 from sweep.plan.engine_files import config_flags, engine_files
 from sweep.plan.recipe import Recipe, name_or_folder, runtime_for
 
 _PRECISION_RULE = "precision_as_named"
+_RELEASE_RULE = "tested_router"
+_SPREADS: dict[bool | str, Spread | None] = {False: None, True: "by_worker", "by_role": "by_role"}
 _NEEDS_RUNTIME = {"image": "runtime=container", "requirements": "runtime=venv"}
 
 
@@ -64,16 +66,15 @@ class Recipes:
         workers = [member for member in members if member.is_worker]
         if len({worker.served_name for worker in workers}) > 1:
             raise UsageError(f"{self._cell}: prefill and decode must have the same served-model-name.")
-        sizes = [worker.gpus or 0 for worker in workers]
-        spots = pack(sizes, self._cell.hardware.gpus_per_node)
-        return replace(
+        whole = replace(
             workers[-1],
             own_members=members,
-            gpus=sum(sizes),
-            nodes=len({spot.node for ranks in spots for spot in ranks}),
+            gpus=sum(worker.gpus or 0 for worker in workers),
             context=min(filter(None, (worker.context for worker in workers)), default=None),
             prefix_cache=any(worker.prefix_cache for worker in workers),
         )
+        packed, spread = spread_out(whole, None), spread_out(whole, _SPREADS[self._cell.row.spread_workers])
+        return packed if spots_of(spread) == spots_of(packed) else spread
 
 
 def _worker(recipe: Recipe, concurrency: int | None) -> Server:
@@ -199,6 +200,7 @@ def _recipe_problems(cell: Cell, recipe: Recipe) -> Iterator[str]:
     yield from _broken_rules(cell, recipe, config)
     yield from _layout_problems(cell, recipe)
     yield from _precision_problems(cell, config)
+    yield from _release_problems(cell, recipe, config)
     kind = config.runtime.kind
     in_use = {"host": None, "venv": "requirements"}.get(kind, "image")
     layers = {"server": config.server, f"arms.{cell.arm_name}": cell.arm, "axes": cell.combination.layer}
@@ -220,6 +222,13 @@ def _precision_problems(cell: Cell, config: Config) -> Iterator[str]:
                 f"{precision_in_name(name)}. Correct the precision or, if the name is wrong, add "
                 f"+rules.{_PRECISION_RULE}=null."
             )
+
+
+def _release_problems(cell: Cell, recipe: Recipe, config: Config) -> Iterator[str]:
+    if cell.router is None or _RELEASE_RULE in config.rules:
+        return
+    if problem := cell.router.release_problem(runtime_for(recipe.settings, config).pins):
+        yield f"{cell}: {problem} Pin one in packages or, to try it anyway, add +rules.{_RELEASE_RULE}=null."
 
 
 def _layout_problems(cell: Cell, recipe: Recipe) -> Iterator[str]:

@@ -96,9 +96,13 @@ def _can_restrict_devices() -> bool:
 def _visible_gpus(launch: Launch, restricted: bool) -> dict[str, str]:
     if has_amd_gpus():
         return {"ROCR_VISIBLE_DEVICES": inside.gpus(launch.gpu_ids)}
-    if restricted or not launch.gpu_ids:
-        devices = inside.gpus(inside.nvidia_gpus(launch))
-        return {"NVIDIA_VISIBLE_DEVICES": devices or "void", **inside.cuda_choice(launch)}
+    if not launch.gpu_ids:
+        return {"NVIDIA_VISIBLE_DEVICES": "void"}
+    if restricted:
+        return {
+            "NVIDIA_VISIBLE_DEVICES": inside.gpus(inside.nvidia_gpus(launch)),
+            **inside.cuda_choice(launch),
+        }
     # With the node's whole /dev, the container sees every GPU. CUDA chooses, as it does outside one.
     chosen = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(launch.gpu_ids)}
     return {"NVIDIA_VISIBLE_DEVICES": "all", **chosen}
@@ -212,9 +216,9 @@ class EnrootStore(ImageStore):
         return root
 
     def _count_files(self, root: str) -> int:
-        """It is 0 where the site has chosen the place of the roots."""
+        """It is 0 for a root in the site's own place. Enroot adds its .lock at the first start."""
         folder = Path(self._folders["XDG_DATA_HOME"], "enroot", root)
-        return sum(len(files) for _, _, files in os.walk(folder))
+        return sum(name != ".lock" for _, _, files in os.walk(folder) for name in files)
 
     def _roots(self) -> list[str]:
         answer = run_briefly(["enroot", "list"], self.environ)

@@ -25,7 +25,7 @@ from sweep.serve.running_part import RunningPart
 POLL_S = 0.5
 _ACTOR_START_S = 60
 _EXIT_WAIT_S = 2  # the time that a failing process gets to log the cause and exit
-_IsUp = Callable[[PlacedPart], Awaitable[bool]]
+_IsUp = Callable[["PlacedPart"], Awaitable[bool]]
 
 
 @dataclass(eq=False)
@@ -71,7 +71,7 @@ class PlacedPart:
             "name": self.part.log_name or "server",
             "role": self.part.server.role,
             "node": self.slot.node,
-            "url": None if self.part.rank else self.site.url,
+            "url": self.site.url if self.part.takes_requests else None,
             "set_up": list(map(hide_argv, set_up)),
         }
 
@@ -131,7 +131,7 @@ class Boot(Deployment):
         # Where several have exited, the first in this order is the likeliest cause.
         self._parts = sorted(parts, key=lambda each: (not each.part.server.is_worker, each.part.rank))
         self._ranks = [each for each in self._parts if each.part.server.is_worker]
-        self._workers = [each for each in self._ranks if not each.part.rank]
+        self._workers = [each for each in self._ranks if each.part.takes_requests]
         self._routers, self._discovery = self._with_role("router"), self._with_role("discovery")
         self._front = (self._routers or self._workers)[0]
         self._local = [each for each in self._ranks if each.part.spot.node == 0]
@@ -140,6 +140,7 @@ class Boot(Deployment):
         by_node = sorted(parts, key=lambda each: each.part.spot.node)
         self.columns = {
             "node": ",".join(dict.fromkeys(each.slot.node for each in by_node)),
+            "nodes": server.nodes,
             "gpu_ids": [gpu_id for each in self._local for gpu_id in each.slot.gpu_ids],
             "engine_build": build_of(server, {each.part.server.role: each.staged for each in by_node[::-1]}),
         }
@@ -160,7 +161,7 @@ class Boot(Deployment):
         origin = {
             "runtime": local.staged.installed.kind,
             "revisions": dict(local.staged.revisions),
-            "server_command": self._workers[-1].command,
+            "server_command": next(each.command for each in self._workers[::-1] if not each.part.rank),
         }
         if checked_at := local.staged.installed.checked_at:
             observer.describe({"image_checked_at": datetime.fromtimestamp(checked_at, UTC)})
@@ -169,7 +170,7 @@ class Boot(Deployment):
         client_launch = replace(local.launch, cpus=cpus)
         at_hand = {each: each.slot.real_gpu_ids for each in self._local if each.part.server.nodes == 1}
         workers = tuple(
-            WorkerApi(each.part.name, each.part.server, each.target, at_hand.get(each, ()))
+            WorkerApi(each.part.name, each.part.server, each.target, at_hand.get(each, ()), each.part.rank)
             for each in self._workers
         )
         return Front(self._front.target, self._server.engine, local.staged, client_launch, gpu_ids, workers)
@@ -297,7 +298,7 @@ class Boot(Deployment):
     async def _failure_of(self, lost: PlacedPart) -> Failure:
         """For a part that has exited, or that no longer answers."""
         exit_status, cause = await lost.poll(), await self._cause(lost)
-        if lost.part.rank:
+        if not lost.part.takes_requests:
             return Failure(Status.RANK_DIED, f"{lost.title} exited with status {exit_status}: {cause}")
         if not self._is_ready:
             status = Status.PORT_TAKEN if "address already in use" in cause.lower() else Status.BOOT_FAILED

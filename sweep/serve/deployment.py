@@ -25,6 +25,11 @@ class WorkerApi:
     server: Server
     target: Target
     gpu_ids: tuple[str, ...] = ()  # its real GPUs, if all of them are on the measuring node
+    rank: int = 0  # some workers that span nodes answer on each of them, under one name
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}.rank{self.rank}" if self.rank else self.name
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ class RunningPart(ExitStack):
         target = Target(self._site.url, str(part.server.served_name), part.server.api_key)
         self._control = self.enter_context(closing(Control(target, self._engine)))
         self._from_first_node = target
-        if part.spot.node > 0 and not part.rank:
+        if part.spot.node > 0 and part.takes_requests:
             self._from_first_node = self.enter_context(Relay(target, slot.address)).target
         self._one_at_a_time = Lock()  # the driver's calls arrive on several threads
 

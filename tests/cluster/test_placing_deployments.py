@@ -37,6 +37,17 @@ def test_workers_on_a_node_share_no_gpu_or_cpu_and_the_router_avoids_the_load_ge
     assert router.server_cpus and set(router.server_cpus).isdisjoint(first.load_cpus + second.load_cpus)
 
 
+def test_workers_see_each_others_gpus_only_on_a_node_that_has_both_roles():
+    def peers(plan):
+        [machine] = nodes_of(facts(), plan)
+        here = [part for part in parts_of(plan.works[0].server) if part.spot.node == 0]
+        return ["".join(slot.peer_gpu_ids) for slot in slots_on(machine, range(8), here)]
+
+    assert peers(split("cluster=ray")) == ["", "", ""]  # two decode workers, and the router
+    pair = ("grid.short.prefill.replicas=1", "grid.short.decode.replicas=1")
+    assert peers(split("cluster=ray", *pair)) == ["0123", "45", ""]
+
+
 def test_a_job_has_room_for_the_arm_with_the_most_gpus():
     assert job_for(drill("+arms.wide.args.pcp=2").works, exclusive=False).gpus == 8
 

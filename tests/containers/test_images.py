@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from sweep.core.errors import Failure
+from sweep.node.process import Process
 from sweep.runtimes import (
     cached_runtime,
     download_runtime,
@@ -25,6 +26,7 @@ from sweep.runtimes import (
 )
 from sweep.runtimes.base import Download, Problem, Unchecked
 from tests.containers.registry import ELSEWHERE, HERE, Registry
+from tests.serve.booting import eventually, marked
 
 pytestmark = pytest.mark.podman
 IMAGE = "team/engine:nightly"
@@ -215,12 +217,16 @@ def test_a_container_may_open_as_many_files_as_the_runner(registry, new_node):
     assert int(node.run(node.stage(IMAGE), "ulimit -Sn")) == min(hard, 524_288)
 
 
-def test_a_worker_sees_its_peers_processes(registry, new_node):
+def test_a_worker_sees_its_peers_processes_and_still_leaves_none_behind(registry, new_node):
     node = new_node(registry)
     node.env["ENROOT_UNSHARE_PID"] = "y"  # as a site may set it
     registry.push(IMAGE, "1")
-    seen = node.run(node.stage(IMAGE), "readlink /proc/self/ns/pid", peer_gpu_ids=("1",))
-    assert seen == str(Path("/proc/self/ns/pid").readlink())
+    script = "(trap '' TERM; sleep 600) & sleep 1; readlink /proc/self/ns/pid; wait"
+    command = node.command(node.stage(IMAGE), script, peer_gpu_ids=("1",), env={"MARK": str(node.folder)})
+    with Process(command, stop_s=1) as process:
+        eventually(lambda: "pid:" in process.log(), within_s=90)
+        assert str(Path("/proc/self/ns/pid").readlink()) in process.log() and len(marked(node.folder)) > 1
+    eventually(lambda: not marked(node.folder))
 
 
 @pytest.mark.parametrize("tool", ["enroot"])

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from sweep.core.errors import UsageError
 from sweep.engines.base import Dialect
-from sweep.model.parts import example_wiring, pack
+from sweep.engines.routers import dynamo
+from sweep.model.parts import example_wiring, pack, spots_of
 from sweep.plan.best_experiment import best_experiment
 from sweep.plan.diff import describe_changes, json_lines
 from sweep.plan.plan import make_plan
@@ -143,6 +144,67 @@ def test_experts_span_nodes_with_whole_or_split_dp_ranks():
     assert (split["nnodes"], split["node-rank"], split["data-parallel-size"]) == ("4", "3", "2")
 
 
+def test_behind_dynamo_each_node_of_a_data_parallel_worker_takes_requests():
+    def ranks(*row, engine="vllm"):
+        *workers, _, _ = example_wiring(server_of(*row, engine=engine, more=["router=dynamo"]))
+        return [(each.part.takes_requests, flags_of(each.command(Dialect()))) for each in workers]
+
+    for rank, (takes_requests, flags) in enumerate(ranks("tp=16", "ep=16", "dp_attention=true")):
+        assert takes_requests and "data-parallel-hybrid-lb" in flags and "headless" not in flags
+        assert (flags["data-parallel-size-local"], flags["data-parallel-start-rank"]) == ("8", str(8 * rank))
+        assert flags["data-parallel-address"] == "NODE0"
+    first, second = ranks("tp=16")
+    assert (first[0], second[0]) == (True, False) and "headless" in second[1]
+    assert [takes for takes, _ in ranks("tp=16", "dp_attention=true", engine="sglang")] == [True, False]
+    [(_, on_one_node)] = ranks("tp=8", "dp_attention=true")
+    assert "data-parallel-hybrid-lb" not in on_one_node
+
+
+@pytest.mark.parametrize(
+    ("more", "host"),
+    [
+        ([], "127.0.0.1"),
+        (["server.packages=ai-dynamo==1.5.1"], None),
+        (["server.packages=ai-dynamo==1.6.0.dev20260901", "+rules.tested_router=null"], None),
+        (["server.packages=[]"], None),  # the image's own, of any age
+    ],
+)
+def test_only_dynamo_1_6_is_given_an_address_where_older_ones_want_an_interface(more, host):
+    *dynamos, _ = example_wiring(server_of(more=["router=dynamo", *more]))
+    assert [each.additions.env.get("DYN_TCP_RESPONSE_STREAM_HOST") for each in dynamos] == [host, host]
+
+
+def test_a_recipe_may_name_the_interface_for_dynamos_replies():
+    worker, *_ = example_wiring(
+        server_of(more=["router=dynamo", "+server.env.DYN_TCP_RESPONSE_STREAM_HOST=ib0"])
+    )
+    assert (worker.part.server.env | worker.additions.env)["DYN_TCP_RESPONSE_STREAM_HOST"] == "ib0"
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_a_version_of_dynamo_stands_for_the_tested_release_of_its_series(engine):
+    assert dynamo.tested_packages("1.3.0.dev20260710", engine)[0] == "ai-dynamo==1.3.1"
+    assert dynamo.tested_packages("0.9.1", engine) is dynamo.tested_packages("8f3c21d", engine) is None
+    shipped = server_of(engine=engine, more=["router=dynamo"]).runtime.packages
+    assert list(shipped) == dynamo.tested_packages(dynamo.TESTED_RELEASES[-1], engine)
+
+
+@pytest.mark.parametrize(
+    ("spread", "nodes"),
+    [("false", [0, 0, 1, 0]), ("by_role", [1, 1, 1, 0]), ("true", [1, 2, 3, 0])],
+)
+def test_workers_are_spread_one_to_a_node_or_by_role(spread, nodes):
+    row = ("prefill.replicas=3", "prefill.tp=2", "decode.tp=4", f"spread_workers={spread}")
+    server = server_of(*row)
+    assert [spot.node for [spot] in spots_of(server)] == nodes and server.nodes == max(nodes) + 1
+
+
+def test_spreading_makes_another_server_only_if_it_moves_a_worker():
+    assert server_of(*SPLIT, "spread_workers=true").id != server_of(*SPLIT).id
+    whole_nodes = ("prefill.tp=8", "decode.tp=8")
+    assert server_of(*whole_nodes, "spread_workers=true").columns() == server_of(*whole_nodes).columns()
+
+
 def test_a_router_has_an_environment_of_its_own_beside_containers():
     more = ["runtime=docker", "server.image=vllm/vllm-openai:1"]
     assert [each.runtime.kind for each in server_of("replicas=2", more=more).members][1:] == [
@@ -170,6 +232,8 @@ def test_a_router_has_an_environment_of_its_own_beside_containers():
         ([], ["+axes.prefill.replicas=[2]"], "no row has prefill and decode"),
         (SPLIT, ["+axes.replicas=[2]"], "axes.prefill.replicas"),
         ([], ["router=dinamo"], "dynamo"),
+        ([], ["router=dynamo", "server.packages=ai-dynamo==0.9.1"], "0.9.1 is not one of the tested"),
+        ([], ["router=dynamo", "server.packages=ai-dynamo==1.3.0.dev20260710"], "rules.tested_router=null"),
     ],
 )
 def test_what_cannot_work_is_refused(row, more, message):
@@ -179,7 +243,7 @@ def test_what_cannot_work_is_refused(row, more, message):
 
 @given(st.lists(st.sampled_from([1, 2, 3, 4, 8, 16]), min_size=1, max_size=12))
 def test_workers_get_aligned_gpus_of_their_own_on_few_nodes(sizes):
-    spots = pack(sizes, 8)
+    spots = pack(sizes, 8, groups=[None] * len(sizes))
     taken = [(spot.node, gpu) for ranks in spots for spot in ranks for gpu in spot.gpus]
     assert [sum(len(spot.gpus) for spot in ranks) for ranks in spots] == sizes
     assert len(set(taken)) == len(taken)

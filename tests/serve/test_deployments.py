@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from tests.cluster.sweeps import command_of, kill, matching
-from tests.serve.booting import Watcher, marked, quickstart, schedule
+from tests.serve.booting import LocalCluster, Watcher, marked, quickstart, schedule
 
 SPLIT = [f"+grid.small.{key}" for key in ("prefill.replicas=2", "prefill.tp=2", "decode.tp=4")]
 
@@ -28,6 +28,25 @@ def test_a_deployment_across_nodes_is_measured_graded_and_resumed(tmp_path):
     assert logs == {".prefill1", ".prefill2", ".decode1", ".router", ".discovery"}
     assert not marked(tmp_path)
     assert len(schedule(plan).boots) == 1
+
+
+@pytest.mark.parametrize(("nodes", "used", "is_packed"), [(3, 3, False), (2, 2, True)])
+def test_workers_are_spread_unless_the_cluster_has_too_few_nodes(tmp_path, nodes, used, is_packed):
+    plan = deployment(tmp_path, *SPLIT, "+grid.small.spread_workers=true", "concurrency=1")
+    cluster, watcher = LocalCluster(*[{}] * nodes, gpus=4, gpu_type="GB200"), Watcher()
+    [row] = schedule(plan, cluster, watcher).points
+    assert (row["status"], row["spread_workers"], row["packed"]) == ("ok", "by_worker", is_packed)
+    assert row["nodes"] == len(row["node"].split(",")) == used
+    assert any("too few nodes" in warning for warning in row["warnings"]) == is_packed
+    assert any("will be packed into 2" in line for line in watcher.lines) == is_packed
+
+
+def test_each_node_of_a_data_parallel_worker_behind_dynamo_is_awaited_and_reset(tmp_path):
+    row = [f"+grid.small.{key}" for key in ("tp=8", "ep=8", "dp_attention=true")]
+    [row] = schedule(deployment(tmp_path, *row, "router=dynamo", "concurrency=1")).points
+    assert (row["status"], row["cache_reset"], len(row["workers"])) == ("ok", "ok", 1)
+    answering = [each["name"] for each in row["deployment_processes"] if each["url"]]
+    assert answering == ["discovery", "worker1", "worker1.rank1", "router"]
 
 
 def test_the_router_starts_only_once_the_slowest_worker_is_healthy(tmp_path):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from sweep.engines.base import Engine, Fetch, Flags, Role, Site
+from sweep.engines.base import Engine, Fetch, Flags, Layout, Rendezvous, Role, Site
 
 Workers = Sequence[tuple[Role, Site]]
 
@@ -48,6 +48,16 @@ class Router(ABC):
         """The paths and bodies to post to a new discovery service, after which it asks for the key."""
         return []
 
+    # `pins` are the requirements and the packages that a process is installed from.
+
+    def release_problem(self, pins: Sequence[str]) -> str | None:
+        """Why the pinned release of the router should not be given GPUs."""
+        return None
+
+    def release_env(self, pins: Sequence[str], site: Site) -> dict[str, str]:
+        """The variables that only some releases read as we mean them."""
+        return {}
+
     # By default a worker is the engine's own server, just as it would be without a router.
 
     def worker_command(self, engine: Engine) -> tuple[str, ...]:
@@ -61,6 +71,13 @@ class Router(ABC):
 
     def launch_worker(self, engine: Engine, site: Site, discovery: Site | None) -> Additions:
         return Additions({"host": site.host, "port": site.port})
+
+    def reaches_every_node(self, engine: Engine, layout: Layout, nodes: int) -> bool:
+        """Whether it sends requests to each node of a worker that spans several, and not just the first."""
+        return False
+
+    def rank_flags(self, engine: Engine, layout: Layout, meeting: Rendezvous) -> Flags:
+        return engine.rank_flags(layout, meeting)
 
     def cache_reset_path(self, engine: Engine) -> str:
         return engine.cache_reset_path

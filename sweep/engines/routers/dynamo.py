@@ -1,10 +1,11 @@
 """NVIDIA Dynamo's frontend. Its workers wrap the engine, and announce themselves in etcd."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from sweep.engines.base import Engine, Fetch, Flags, Role, Site
+from sweep.engines.base import Engine, Fetch, Flags, Layout, Rendezvous, Role, Site
 from sweep.engines.routers.base import Additions, Router, Workers
 
 _PARSER = """
@@ -15,18 +16,34 @@ def parse(words):
     sys.argv[1:] = words
     parse_args()
 """
-# It follows an engine's `parser_program`. A worker takes Dynamo's flags out, and gives the engine the rest.
+# A worker takes Dynamo's flags out, and gives the rest to a parser that it builds from the engine's. It is
+# stopped once that parser has answered, because it would go on to look for the model and the network.
 _WORKER_PARSER = """
-import argparse
-from dynamo.common.configuration.groups.runtime_args import DynamoRuntimeArgGroup
-from dynamo.{engine}.backend_args import {group}
-dynamo_parser, parse_the_rest = argparse.ArgumentParser(allow_abbrev=False), parse
-DynamoRuntimeArgGroup().add_arguments(dynamo_parser)
-{group}().add_arguments(dynamo_parser)
+import argparse, asyncio, contextlib, inspect
+try:
+    import dynamo.{engine}.main
+    mismatch = None
+except ImportError as error:
+    if str(error.path).endswith(".so"):  # it needs the GPU's driver, which a login node may lack
+        raise
+    mismatch = ImportError(f"{{error}}. Each release of Dynamo works with only a few of {engine}.")
+class Parsed(BaseException):
+    pass
+def parse_and_stop(parser, *words, parse_args=argparse.ArgumentParser.parse_args, **options):
+    parse_args(parser, *words, **options)
+    raise Parsed
 def parse(words):
-    parse_the_rest(dynamo_parser.parse_known_args(words)[1])
+    if mismatch:
+        raise mismatch
+    from dynamo.{engine}.args import parse_args
+    argparse.ArgumentParser.parse_args = parse_and_stop
+    with contextlib.suppress(Parsed):
+        if inspect.iscoroutine(parsing := parse_args(["{model_flag}", *words])):
+            asyncio.run(parsing)
 """
-_ARGUMENT_GROUPS = {"vllm": "DynamoVllmArgGroup", "sglang": "DynamoSGLangArgGroup"}
+# The last release of each series. The tests run the frontend of each one over its mock workers.
+TESTED_RELEASES = ("1.1.1", "1.2.1", "1.3.1", "1.4.2", "1.5.1", "1.6.1")
+_PIN = re.compile(r"ai[-_]dynamo(?:[-_]runtime|\[.*\])?==(\S+)")
 _LOGIN_S = 30 * 86_400  # by default, a login to etcd would expire while a worker loads its weights
 _SGLANG_PORT_OFFSET = 8  # SGLang derives other ports from its own, so that must lie in the worker's range
 
@@ -71,6 +88,22 @@ class Dynamo(Router):
             ("/v3/auth/enable", {}),
         ]
 
+    def release_problem(self, pins: Sequence[str]) -> str | None:
+        release = _pinned_release(pins)
+        if release is None or release in TESTED_RELEASES:
+            return None
+        return f"Dynamo {release} is not one of the tested releases, which are {', '.join(TESTED_RELEASES)}."
+
+    def release_env(self, pins: Sequence[str], site: Site) -> dict[str, str]:
+        """Before 1.6 this names an interface, of which Dynamo may take the link-local IPv6 address.
+
+        Without it, replies come to the address of the node's default route.
+        """
+        release = _pinned_release(pins) or ""
+        if "dev" in release or _series(release) < (1, 6):
+            return {}
+        return {"DYN_TCP_RESPONSE_STREAM_HOST": site.address}
+
     def worker_command(self, engine: Engine) -> tuple[str, ...]:
         return (
             "python3",
@@ -83,8 +116,9 @@ class Dynamo(Router):
         return {} if role == "aggregated" else {"disaggregation-mode": role}
 
     def worker_parser_program(self, engine: Engine) -> str:
-        group = _ARGUMENT_GROUPS[engine.name]
-        return engine.parser_program + _WORKER_PARSER.format(engine=engine.name, group=group)
+        """The engine's own program goes first, as it lets the engine be imported without a GPU."""
+        model_flag = self.worker_command(engine)[-1]
+        return engine.parser_program + _WORKER_PARSER.format(engine=engine.name, model_flag=model_flag)
 
     def launch_worker(self, engine: Engine, site: Site, discovery: Site | None) -> Additions:
         """A worker has no OpenAI server. Its system server answers /health and /metrics."""
@@ -97,14 +131,54 @@ class Dynamo(Router):
         flags = {"host": site.address, "port": site.port + _SGLANG_PORT_OFFSET}
         return Additions(flags, env | {"DYN_SGLANG_ENGINE_ROUTES": "flush_cache:tm"})
 
+    def reaches_every_node(self, engine: Engine, layout: Layout, nodes: int) -> bool:
+        return engine.name == "vllm" and nodes > 1 and layout.dp_ranks % nodes == 0
+
+    def rank_flags(self, engine: Engine, layout: Layout, meeting: Rendezvous) -> Flags:
+        """Each node serves its own data-parallel ranks, so that no one process streams for all of them."""
+        if not self.reaches_every_node(engine, layout, meeting.nodes):
+            return super().rank_flags(engine, layout, meeting)
+        local = layout.dp_ranks // meeting.nodes
+        return {
+            "data-parallel-size-local": local,
+            "data-parallel-start-rank": meeting.rank * local,
+            "data-parallel-address": meeting.address,
+            "data-parallel-rpc-port": meeting.port,
+            "data-parallel-hybrid-lb": True,
+        }
+
     def cache_reset_path(self, engine: Engine) -> str:
         return "/engine/flush_cache"
+
+
+def tested_packages(version: str, engine: str) -> list[str] | None:
+    """The `packages` for the tested release of this version's series, or None if that series has none."""
+    release = next((each for each in TESTED_RELEASES if _series(each) == _series(version)), None)
+    if release is None:
+        return None
+    packages = [f"ai-dynamo=={release}", f"ai-dynamo-runtime=={release}"]
+    # Workers import these, and the engines do not bring them.
+    if _series(release) >= (1, 6):
+        packages.append("redis==8.2.1")
+    if engine == "sglang":
+        packages.append("blake3==1.0.12")
+    return packages
+
+
+def _pinned_release(pins: Sequence[str]) -> str | None:
+    return next((found[1] for pin in pins if (found := _PIN.fullmatch(pin))), None)
+
+
+def _series(version: str) -> tuple[int, ...]:
+    """(1, 3) for 1.3.0.dev20260710. It is empty for what is no version, such as a commit."""
+    found = re.match(r"(\d+)\.(\d+)", version)
+    return tuple(map(int, found.groups())) if found else ()
 
 
 def _network_env(site: Site, discovery: Site | None) -> dict[str, str]:
     """Requests and events go straight from process to process, so no NATS server is needed."""
     assert discovery
-    hosts = ("DYN_TCP_RPC_HOST", "DYN_TCP_RESPONSE_STREAM_HOST", "DYN_EVENT_PLANE_HOST")
+    hosts = ("DYN_TCP_RPC_HOST", "DYN_EVENT_PLANE_HOST")
     planes = {"DYN_DISCOVERY_BACKEND": "etcd", "DYN_REQUEST_PLANE": "tcp", "DYN_EVENT_PLANE": "zmq"}
     return {"ETCD_ENDPOINTS": discovery.url, **planes, **dict.fromkeys(hosts, site.address)}
 
