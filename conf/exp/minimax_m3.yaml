@@ -1,4 +1,4 @@
-# MiniMax-M3 without speculative decoding on B200 and B300: InferenceX's grid.
+# MiniMax-M3 without speculative decoding on B200 and B300: InferenceX's grid, at its commit e4fcda4c.
 defaults: [_minimax_m3_serving]
 
 recipe:

@@ -11,7 +11,7 @@ verdict:
 recipe:
   vllm:
     when: {engine: vllm}
-    image: vllm/vllm-openai:nightly-ac7509e2b1db40fec2f03dde1ed4e9dfdc2338c9
+    image: vllm/vllm-openai:v0.36.0  # InferenceX ran a nightly build of August 2026
     acceptance_length: 2.78  # published for this draft model; made-up text would not reach the real one
     args:
       gpu-memory-utilization: 0.9

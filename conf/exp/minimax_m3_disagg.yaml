@@ -19,16 +19,19 @@ grid:
     prefill: &prefill {tp: 2, ep: 2, dp_attention: true}
     decode: {tp: 4}
     concurrency: [1, 4, 8, 16]
-  1p2d: {prefill: {<<: *prefill, replicas: 1}, decode: {tp: 4, replicas: 2}, concurrency: 64}
-  2p2d: {prefill: {<<: *prefill, replicas: 2}, decode: {tp: 4, replicas: 2}, concurrency: 128}
-  3p2d: {prefill: {<<: *prefill, replicas: 3}, decode: {tp: 4, replicas: 2}, concurrency: [256, 512]}
-  4p2d: {prefill: {<<: *prefill, replicas: 4}, decode: {tp: 4, replicas: 2}, concurrency: 1024}
+  1p2d: &spread
+    prefill: *prefill
+    decode: {tp: 4, replicas: 2}
+    spread_workers: true  # each on a node of its own, so these rows take 3 to 6
+    concurrency: 64
+  2p2d: {<<: *spread, prefill: {<<: *prefill, replicas: 2}, concurrency: 128}
+  3p2d: {<<: *spread, prefill: {<<: *prefill, replicas: 3}, concurrency: [256, 512]}
+  4p2d: {<<: *spread, prefill: {<<: *prefill, replicas: 4}, concurrency: 1024}
 
 recipe:
   workers:
-    image: vllm/vllm-openai:nightly-5e35a6f4f9bbc217c599692157ca985c894373f7
-    # InferenceX ran 1.3.0.dev20260710, a development build that is not on PyPI.
-    packages: [ai-dynamo==1.3.1, ai-dynamo-runtime==1.3.1]
+    # The release that our Dynamo is made for. InferenceX ran development builds of both, from mid-2026.
+    image: vllm/vllm-openai:v0.31.0
     args:
       served-model-name: nvidia/MiniMax-M3-NVFP4
       kv-transfer-config.kv_role: kv_both

@@ -1,4 +1,4 @@
-# MiniMax-M3 with EAGLE3 speculative decoding on B200 and B300: InferenceX's grid.
+# MiniMax-M3 with EAGLE3 speculative decoding on B200 and B300: InferenceX's grid, at its commit e4fcda4c.
 defaults: [_minimax_m3_serving, _minimax_m3_eagle3]
 
 grid:  # a range doubles, so 1..64 is 1, 2, 4, 8, 16, 32 and 64

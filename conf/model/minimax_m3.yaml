@@ -8,7 +8,7 @@ floors: {sglang: 0.84, inferencex: 0.90}
 recipe:
   vllm:
     when: {engine: vllm}
-    image: vllm/vllm-openai:minimax-m3
+    image: vllm/vllm-openai:minimax-m3  # the model's launch build, which InferenceX ran
     args:
       block-size: 128  # its sparse attention works in blocks of 128
       trust-remote-code: true
@@ -25,4 +25,4 @@ recipe:
       trust-remote-code: true
   sglang_on_nvidia:
     when: {engine: sglang, vendor: nvidia}
-    image: lmsysorg/sglang:v0.5.23-cu130  # named like SGLang's other tags, but not confirmed to exist
+    image: lmsysorg/sglang:v0.5.23-cu130

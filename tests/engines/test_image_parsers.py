@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from sweep.engines.routers import dynamo
 from sweep.plan.plan import make_plan
 from sweep.runtimes import stage_runtime
 from sweep.runtimes.base import Problem
@@ -23,15 +24,12 @@ def servers_of(*overrides):
     return [work.server for work in make_plan(overrides).works]
 
 
-def findings_on(vllm, servers):
+def findings_of(servers, *packages):
     """The environment is what vLLM's image holds, with torch for CUDA. Its torchvision needs that one."""
     environ = {name: value for name, value in os.environ.items() if name != "UV_FIND_LINKS"}
     requirements = f"server.requirements=vllm=={VLLM_BEHIND_DYNAMO}"
-    [like] = servers_of("+exp=quickstart", "hardware=h100", "engine=vllm", "router=dynamo", requirements)
-    if vllm != VLLM_BEHIND_DYNAMO:
-        like = replace(
-            like, runtime=replace(like.runtime, packages=(*like.runtime.packages, f"vllm=={vllm}"))
-        )
+    [like] = servers_of("+exp=quickstart", "hardware=h100", "engine=vllm", requirements)
+    like = replace(like, runtime=replace(like.runtime, packages=packages))
     installed = finish(stage_runtime(like, environ))
     return list(parser_findings(servers, lambda _: installed, environ))
 
@@ -46,7 +44,7 @@ def test_the_disaggregated_experiment_is_accepted_and_the_flags_of_vllms_own_ser
         *servers_of("+exp=minimax_m3_agentic", "router=dynamo", image, "hardware=b200", one, "+only.tp=8"),
         *servers_of(*disaggregated, "+server.when.role=router", "+server.args.no-such-flag=true"),
     ]
-    findings = findings_on(VLLM_BEHIND_DYNAMO, servers)
+    findings = findings_of(servers, *servers[0].runtime.packages)
     assert [type(finding) for finding in findings] == [Problem, Problem], findings
     worker, frontend = (finding.what for finding in findings)
     assert "unrecognized arguments: --enable-auto-tool-choice --tool-call-parser" in worker
@@ -54,12 +52,13 @@ def test_the_disaggregated_experiment_is_accepted_and_the_flags_of_vllms_own_ser
 
 
 def test_a_worker_that_cannot_import_its_vllm_is_a_problem():
-    [finding] = findings_on("0.36.0", servers_of("+exp=minimax_m3_disagg", "+only.concurrency=1"))
+    servers = servers_of("+exp=minimax_m3_disagg", "+only.concurrency=1")
+    [finding] = findings_of(servers, *dynamo.tested_packages("1.1", "vllm"))
     assert isinstance(finding, Problem) and "works with only a few of vllm" in finding.what
 
 
 def test_the_release_nearest_to_the_models_launch_image_accepts_the_commands_for_it():
     servers = [server for name in LAUNCH_BUILD_EXPERIMENTS for server in servers_of(f"+exp={name}")]
     misspelt = replace(servers[0], flags={**servers[0].flags, "no-such-flag": True})
-    [finding] = findings_on(NEAREST_TO_LAUNCH_BUILD, [*servers, misspelt])
+    [finding] = findings_of([*servers, misspelt], f"vllm=={NEAREST_TO_LAUNCH_BUILD}")
     assert finding.what.endswith('"unrecognized arguments: --no-such-flag"')

@@ -46,15 +46,16 @@ def theirs(shared_reference):
 
 
 @pytest.fixture(params=["shipped", "imported"])
-def points(request, cli, shared_reference, tmp_path):
+def plan(request, cli, shared_reference, tmp_path):
     if request.param == "shipped":
-        return make_plan(["+exp=minimax_m3_disagg"]).points
+        return make_plan(["+exp=minimax_m3_disagg"])
     master, key = shared_reference / "inferencex_disagg/master.yaml", "minimaxm3-fp4-b200-dynamo-vllm"
     assert cli("import-inferencex", master, key, "--out", tmp_path / "exp/imported.yaml")[0] == 0
-    return make_plan(["+exp=imported"], tmp_path).points
+    return make_plan(["+exp=imported"], tmp_path)
 
 
-def test_the_nine_points_have_the_recipes_workers_and_flags(points, theirs):
+def test_the_nine_points_have_the_recipes_workers_and_flags(plan, theirs):
+    points = plan.points
     assert [point.columns()["concurrency"] for point in points] == sorted(theirs)
     for point in points:
         row, members = point.columns(), point.server.members
@@ -74,10 +75,13 @@ def test_the_nine_points_have_the_recipes_workers_and_flags(points, theirs):
         )
         assert (row["isl"], row["osl"]) == (recipe["benchmark"]["isl"], recipe["benchmark"]["osl"])
         assert row["chat_template"]  # srt-slurm's default
+        resources = recipe["resources"]
+        spread = resources["prefill_nodes"] + resources["decode_nodes"]
+        assert row["nodes"] == (spread if resources.get("spread_workers") else 1)
+        # The recipes' image has expired, and their Dynamo is a development build of 1.3.0.
+        pins = {
+            "minimax_m3_disagg": ("vllm/vllm-openai:v0.31.0", "ai-dynamo==1.6.1"),
+            "imported": (recipe["model"]["container"], "ai-dynamo==1.3.1"),
+        }
         for member in members[:-1]:  # the last is etcd
-            assert member.runtime.image == recipe["model"]["container"]
-            # The shipped experiment has a release in place of the recipes' development build.
-            assert member.runtime.packages[0] in (
-                "ai-dynamo==1.3.1",
-                f"ai-dynamo=={recipe['dynamo']['version']}",
-            )
+            assert (member.runtime.image, member.runtime.packages[0]) == pins[plan.experiment]

@@ -95,7 +95,7 @@ USUAL = dict.fromkeys((
     "workers": "the server", "axes": {}, "files": {}, "requirements": [], "speculative": False,
     "simulated": False, "arm": "baseline", "arms": ["baseline"], "measure": "count", "chat_template": False,
     "loadgen": "builtin", "search": False, "profiled": False, "evals": [], "settings": {},
-    "also_vouches_for": [],
+    "also_vouches_for": [], "spread_workers": None,
 }
 NOT_COLUMNS_OF = {
     "point": {"check_id", "vouches_for", "also_vouches_for", "eval", "kind", "protocol", "floor"},
