@@ -18,7 +18,7 @@ from tests.serve.booting import LocalCluster
 RUN = ("+exp=quickstart", "simulate=true", "hardware=h100", "concurrency=2", "num_requests=2", "osl=8")
 TUNE = (
     "+server.env.SWEEP_STAND_IN=token_ms=40",
-    "+axes.env.SWEEP_STAND_IN=[token_ms=40,token_ms=1,die_at_boot=1]",
+    "+axes.env.SWEEP_STAND_IN=[token_ms=40,token_ms=8,die_at_boot=1]",
     "warmup_requests=0",
     "timeouts.stop_s=0.5",
     "tune.boots=6",
@@ -46,7 +46,7 @@ def test_trials_run_side_by_side_and_the_winner_is_confirmed(folder):
     trials = [boot for boot in results.boots if not boot["repeat"]]
     assert max(boot["started_at"] for boot in trials) < min(boot["finished_at"] for boot in trials)
     assert sorted(row["status"] for row in results.points) == ["boot_failed", *["ok"] * 5]
-    assert results.run.tuning["winner"]["settings"] == {"env.SWEEP_STAND_IN": "token_ms=1"}
+    assert results.run.tuning["winner"]["settings"] == {"env.SWEEP_STAND_IN": "token_ms=8"}
     status = read_heartbeat(folder)
     assert (status.state, status.servers.done, status.points.total) == ("finished", 6, 6)
 
@@ -55,7 +55,7 @@ def test_a_rerun_boots_nothing_and_opens_with_the_winner_as_the_reports_do(folde
     assert run(*RUN, *TUNE, f"results_dir={folder}") == 0
     assert len(Results.open(folder).boots) == 6
     closing = capsys.readouterr().out.partition("not measured\n")[2]
-    assert closing.startswith("Winner: TP1 · SWEEP_STAND_IN=token_ms=1 at c=2, with")
+    assert closing.startswith("Winner: TP1 · SWEEP_STAND_IN=token_ms=8 at c=2, with")
     for text in (closing, (folder / "report.md").read_text(), (folder / "report.html").read_text()):
         places = [text.index(part) for part in ("Winner: ", "95% interval", "What mattered", "command:")]
         assert places == sorted(places) and places[-1] < text.index("boot_failed")
