@@ -177,6 +177,8 @@ class Eval(ConfigBlock, ABC):
     def _graded(self, number: int, phase: str, question: Question, reply: Reply) -> GradedReply:
         """A truncated reply is still read."""
         read = None if reply.error else self.read(reply)
+        if not isinstance(read, str | int | None):  # as text, it might never equal the expected answer
+            raise UsageError(f"eval.{self.name}: read should return a str, not a {type(read).__name__}.")
         parsed = None if read is None else str(read)
         return {
             "question": number,

@@ -200,6 +200,7 @@ def test_a_wrong_key_is_named(folder, old, new, message):
         ("expected=city", "expected=len(city)", 2, "capitals.py, line 21: TypeError"),
         ("CAPITALS.items()", "()", 2, "one or more of Question"),
         ("reply.text", "reply.txt", 1, r"runner_error: \S+capitals.py, line 24: AttributeError"),
+        ("words[-1] if words else None", '{"city": words[-1]}', 1, "runner_error: .*a str, not a dict"),
     ],
 )
 def test_a_fault_in_the_code_is_named_and_not_charged_to_the_server(ask, folder, old, new, status, message):
