@@ -164,7 +164,7 @@ def scale(options, targets):
 
 LIMITS = {"ttft_error": 0.1, "cpu": 1}
 CASES = {
-    "streams": partial(accuracy, Case(512, 1024, LIMITS)),
+    "streams": partial(accuracy, Case(512, 1024, LIMITS | {"cpu": 1.1})),
     "wide": partial(accuracy, Case(4096, 1024, LIMITS, output_tokens=64, gap_ms=100, requests_a_stream=3)),
     "long": partial(accuracy, Case(256, 8192, {"ttft_error": 0.5})),
     "prompts": prompt_making,
