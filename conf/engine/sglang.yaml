@@ -1,5 +1,5 @@
 recipe:
-  release:
+  release:  # hardware=cpu takes 1.0.1, whose GPU kernels are not all in the package index
     requirements: [sglang==0.5.23, --prerelease=allow]  # SGLang depends on pre-releases
   metrics:
     args:

@@ -10,14 +10,15 @@ recipe:
       device: cpu
       attention-backend: torch_native
       max-total-tokens: 8192  # or else its KV cache takes most of the machine's memory
-    bare_requirements: [vllm==0.35.0]  # on a CPU, SGLang imports one operator from vLLM
-    # A CPU server never loads these GPU kernels and tools. Leaving them out saves 4 GB of 11.
+    requirements: [sglang==1.0.1, --prerelease=allow]
+    bare_requirements: [vllm==0.36.0]  # on a CPU, SGLang imports one operator from vLLM
+    # A CPU server never loads these GPU kernels and tools. Leaving them out saves about 4 GB.
     skip_packages: [
-      anthropic, blobfile, build, cuda-python, cuda-tile, deepseek-recipe, flash-attn-4,
-      flashinfer-python, humming-kernels, kernels, llguidance, modelscope, nccl-extensions, nccl4py, numba,
-      nvidia-cuda-nvcc, nvidia-cudnn-frontend, nvidia-cutlass-dsl, nvidia-mathdx, nvshmem4py-cu13, outlines,
-      py-spy, quack-kernels, sgl-deep-ep, sgl-deep-gemm, sgl-flash-mla, sglang-kernel, smg-grpc-servicer,
-      tilelang, timm, tml-renderers, torch-memory-saver, torchaudio, torchcodec,
+      anthropic, blobfile, build, cuda-python, cuda-tile, deepseek-recipe, flash-attn-4, flashinfer-python,
+      humming-kernels, kernels, llguidance, modelscope, nccl-extensions, nccl4py, numba, nvidia-cuda-nvcc,
+      nvidia-cudnn-frontend, nvidia-cutlass-dsl, nvidia-mathdx, nvshmem4py-cu13, outlines, py-spy,
+      quack-kernels, sgl-deep-ep, sgl-deep-gemm, sgl-deepseek-recipe, sgl-fa3, sgl-flash-mla, sglang-kernel,
+      smg-grpc-servicer, tilelang, timm, tml-renderers, torch-memory-saver, torchaudio, torchcodec,
     ]
   vllm_transfer:
     when: {engine: vllm, role: [prefill, decode]}

@@ -38,7 +38,7 @@ _MEDIA_KEYS = {"image_files": "image"} | {
 }
 _MAX_NAMED_KEYS = 12
 
-# The fields of a completions or chat request in OpenAI's API, vLLM 0.35 and SGLang 0.5.23.
+# The fields of a completions or chat request in OpenAI's API, vLLM 0.36 and SGLang 1.0.1, or older ones.
 _NAMES = """
     model max_completion_tokens n best_of stop seed suffix echo temperature top_p presence_penalty
     frequency_penalty logit_bias logprobs top_logprobs response_format tools tool_choice parallel_tool_calls
@@ -56,6 +56,7 @@ _NAMES = """
     min_dynamic_patch max_dynamic_patch use_audio_in_video lora_path priority cache_salt extra_key
     data_parallel_rank vllm_xargs custom_logit_processor custom_params nvext watermark watermarking
     return_token_offsets return_prompt_text return_prompt_token_ids return_meta_info
+    return_flat_raw_sampling_mask return_flat_raw_sampling_mask_b64 doc_split_options
 """
 REQUEST_FIELDS = frozenset(_NAMES.split())
 """Beside the prompt and `max_tokens`. Any other key of a line is the user's own label, and is not sent."""

@@ -7,6 +7,8 @@ import pytest
 
 from sweep.config.compose import Library
 from sweep.engines import get_engine
+from sweep.engines.sglang import ATTN_DP_SIZE, MOVED_CLIENT
+from sweep.engines.vllm import AUTO_NUMA_BIND
 from sweep.plan.plan import make_plan
 from sweep.runtimes import stage_runtime
 from sweep.runtimes.base import Problem
@@ -15,6 +17,9 @@ from tests.serve.booting import finish
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1200)]
 
+# The first of each is installed, and the others are laid over it.
+PARSED = {"vllm": ("0.36.0",), "sglang": ("1.0.1", "0.5.23")}
+DIALECTS = {"1.0.1": {ATTN_DP_SIZE, MOVED_CLIENT}}
 VARIANTS = [
     *([f"+exp={name}"] for name in Library().options("exp") if name != "endpoint"),
     ["+exp=quickstart", "hardware=h100", "engine=[vllm,sglang]"],
@@ -53,6 +58,10 @@ def assert_only_a_misspelt_flag_is_refused(shipped, like):
     return learn_dialect(like, installed, os.environ)
 
 
-@pytest.mark.parametrize("engine", ["vllm", "sglang"])
-def test_the_real_parser_accepts_every_shipped_command(shipped, engine):
-    assert assert_only_a_misspelt_flag_is_refused(shipped, cpu_server(engine)) == set()
+@pytest.mark.parametrize(("engine", "version"), [(name, each) for name in PARSED for each in PARSED[name]])
+def test_the_real_parser_accepts_every_shipped_command(shipped, engine, version):
+    like, release = cpu_server(engine), f"{engine}=={version}"
+    if release not in like.runtime.requirements:
+        like = cpu_server(engine, f"server.packages={release}")
+    dialect = assert_only_a_misspelt_flag_is_refused(shipped, like)
+    assert dialect - {AUTO_NUMA_BIND} == DIALECTS.get(version, set())  # that one depends on the node

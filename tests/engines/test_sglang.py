@@ -36,7 +36,7 @@ grid:
     assert len(results.boots) == 1
     for row in results.points:
         assert_counts_are_the_servers_own(row)
-        assert (row["engine_version"], row["cache_reset"][:2]) == ("0.5.23", "ok")
+        assert (row["engine_version"], row["cache_reset"][:2]) == ("1.0.1", "ok")
     assert [(row["total_input_tokens"], row["total_output_tokens"]) for row in random] == [
         (4 * 64, 4 * 16),
         (4 * 64, 4 * 16),
@@ -49,4 +49,4 @@ grid:
 def test_sglangs_own_client_fills_the_same_table(tmp_path):
     [row] = sweep(tmp_path, "+exp=quickstart", *SMALL, ONE_THREAD, "concurrency=2", "loadgen=sglang").points
     assert (row["status"], row["completed"], row["total_output_tokens"]) == ("ok", 4, 64)
-    assert row["median_tpot_ms"] > 0 and "sglang.bench_serving" in row["load_command"]
+    assert row["median_tpot_ms"] > 0 and "sglang.benchmark.serving" in row["load_command"]

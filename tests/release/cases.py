@@ -28,8 +28,8 @@ CASES = {
     "minimax_m3_mtp": "+exp=minimax_m3_mtp",
     "minimax_m3_marlin": "+exp=minimax_m3_marlin",
     "minimax_m3_prefill_graph": "+exp=minimax_m3_prefill_graph",
-    "quickstart_on_a_cpu": f"{_QUICKSTART} hardware=cpu +server.args.dtype=null",
-    "quickstart_on_a_gpu": f"{_QUICKSTART} hardware=h100 engine=[vllm,sglang]",
+    "quickstart_on_a_gpu": f"{_QUICKSTART} hardware=h100 engine=[vllm,sglang]"
+    " +recipe.release.when.engine=vllm +recipe.release.requirements=vllm==0.35.0",
     "endpoint": _ENDPOINT,
     "labelled_endpoint": f"{_ENDPOINT}/v1 model=served tokenizer=example/Own-8B gpus=8 hardware=h200"
     " api_key=made-up-key eval=eos",
@@ -43,7 +43,7 @@ CASES = {
     "open_loop": "+exp=own request_rate=[0.5,4] load.arrival=even +load.goodput.ttft_ms=200 load.seed=7",
     "capped_open_loop": "+exp=own request_rate=4 concurrency=8 load.api=chat load.ignore_eos=false",
     "token_ids": "+exp=own prompt_format=ids load.client_processes=2 load.max_failed_fraction=0.01",
-    "engines_own_client": "+exp=own loadgen=vllm runtime=venv",
+    "engines_own_client": "+exp=own loadgen=vllm runtime=venv server.requirements=vllm==0.35.0",
     "arms": "+exp=own +arms.eager.args.enforce-eager=true +arms.other.engine=sglang"
     " +arms.larger.checkpoint=example/Own-70B +arms.baseline={} repeats=2",
     "search": "+exp=own search=true limits.p99_ttft_ms=2000 limits.median_tpot_ms=25 concurrency=1..64 "
@@ -69,6 +69,7 @@ CASES = {
     "minimax_m3_agentic_on_a_file": "+exp=minimax_m3_agentic hardware=b300 load.file=sessions.jsonl",
     "minimax_m3_disagg": "+exp=minimax_m3_disagg",
     "quickstart": "+exp=quickstart hardware=[cpu,h100] engine=[sglang,vllm]",
+    "quickstart_on_a_cpu": f"{_QUICKSTART} hardware=cpu +server.args.dtype=null",
     "steady": "+exp=own load.measure=steady load.tolerance=0.05 +limits.p99_ttft_ms=500",
     "steady_search": "+exp=own search=true +limits.median_tpot_ms=25 concurrency=1..64",
     "timed_open_loop": "+exp=own request_rate=4 load.duration_s=30",
