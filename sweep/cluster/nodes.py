@@ -74,7 +74,7 @@ def require_room(nodes: Sequence[Node], plan: Plan) -> None:
 
 def room_problems(nodes: Sequence[Node], plan: Plan) -> Iterator[Problem]:
     shapes = {replace(job_on(nodes, [work], exclusive=False), id="", seconds=0) for work in plan.works}
-    if unmet := [job for job in shapes if not job.fits(nodes)]:
+    if unmet := [job for job in shapes if not replace(job, memory=0).fits(nodes)]:
         needs = {f"{j.gpus} x {j.gpu_type}" + f" on each of {j.nodes} nodes" * (j.nodes > 1) for j in unmet}
         has = "; ".join(f"{node.name} has {_gpus_of(node)}" for node in nodes[:8])
         yield Problem(
@@ -82,6 +82,18 @@ def room_problems(nodes: Sequence[Node], plan: Plan) -> Iterator[Problem]:
             "Choose another GPU type with hardware=NAME, or add cluster=ray if the GPUs are on other nodes. "
             "`python -m sweep plan` shows the commands, and cluster=rehearsal runs them without GPUs.",
         )
+    for job in sorted(shapes.difference(unmet), key=lambda job: job.memory):
+        if not job.fits(nodes):
+            has = "; ".join(
+                f"{node.name} has {node.facts.memory / 2**30:,.0f} GiB"
+                for node in list(filter(replace(job, memory=0).can_use, nodes))[:8]
+            )
+            yield Problem(
+                f"A server on {job.gpus} x {job.gpu_type} offloads KV to {job.memory / 2**30:,.0f} GiB "
+                f"of its node's memory, which is not there. Found: {has}.",
+                "Lower its budget, or give the job more memory, as with Slurm's --mem=0. vLLM takes its "
+                "budget once for each data-parallel rank, and SGLang once for each GPU.",
+            )
     streams = max((point.load.concurrency or 0 for point in plan.points), default=0)
     for facts in dict.fromkeys(node.facts for node in nodes):
         if facts.max_files < streams + _SPARE_FILES:

@@ -1,6 +1,6 @@
 """Groups servers into jobs, and decides which GPUs and CPUs each gets. Nothing here starts anything."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
@@ -8,6 +8,8 @@ from sweep.cluster.durations import Durations
 from sweep.model import Server, Work
 from sweep.model.parts import aligned_groups, parts_of, spread_out
 from sweep.node.facts import NodeFacts
+
+_SHARED_MEMORY = 0.9  # of a node's, for the offloaded KV of several jobs; the rest is for their processes
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,17 @@ class Job:
     avoid: frozenset[str] = field(default_factory=frozenset)  # the ids of nodes that it must not use
     uneven: tuple[int, ...] = ()  # the GPUs on each of its nodes, where those differ
     packed: bool = False  # its workers were to be spread over more nodes than the cluster has
+    memory: int = 0  # the bytes of offloaded KV on its fullest node
 
     def can_use(self, node: Node) -> bool:
-        return self.gpu_type in node.gpu_types and self.gpus <= node.gpus and node.id not in self.avoid
+        has_room = self.gpus <= node.gpus and self.memory <= node.facts.memory
+        return self.gpu_type in node.gpu_types and has_room and node.id not in self.avoid
+
+    def can_share(self, node: Node, offloaded: int) -> bool:
+        """Whether its offloaded KV fits beside the bytes that other jobs have on the node."""
+        if not (self.memory and offloaded):
+            return True
+        return self.memory + offloaded <= _SHARED_MEMORY * node.facts.memory
 
     def fits(self, nodes: Iterable[Node]) -> bool:
         return sum(map(self.can_use, nodes)) >= self.nodes
@@ -68,23 +78,37 @@ def longest_first(jobs: Iterable[Job]) -> list[Job]:
     return sorted(jobs, key=lambda job: (not job.avoid, -job.gpus * job.nodes, -job.seconds))
 
 
-def place(queue: Iterable[Job], nodes: Collection[Node], busy: Mapping[str, Set[int]]) -> list[Placement]:
-    """Places as many jobs as fit now, in the queue's order. `busy` holds each node's GPUs in use."""
+def place(
+    queue: Iterable[Job],
+    nodes: Collection[Node],
+    busy: Mapping[str, Set[int]],
+    offloaded: Mapping[str, int] | None = None,
+) -> list[Placement]:
+    """Places as many jobs as fit now, in the queue's order.
+
+    `busy` holds each node's GPUs in use, and `offloaded` the bytes of its memory that are kept for KV.
+    """
+    memory = Counter(offloaded)
     free = {node: room for node in nodes if (room := set(range(node.units)) - busy.get(node.id, set()))}
     placements: list[Placement] = []
     no_room: set[object] = set()
     for job in queue:
         if not free:
             break
-        if (shape := (job.gpu_type, job.gpus, job.nodes, job.uneven, job.exclusive, job.avoid)) in no_room:
+        shape = (job.gpu_type, job.gpus, job.nodes, job.uneven, job.exclusive, job.avoid, job.memory)
+        if shape in no_room:
             continue
         # Prefer the fullest domain and nodes that have room, so that empty ones stay free for large jobs.
         domains = job.pools(nodes if job.nodes > 1 else free)
-        pools = sorted(([node for node in domain if node in free] for domain in domains), key=len)
+        pools = sorted(
+            ([n for n in domain if n in free and job.can_share(n, memory[n.id])] for domain in domains),
+            key=len,
+        )
         if not (chosen := next(filter(None, (_choose(job, pool, free) for pool in pools)), None)):
             no_room.add(shape)
             continue
         for node, group in chosen.items():
+            memory[node.id] += job.memory
             free[node].difference_update(group)
             if not free[node]:
                 del free[node]
@@ -152,7 +176,7 @@ def place_in_turn(
 
 
 def _place_one_type(queue: list[Job], nodes: Sequence[Node], running: list[Placement]) -> list[Placement]:
-    placements = place(queue, nodes, _busy(running))
+    placements = place(queue, nodes, _busy(running), _offloaded(running))
     placed = {placement.job for placement in placements}
     waiting = next((job for job in queue if job not in placed and job.fits(nodes)), None)
     if waiting is None:
@@ -163,7 +187,8 @@ def _place_one_type(queue: list[Job], nodes: Sequence[Node], running: list[Place
         return placements
     everything = [*running, *placements]
     for ending in (*running, *ahead):
-        if place([waiting], nodes, _busy(other for other in everything if other is not ending)):
+        others = [other for other in everything if other is not ending]
+        if place([waiting], nodes, _busy(others), _offloaded(others)):
             return placements
     busy = _busy([*running, *ahead])
     choices = (
@@ -171,7 +196,7 @@ def _place_one_type(queue: list[Job], nodes: Sequence[Node], running: list[Place
     )
     for node in min(choices, key=lambda chosen: sum(len(busy[node.id]) for node in chosen)):
         busy[node.id] = set(range(node.units))
-    return ahead + place(queue[position + 1 :], nodes, busy)
+    return ahead + place(queue[position + 1 :], nodes, busy, _offloaded([*running, *ahead]))
 
 
 def _busy(placements: Iterable[Placement]) -> dict[str, set[int]]:
@@ -180,6 +205,13 @@ def _busy(placements: Iterable[Placement]) -> dict[str, set[int]]:
         for node_id, group in placement.taken.items():
             busy[node_id].update(group)
     return busy
+
+
+def _offloaded(placements: Iterable[Placement]) -> Counter[str]:
+    offloaded = Counter[str]()
+    for placement in placements:
+        offloaded.update(dict.fromkeys(placement.taken, placement.job.memory))
+    return offloaded
 
 
 def job_for(works: Sequence[Work], exclusive: bool) -> Job:
@@ -195,7 +227,19 @@ def job_for(works: Sequence[Work], exclusive: bool) -> Job:
         nodes=len(sizes),
         exclusive=exclusive,
         uneven=tuple(sizes[node] for node in sorted(sizes)) if len(set(sizes.values())) > 1 else (),
+        memory=max(_offloaded_bytes(work.server) for work in works),
     )
+
+
+def _offloaded_bytes(server: Server) -> int:
+    """The memory that its workers take for KV on their fullest node. A rehearsal's stand-ins take none."""
+    if server.simulated:
+        return 0
+    by_node = Counter[int]()
+    for part in parts_of(server):
+        if part.server.offload:
+            by_node[part.spot.node] += part.server.offload.bytes_per_gpu * max(len(part.spot.gpus), 1)
+    return max(by_node.values(), default=0)
 
 
 def job_on(

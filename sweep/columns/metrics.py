@@ -207,6 +207,10 @@ class TelemetryColumns(TypedDict):
     ]
     kv_transfer_failures: Annotated[int | None, Column("The KV transfers that failed.")]
     kv_transfer_gb: Annotated[float | None, Column("The size of the KV that was transferred.", "GB")]
+    kv_transfer_gb_per_s: Annotated[
+        float | None,
+        Column("The speed of one GPU's KV transfer while it lasts, by the engine's own timing.", "GB/s"),
+    ]
 
 
 def _in_window(name: str, title: str, unit: str = "ms") -> Column:

@@ -83,8 +83,9 @@ class _PointOutcome(OutcomeColumns):
     cache_reset: Annotated[
         str | None,
         Column(
-            "How the prefix cache's reset after the warm-up went: `ok`, `ok after N tries`, `refused`, "
-            "`unsupported` or `failed`. Null if the cache is off, and for an endpoint."
+            "How the prefix cache's reset after the warm-up went: `ok`, `ok after N tries`, `partial` if it "
+            "left offloaded KV, `refused`, `unsupported` or `failed`. Null if the cache is off, and for an "
+            "endpoint."
         ),
     ]
 

@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Literal
 
 Flags = Mapping[str, Any]
 Fetch = Callable[[str], Any]  # a path on the server -> its JSON, or None
-# The names of the incompatible changes that an installed version of an engine has. Plans are
-# written for a version with none, and `Engine.translate` rewrites their flags at launch.
+# The names of the ways in which an installed engine differs from the oldest that we support. Plans are
+# written for one with none, and `Engine.translate` rewrites their flags at launch.
 Dialect = frozenset[str]
 # What a process does in a deployment. An aggregated worker does both prefill and decode.
 Role = Literal["aggregated", "prefill", "decode", "router", "discovery"]
@@ -60,6 +60,14 @@ class Layout:
 class Speculation:
     draft_tokens: int
     draft_model: str | None
+
+
+@dataclass(frozen=True)
+class Offload:
+    """Where a server keeps KV besides its GPUs."""
+
+    bytes_per_gpu: int = 0  # of its node's memory; 0 if no flag states it
+    is_external: bool = False  # in a store that may outlast the server, and that others may share
 
 
 @dataclass(frozen=True)
@@ -113,11 +121,15 @@ class Engine(ABC):
     tokenizer_flag: ClassVar[str]
     cache_reset_path: ClassVar[str]
     cache_reset_env: ClassVar[Mapping[str, str]] = {}
+    offload_reset_query: ClassVar[Mapping[str, str]] = {}  # makes a reset reach the offloaded KV too
     guard_folder: ClassVar[Path | None] = None  # holds the Python modules that `guard_settings` names
     counters: ClassVar[Mapping[str, str]]  # our name -> its name in /metrics, with at most one label
     worker_counters: ClassVar[Mapping[str, str]] = {}  # likewise, for shares of requests and for KV transfers
     gauges: ClassVar[Mapping[str, str]] = {}  # likewise, for `running`, `waiting` and `kv_use`
     start_gauges: ClassVar[Mapping[str, str]] = {}  # likewise, for those that hold the time of its start
+    # Our names of those that every rank of one scheduler reports, and the label that tells schedulers apart.
+    repeated_metrics: ClassVar[frozenset[str]] = frozenset()
+    scheduler_label: ClassVar[str] = ""
     compile_caches: ClassVar[Mapping[str, str]]  # the engine's own cache variables -> their subfolders
     # The two programs below are Python source, which runs inside the engine's runtime.
     parser_program: ClassVar[str]  # defines `parse(words)` for the words that follow `command`
@@ -145,15 +157,12 @@ class Engine(ABC):
         """The variables that keep all of the engine's compiled kernels under `folder`."""
         return {name: f"{folder}/{part}" for name, part in {**_COMPILE_CACHES, **self.compile_caches}.items()}
 
-    def cache_reset_query(self, flags: Flags) -> Mapping[str, str]:
-        """What makes a reset of the prefix cache reach the offloaded KV too."""
-        return {}
+    def offload(self, flags: Flags, layout: Layout) -> Offload | None:
+        """None if all of the server's KV stays on its GPUs."""
+        return None
 
     def context(self, flags: Flags) -> int | None:
-        """Both engines read `8k` as 8,000 and `8K` as 8,192."""
-        size = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", str(flags.get(self.context_flag)))
-        units = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
-        return int(float(size[1]) * units[size[2]]) if size else None
+        return as_count(flags.get(self.context_flag))
 
     def role_flags(self, role: Role) -> Flags:
         """The flags that make a server a prefill or a decode worker."""
@@ -184,7 +193,9 @@ class Engine(ABC):
         """Starts the engine's own load generator."""
 
     @abstractmethod
-    def binds_cpus_itself(self, flags: Flags, env: Mapping[str, str], numa_nodes: int) -> bool:
+    def binds_cpus_itself(
+        self, flags: Flags, env: Mapping[str, str], numa_nodes: int, dialect: Dialect
+    ) -> bool:
         """Whether the server must start unpinned, because the engine chooses its workers' CPUs.
 
         `numa_nodes` is the number of NUMA nodes that the server's GPUs are attached to.
@@ -231,6 +242,16 @@ def as_mapping(value: Any) -> dict[str, Any] | None:
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = json.loads(value)
     return value if isinstance(value, dict) else None
+
+
+def as_count(value: Any) -> int | None:
+    """Both engines read `8k` as 8,000 and `8K` as 8,192. None if the value is no count."""
+    size = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d+)?)([kKmMgGtT]?)", str(value))
+    if not size:
+        return None
+    number, suffix = size.groups()
+    power = ["", "k", "m", "g", "t"].index(suffix.lower())
+    return int(float(number) * (1024 if suffix.isupper() else 1000) ** power)
 
 
 def describe_difference(planned: Mapping[str, int], running: Mapping[str, int]) -> str | None:

@@ -10,17 +10,21 @@ from sweep.engines.base import (
     Fetch,
     Flags,
     Layout,
+    Offload,
     ProfilerTool,
     Rendezvous,
     Role,
     Site,
     Speculation,
+    as_count,
     describe_difference,
 )
 
 # SGLang 1.0 made both of these changes.
 ATTN_DP_SIZE = "attn-dp-size"  # `--attn-dp-size N` replaces `--enable-dp-attention --dp-size N`
 MOVED_CLIENT = "moved-client"  # `sglang.benchmark.serving` replaces `sglang.bench_serving`
+
+_EXTERNAL_STORES = ("hicache-storage-backend", "enable-lmcache", "enable-flexkv")
 
 # It reads SGLang's files, because importing SGLang takes many seconds and a nightly build calls
 # itself 0.0.0.dev. The version number decides only when the files declare neither setting.
@@ -60,6 +64,7 @@ class Sglang(Engine):
         "dp": "dp-size",
         "data-parallel-size": "dp-size",
         "pipeline-parallel-size": "pp-size",
+        "enable-hicache": "enable-hierarchical-cache",
         "speculative-draft-model": "speculative-draft-model-path",
     }
     runner_flags = frozenset({"model-path", "host", "port", "nnodes", "node-rank", "dist-init-addr"})
@@ -80,6 +85,8 @@ class Sglang(Engine):
         "cached_tokens": "sglang:cached_tokens_total",
         "gpu_cached_tokens": 'sglang:cached_tokens_total{cache_source="device"}',
         "cpu_cached_tokens": 'sglang:cached_tokens_total{cache_source="host"}',
+        # Older releases add the backend's name, as in `storage_file`.
+        "storage_cached_tokens": 'sglang:cached_tokens_total{cache_source="storage*"}',
         "preemptions": "sglang:num_retracted_requests_total",
         "drafts": "sglang:spec_verify_calls_total",
     }
@@ -87,6 +94,7 @@ class Sglang(Engine):
         "requests": "sglang:num_requests_total",
         "transfers": "sglang:kv_transfer_total_mb_count",
         "transferred_mib": "sglang:kv_transfer_total_mb_sum",
+        "transfer_ms": "sglang:kv_transfer_latency_ms_sum",
         "transfer_failures": "sglang:num_transfer_failed_reqs_total",
         "bootstrap_failures": "sglang:num_bootstrap_failed_reqs_total",
     }
@@ -95,6 +103,11 @@ class Sglang(Engine):
         "waiting": "sglang:num_queue_reqs",
         "kv_use": "sglang:token_usage",
     }
+    # Each rank sends its own part of the KV, so the transfers' sizes and times are not among these.
+    repeated_metrics = frozenset(
+        {"preemptions", "transfers", "transfer_failures", "bootstrap_failures", "running", "waiting"}
+    )
+    scheduler_label = "dp_rank"
     compile_caches: ClassVar = {
         "SGLANG_CACHE_DIR": "sglang",
         "SGLANG_JIT_CACHE_DIR": "sglang/jit",
@@ -122,7 +135,9 @@ class Sglang(Engine):
         module = "sglang.benchmark.serving" if MOVED_CLIENT in dialect else "sglang.bench_serving"
         return ("python3", "-m", module)
 
-    def binds_cpus_itself(self, flags: Flags, env: Mapping[str, str], numa_nodes: int) -> bool:
+    def binds_cpus_itself(
+        self, flags: Flags, env: Mapping[str, str], numa_nodes: int, dialect: Dialect
+    ) -> bool:
         """SGLang's automatic NUMA binding stays within the CPUs that it is given, so it can be pinned.
 
         The exceptions are the two settings that name CPUs or NUMA nodes of the whole node.
@@ -146,6 +161,13 @@ class Sglang(Engine):
 
     def has_prefix_cache(self, flags: Flags) -> bool:
         return not flags.get("disable-radix-cache")
+
+    def offload(self, flags: Flags, layout: Layout) -> Offload | None:
+        is_external = any(map(flags.get, _EXTERNAL_STORES)) or flags.get("radix-cache-backend") == "flexkv"
+        if not (is_external or flags.get("enable-hierarchical-cache")):
+            return None
+        # Without a size, SGLang takes a multiple of the GPU's cache, which is not known before the boot.
+        return Offload((as_count(flags.get("hicache-size")) or 0) * 10**9, is_external)
 
     def speculation(self, flags: Flags) -> Speculation | None:
         if not flags.get("speculative-algorithm"):

@@ -1,7 +1,8 @@
 """vLLM."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,15 +12,39 @@ from sweep.engines.base import (
     Fetch,
     Flags,
     Layout,
+    Offload,
     ProfilerTool,
     Rendezvous,
     Role,
     Site,
     Speculation,
+    as_count,
     as_mapping,
     describe_difference,
 )
 
+AUTO_NUMA_BIND = "auto-numa-bind"  # it binds each worker to its GPU's NUMA node without being asked
+
+# These connectors keep no KV from one request to the next.
+_TRANSFER_CONNECTOR = re.compile(r"(Nixl\w*|Mooncake(Pull)?|MoRIIO|P2pNccl|\w+Bench|HiSparse)Connector")
+# These keep it in the server's own memory, and obey a reset. Each has its default budget in bytes.
+_OFFLOAD_CONNECTORS = {"OffloadingConnector": 0, "SimpleCPUOffloadConnector": 8 * 2**30}
+
+# It reads vLLM's files, as importing vLLM takes many seconds, and then makes vLLM's own checks of the node.
+_DIALECT = f"""
+import ctypes, importlib.util, os, pathlib, shutil
+root = pathlib.Path(importlib.util.find_spec("vllm").submodule_search_locations[0])
+def has_the_default_memory_policy():
+    mode, libnuma = ctypes.c_int(), ctypes.CDLL("libnuma.so.1")
+    return libnuma.get_mempolicy(ctypes.byref(mode), None, 0, None, 0) == 0 and mode.value == 0
+binds = (
+    "numa_bind: bool | None = None" in (root / "config/parallel.py").read_text("utf-8")
+    and shutil.which("numactl")
+    and len(os.sched_getaffinity(0)) == os.cpu_count()
+    and has_the_default_memory_policy()
+)
+answer = [{AUTO_NUMA_BIND!r}] if binds else []
+"""
 _PARSER = """
 from vllm import platforms
 if platforms.current_platform.is_unspecified():  # without a GPU, the parser cannot work out its defaults
@@ -55,6 +80,7 @@ class Vllm(Engine):
     tokenizer_flag = "tokenizer"
     cache_reset_path = "/reset_prefix_cache"
     cache_reset_env: ClassVar = {"VLLM_SERVER_DEV_MODE": "1"}
+    offload_reset_query: ClassVar = {"reset_external": "true"}
     start_gauges: ClassVar = {"counters": "vllm:prompt_tokens_created"}
     guard_folder = Path(__file__).with_name("vllm_guard")
     counters: ClassVar = {
@@ -74,6 +100,7 @@ class Vllm(Engine):
         "computed_tokens": 'vllm:prompt_tokens_by_source_total{source="local_compute"}',
         "transfers": "vllm:nixl_bytes_transferred_count",
         "transferred_bytes": "vllm:nixl_bytes_transferred_sum",
+        "transfer_s": "vllm:nixl_xfer_time_seconds_sum",
         "transfer_failures": "vllm:nixl_num_failed_transfers_total",
     }
     gauges: ClassVar = {
@@ -83,6 +110,7 @@ class Vllm(Engine):
     }
     compile_caches: ClassVar = {"VLLM_CACHE_ROOT": "vllm"}
     parser_program = _PARSER
+    dialect_program = _DIALECT
 
     def canonical(self, name: str, value: Any) -> tuple[str, Any]:
         name, value = super().canonical(name, value)
@@ -128,7 +156,9 @@ class Vllm(Engine):
     def client_command(self, dialect: Dialect) -> tuple[str, ...]:
         return ("vllm", "bench", "serve")
 
-    def binds_cpus_itself(self, flags: Flags, env: Mapping[str, str], numa_nodes: int) -> bool:
+    def binds_cpus_itself(
+        self, flags: Flags, env: Mapping[str, str], numa_nodes: int, dialect: Dialect
+    ) -> bool:
         """vLLM binds each worker to its GPU's NUMA node, but only if it starts with every CPU.
 
         When it is pinned, it skips the automatic binding, and `--numa-bind` fails. On one NUMA
@@ -136,21 +166,34 @@ class Vllm(Engine):
         """
         if flags.get("numa-bind") is False:
             return False
-        return numa_nodes > 1 or any(map(flags.get, ("numa-bind", "numa-bind-nodes", "numa-bind-cpus")))
+        if any(map(flags.get, ("numa-bind", "numa-bind-nodes", "numa-bind-cpus"))):
+            return True
+        spawns_its_workers = (
+            env.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn") == "spawn"
+            and flags.get("distributed-executor-backend", "mp") in ("mp", "uni")
+            and flags.get("data-parallel-backend", "mp") == "mp"
+        )
+        return (
+            numa_nodes > 1 and AUTO_NUMA_BIND in dialect and spawns_its_workers and "device-ids" not in flags
+        )
 
     def has_prefix_cache(self, flags: Flags) -> bool:
-        return flags.get("enable-prefix-caching") is not False
+        """A connector finds its offloaded KV even when the GPU's prefix cache is off."""
+        return flags.get("enable-prefix-caching") is not False or self.offload(flags, Layout()) is not None
 
-    def cache_reset_query(self, flags: Flags) -> Mapping[str, str]:
-        has_connector = any(name.startswith(("kv-transfer-config", "kv-offloading-size")) for name in flags)
-        return {"reset_external": "true"} if has_connector else {}
+    def offload(self, flags: Flags, layout: Layout) -> Offload | None:
+        gpus = layout.gpus // layout.dp_ranks  # each data-parallel rank takes the whole budget
+        tiers = [
+            _tier(name, settings, gpus)
+            for name, settings in _connectors(_transfer_config(flags))
+            if not _TRANSFER_CONNECTOR.fullmatch(name)
+        ]
+        if not tiers:
+            return None
+        return Offload(sum(tier.bytes_per_gpu for tier in tiers), any(tier.is_external for tier in tiers))
 
     def speculation(self, flags: Flags) -> Speculation | None:
-        config = as_mapping(flags.get("speculative-config")) or {}
-        prefix = "speculative-config."
-        config = config | {
-            name.removeprefix(prefix): flags[name] for name in flags if name.startswith(prefix)
-        }
+        config = _json_flag(flags, "speculative-config")
         if not config:
             return None
         draft_model = config.get("model")
@@ -204,6 +247,52 @@ class Vllm(Engine):
             },
             {"tensor_parallel_size": int(config[1]), "pipeline_parallel_size": int(config[2])},
         )
+
+
+def _json_flag(flags: Flags, flag: str) -> dict[str, Any]:
+    """A JSON flag's value, with the keys that are given apart, as in `--flag.key.inner 1`."""
+    whole = deepcopy(as_mapping(flags.get(flag))) or {}
+    for name, value in flags.items():
+        head, *keys = name.split(".")
+        if head != flag or not keys:
+            continue
+        inner = whole
+        for key in keys[:-1]:
+            inner[key] = as_mapping(inner.get(key)) or {}
+            inner = inner[key]
+        inner[keys[-1]] = value
+    return whole
+
+
+def _transfer_config(flags: Flags) -> dict[str, Any]:
+    """`--kv-offloading-size`, which is in GiB, replaces the connector."""
+    config, gib = _json_flag(flags, "kv-transfer-config"), flags.get("kv-offloading-size")
+    if gib is None:
+        return config
+    if flags.get("kv-offloading-backend") == "lmcache":
+        return {"kv_connector": "LMCacheMPConnector"}
+    settings = as_mapping(config.get("kv_connector_extra_config")) or {}
+    settings = settings | {"cpu_bytes_to_use": f"{gib}G"}
+    return {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": settings}
+
+
+def _connectors(config: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Each connector's name and settings."""
+    name, settings = config.get("kv_connector"), as_mapping(config.get("kv_connector_extra_config")) or {}
+    if name == "MultiConnector":
+        for inner in settings.get("connectors", ()):
+            yield from _connectors(as_mapping(inner) or {})
+    elif name:
+        yield str(name), settings
+
+
+def _tier(connector: str, settings: Mapping[str, Any], gpus: int) -> Offload:
+    """Any connector but vLLM's own may use a store, and several answer a reset without making one."""
+    if connector not in _OFFLOAD_CONNECTORS:
+        return Offload(is_external=True)
+    budget = as_count(settings.get("cpu_bytes_to_use")) or _OFFLOAD_CONNECTORS[connector]
+    per_gpu = as_count(settings.get("cpu_bytes_to_use_per_rank")) or budget // gpus
+    return Offload(per_gpu, is_external=bool(settings.get("secondary_tiers")))
 
 
 ENGINE = Vllm()

@@ -173,7 +173,7 @@ class Measurer(ExitStack):
     def _reset_leaves_prompts(self, point: Point, sender: Sender) -> bool:
         """An engine may report a reset and still keep its offloaded KV, so this looks for what is left."""
         openings = sender.openings()
-        if not openings:
+        if not openings or point.server.shares_its_cache:  # a fresh boot would not empty that
             return False
         before = self._workers.totals(self._workers.read())
         for opening in openings:

@@ -21,7 +21,7 @@ HitsOf = Callable[[Point], float | None]  # sends a point, and gives None if it 
 
 
 class PromptCache:
-    """What is known of one boot's prefix cache. An endpoint's may hold any prompt."""
+    """What is known of one boot's prefix cache. An endpoint's, or an external store, may hold any prompt."""
 
     def __init__(self, tokenizer: Tokenizer, hits_of: HitsOf | None) -> None:
         """`hits_of` is None for a server whose engine is not known."""
@@ -33,7 +33,7 @@ class PromptCache:
     def needs_salt(self, point: Point) -> bool:
         if point.load.settings.prompt_salt or point.server.simulated:
             return False
-        return bool(point.server.url) or (not self._can_be_emptied and self._may_hold(point))
+        return point.server.shares_its_cache or (not self._can_be_emptied and self._may_hold(point))
 
     def salted(self, point: Point) -> Load:
         """The point's load, with prompts that are new to the server if they would otherwise not be."""
@@ -50,7 +50,7 @@ class PromptCache:
         """Call it after each point. Hits on prompts that we know to be new are the server's own affair."""
         if sent.settings.prompt_salt != point.load.settings.prompt_salt or not self._may_hold(point):
             flaws = []
-        elif was_reset:
+        elif was_reset or point.server.shares_its_cache:
             flaws = self._held_already(point, requests, hits)
         else:
             flaws = [_NOT_RESET]
@@ -60,7 +60,7 @@ class PromptCache:
 
     def _may_hold(self, point: Point) -> bool:
         """Whether the server has perhaps seen this point's prompts, unless they are given a new salt."""
-        if point.server.url:
+        if point.server.shares_its_cache:
             return True
         return bool(point.server.prefix_cache) and _prompts_of(point) in self._sent
 

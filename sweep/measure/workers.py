@@ -139,16 +139,13 @@ class Workers(ExitStack):
 
     def reset_caches(self, server: Server, wait_s: float) -> CacheReset:
         """Returns the worst of the workers' outcomes."""
-        engine, router = self._engine, server.routed_by
-        assert engine
-        path = router.cache_reset_path(engine) if router else engine.cache_reset_path
         workers = [each.server for each in self._workers] or [server]
-        outcomes = [
-            control.reset_cache(path, engine.cache_reset_query(worker.flags), wait_s)
+        resets = [
+            _reset_cache(control, worker, wait_s)
             for control, worker in zip(self._controls, workers, strict=True)
             if worker.prefix_cache
         ]
-        return max(outcomes, key=lambda outcome: (not outcome.ok, outcome.tries))
+        return max(resets, key=lambda reset: (not reset.ok, reset.outcome != "partial", reset.tries))
 
     def sampler(self, point: Point) -> Sampler:
         named = [(worker.label, worker.gpu_ids) for worker in self._workers] or [("", ())]
@@ -242,12 +239,28 @@ class Workers(ExitStack):
         return None
 
 
+def _reset_cache(control: Control, worker: Server, wait_s: float) -> CacheReset:
+    """An external store is left alone, as emptying it would delete the KV of every server that shares it."""
+    engine, router, offload = control.engine, worker.routed_by, worker.offload
+    assert engine
+    path = router.cache_reset_path(engine) if router else engine.cache_reset_path
+    if offload is None:
+        return control.reset_cache(path, {}, wait_s)
+    if not offload.is_external and (router is None or router.resets_offloaded_kv(engine)):
+        return control.reset_cache(path, engine.offload_reset_query, wait_s)
+    reset = control.reset_cache(path, {}, wait_s)
+    return reset._replace(outcome="partial") if reset.ok else reset
+
+
 def _transfers(total: Mapping[str, float]) -> dict[str, float]:
     """SGLang leaves a counter out until it first moves."""
     if not total.keys() & {"transfers", "transfer_failures", "bootstrap_failures"}:
         return {}
+    gb = (total["transferred_bytes"] + total["transferred_mib"] * 2**20) / 1e9
+    seconds = total["transfer_s"] + total["transfer_ms"] / 1000
     return {
         "kv_transfers": round(total["transfers"]),
         "kv_transfer_failures": round(total["transfer_failures"] + total["bootstrap_failures"]),
-        "kv_transfer_gb": (total["transferred_bytes"] + total["transferred_mib"] * 2**20) / 1e9,
+        "kv_transfer_gb": gb,
+        **({"kv_transfer_gb_per_s": gb / seconds} if seconds else {}),
     }

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from sweep.core.command_line import split_at_flags
 from sweep.core.redact import hide_argv, hide_text, hide_values
 from sweep.engines import get_engine
-from sweep.engines.base import WORKER_ROLES, Flags, Layout, ProfilerTool, Role
+from sweep.engines.base import WORKER_ROLES, Flags, Layout, Offload, ProfilerTool, Role
 from sweep.engines.routers import get_router
 from sweep.engines.routers.base import Router
 from sweep.model.ids import digest, set_fields
@@ -125,6 +125,18 @@ class Server:
     @property
     def routed_by(self) -> Router | None:
         return get_router(self.router, str(self.engine)) if self.router else None
+
+    @cached_property
+    def offload(self) -> Offload | None:
+        """Where this worker keeps KV besides its GPUs. An endpoint's is not known."""
+        if self.url or not (self.is_worker and self.engine and self.layout):
+            return None
+        return get_engine(self.engine).offload(self.flags, self.layout)
+
+    @property
+    def shares_its_cache(self) -> bool:
+        """Whether its cache may hold prompts that this boot was never sent."""
+        return bool(self.url) or any(worker.offload and worker.offload.is_external for worker in self.workers)
 
     def command(self, extra_flags: Flags) -> tuple[str, ...]:
         """The command with more flags, such as the port. One that is already there is replaced."""

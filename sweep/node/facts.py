@@ -3,9 +3,11 @@
 import os
 import resource
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+import psutil
 
 from sweep.node.gpus import Gpu, nvlink_domain, visible_gpus
 
@@ -23,6 +25,7 @@ class NodeFacts:
     cpus: tuple[int, ...] = ()  # the threads of one core are side by side
     max_files: int = 0
     nvlink_domain: str = ""  # the nodes that NVLink joins share it; a label in Ray goes before NVML's word
+    memory: int = 0  # the bytes that its servers may use in all
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,21 @@ def inspect_node(listed: NodeFacts, environ: Mapping[str, str]) -> NodeFacts:
         gpus=gpus,
         cpus=tuple(sorted(os.sched_getaffinity(0), key=lambda cpu: (_first_sibling(cpu), cpu))),
         max_files=resource.getrlimit(resource.RLIMIT_NOFILE)[1],
+        memory=min([psutil.virtual_memory().total, *cgroup_memory_limits(Path("/"))]),
     )
+
+
+def cgroup_memory_limits(root: Path) -> Iterator[int]:
+    """The limits that Slurm or Kubernetes has put on this process's control group, or on one above it."""
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers not in ("", "memory"):
+            continue
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        for folder in (Path(group), *Path(group).parents):
+            file = root / "sys/fs/cgroup" / controllers / folder.relative_to("/") / name
+            if file.exists() and (limit := file.read_text().strip()).isdigit():
+                yield int(limit)
 
 
 def has_amd_gpus() -> bool:

@@ -18,7 +18,7 @@ _REFUSAL = re.compile(r'"success": *false|"status": *"error"')
 
 
 class CacheReset(NamedTuple):
-    outcome: Literal["ok", "refused", "unsupported", "failed"]
+    outcome: Literal["ok", "partial", "refused", "unsupported", "failed"]  # `partial` leaves offloaded KV
     tries: int
 
     @property
@@ -77,7 +77,7 @@ class Control:
         return {name: sum(values) for name, values in self.metrics(names).items()}
 
     def gauges(self) -> dict[str, list[float]]:
-        """What the engine is doing now, and its preemptions so far. Each of its ranks may give a value."""
+        """What the engine is doing now, and its preemptions so far. Each scheduler may give a value."""
         names = {**self.engine.counters, **self.engine.gauges} if self.engine else {}
         return self.metrics({name: names[name] for name in _SAMPLED & names.keys()})
 
@@ -112,7 +112,8 @@ class Control:
             return {}
         try:
             with self._http.stream("GET", "/metrics") as reply:
-                return read_metrics("".join(reply.iter_text()), names) if reply.is_success else {}
+                page = "".join(reply.iter_text()) if reply.is_success else ""
+            return read_metrics(page, names, self.engine)
         except (httpx.HTTPError, ValueError):
             return {}
 

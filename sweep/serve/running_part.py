@@ -16,7 +16,7 @@ import psutil
 from sweep.core.errors import Failure, Status
 from sweep.core.target import Target
 from sweep.engines import get_engine
-from sweep.engines.base import Role, Site
+from sweep.engines.base import Dialect, Role, Site
 from sweep.model import Server, Timeouts
 from sweep.model.parts import LOOPBACK, Part, Wiring, site_of
 from sweep.node.facts import Slot
@@ -189,7 +189,7 @@ def launch_for(wiring: Wiring, slot: Slot, staged: Staged) -> Launch:
         private_env=private,
         gpu_ids=slot.gpu_ids,
         peer_gpu_ids=slot.peer_gpu_ids,
-        cpus=server_cpus(server, slot) if server.is_worker else slot.server_cpus,
+        cpus=server_cpus(server, slot, staged.dialect) if server.is_worker else slot.server_cpus,
         folders=staged.folders,
         scratch=site.scratch,
         listens_at=(site.host, site.port),
@@ -221,10 +221,10 @@ def _engine_env(wiring: Wiring, scratch: str | None) -> dict[str, str]:
     return engine.private_env(address, scratch) | _interface_env(site.address if is_wide else LOOPBACK)
 
 
-def server_cpus(server: Server, slot: Slot) -> tuple[int, ...]:
+def server_cpus(server: Server, slot: Slot, dialect: Dialect) -> tuple[int, ...]:
     """The slot's CPUs, or none if pinning would get in the way of the engine's own NUMA binding."""
     engine, numa_nodes = get_engine(str(server.engine)), count_numa_nodes(slot.real_gpu_ids)
-    return () if engine.binds_cpus_itself(server.flags, server.env, numa_nodes) else slot.server_cpus
+    return () if engine.binds_cpus_itself(server.flags, server.env, numa_nodes, dialect) else slot.server_cpus
 
 
 def _interface_env(address: str) -> dict[str, str]:

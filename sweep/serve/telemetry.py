@@ -1,17 +1,19 @@
 """What the GPUs and the engine's own counters say about a timed window."""
 
+import fnmatch
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
+from sweep.engines.base import Engine
 from sweep.node.gpus import ask, handle_of
 
 CACHE_HIT_COUNTERS = (
-    *("cached_tokens", "gpu_cached_tokens", "cpu_cached_tokens"),
+    *("cached_tokens", "gpu_cached_tokens", "cpu_cached_tokens", "storage_cached_tokens"),
     *("looked_up_gpu_cached_tokens", "looked_up_cpu_cached_tokens"),
 )
 _SAMPLE_S = 0.1  # NVML updates about this often
@@ -80,19 +82,29 @@ class GpuWindow:
         return [] if None in readings else readings
 
 
-def read_metrics(exposition: str, names: Mapping[str, str]) -> dict[str, list[float]]:
-    """Each metric's values, one for each set of labels. `names` maps ours to ones like `name{label="x"}`."""
+def read_metrics(exposition: str, names: Mapping[str, str], engine: Engine | None) -> dict[str, list[float]]:
+    """Each metric's values, which can be added up. `names` maps ours to ones like `name{label="x*"}`.
+
+    Where a scheduler's ranks repeat a count, or it is also given for each priority, the largest is the count.
+    """
     from prometheus_client.parser import text_string_to_metric_families
 
-    ours = {theirs: name for name, theirs in names.items()}
-    families = tuple(name.partition("{")[0] for name in ours)
+    families = tuple(name.partition("{")[0] for name in names.values())
     wanted = "".join(line for line in exposition.splitlines(keepends=True) if line.startswith(families))
-    values: dict[str, list[float]] = {}
+    samples = defaultdict(list)
     for family in text_string_to_metric_families(wanted):
         for sample in family.samples:
-            labelled = (f'{sample.name}{{{label}="{value}"}}' for label, value in sample.labels.items())
-            for name in ours.keys() & {sample.name, *labelled}:
-                values.setdefault(ours[name], []).append(sample.value)
+            labelled = [f'{sample.name}{{{label}="{value}"}}' for label, value in sample.labels.items()]
+            for name, pattern in names.items():
+                if fnmatch.filter([sample.name, *labelled], pattern):
+                    samples[name].append(sample)
+    values = {name: [sample.value for sample in found] for name, found in samples.items()}
+    if engine:
+        for name in engine.repeated_metrics & samples.keys():
+            by_scheduler = defaultdict(list)
+            for sample in samples[name]:
+                by_scheduler[sample.labels.get(engine.scheduler_label)].append(sample.value)
+            values[name] = list(map(max, by_scheduler.values()))
     return values
 
 
@@ -120,6 +132,8 @@ def _cache_hits(moved: Mapping[str, int]) -> dict[str, float]:
     """
     on_gpu = moved.get("gpu_cached_tokens", moved.get("looked_up_gpu_cached_tokens"))
     offloaded = moved.get("cpu_cached_tokens", moved.get("looked_up_cpu_cached_tokens"))
+    if "storage_cached_tokens" in moved:
+        offloaded = (offloaded or 0) + moved["storage_cached_tokens"]
     hits = moved.get("cached_tokens", None if on_gpu is None else on_gpu + (offloaded or 0))
     if hits is None:
         return {}

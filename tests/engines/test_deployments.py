@@ -79,6 +79,7 @@ def test_kv_is_transferred_and_the_text_equals_an_undivided_servers(engine, tmp_
         assert_counts_are_the_servers_own(row)
     assert replicas["request_shares"] == [0.5, 0.5]
     assert (split["kv_transfers"], split["kv_transfer_failures"]) == (4, 0) and split["kv_transfer_gb"] > 0
+    assert split["kv_transfer_gb"] / split["duration"] / 2 < split["kv_transfer_gb_per_s"] < 100
     undivided, divided = ([answer["reply"] for answer in results.answers(row)] for row in results.evals)
     assert divided == undivided and all(divided)
 

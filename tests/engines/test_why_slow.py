@@ -2,11 +2,12 @@
 
 import gzip
 import json
+import re
 
 import pytest
 
 from sweep.report.charts.timeline import during_points
-from tests.engines.sweeps import SMALL, sweep
+from tests.engines.sweeps import SMALL, assert_counts_are_the_servers_own, sweep
 
 pytestmark = [pytest.mark.engines, pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -22,6 +23,19 @@ def test_a_kv_cache_that_is_too_small_shows_its_queue_and_preemptions(tmp_path, 
     assert samples[-1]["preemptions"] == row["preemptions"] > 0
     cause = during_points(results)[row["row_id"]]["cause"]
     assert "The KV cache was full" in cause and cause in (tmp_path / "report.html").read_text()
+
+
+def test_sglangs_preemptions_at_tp2_are_those_that_one_rank_logs(tmp_path):
+    load = ("isl=32", "osl=64", "concurrency=8", "num_requests=8", "warmup_requests=0", "+load.sample_s=0.25")
+    flags = ("max-total-tokens=512", "schedule-conservativeness=0.1", "enable-priority-scheduling=true")
+    server = ["+grid.small.tp=2", "+server.env.OMP_NUM_THREADS=1", *(f"+server.args.{f}" for f in flags)]
+    results = sweep(tmp_path, "+exp=quickstart", *SMALL, *load, *server)
+    [row] = results.points
+    log, samples = (tmp_path / row["log"]).read_text(), results.samples(row)
+    logged = sum(map(int, re.findall(r"TP0\] .*#retracted_reqs: (\d+)", log)))
+    assert samples[-1]["preemptions"] == row["preemptions"] == logged > 0
+    assert 4 < max(sample["running"] for sample in samples) <= 8
+    assert_counts_are_the_servers_own(row)
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])

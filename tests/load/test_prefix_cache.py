@@ -40,11 +40,12 @@ class CachingServer(Server):
 
     def __init__(self, count, owner=None, obeys_salt=False, reset=404):
         self.cache, self.counters, self.obeys_salt, self.reset = set(), Counter(), obeys_salt, reset
-        self.ids = count.__self__.ids
+        self.ids, self.resets = count.__self__.ids, []
         super().__init__(count, prefill, prefill, model={"owned_by": owner})
 
     async def route(self, head, length, reader, writer, reused):
-        if head.startswith("POST /reset_prefix_cache"):
+        if head.startswith(("POST /reset_prefix_cache", "POST /flush_cache", "POST /engine/flush_cache")):
+            self.resets.append(head.split()[1])
             return await Call(self, head, await reader.readexactly(length), writer, reused).reply(
                 self.reset, {}
             )
@@ -174,6 +175,39 @@ def test_our_own_server_gets_new_prompts_if_its_cache_cannot_be_emptied(
         results[0].row["prompt_salt"] is None
         and max(call.cached for call in server.calls[-2:]) <= TEMPLATE_AND_TAG
     )
+
+
+@pytest.mark.parametrize(
+    ("overrides", "route", "are_salted"),
+    [
+        (
+            "engine=sglang +server.args.enable-hicache=true +server.args.hicache-storage-backend=file",
+            "/flush_cache",
+            [True, True],
+        ),
+        (
+            "engine=vllm +server.args.kv-transfer-config.kv_connector=LMCacheConnectorV1",
+            "/reset_prefix_cache",
+            [True, True],
+        ),
+        ("engine=vllm router=dynamo +server.args.kv-offloading-size=1", "/engine/flush_cache", [False, True]),
+    ],
+)
+def test_a_reset_that_cannot_reach_the_offloaded_kv_is_partial_and_no_point_finds_that_kv(
+    overrides, route, are_salted, serve, command, words, tmp_path
+):
+    """A store outlasts the boot, so even the first point may find an earlier server's prompts in it."""
+    server = serve(kind=CachingServer, reset=200)
+    booted = make_plan(["+exp=quickstart", "hardware=h100", *overrides.split()]).points[0].server
+    planned = make_plan(command(server.url, *prompts(tmp_path), "concurrency=[1,2]")).points
+    launch = Launch("client", booted.runtime, ())
+    front = Front(Target(server.url, "model"), booted.engine, Staged(None, words.folder), launch)
+    with Measurer(front, Timeouts(), environ={}) as measurer:
+        results = [measurer.measure(replace(point, server=booted), None) for point in planned]
+    assert [(result.row["cache_reset"], result.flaws) for result in results] == [("partial", [])] * 2
+    assert [bool(result.row["prompt_salt"]) for result in results] == are_salted
+    assert set(server.resets) == {route}
+    assert max(call.cached for call in server.calls[-2:]) <= TEMPLATE_AND_TAG
 
 
 def measured(row, requests):

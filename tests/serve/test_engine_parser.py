@@ -5,6 +5,7 @@ tests/engines/test_parsers.py asks the real ones.
 
 import os
 import sys
+from ctypes.util import find_library
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pytest
 
 from sweep.engines import get_engine
 from sweep.engines.sglang import ATTN_DP_SIZE, MOVED_CLIENT
+from sweep.engines.vllm import AUTO_NUMA_BIND
 from sweep.plan.plan import make_plan
 from sweep.runtimes.base import Problem, Unchecked
 from sweep.runtimes.engine_parser import learn_dialect, parser_findings
@@ -61,6 +63,30 @@ def dp_attention(gpus):
 def test_the_dialect_is_read_without_importing_the_engine(tmp_path, version, files, dialect):
     environ = install(tmp_path, version, files | {"__init__.py": "raise SystemExit(1)"})
     assert learn_dialect(server(), HERE, environ) == dialect
+
+
+@pytest.mark.parametrize(
+    ("setting", "has_numactl", "cpus", "dialect"),
+    [
+        ("bool | None = None", True, "all", {AUTO_NUMA_BIND}),  # vLLM 0.35
+        ("bool | None = None", False, "all", set()),
+        ("bool | None = None", True, "some", set()),
+        ("bool = False", True, "all", set()),  # vLLM 0.27
+    ],
+)
+@pytest.mark.skipif(not find_library("numa"), reason="needs libnuma")
+def test_vllm_binds_by_itself_only_in_a_new_version_on_a_node_that_allows_it(
+    tmp_path, setting, has_numactl, cpus, dialect
+):
+    (tmp_path / "vllm/config").mkdir(parents=True)
+    (tmp_path / "vllm/__init__.py").write_text("raise SystemExit(1)")
+    (tmp_path / "vllm/config/parallel.py").write_text(f"    numa_bind: {setting}\n")
+    count = len(os.sched_getaffinity(0)) + (cpus == "some")
+    (tmp_path / "sitecustomize.py").write_text(f"import os; os.cpu_count = lambda: {count}")
+    if has_numactl:
+        (tmp_path / "numactl").touch(mode=0o755)
+    environ = {"PYTHONPATH": str(tmp_path), "PATH": str(tmp_path)}
+    assert learn_dialect(server("engine=vllm"), HERE, environ) == dialect
 
 
 def test_a_runtime_without_python_is_launched_as_planned_and_is_unchecked(tmp_path):

@@ -3,7 +3,6 @@
 import itertools
 import time
 import uuid
-from pathlib import Path
 from types import SimpleNamespace
 
 import pynvml
@@ -11,7 +10,7 @@ import pytest
 
 from sweep.core.errors import Failure, Status
 from sweep.core.target import Target
-from sweep.engines import get_engine
+from sweep.engines.vllm import AUTO_NUMA_BIND
 from sweep.measure.measurer import Measurer
 from sweep.model import Point, Runtime, Server, Timeouts
 from sweep.node import gpus
@@ -23,12 +22,10 @@ from sweep.runtimes.staging import Staged
 from sweep.serve.claim import Claim
 from sweep.serve.deployment import Front
 from sweep.serve.running_part import server_cpus
-from sweep.serve.telemetry import GpuWindow, counter_metrics, read_metrics
+from sweep.serve.telemetry import GpuWindow
 from tests.load.loads import random_load
 from tests.load.server import Server as LoadServer
 from tests.load.server import healthy
-
-METRICS = Path(__file__).parents[1] / "data" / "metrics"
 
 
 def unsupported(*args):
@@ -177,6 +174,8 @@ def test_no_gpu_errors_is_zero_and_not_knowing_is_null(faults, nvml):
         ("engine=vllm +server.args.numa_bind=true", 1, False),
         ("engine=vllm +server.args.numa-bind-nodes=[0,0]", 1, False),
         ("engine=vllm +server.args.numa-bind=false", 2, True),
+        ("engine=vllm +server.env.VLLM_WORKER_MULTIPROC_METHOD=fork", 2, True),
+        ("engine=vllm +server.args.distributed-executor-backend=ray", 2, True),
         ("engine=sglang", 2, True),
         ("engine=sglang +server.env.SGLANG_SET_CPU_AFFINITY=1", 1, False),
         ("engine=sglang +server.args.numa-node=[0,1]", 2, False),
@@ -187,7 +186,15 @@ def test_a_server_is_pinned_unless_its_engine_binds_its_own_workers(nvml, overri
     nvml(DeviceGetCpuAffinity=lambda handle, words: masks[handle])
     server = make_plan(["+exp=quickstart", "hardware=h100", *overrides.split()]).works[0].server
     slot = Slot("node", gpu_ids=tuple(masks), server_cpus=(0, 1, 2))
-    assert server_cpus(server, slot) == ((0, 1, 2) if is_pinned else ())
+    assert server_cpus(server, slot, {AUTO_NUMA_BIND}) == ((0, 1, 2) if is_pinned else ())
+
+
+@pytest.mark.parametrize(("overrides", "cpus"), [([], (0, 1, 2)), (["+server.args.numa-bind=true"], ())])
+def test_a_vllm_that_binds_only_when_asked_is_pinned_on_two_sockets(nvml, overrides, cpus):
+    masks = {"GPU-a": [0x0F], "GPU-b": [0xF0]}
+    nvml(DeviceGetCpuAffinity=lambda handle, words: masks[handle])
+    server = make_plan(["+exp=quickstart", "hardware=h100", "engine=vllm", *overrides]).works[0].server
+    assert server_cpus(server, Slot("node", gpu_ids=tuple(masks), server_cpus=(0, 1, 2)), set()) == cpus
 
 
 def test_energy_is_summed_over_the_gpus_and_the_window(nvml):
@@ -213,65 +220,6 @@ def test_a_gpu_with_no_energy_counter_gives_no_energy(nvml):
     with GpuWindow(["GPU-a"]) as window:
         time.sleep(0.6)
     assert set(window.metrics(100)) == {"peak_gpu_memory_gb", "throttled_fraction"}
-
-
-@pytest.mark.parametrize(
-    ("engine", "expected"),
-    [
-        ("vllm", {"server_output_tokens": 320, "acceptance_length": 1 + 32 / 24, "preemptions": 0}),
-        (
-            "sglang",
-            {"server_output_tokens": 178, "prefix_cache_hit_tokens": 54, "prefix_cache_hit_rate": 54 / 102},
-        ),
-    ],
-)
-def test_recorded_engine_counters(engine, expected):
-    read = read_metrics((METRICS / f"{engine}.txt").read_text(), get_engine(engine).counters)
-    after = {name: sum(values) for name, values in read.items()}
-    metrics = counter_metrics({"output_tokens": 0}, after)
-    assert metrics.items() >= expected.items()
-    assert ("acceptance_length" in metrics) == (engine == "vllm")
-    assert counter_metrics({}, {}) == {}
-
-
-BY_SOURCE = 'vllm:prompt_tokens_by_source_total{{source="{}"}} {}'
-
-
-@pytest.mark.parametrize(
-    ("engine", "lines", "rates"),
-    [
-        (
-            "vllm",
-            [
-                "vllm:prefix_cache_hits_total 45",  # some were counted twice as their request waited
-                BY_SOURCE.format("local_cache_hit", 30),
-                BY_SOURCE.format("external_kv_transfer", 60),
-            ],
-            (0.9, 0.3, 0.6),
-        ),
-        (
-            "vllm",
-            ["vllm:prefix_cache_hits_total 30", "vllm:external_prefix_cache_hits_total 60"],
-            (0.9, 0.3, 0.6),
-        ),
-        ("vllm", ["vllm:prefix_cache_hits_total 30"], (0.3, 0.3, None)),
-        ("vllm", [], (None, None, None)),
-        (
-            "sglang",
-            [
-                f'sglang:cached_tokens_total{{cache_source="{tier}"}} 30'
-                for tier in ("device", "host", "storage")
-            ],
-            (0.9, 0.3, 0.3),
-        ),
-        ("sglang", ['sglang:cached_tokens_total{cache_source="device"} 30'], (0.3, 0.3, None)),
-    ],
-)
-def test_the_hit_rate_includes_offloaded_kv_and_an_absent_counter_gives_none(engine, lines, rates):
-    page = "\n".join([f"{engine}:prompt_tokens_total 100", f"{engine}:generation_tokens_total 1", *lines, ""])
-    after = {name: sum(values) for name, values in read_metrics(page, get_engine(engine).counters).items()}
-    metrics = counter_metrics({"output_tokens": 0}, after)
-    assert tuple(metrics.get(f"{tier}_cache_hit_rate") for tier in ("prefix", "gpu", "cpu")) == rates
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from sweep.core.target import Target
+from sweep.engines.base import Layout
 from sweep.measure.measurer import Measurer
 from sweep.model import Timeouts
 from sweep.runtimes.base import Launch
@@ -45,7 +46,7 @@ class OffloadingServer(Server):
             return await answer.reply(
                 200, "".join(f"vllm:{k} {v}\n" for k, v in self.counters.items()).encode()
             )
-        if not answer.path.startswith("/reset_prefix_cache"):
+        if not answer.path.startswith(("/reset_prefix_cache", "/engine/flush_cache")):
             return await super().route(head, length, reader, writer, reused)
         self.events.append("reset")
         self.gpu = set()
@@ -58,11 +59,10 @@ def long_session(turns=6):
     return trace(*(call(n, 40 + 2 * n, took=1) for n in range(turns)))
 
 
-def measured_on_vllm(server, words, point):
+def measured_on_vllm(server, words, point, router=None):
     flags = {"kv-transfer-config": {"kv_connector": "SimpleCPUOffloadConnector"}}
-    point = replace(
-        point, server=replace(point.server, url=None, engine="vllm", prefix_cache=True, flags=flags)
-    )
+    booted = replace(point.server, url=None, engine="vllm", layout=Layout(), router=router)
+    point = replace(point, server=replace(booted, prefix_cache=True, flags=flags))
     launch = Launch("client", point.server.runtime, ())
     front = Front(Target(server.url, "model"), "vllm", Staged(None, words.folder), launch)
     with Measurer(front, Timeouts(), environ={}) as measurer:
@@ -90,6 +90,12 @@ def test_agentx_resets_before_priming_and_asks_for_a_boot_if_the_reset_leaves_so
     assert server.events[1:9] == ["reset", 1, 1, 1, 4, 4, 4, "reset"]
     assert result.row["gpu_cache_hit_rate"] > 0.9 and result.row["completed"] == 3
     assert result.needs_fresh_boot is not can_reset_cpu
+
+
+def test_offloaded_sessions_behind_dynamo_get_a_boot_for_each_point(tmp_path, serve, words):
+    point = plan_for(write(tmp_path, long_session())).points[0]
+    result = measured_on_vllm(serve(kind=OffloadingServer, ids=words.ids), words, point, router="dynamo")
+    assert (result.row["cache_reset"], result.needs_fresh_boot, result.flaws) == ("partial", True, [])
 
 
 def test_a_run_records_each_call_and_counts_overflows_apart(tmp_path, serve, sweep):

@@ -82,6 +82,9 @@ class Router(ABC):
     def cache_reset_path(self, engine: Engine) -> str:
         return engine.cache_reset_path
 
+    def resets_offloaded_kv(self, engine: Engine) -> bool:
+        return True
+
 
 class NativeRouter(Router):
     """vLLM's router began as a fork of SGLang's, so they share most of their flags."""

@@ -150,6 +150,9 @@ class Dynamo(Router):
     def cache_reset_path(self, engine: Engine) -> str:
         return "/engine/flush_cache"
 
+    def resets_offloaded_kv(self, engine: Engine) -> bool:
+        return engine.name != "vllm"  # the route does not pass the reset on to vLLM's connector
+
 
 def tested_packages(version: str, engine: str) -> list[str] | None:
     """The `packages` for the tested release of this version's series, or None if that series has none."""
