@@ -62,6 +62,6 @@ def assert_only_a_misspelt_flag_is_refused(shipped, like):
 def test_the_real_parser_accepts_every_shipped_command(shipped, engine, version):
     like, release = cpu_server(engine), f"{engine}=={version}"
     if release not in like.runtime.requirements:
-        like = cpu_server(engine, f"server.packages={release}")
+        like = cpu_server(engine, f"server.packages={release} orjson==3.13.0")  # SGLang 1.0 dropped orjson
     dialect = assert_only_a_misspelt_flag_is_refused(shipped, like)
     assert dialect - {AUTO_NUMA_BIND} == DIALECTS.get(version, set())  # that one depends on the node
