@@ -1,4 +1,4 @@
-# GSM8K as InferenceX asks it: through the chat API, with five worked examples from the training split.
-# It runs at the concurrency of the point that it follows.
+# GSM8K as InferenceX's lm-eval asks it: through the chat API, after five worked examples that are drawn from
+# the training split for each question and sent as turns. It runs at the concurrency of the point that it follows.
 kind: gsm8k
 protocol: inferencex

@@ -20,7 +20,7 @@ class _EvalSettings(TypedDict):
     kind: Annotated[str, Column("`gsm8k`, `canary`, `eos`, `image`, or the `_target_` of your own.")]
     protocol: Annotated[
         str | None,
-        Column("GSM8K's `sglang` or `inferencex`. For your own eval, a hash of its code and own keys."),
+        Column("GSM8K's `sglang` or `inferencex-2`. For your own eval, a hash of its code and own keys."),
     ]
     concurrency: Annotated[int, Column("How many questions were in flight at once.")]
 

@@ -4,11 +4,12 @@ import hashlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import lru_cache
-from itertools import product
+from itertools import cycle, product
 from pathlib import Path
+from random import Random
 from typing import Any, Literal
 
 from sweep.columns.evals import GradedReply
@@ -22,11 +23,11 @@ SOURCE = "https://raw.githubusercontent.com/openai/grade-school-math/master/grad
 SHOTS = 5
 MAX_DATA_BYTES = 2**26  # of one file; the larger published one has 4 MB
 _TEST_QUESTIONS = 1319
+_LM_EVAL_SEED = 1234  # lm-eval draws its shots with this, and sends it in each request
 
-# For each file, how many of its lines are used (None for all), and the SHA-256 of those.
-PUBLISHED: dict[str, tuple[int | None, str]] = {
-    "test.jsonl": (None, "3730d312f6e3440559ace48831e51066acaca737f6eabec99bccb9e4b3c39d14"),
-    "train.jsonl": (SHOTS, "5cf05b0ccca50349f5f5185a439502ec50117d1021ec7dfce2f09dd2083f9a25"),
+PUBLISHED = {  # each file's SHA-256
+    "test.jsonl": "3730d312f6e3440559ace48831e51066acaca737f6eabec99bccb9e4b3c39d14",
+    "train.jsonl": "17f347dc51477c50d4efb83959dbb7c56297aba886e5544ee2aaed3024813465",
 }
 
 
@@ -34,6 +35,11 @@ PUBLISHED: dict[str, tuple[int | None, str]] = {
 class WordProblem:
     question: str
     answer: str  # a worked solution that ends with "#### number"
+
+
+@dataclass(frozen=True)
+class Dialogue(Question):
+    turns: tuple[str, ...] = ()  # the user's and the assistant's by turns, ending with the question
 
 
 # The minus of "16-3" is no sign.
@@ -67,6 +73,7 @@ def _last(pattern: str, text: str) -> str | None:
 class Protocol:
     """A way to word the questions and read the answers."""
 
+    label: str  # stored with each score. It changes whenever the requests do, so that old scores stay apart
     chat: bool
     budget: Callable[[int | None], int]  # the most tokens of a reply, given the server's context length
     stops: tuple[str, ...]
@@ -74,6 +81,8 @@ class Protocol:
     read_flexibly: Callable[[str], str | None] | None = None
     instruction: str = ""  # comes between each question and its answer
     shots_from: str = "test.jsonl"
+    draws_shots: bool = False  # anew for each question, in place of the file's first five
+    sampling: Mapping[str, int] = field(default_factory=dict)
 
 
 def _inferencex_budget(context: int | None) -> int:
@@ -84,12 +93,14 @@ def _inferencex_budget(context: int | None) -> int:
 
 PROTOCOLS = {
     "sglang": Protocol(
+        label="sglang",
         chat=False,
         budget=lambda context: 512,
         stops=("Question", "Assistant:", "<|separator|>"),
         read=last_digits,
     ),
     "inferencex": Protocol(
+        label="inferencex-2",
         chat=True,
         budget=_inferencex_budget,
         stops=("</s>", "<|im_end|>"),
@@ -97,6 +108,8 @@ PROTOCOLS = {
         read_flexibly=last_number,
         instruction="End your response with the answer on the last line, formatted as: #### [number]\n",
         shots_from="train.jsonl",
+        draws_shots=True,
+        sampling={"top_p": 1, "seed": _LM_EVAL_SEED},
     ),
 }
 
@@ -128,25 +141,34 @@ class Gsm8k(Eval):
         ]
         return self._five_shot(problems, problems)
 
-    def _five_shot(self, problems: list[WordProblem], shots: list[WordProblem]) -> list[Question]:
-        protocol = PROTOCOLS[self.protocol]
+    def _five_shot(self, problems: list[WordProblem], solved: list[WordProblem]) -> list[Question]:
+        protocol, random = PROTOCOLS[self.protocol], Random(_LM_EVAL_SEED)
 
         def posed(problem: WordProblem) -> str:
             return f"Question: {problem.question}\n{protocol.instruction}Answer:"
 
-        examples = "".join(f"{posed(shot)} {shot.answer}\n\n" for shot in shots[:SHOTS])
-        # The reference is read as the replies are, so a protocol that drops signs drops them on both sides.
-        return [
-            Question(examples + posed(problem), str(protocol.read(problem.answer)), rehearsed=problem.answer)
-            for problem in problems
-        ]
+        questions: list[Question] = []
+        for problem in problems:
+            shots = random.sample(solved, SHOTS) if protocol.draws_shots else solved[:SHOTS]
+            text = "".join(f"{posed(shot)} {shot.answer}\n\n" for shot in shots) + posed(problem)
+            # It is read as the replies are, so a protocol that drops signs drops them on both sides.
+            expected = str(protocol.read(problem.answer))
+            if protocol.chat:
+                turns = [turn for shot in shots for turn in (posed(shot), shot.answer)]
+                question: Question = Dialogue(text, expected, None, problem.answer, (*turns, posed(problem)))
+            else:
+                question = Question(text, expected, None, problem.answer)
+            questions.append(question)
+        return questions
 
     def request(self, question: Question, context: int | None) -> dict[str, Any]:
         protocol = PROTOCOLS[self.protocol]
-        request = super().request(question, context)
-        if not protocol.chat:
-            request["prompt"] = request.pop("messages")[0]["content"]
-        return request | {"max_tokens": protocol.budget(context), "stop": list(protocol.stops)}
+        request = {"temperature": 0, "max_tokens": protocol.budget(context), "stop": list(protocol.stops)}
+        if not isinstance(question, Dialogue):
+            return {"prompt": question.text, **request}
+        turns = zip(cycle(("user", "assistant")), question.turns)
+        messages = [{"role": role, "content": content} for role, content in turns]
+        return {"messages": messages, **request, **protocol.sampling}
 
     def read(self, reply: Reply) -> str | None:
         return PROTOCOLS[self.protocol].read(reply.text)
@@ -173,6 +195,13 @@ class Gsm8k(Eval):
             with suppress(OSError, UnicodeDecodeError):
                 digests[path.name] = _digest_of_words(path, path.stat().st_mtime_ns)
         return digest(digests)
+
+    @property
+    def content(self) -> dict[str, Any]:
+        return super().content | {"protocol": PROTOCOLS[self.protocol].label}
+
+    def columns(self) -> Columns:
+        return super().columns() | {"protocol": PROTOCOLS[self.protocol].label}
 
     @property
     def expected_questions(self) -> int:
@@ -230,16 +259,13 @@ def _download(name: str) -> bytes:
         raise UsageError(f"Cannot download {url}: {error}.") from None
     if not response.is_success:
         raise UsageError(f"Cannot download {url}: HTTP {response.status_code}.")
-    used_lines, _ = PUBLISHED[name]
-    content = b"".join(response.content.splitlines(keepends=True)[:used_lines])
-    if not _is_published(name, content):
+    if not _is_published(name, response.content):
         raise UsageError(f"{url} is not the published file: its SHA-256 differs.")
-    return content
+    return response.content
 
 
 def _is_published(name: str, content: bytes) -> bool:
-    _, sha256 = PUBLISHED[name]
-    return hashlib.sha256(content).hexdigest() == sha256
+    return hashlib.sha256(content).hexdigest() == PUBLISHED[name]
 
 
 EVAL = Gsm8k

@@ -74,7 +74,7 @@ def test_a_rehearsals_printed_commands_need_no_file_and_share_no_folder(tmp_path
     folder = conf(eval__mine="kind: canary\nprotocol: inferencex\nquestions: 4\n")
     overrides = ("+exp=endpoint", "cluster=rehearsal", "concurrency=2", "eval=mine", "+arms.b.args.x=1")
     run = sweep("--config-dir", folder, *overrides, f"results_dir={tmp_path}/r")
-    assert run.returncode == 0 and "mine · inferencex protocol · c=2" in run.stdout
+    assert run.returncode == 0 and "mine · inferencex-2 protocol · c=2" in run.stdout
     results = Results.open(tmp_path / "r")
     folders = {word for row in results.points for word in row["load_command"] if "results_dir=" in word}
     assert len(folders) == 2

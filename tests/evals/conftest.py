@@ -21,6 +21,7 @@ class Handler(BaseHTTPRequestHandler):
         if response := self.server.respond(request):
             status, body = response
             self.send_response(status)
+            self.send_header("Content-Type", "application/json")
             self.end_headers()
             self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
 

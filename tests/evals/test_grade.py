@@ -76,7 +76,7 @@ def test_only_a_rehearsal_tells_the_server_the_right_replies(serve, eval):
     assert (result.columns["status"], result.columns["score"]) == ("ok", 1)
     grade(eval, real := serve(right))
     assert {key for request in real.requests for key in request} <= {
-        *("model", "prompt", "messages", "temperature", "max_tokens", "stop")
+        *("model", "prompt", "messages", "temperature", "max_tokens", "stop", "top_p", "seed")
     }
 
 

@@ -5,9 +5,11 @@ from codecs import BOM_UTF8
 
 import pytest
 
+from sweep.analysis.verdicts import place_of
 from sweep.core.errors import UsageError
 from sweep.evals import gsm8k
 from sweep.plan.plan import make_plan
+from tests.release.cases import planned
 
 INSTRUCTION = "End your response with the answer on the last line, formatted as: #### [number]"
 
@@ -35,8 +37,8 @@ def published(source, monkeypatch):
     """The files at the source, which a test may change after their hashes are taken."""
     files = {"/test.jsonl": b"".join(TEST), "/train.jsonl": b"".join(TRAIN)}
     source.respond = lambda path: (200, files[path])
-    for name, rows, used in (("test.jsonl", TEST, None), ("train.jsonl", TRAIN, 5)):
-        monkeypatch.setitem(gsm8k.PUBLISHED, name, (used, hashlib.sha256(b"".join(rows[:used])).hexdigest()))
+    for path, content in files.items():
+        monkeypatch.setitem(gsm8k.PUBLISHED, path[1:], hashlib.sha256(content).hexdigest())
     return files
 
 
@@ -47,12 +49,30 @@ def test_sglang_shows_the_first_five_test_rows_and_scores_them_too(folder):
     assert second.text == shots + "Question: Test é2?\nAnswer:"
 
 
-def test_inferencex_shows_training_rows_and_its_instruction(folder):
-    (folder / "train.jsonl").write_bytes(b"".join(TRAIN))
-    shots = [f"Question: Train é{n}?\n{INSTRUCTION}\nAnswer: So.\n#### -{n},000\n\n" for n in range(1, 6)]
-    last = questions("inferencex", folder)[-1]
-    assert last.text == "".join(shots) + f"Question: Test é7?\n{INSTRUCTION}\nAnswer:"
-    assert last.expected == "-7000"
+@pytest.mark.parametrize(
+    ("number", "drawn"), [(1, [6375, 3611, 958, 62, 743]), (2, [7463, 6611, 4770, 287, 5502])]
+)
+def test_inferencex_sends_the_training_rows_that_lm_eval_draws_as_turns(folder, number, drawn):
+    """Real lm-eval drew these rows, counted from 1, from a training split of GSM8K's length."""
+    (folder / "train.jsonl").write_bytes(b"".join(lines("Train", 7473)))
+    eval = gsm8k.Gsm8k(name="math", protocol="inferencex", data=str(folder), questions=number)
+    question, messages = eval.prepare()[-1], []
+    for n in drawn:
+        messages.append({"role": "user", "content": f"Question: Train é{n}?\n{INSTRUCTION}\nAnswer:"})
+        messages.append({"role": "assistant", "content": f"So.\n#### -{n},000"})
+    messages.append({"role": "user", "content": f"Question: Test é{number}?\n{INSTRUCTION}\nAnswer:"})
+    sampling = {"temperature": 0, "top_p": 1, "seed": 1234, "max_tokens": 5376}
+    assert eval.request(question, 9472) == {"messages": messages, "stop": ["</s>", "<|im_end|>"], **sampling}
+    assert question.expected == f"-{number}000"
+    assert all(message["content"] in question.text for message in messages)
+
+
+def test_scores_from_one_message_are_neither_resumed_nor_compared():
+    """Version 0.1 stored these for the same eval."""
+    [eval] = [row for row in planned("evals")["eval"] if row["eval"] == "gsm8k_inferencex"]
+    old = eval | {"check_id": "43710b7b3fbbd662", "cell_id": "28b664cce7f8df00", "protocol": "inferencex"}
+    assert eval["cell_id"] == old["cell_id"]
+    assert eval["check_id"] != old["check_id"] and place_of(eval) != place_of(old)
 
 
 def test_a_bom_crlf_and_blank_lines_read_as_clean(folder):
@@ -100,6 +120,13 @@ def test_a_damaged_cache_is_downloaded_again(published, tmp_path):
     assert questions() == whole
 
 
+def test_a_cache_of_only_five_training_rows_is_completed(published, tmp_path):
+    (cache := tmp_path / "cache/inference-sweep/gsm8k").mkdir(parents=True)
+    (cache / "train.jsonl").write_bytes(b"".join(TRAIN[:5]))
+    questions("inferencex")
+    assert (cache / "train.jsonl").read_bytes() == b"".join(TRAIN)
+
+
 @pytest.mark.parametrize("name", ["test.jsonl", "train.jsonl"])
 def test_an_altered_download_is_refused_and_not_cached(published, tmp_path, name):
     published[f"/{name}"] = published[f"/{name}"].replace(b"5,000", b"5,001")
@@ -115,10 +142,12 @@ def test_a_failed_download_says_why_and_what_to_do(source, response, cause):
         questions()
 
 
-def test_the_pinned_hashes_are_those_of_the_published_files(source, reference):
-    files = {"/test.jsonl": "test.jsonl", "/train.jsonl": "train_first_100.jsonl"}
-    source.respond = lambda path: (200, (reference / files[path]).read_bytes())
-    assert len(questions("inferencex")) == 1319
+@pytest.mark.parametrize(("protocol", "name"), [("sglang", "test.jsonl"), ("inferencex", "train.jsonl")])
+def test_the_pinned_hashes_are_those_of_the_published_files(source, reference, protocol, name):
+    if not (reference / name).exists():
+        pytest.skip(f"needs the whole of GSM8K's {name}")
+    source.respond = lambda path: (200, (reference / path[1:]).read_bytes())
+    assert len(questions(protocol)) == 1319
 
 
 def test_a_simulated_eval_needs_no_data_and_can_travel(source):
