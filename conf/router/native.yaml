@@ -1,4 +1,4 @@
-# The engine's own router. It is started only for a row that has several workers.
+# The engine's own router. It is started only for a row that has several workers, or `routed: true`.
 name: native
 recipe:
   vllm_router:

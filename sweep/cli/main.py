@@ -202,14 +202,15 @@ def _plan(argv: Sequence[str]) -> int:
 
 def _import_inferencex(argv: Sequence[str]) -> int:
     parser = _parser(
-        "import-inferencex", "Writes an experiment file from entries of an InferenceX master config."
+        "import-inferencex",
+        "Writes an experiment file from entries of an InferenceX master config, or from an srt-slurm recipe.",
     )
-    parser.add_argument("master_yaml", type=Path)
-    parser.add_argument("keys", nargs="+", metavar="KEY")
+    parser.add_argument("master_yaml", type=Path, help="a master config, or a recipe")
+    parser.add_argument("keys", nargs="*", metavar="KEY", help="entries, or a recipe's variants")
     parser.add_argument("--out", required=True, type=Path, help="such as my_conf/exp/imported.yaml")
     parser.add_argument("--force", action="store_true", help="replace the file if it exists")
     parser.add_argument(
-        "--recipes", type=Path, action="append", default=[], metavar="DIR", help="a checkout of srt-slurm"
+        "--recipes", type=Path, action="append", default=[], metavar="DIR", help="a checkout with recipes"
     )
     parser.add_argument(
         "--allow-incomplete",

@@ -181,6 +181,7 @@ class RoleBlock(Sizes):
 class GridRow(Swept, Settings, Sizes):
     prefill: RoleBlock | None = None
     decode: RoleBlock | None = None
+    routed: bool = False
     spread_workers: bool | Literal["by_role"] = False
     load: LoadBlock = LoadBlock()
 

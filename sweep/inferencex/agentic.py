@@ -26,30 +26,42 @@ def session_load(entry: MasterEntry, environment: dict[str, Any]) -> dict[str, A
     return load
 
 
+def dram_budget(entry: MasterEntry, line: Line, folders: Sequence[Path]) -> tuple[dict[str, int], str]:
+    """The first worker's share of a node's DRAM, under the names that recipes use for it, and a note."""
+    [workers, *_] = line.space.roles.values()
+    node = _node(entry.runner, folders)
+    note = "" if node else f"configs/runners.yaml does not list {entry.runner}, so it is taken to have 3 TB."
+    gpus_per_node = node.get("gpus-per-node", 8)
+    gpus = min(workers.tp * workers.pp * workers.pcp_size, gpus_per_node)
+    node_bytes = min(node.get("available-cpu-dram-mib", _MAX_DRAM_MIB), _MAX_DRAM_MIB) * 2**20
+    total = int(node_bytes * line.dram_utilization * gpus / gpus_per_node / 1e9)
+    in_gb = {"total-gb": total, "per-gpu-gb": total // gpus}
+    return in_gb | {"total-bytes": total * 10**9, "per-gpu-bytes": total * 10**9 // gpus}, note
+
+
 def offload_settings(entry: MasterEntry, line: Line, folders: Sequence[Path]) -> tuple[dict[str, Any], str]:
     """The `args` and `env` that give a server its share of the node's DRAM if known, and a note."""
     backend = line.space.kv_offload_backend.name if line.space.kv_offload_backend else None
-    [workers, *_] = line.space.roles.values()
-    gpus = workers.tp * workers.pp * workers.pcp_size
-    node = _node(entry.runner, folders)
-    note = "" if node else f"configs/runners.yaml does not list {entry.runner}, so it is taken to have 3 TB."
-    node_bytes = min(node.get("available-cpu-dram-mib", _MAX_DRAM_MIB), _MAX_DRAM_MIB) * 2**20
-    budget = int(node_bytes * line.dram_utilization * gpus / node.get("gpus-per-node", 8) / 1e9)
+    shares, note = dram_budget(entry, line, folders)
+    budget = shares["total-gb"]
     match entry.engine, backend:
         case "vllm", "vllm-simple":
             extra = {"lazy_offload": True, "cpu_bytes_to_use": budget * 2**30}  # GiB, as in their launcher
             connector = {"kv_connector": "SimpleCPUOffloadConnector", "kv_role": "kv_both"}
-            args = {"kv-transfer-config": connector | {"kv_connector_extra_config": extra}}
+            args: dict[str, Any] = {"kv-transfer-config": connector | {"kv_connector_extra_config": extra}}
             return {"args": args, "env": {"VLLM_USE_SIMPLE_KV_OFFLOAD": 1}}, note
         case "vllm", "native":
             return {"args": {"kv-offloading-backend": "native", "kv-offloading-size": budget}}, note
         case "sglang", "hicache":
             note += " Each GPU gets an equal share of the DRAM. A model with several KV pools needs less."
-            return {"args": {"enable-hierarchical-cache": True, "hicache-size": budget // gpus}}, note.strip()
+            args = {"enable-hierarchical-cache": True, "hicache-size": shares["per-gpu-gb"]}
+            return {"args": args}, note.strip()
     return {}, ""
 
 
 def _node(runner: str, folders: Sequence[Path]) -> dict[str, int]:
     files = [file for folder in folders if (file := folder / "runners.yaml").is_file()]
-    node = read_yaml(files[0]).get("hardware", {}).get(runner, {}) if files else {}
+    runners = read_yaml(files[0]) if files else {}
+    cluster = runners.get("clusters", {}).get(runner.removeprefix("cluster:"))
+    node = cluster or runners.get("hardware", {}).get(runner, {})
     return {name: int(node[name]) for name in ("available-cpu-dram-mib", "gpus-per-node") if name in node}

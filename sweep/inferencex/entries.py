@@ -1,21 +1,23 @@
 """Reads the entries of an InferenceX master config."""
 
 from collections.abc import Collection, Iterator
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct
 
+from sweep.core.fields import expanded
 from sweep.core.json_records import convert
 from sweep.engines import engine_names
 from sweep.engines.routers import NATIVE
+from sweep.inferencex.formats import require_known_keys, unknown_format
 
 _Positive = Annotated[int, Meta(gt=0)]
 SCENARIOS = _FIXED, _AGENTIC = "fixed-seq-len", "agentic-coding"
+# These keys of a line label InferenceX's results, or steer its jobs and their evals.
+_LABELS = ("router", "kv-p2p-transfer", "num-nodes", "power", "require-power", "eval-srt-recipe")
 
 
-class _Sizes(Struct, rename="kebab", forbid_unknown_fields=True):
-    """An unknown key would change the server, so it is refused."""
-
+class _Sizes(Struct, rename="kebab"):
     ep: _Positive = 1
     pp: _Positive = 1
     dp_attn: bool = False
@@ -27,6 +29,7 @@ class Workers(_Sizes, kw_only=True):
     tp: _Positive
     num_worker: Annotated[int, Meta(ge=0)] = 1
     additional_settings: tuple[str, ...] = ()  # each is NAME=VALUE
+    hardware: str | None = None
 
 
 class _OffloadBackend(Struct):
@@ -34,15 +37,15 @@ class _OffloadBackend(Struct):
 
 
 class Space(_Sizes):
-    """One line of a `search-space`. It has either sizes of its own, or `prefill` and `decode`."""
+    """One line of a `search-space`. It has sizes of its own, a `worker`, or `prefill` and `decode`."""
 
     tp: _Positive | None = None
+    worker: Workers | None = None
     prefill: Workers | None = None
     decode: Workers | None = None
-    router: Any = None  # this and the next only label InferenceX's results
-    kv_p2p_transfer: Any = None
+    srt_recipe: str | None = None
     spec_decoding: str = "none"
-    kv_offloading: Literal["none", "dram"] = "none"
+    kv_offloading: str = "none"
     kv_offload_backend: _OffloadBackend | None = None
     conc_start: _Positive | None = None
     conc_end: _Positive | None = None
@@ -52,14 +55,29 @@ class Space(_Sizes):
         has_range = self.conc_start and self.conc_end and self.conc_start <= self.conc_end
         if not (self.conc_list or has_range):
             raise ValueError("needs a conc-list, or a conc-start and a conc-end that is at least as high")
-        if not (self.tp or (self.prefill and self.decode and self.prefill.num_worker)):
-            raise ValueError("needs a tp, or a prefill with at least one worker and a decode")
+        if not (self.tp or self.worker or (self.prefill and self.decode and self.prefill.num_worker)):
+            raise ValueError("needs a tp, a worker, or a prefill with at least one worker and a decode")
         if self.tp and (self.prefill or self.decode):
             raise ValueError("cannot have a tp beside prefill or decode")
 
     @property
+    def is_single_node(self) -> bool:
+        return self.tp is not None
+
+    @property
+    def concurrencies(self) -> list[int]:
+        return self.conc_list or expanded([f"{self.conc_start}..{self.conc_end}"])
+
+    @property
+    def recipe_name(self) -> str | None:
+        """A path, perhaps with a colon and a variant after it."""
+        return self.srt_recipe or self.additional_settings.get("CONFIG_FILE")
+
+    @property
     def roles(self) -> dict[str, Workers]:
-        """InferenceX writes aggregated workers on several nodes as prefill workers with no decode workers."""
+        """Older entries write aggregated workers as prefill workers with no decode workers."""
+        if self.worker:
+            return {"aggregated": self.worker}
         if not (self.prefill and self.decode):
             sizes = {name: getattr(self, name) for name in ("tp", *_Sizes.__struct_fields__)}
             return {"aggregated": Workers(**sizes)}
@@ -71,6 +89,10 @@ class Space(_Sizes):
     def additional_settings(self) -> dict[str, str]:
         settings = (setting for workers in self.roles.values() for setting in workers.additional_settings)
         return {name: value for name, _, value in (setting.partition("=") for setting in settings)}
+
+
+class _Scenario(Struct, rename="kebab"):
+    search_space: list[dict[str, Any]]
 
 
 class _Lengths(Struct, rename="kebab"):
@@ -105,9 +127,11 @@ class MasterEntry(Struct, rename="kebab"):
     image: str | None = None
     model_prefix: str | None = None
     disagg: bool = False
+    srt_recipe_dir: str = ""
 
     def __post_init__(self) -> None:
         self.framework = self.framework.lower()
+        self.image = self.image and self.image.replace("#", "/")  # enroot writes a # after the registry
 
     @property
     def engine(self) -> str:
@@ -122,6 +146,12 @@ class MasterEntry(Struct, rename="kebab"):
         return self.runner.lower().removeprefix("cluster:").partition("-")[0]
 
     def lines(self) -> list[Line]:
+        for name in SCENARIOS:
+            for scenario in convert(self.scenarios.get(name, []), list[_Scenario], name):
+                for line in scenario.search_space:
+                    require_known_keys(line, Space, "a line of its search space", _LABELS)
+                    for role in ("worker", "prefill", "decode"):
+                        require_known_keys(line.get(role), Workers, f"a line's {role}")
         fixed = convert(self.scenarios.get(_FIXED, []), list[_Lengths], _FIXED)
         agentic = convert(self.scenarios.get(_AGENTIC, []), list[_Sessions], _AGENTIC)
         return [
@@ -132,6 +162,8 @@ class MasterEntry(Struct, rename="kebab"):
 
 def read_entry(content: Any, gpu_types: Collection[str]) -> MasterEntry:
     """Raises ValueError, with the reason, for an entry that cannot be run."""
+    if isinstance(content, dict) and "scenarios" not in content:
+        raise unknown_format("it has no scenarios")
     entry = convert(content, MasterEntry)
     if reason := next(_obstacles(entry, gpu_types), None):
         raise ValueError(reason)
@@ -140,7 +172,7 @@ def read_entry(content: Any, gpu_types: Collection[str]) -> MasterEntry:
 
 def _obstacles(entry: MasterEntry, gpu_types: Collection[str]) -> Iterator[str]:
     if entry.engine not in engine_names():
-        name = f"{entry.framework} (TensorRT-LLM)" if entry.engine == "trt" else entry.framework
+        name = f"{entry.framework} (TensorRT-LLM)" if entry.engine in ("trt", "trtllm") else entry.framework
         yield f"its engine is {name}, and only {' and '.join(engine_names())} can be run"
     if entry.gpu_type not in gpu_types:
         yield f"there is no GPU type '{entry.gpu_type}'"
@@ -150,3 +182,5 @@ def _obstacles(entry: MasterEntry, gpu_types: Collection[str]) -> Iterator[str]:
         yield "its search space is empty"
     elif entry.disagg and any(line.space.tp for line in entry.lines()):
         yield "it is disaggregated, but a line of its search space has no prefill and decode"
+    elif len({each.hardware for line in entry.lines() for each in line.space.roles.values()} - {None}) > 1:
+        yield "its workers have different GPU types, and a deployment has one"

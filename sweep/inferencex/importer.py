@@ -1,4 +1,4 @@
-"""Writes an experiment file from entries of an InferenceX master config."""
+"""Writes an experiment file from entries of an InferenceX master config, or from an srt-slurm recipe."""
 
 import io
 import json
@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,10 +20,14 @@ from sweep.core.words import counted
 from sweep.engines import get_engine
 from sweep.engines.routers import NATIVE
 from sweep.inferencex.entries import SCENARIOS, MasterEntry, read_entry
-from sweep.inferencex.grid_rows import ImportedRow
+from sweep.inferencex.grid_rows import ImportedRow, rows_of
+from sweep.inferencex.lone_recipes import entry_for
+from sweep.inferencex.srt_slurm import SrtRecipe, is_recipe, read_recipes
+from sweep.runtimes.registry import expiry_warning
 
 _AXES = ("model", "hardware", "engine", "workload")
-_ACCURACY = {"when": {"isl": 8192, "osl": 1024}, "min_concurrency": 16, "at": "highest_and_median"}
+_EVAL_LENGTHS = {"isl": 8192, "osl": 1024}
+_ACCURACY = {"when": _EVAL_LENGTHS, "min_concurrency": 16, "at": "highest_and_median"}
 _HOW_TO_COMPLETE = (
     "Give --recipes if it names a recipe, or add --allow-incomplete and write the flags yourself"
 )
@@ -36,6 +41,11 @@ class _Setting(NamedTuple):
     as_json: str
 
 
+class _Variant(NamedTuple):
+    name: str
+    recipe: SrtRecipe
+
+
 def import_entries(
     master: Path,
     keys: Sequence[str],
@@ -47,7 +57,8 @@ def import_entries(
     """Writes the experiment to `out`, and returns the lines to show to the user.
 
     srt-slurm's recipes are looked for in the checkout that holds `master`, and then in `recipes`. An entry
-    whose speculation or offload cannot be written is refused, unless `allow_incomplete` is set.
+    whose speculation or offload cannot be written is refused, unless `allow_incomplete` is set. If `master`
+    is itself a recipe, the keys name its variants.
     """
     library, content = Library(), read_yaml(master)
     if out.suffix.lower() != ".yaml":
@@ -61,24 +72,32 @@ def import_entries(
             raise UsageError(f"--recipes {folder} is not a folder.")
     folders = [*master.resolve().parents[:3], *recipes]  # a master may be in configs/deprecated
     entries: dict[str, MasterEntry] = {}
-    rows, refusals, bundled = {}, [], _Bundled(library)
-    for key in dict.fromkeys(spelt(key, content) for key in keys):
-        if key not in content:
-            raise UsageError(f"{master} has no entry '{key}'. {suggest(key, content)}")
+    rows: dict[str, list[ImportedRow]] = {}
+    refusals, bundled = [], _Bundled(library)
+    chosen = _variants(master, keys) if is_recipe(content) else _entries(master, content, keys)
+    for key, written in chosen.items():
         try:
-            entry = read_entry(content[key], library.options("hardware"))
-            if any(other.router != entry.router for other in entries.values()):
+            notes: list[str] = []
+            if isinstance(written, _Variant):
+                written, notes = entry_for(master, *written)
+                if any(bool(other.image) != bool(written["image"]) for other in entries.values()):
+                    raise ValueError(
+                        "an experiment has one runtime, and only some of the variants have an image"
+                    )
+            entry = read_entry(written, library.options("hardware"))
+            own = [row for line in entry.lines() for row in rows_of(entry, line, folders)]
+            own[0].notes += notes
+            if len({row.router for row in chain(own, *rows.values())}) > 1:
                 raise ValueError("an experiment has one router, so Dynamo's entries need a file of their own")
-            rows[key] = [ImportedRow(entry, line, folders) for line in entry.lines()]
-            for row in rows[key]:
+            for row in own:
                 bundled.lend_recipe(entry, row)
-            missing = dict.fromkeys(what for row in rows[key] for what in row.missing)
+            missing = dict.fromkeys(what for row in own for what in row.missing)
             if missing and not allow_incomplete:
                 raise ValueError(
                     f"no flags are known for its {' or its '.join(missing)}, so it would measure another "
                     f"server. {_HOW_TO_COMPLETE}"
                 )
-            entries[key] = entry
+            entries[key], rows[key] = entry, own
         except ValueError as reason:
             refusals.append(f"{key} cannot be imported: {reason}.")
     if not entries:
@@ -95,6 +114,24 @@ def import_entries(
         usage = f"Move it to DIR/exp/, then: python -m sweep plan --config-dir DIR +exp={out.stem}"
     warnings = [f"warning: {line}" for line in (*refusals, *experiment.notes)]
     return [*warnings, f"Wrote {counted(len(experiment.rows), 'row')} to {out}.", usage]
+
+
+def _entries(master: Path, content: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    if not keys:
+        raise UsageError(f"Name one or more entries of {master}, such as {next(iter(content), 'KEY')}.")
+    names = [spelt(key, content) for key in keys]
+    for name in names:
+        if name not in content:
+            raise UsageError(f"{master} has no entry '{name}'. {suggest(name, content)}")
+    return {name: content[name] for name in names}
+
+
+def _variants(file: Path, selectors: Sequence[str]) -> dict[str, Any]:
+    try:
+        found = [each for selector in selectors or [""] for each in read_recipes(file, selector).items()]
+    except ValueError as reason:
+        raise UsageError(f"{file.name} cannot be imported: {reason}.") from None
+    return {name or file.name: _Variant(name, recipe) for name, recipe in found}
 
 
 class _Bundled:
@@ -126,6 +163,7 @@ class _Experiment:
         self, bundled: _Bundled, entries: dict[str, MasterEntry], rows: dict[str, list[ImportedRow]]
     ) -> None:
         self._bundled, self._entries = bundled, entries
+        [self._router] = {row.router for row in chain(*rows.values())}
         self._own_models: dict[str, dict[str, str]] = {}
         self.notes: list[str] = []
         self.rows: dict[str, dict[str, Any]] = {}
@@ -148,8 +186,10 @@ class _Experiment:
             for setting in _settings_of(row):
                 self._rows_of_setting[setting].append(name)
             yield from row.notes
-            if entry.image:  # enroot writes a # after the registry
-                self._rows_of_image[entry.image.replace("#", "/")].append(name)
+            if entry.image:
+                self._rows_of_image[entry.image].append(name)
+            for image in filter(None, [entry.image, *(own.get("image") for own in row.settings.values())]):
+                yield from filter(None, [expiry_warning(image)])
             if known and (recipe := row.bundled_recipe):
                 self._rows_of_recipe[recipe].append(name)
                 yield from _other_image(entry, known, recipe, self._bundled.experiment(recipe))
@@ -196,10 +236,9 @@ class _Experiment:
                     recipe[f"{experiment}_{name}"] = block | {"when": self._scope(reached) | when}
             for row in rows if bundled["load"] else ():
                 self.rows[row]["load"] = dict(bundled["load"])
-        recipe |= self._imported_blocks()
         for number, (image, rows) in enumerate(self._rows_of_image.items(), 1):
             recipe[f"image_{number}"] = {"when": self._scope(rows), "image": image}
-        return recipe
+        return recipe | self._imported_blocks()
 
     def _imported_blocks(self) -> dict[str, Any]:
         """Each setting is written once, in a block with the others that reach the same rows and role."""
@@ -214,8 +253,7 @@ class _Experiment:
     def as_yaml(self) -> str:
         recipe = self._recipe()
         bundled = [name for name in self._options("model") if name not in self._own_models]
-        router = next(iter(self._entries.values())).router
-        has_eval = "inferencex" in self._options("workload")
+        has_eval = any(row.items() >= _EVAL_LENGTHS.items() for row in self.rows.values())
         sections: list[dict[str, Any]] = [
             {
                 "defaults": [
@@ -226,12 +264,12 @@ class _Experiment:
             {"notes": self.notes} if self.notes else {},
             {"model": self._own_models} if self._own_models else {},
             {axis: self._options(axis) for axis in ("hardware", "engine", "workload")}
-            | ({} if router == NATIVE else {"router": router})
-            | {"runtime": "container"},
+            | ({} if self._router == NATIVE else {"router": self._router})
+            | {"runtime": "container" if self._rows_of_image or bundled else "venv"},
             {"eval": {"gsm8k_inferencex": _ACCURACY}} if has_eval else {},
             {"recipe": recipe},
         ]
-        text = [f"# Imported from InferenceX: {' '.join(', '.join(self._entries).split())}\n"]
+        text = [f"# Imported from {' '.join(', '.join(self._entries).split())}\n"]
         text += [_dump(section) for section in sections if section]
         text.append("grid:  # a range doubles, so 1..64 is 1, 2, 4, 8, 16, 32 and 64")
         for name, row in self.rows.items():
@@ -260,7 +298,7 @@ def _other_image(entry: MasterEntry, model: Model, recipe: str, bundled: dict[st
     ours = [block["image"] for block in bundled["recipe"].values() if "image" in block] or [
         block.image for block in model.recipe.values() if block.image and entry.engine in block.when.engine
     ]
-    if entry.image and entry.image.replace("#", "/") not in ours:
+    if entry.image and entry.image not in ours:
         yield (
             f"its image is {entry.image}, but its flags come from our recipe {recipe}, which was written for "
             f"{' or '.join(ours) or 'another image'}. Compare them with InferenceX's launch script."

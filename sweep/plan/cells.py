@@ -121,8 +121,9 @@ class Cell:
 
     @cached_property
     def router(self) -> Router | None:
-        """An engine's own router is left out where it would have only one worker."""
-        if self.router_name == NATIVE and not self.row.prefill and self.sizes.replicas == 1:
+        """An engine's own router is left out where it would have only one worker, unless `routed` is set."""
+        has_one_worker = not self.row.prefill and self.sizes.replicas == 1
+        if self.router_name == NATIVE and has_one_worker and not self.row.routed:
             return None
         try:
             return get_router(self.router_name, self.engine.name)

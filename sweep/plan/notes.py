@@ -23,7 +23,7 @@ _BOOT_KEYS = (
     "router",
     *(f"timeouts.{t}_s" for t in ("boot", "flush", "drain", "stop")),
 )
-_LAYOUT_KEYS = (*Sizes.model_fields, "prefill", "decode")
+_LAYOUT_KEYS = (*Sizes.model_fields, "prefill", "decode", "routed")
 _ONLY_IN = {
     "image": "a container runtime",
     "mounts": "a container runtime",
