@@ -7,6 +7,7 @@ from typing import Any
 
 from sweep.analysis.rows import Row, curve_of, distinct, grouped, load_level, method_of
 from sweep.analysis.settings import process_settings
+from sweep.core.words import commit_label, short_hash
 
 Facet = Callable[[Row], str | None]
 
@@ -90,6 +91,27 @@ def arm_name(row: Row) -> str:
     return " = ".join(row["arms"])
 
 
+def commit_name(row: Row) -> str | None:
+    """For example `3f2a9c1d0 "Fuse the norm"`. None if the engine did not come from a repository."""
+    if not row.get("engine_commit"):
+        return None
+    return commit_label(row["engine_commit"], row["engine_subject"], row["engine_dirty"])
+
+
+def ref_name(ref: str) -> str:
+    """A ref in words. `A...B` is git's way to write a merge base."""
+    first, is_merge_base, second = ref.partition("...")
+    if not is_merge_base:
+        return ref
+    return f"the merge base of {first} and {second}" if second else f"the merge base of {first}"
+
+
+def _short_commit(row: Row) -> str | None:
+    if not row.get("engine_commit"):
+        return None
+    return short_hash(row["engine_commit"]) + ("-dirty" if row["engine_dirty"] else "")
+
+
 def _speculation(row: Row) -> str | None:
     if row["fixed_acceptance_length"]:
         return f"speculative, fixed at {row['fixed_acceptance_length']:g}"
@@ -100,6 +122,7 @@ _FACETS: dict[str, Facet] = {
     "model": lambda row: row["model"],
     "precision": lambda row: row["precision"],
     "engine": lambda row: row["engine"],
+    "commit": _short_commit,
     "hardware": lambda row: row["hardware"],
     "layout": layout_name,
     "router": lambda row: None if row.get("router") == "native" else row.get("router"),
@@ -148,6 +171,8 @@ class Names:
         shown = self._shown - set(without)
         if not all(map(_speculation, rows)):  # or the name would claim it for an arm without it
             shown.discard("speculation")
+        if len(set(map(_short_commit, rows))) > 1:  # their arms or their runs tell them apart
+            shown.discard("commit")
         name = joined(*(_values(facet, rows) for name, facet in _FACETS.items() if name in shown))
         first, *others = (self._qualifiers(row, "lengths" in without) for row in rows)
         shared = [text for text in first if all(text in other for other in others)]

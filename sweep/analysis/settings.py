@@ -44,7 +44,16 @@ _PLANNED = (
     "protocol",
     "floor",
 )
-_OBSERVED = ("runtime", "engine_version", "engine_build", "gpu_name", "driver_version", "sweep_version")
+_OBSERVED = (
+    "runtime",
+    "engine_commit",
+    "engine_dirty",
+    "engine_version",
+    "engine_build",
+    "gpu_name",
+    "driver_version",
+    "sweep_version",
+)
 _GPU_LIMITS = ("gpu_power_limit_w", "gpu_sm_clock_limit_mhz", "gpu_memory_clock_limit_mhz")
 
 

@@ -9,9 +9,10 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
+from sweep.cluster.commits import Courier
 from sweep.cluster.nodes import nodes_of, packing_cautions, require_room, slots_on
 from sweep.cluster.placement import Node, Placement, job_for
-from sweep.core.errors import Failure, Status
+from sweep.core.errors import Failure, Status, UsageError
 from sweep.engines.base import Role
 from sweep.model import Server, Work
 from sweep.model.parts import parts_of, spread_out, with_key
@@ -44,6 +45,13 @@ class Fleet:
         for caution in dict.fromkeys(packing_cautions(nodes, self._plan)):
             self._say(caution.what)
         await self._stage(nodes)
+        if refusals := self.stager.refusals():
+            raise UsageError("\n".join(refusals))
+
+    async def stage_more(self, works: Iterable[Work]) -> None:
+        """Stages what these servers need beyond the plan's own, such as a commit that a strategy chose."""
+        if self.stager.expect(works):
+            await self._stage_each(node.facts for node in self.nodes.values())
 
     async def discover(self) -> list[Node]:
         """Waits for as many nodes as the config expects, and inspects them."""
@@ -57,9 +65,13 @@ class Fleet:
         return [node for nodes in await asyncio.gather(*map(self._inspect, alive)) for node in nodes]
 
     async def _stage(self, nodes: Sequence[Node]) -> None:
-        real = dict.fromkeys(node.facts for node in nodes)
-        await asyncio.gather(*(self.stager.stage(self.actors[facts.id], facts) for facts in real))
+        await self._stage_each(node.facts for node in nodes)
         self.nodes |= {node.id: node for node in nodes}
+
+    async def _stage_each(self, real: Iterable[NodeFacts]) -> None:
+        await asyncio.gather(
+            *(self.stager.stage(self.actors[facts.id], facts) for facts in dict.fromkeys(real))
+        )
 
     async def refresh(self) -> None:
         alive = {facts.id: facts for facts in await self.cluster.alive()}
@@ -148,8 +160,22 @@ class Stager:
         self.pins = self._stored_pins = stored_pins(plan)
         self._pinning, self._pinned = asyncio.Lock(), set[str]()
         self._outcomes: dict[tuple[str, str], Staged | Failure] = {}  # by real node and staging key
-        shapes = {(*distinct_needs([w.server]), w.server.hardware, w.server.gpus): w for w in plan.works}
-        self._examples = list(shapes.values())
+        self._courier = Courier(plan, say)
+        self._examples: dict[object, Work] = {}  # one of each kind that is staged alike
+        self.expect(plan.works)
+
+    def expect(self, works: Iterable[Work]) -> bool:
+        """Returns whether any of them needs something that the earlier ones did not."""
+        known = len(self._examples)
+        for work in works:
+            server = work.server
+            self._examples.setdefault((*distinct_needs([server]), server.hardware, server.gpus), work)
+        return len(self._examples) > known
+
+    def refusals(self) -> list[str]:
+        """Why commits cannot run. Measuring the others would be a comparison with one side missing."""
+        failures = (outcome for outcome in self._outcomes.values() if isinstance(outcome, Failure))
+        return list(dict.fromkeys(each.message for each in failures if each.status is Status.COMMIT_REFUSED))
 
     def outcome(self, node: Node, server: Server) -> Staged | Failure | None:
         """What its workers got, unless any member failed. None if the node could not run it anyway."""
@@ -174,9 +200,35 @@ class Stager:
         return [work.server for work in works if any(map(job_for([work], exclusive=False).can_use, nodes))]
 
     async def stage(self, actor: Actor, facts: NodeFacts) -> None:
-        """The cheap checks come first, so that nothing is downloaded for a server that cannot start."""
-        servers = distinct_needs(self.servers_for(facts, self._examples))
+        """Stages what the node lacks. It looks again at the end, as more may be expected by then."""
         prefix = f"{facts.name}: " if self._plan.config.cluster.kind == "ray" else ""
+        while needs := self._unstaged(facts, self.servers_for(facts, self._examples.values())):
+            commits = {key: each for key, each in needs.items() if each.runtime.commit and not each.simulated}
+            bases = [each.without_commit() for each in commits.values()]
+            plain = {key: each for key, each in needs.items() if key not in commits}
+            await self._stage_plain(actor, facts, plain | self._unstaged(facts, bases), prefix)
+            for key, server in commits.items():
+                self._outcomes[facts.id, key] = await self._stage_commit(actor, facts, server)
+
+    def _unstaged(self, facts: NodeFacts, servers: Iterable[Server]) -> dict[str, Server]:
+        needs = distinct_needs(servers)
+        return {key: server for key, server in needs.items() if (facts.id, key) not in self._outcomes}
+
+    async def _stage_commit(self, actor: Actor, facts: NodeFacts, server: Server) -> Staged | Failure:
+        base = self._outcomes[facts.id, staging_key(server.without_commit())]
+        if isinstance(base, Failure):
+            return base
+        try:
+            return await self._courier.stage(actor, server, base)
+        except Failure as failure:
+            return failure
+
+    async def _stage_plain(
+        self, actor: Actor, facts: NodeFacts, servers: dict[str, Server], prefix: str
+    ) -> None:
+        """The cheap checks come first, so that nothing is downloaded for a server that cannot start."""
+        if not servers:
+            return
         try:
             findings = await actor.run(check_node, list(servers.values()), actor.environ, self.pins)
             failures = {key: as_failure(found) for key, found in findings.items()}

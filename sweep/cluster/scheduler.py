@@ -51,12 +51,12 @@ class Scheduler:
 
     async def run(self) -> None:
         await self._fleet.start()
-        unstaged = self._take_up_saved_rows()
+        unstaged = await self._take_up_saved_rows()
         self._ledger.inform(saved=frozenset())
         self._watcher.resumed()
         self._fail(unstaged)
         try:
-            while self._review():
+            while await self._review():
                 self._start_what_fits()
                 await self._tick()
                 await self._fleet.refresh()
@@ -67,13 +67,14 @@ class Scheduler:
                 task.cancel()
             await asyncio.gather(*self._running, return_exceptions=True)
 
-    def _take_up_saved_rows(self) -> list[tuple[Work, Failure]]:
-        """Resumes each server that the strategy newly wants, and returns those that could not be staged.
+    async def _take_up_saved_rows(self) -> list[tuple[Work, Failure]]:
+        """Stages and resumes each server that the strategy newly wants. Returns those that are not staged.
 
         It repeats, because the saved rows of one server may make the strategy want another.
         """
         unstaged, stager = [], self._fleet.stager
         while new := [work for work in self._ledger.works() if work.server.id not in self._known]:
+            await self._fleet.stage_more(new)
             for work in new:
                 self._known.add(work.server.id)
                 nodes = filter(job_for([work], exclusive=False).can_use, self._fleet.nodes.values())
@@ -89,13 +90,13 @@ class Scheduler:
         for work, failure in failures:
             record_failure(work, failure, self._ledger, self._watcher)
 
-    def _review(self) -> bool:
+    async def _review(self) -> bool:
         """Brings the queue up to date, and returns whether any work is queued or running."""
         self._review_nodes()
         if self._queue_is_stale:
             wanted = (node for node in self._usable if node.gpu_types & self._plan.config.hardware.keys())
             self._ledger.inform(gpus=sum(node.units for node in wanted))
-            while unstaged := self._take_up_saved_rows():
+            while unstaged := await self._take_up_saved_rows():
                 self._fail(unstaged)
             # The queue is made anew from what no running job holds, so no server is ever in two jobs.
             held = {work.server.id for _, works in self._running.values() for work in works}

@@ -93,7 +93,13 @@ class ServerColumns(TypedDict):
     ]
     image: Annotated[str | None, Column("The container image that the engine came from.")]
     requirements: Annotated[list[str] | None, Column("The packages that the engine came from.")]
-    source: Annotated[str | None, Column("The source checkout that the engine came from.")]
+    source: Annotated[str | None, Column("The checkout or the git URL that the engine came from.")]
+    ref: Annotated[
+        str | None, Column("The branch, tag, commit or pull request of `source`, as it was given.")
+    ]
+    engine_commit: Annotated[str | None, Column("The full hash of the commit of `source` that ran.")]
+    engine_subject: Annotated[str | None, Column("The first line of that commit's message.")]
+    engine_dirty: Annotated[bool | None, Column("Whether the checkout had uncommitted changes.")]
 
 
 class OutcomeColumns(TypedDict):
@@ -128,6 +134,9 @@ class OriginColumns(TypedDict):
     engine_build: Annotated[
         str | None,
         Column("The installed version or the image's digest, and digests of any checkout or other own code."),
+    ]
+    engine_kernels: Annotated[
+        str | None, Column("With a `ref`, the engine or the wheel whose compiled files the commit ran on.")
     ]
     image_checked_at: Annotated[
         datetime | None, Column("When the registry last gave this image for its tag, as far as the run knew.")

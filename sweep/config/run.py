@@ -136,6 +136,8 @@ class Config(Swept):
     results_dir: Annotated[str, Field(min_length=1)] | None = None
     cache_dir: Annotated[str, Field(min_length=1)] | None = None
     refresh_images: bool = False
+    refresh_refs: bool = False
+    commits: Words = ()
     simulate: bool
     exclusive: bool
     retry_failed: bool

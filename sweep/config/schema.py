@@ -53,6 +53,7 @@ class Settings(ConfigBlock):
     skip_packages: Words | None = None
     packages: Words | None = None
     source: str | None = None
+    ref: str | None = None
     mounts: Words | None = None
     acceptance_length: Annotated[Amount, Field(ge=1)] | None = None
 
@@ -101,6 +102,7 @@ class Axes(_CommonAxes):
     """The values to try for some settings. The grid runs once for each combination of them."""
 
     image: Several[str] = ()
+    ref: Several[str] = ()
     prefill: RoleAxes = RoleAxes()
     decode: RoleAxes = RoleAxes()
 

@@ -44,6 +44,7 @@ class Status(StrEnum):
     RANK_DIED = "rank_died", Fault.RECIPE
     LAYOUT_MISMATCH = "layout_mismatch", Fault.RECIPE
     SOURCE_IGNORED = "source_ignored", Fault.RECIPE
+    COMMIT_REFUSED = "commit_refused", Fault.RECIPE
     PROBE_FAILED = "probe_failed", Fault.RECIPE
     SERVER_DIED = "server_died", Fault.RECIPE
     WORKER_DIED = "worker_died", Fault.RECIPE

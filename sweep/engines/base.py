@@ -131,9 +131,19 @@ class Engine(ABC):
     repeated_metrics: ClassVar[frozenset[str]] = frozenset()
     scheduler_label: ClassVar[str] = ""
     compile_caches: ClassVar[Mapping[str, str]]  # the engine's own cache variables -> their subfolders
+    # These two are about running a commit. The paths are from the root of the engine's repository.
+    compiled_sources: ClassVar[tuple[str, ...]] = ()  # patterns for the files that its build compiles
+    pin_files: ClassVar[
+        tuple[str, ...]
+    ] = ()  # those that pin its dependencies; {device} is cuda, rocm or cpu
     # The two programs below are Python source, which runs inside the engine's runtime.
     parser_program: ClassVar[str]  # defines `parse(words)` for the words that follow `command`
     dialect_program: ClassVar[str | None] = None  # defines `answer`, the list of the dialect's changes
+
+    @property
+    def wheel_index(self) -> str | None:
+        """Where each commit of its main branch has a wheel."""
+        return None
 
     def canonical(self, name: str, value: Any) -> tuple[str, Any]:
         """One spelling for each flag, so that a later setting replaces an earlier one."""

@@ -78,6 +78,9 @@ class Sglang(Engine):
     file_flags = ("config", "chat-template", "completion-template")
     context_flag = "context-length"
     tokenizer_flag = "tokenizer-path"
+    # Its other CUDA files are compiled as it runs, so they come with the commit.
+    compiled_sources = ("sgl-kernel/*", "python/sglang/kernels/aot/*", "rust/*", "python/*.rs")
+    pin_files = ("python/pyproject.toml",)
     cache_reset_path = "/flush_cache"
     counters: ClassVar = {
         "input_tokens": "sglang:prompt_tokens_total",

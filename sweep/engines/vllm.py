@@ -1,5 +1,6 @@
 """vLLM."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
@@ -82,6 +83,8 @@ class Vllm(Engine):
     cache_reset_env: ClassVar = {"VLLM_SERVER_DEV_MODE": "1"}
     offload_reset_query: ClassVar = {"reset_external": "true"}
     start_gauges: ClassVar = {"counters": "vllm:prompt_tokens_created"}
+    compiled_sources = ("csrc/*", "cmake/*", "CMakeLists.txt", "rust/*")
+    pin_files = ("requirements/common.txt", "requirements/{device}.txt")
     guard_folder = Path(__file__).with_name("vllm_guard")
     counters: ClassVar = {
         "input_tokens": "vllm:prompt_tokens_total",
@@ -111,6 +114,10 @@ class Vllm(Engine):
     compile_caches: ClassVar = {"VLLM_CACHE_ROOT": "vllm"}
     parser_program = _PARSER
     dialect_program = _DIALECT
+
+    @property
+    def wheel_index(self) -> str:
+        return os.environ.get("SWEEP_VLLM_WHEELS") or "https://wheels.vllm.ai"
 
     def canonical(self, name: str, value: Any) -> tuple[str, Any]:
         name, value = super().canonical(name, value)

@@ -3,9 +3,10 @@
 from sweep.model.ids import digest
 from sweep.model.load import Load
 from sweep.model.point import PlannedEval, Point, Search, Timeouts, Work
-from sweep.model.server import Runtime, Server
+from sweep.model.server import Commit, Runtime, Server
 
 __all__ = [
+    "Commit",
     "Load",
     "PlannedEval",
     "Point",

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from sweep.core.command_line import split_at_flags
 from sweep.core.redact import hide_argv, hide_text, hide_values
+from sweep.core.words import commit_label, short_hash
 from sweep.engines import get_engine
 from sweep.engines.base import WORKER_ROLES, Flags, Layout, Offload, ProfilerTool, Role
 from sweep.engines.routers import get_router
@@ -16,6 +17,25 @@ from sweep.model.ids import digest, set_fields
 RuntimeKind = Literal["host", "venv", "container", "docker", "podman", "enroot"]
 Spread = Literal["by_worker", "by_role"]
 _LAYOUT_COLUMNS = ("tp", "ep", "pp", "dp", "dp_attention")
+
+
+@dataclass(frozen=True)
+class Commit:
+    """A commit of an engine's repository."""
+
+    hash: str
+    subject: str
+    dirty: bool = False  # it is checked out, and the checkout has uncommitted changes
+
+    @property
+    def short(self) -> str:
+        return short_hash(self.hash)
+
+    def columns(self) -> dict[str, Any]:
+        return {"engine_commit": self.hash, "engine_subject": self.subject, "engine_dirty": self.dirty}
+
+    def __str__(self) -> str:
+        return commit_label(self.hash, self.subject, self.dirty)
 
 
 @dataclass(frozen=True)
@@ -31,6 +51,8 @@ class Runtime:
     mounts: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
     packages: tuple[str, ...] = ()  # laid over any kind of runtime, without their dependencies
+    ref: str | None = field(default=None, compare=False)  # of `source`, as it was written
+    commit: Commit | None = None  # what `ref` stands for in this run
 
     @property
     def in_container(self) -> bool:
@@ -43,8 +65,12 @@ class Runtime:
 
     @cached_property
     def content(self) -> dict[str, Any]:
-        """The settings that count towards an id. The image counts, but the tool that runs it does not."""
-        return dict(hide_values(set_fields(replace(self, kind="host", options=()))))
+        """The settings that count towards an id.
+
+        The image counts, but not the tool that runs it. A commit counts, but not the ref that named it.
+        """
+        counted = set_fields(replace(self, kind="host", options=(), ref=None))
+        return dict(hide_values(counted | {"commit": self.commit.hash} if self.commit else counted))
 
 
 @dataclass(frozen=True)
@@ -138,6 +164,17 @@ class Server:
         """Whether its cache may hold prompts that this boot was never sent."""
         return bool(self.url) or any(worker.offload and worker.offload.is_external for worker in self.workers)
 
+    def at_commit(self, commit: Commit) -> "Server":
+        """The same server at another commit of its source. It must have been planned with a ref."""
+        members = tuple(member.at_commit(commit) for member in self.own_members)
+        runtime = replace(self.runtime, ref=commit.hash, commit=commit) if self.runtime.ref else self.runtime
+        return replace(self, runtime=runtime, own_members=members)
+
+    def without_commit(self) -> "Server":
+        """One process, on the installed engine over which its commit is laid."""
+        runtime = replace(self.runtime, source=None, ref=None, commit=None)
+        return replace(self, runtime=runtime, own_members=())
+
     def command(self, extra_flags: Flags) -> tuple[str, ...]:
         """The command with more flags, such as the port. One that is already there is replaced."""
         words = [self._words(name, value) for name, value in {**self.flags, **extra_flags}.items()]
@@ -220,6 +257,7 @@ class Server:
             "image": self.runtime.image,
             "requirements": hide_argv(self.runtime.requirements),
             "source": self.runtime.source,
+            **({"ref": self.runtime.ref, **self.runtime.commit.columns()} if self.runtime.commit else {}),
             "simulated": self.simulated,
         }
 

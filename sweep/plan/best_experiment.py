@@ -15,7 +15,16 @@ from sweep.model import Work
 from sweep.plan.cells import Cell, cells_of
 from sweep.plan.plan import Plan
 
-_ONLY_FOR_TUNING = ("experiment", "tune", "axes", "results_dir", "retry_failed", "refresh_images", "notes")
+_ONLY_FOR_TUNING = (
+    "experiment",
+    "tune",
+    "axes",
+    "results_dir",
+    "retry_failed",
+    "refresh_images",
+    "refresh_refs",
+    "notes",
+)
 
 
 def best_experiment(plan: Plan, recipe_id: str) -> str:

@@ -19,6 +19,7 @@ from sweep.engines.base import WORKER_ROLES, Layout, Role, as_word
 from sweep.engines.routers import NATIVE, get_router
 from sweep.engines.routers.base import Router
 from sweep.model.conditions import When
+from sweep.plan.refs import MERGE_BASE
 
 MAX_POINTS = 100_000
 _TOO_LARGE = f"The grid has more than {MAX_POINTS:,} points, which is the limit. Split it into several runs."
@@ -32,8 +33,8 @@ UNQUANTISED = frozenset(_DTYPES.values())
 class Combination:
     """One value for each axis.
 
-    An axis is named `args.FLAG`, `env.NAME`, `image` or `replicas`. One role's axes start with its name, as
-    `prefill.replicas` and `decode.args.FLAG` do.
+    An axis is named `args.FLAG`, `env.NAME`, `image`, `ref` or `replicas`. One role's axes start with its
+    name, as `prefill.replicas` and `decode.args.FLAG` do.
     """
 
     values: dict[str, Any]
@@ -171,10 +172,19 @@ class Cell:
 
 
 def arms_of(config: Config) -> dict[str, Arm]:
-    """The first arm is the baseline. If there is only one, the unchanged recipe is added as its baseline."""
+    """The first arm is the baseline. If there is only one, the unchanged recipe is added as its baseline.
+
+    If that one arm is a commit, its baseline is the recipe at that commit's merge base.
+    """
     if len(config.arms) > 1 or "baseline" in config.arms:
         return config.arms
-    return {"baseline": Arm(), **config.arms}
+    baseline = Arm()
+    for arm in config.arms.values():
+        if arm.ref and not arm.engine and MERGE_BASE not in arm.ref:
+            source = {"source": arm.source} if arm.source else {}
+            baseline = Arm.model_validate({"ref": arm.ref + MERGE_BASE, **source})
+            baseline = baseline.model_copy(update={"when": arm.when})
+    return {"baseline": baseline, **config.arms}
 
 
 def cells_of(config: Config) -> list[Cell]:

@@ -30,6 +30,8 @@ def endpoint_server(recipe: Recipe) -> Server:
         raise UsageError("url= starts no server, so server.args, server.env and arms cannot be used with it.")
     if config.axes.choices:
         raise UsageError("url= starts no server, so axes cannot be used with it.")
+    if recipe.runtime.ref:
+        raise UsageError("url= starts no server, so a ref or a git URL cannot be used with it.")
     if config.tune.boots:
         raise UsageError("tune.boots starts its own servers, so it cannot be used with url=.")
     if config.profile.seconds:

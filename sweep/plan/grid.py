@@ -19,6 +19,7 @@ from sweep.plan.loads import Loads, load_problems, request_notes, unused_load_se
 from sweep.plan.notes import IgnoredSettings
 from sweep.plan.points import PendingPoint, attach_evals, evals_to_run, filtered, separate_series
 from sweep.plan.recipe import Recipe
+from sweep.plan.refs import Refs
 from sweep.plan.servers import Recipes, shape_of
 
 Origins = dict[str, list[str]]
@@ -32,8 +33,8 @@ _FAMILY_CONCURRENCY = 1024
 class Grid:
     """Turns a config into work. `catalog` holds the models and engines that an arm may switch to."""
 
-    def __init__(self, config: Config, catalog: Config, written: Written | None = None) -> None:
-        self.config, self.catalog = config, catalog
+    def __init__(self, config: Config, catalog: Config, refs: Refs, written: Written | None = None) -> None:
+        self.config, self.catalog, self.refs = config, catalog, refs
         self.origins: dict[str, Origins] = {}  # by recipe_id
         self.notes: list[str] = []
         self._written = written or Written()
@@ -156,6 +157,7 @@ class Grid:
 
         def build(concurrency: int | None, fixed_acceptance: bool) -> Server:
             built = recipes.servers(concurrency, fixed_acceptance)
+            built = [(recipe, self.refs.pinned(server)) for recipe, server in built]
             deployment = self._with_twin_number(recipes.deployment([server for _, server in built]))
             for as_written, (recipe, server) in zip(recipes.roles, built, strict=True):
                 see(as_written, server.speculative)

@@ -176,7 +176,9 @@ class IgnoredSettings:
 
     def _why_unused(self, slot: str, speculative: bool, is_worker: bool) -> str | None:
         config = self._config
-        if config.url and (config.loadgen == "builtin" or slot not in (*_ONLY_IN, "source", "packages")):
+        if config.url and (
+            config.loadgen == "builtin" or slot not in (*_ONLY_IN, "source", "ref", "packages")
+        ):
             return "url= starts no server"
         in_use = {"host": None, "venv": "runtime=venv"}.get(config.runtime.kind, "a container runtime")
         if in_use and not is_worker and _ONLY_IN.get(slot) == "runtime=venv":

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -28,6 +29,7 @@ from sweep.plan.endpoint import with_endpoint_labels
 from sweep.plan.grid import Grid, Origins
 from sweep.plan.notes import plan_notes
 from sweep.plan.recipe import refuse_layout_in_config
+from sweep.plan.refs import Refs
 from sweep.plan.tuning import check_tuning_size, tuning_candidates
 from sweep.workloads.base import workload_of
 
@@ -45,6 +47,7 @@ class Plan:
     origins: dict[str, Origins]
     config_yaml: str
     command: list[str]
+    refs: Refs = field(compare=False)
     notes: list[str] = field(default_factory=list)  # warnings for the user, none of which stops the run
     user_files: dict[Path, UserFile] = field(default_factory=dict)  # by their place in a config folder
 
@@ -76,8 +79,7 @@ class Plan:
 
     @property
     def results_dir(self) -> Path:
-        name = self.config.results_dir or f"results/{self.experiment}"
-        return absolute(name) if name.startswith("~") else Path(name)
+        return _results_dir(self.config)
 
     @property
     def downloads(self) -> dict[str, Callable[[], None]]:
@@ -91,7 +93,9 @@ class Plan:
 
 
 def make_plan(overrides: Sequence[str], config_dir: Path | None = None) -> Plan:
-    """Plans a run, as in `make_plan(["+exp=minimax_m3", "hardware=b200"])`. It needs no Ray, GPU or network.
+    """Plans a run, as in `make_plan(["+exp=minimax_m3", "hardware=b200"])`. It needs no Ray or GPU.
+
+    It uses the network only to look up a `ref` of a git URL.
 
     `config_dir` is the user's own folder of config files. A wrong config raises `UsageError`.
     """
@@ -112,22 +116,40 @@ def plan_of(data: dict[str, Any], overrides: Sequence[str], library: Library) ->
     if config.tune.boots:
         check_tuning_size(config)
     written = Written.find(overrides, library, config.experiment)
-    grid = Grid(config, _catalog(config, library), written)
+    refs = Refs(config, _results_dir(config))
+    grid = Grid(config, _catalog(config, library), refs, written)
     works = grid.works()
     if config.server.acceptance_length and not any(work.server.speculative for work in works):
         raise UsageError("server.acceptance_length needs speculative decoding, and no server has it.")
     for work in works:
         for worker in work.server.workers:
             refuse_layout_in_config(worker)
-    notes = [*config.notes, *dict.fromkeys([*grid.notes, *plan_notes(config, works, written)])]
+    notes = [*config.notes, *dict.fromkeys([*grid.notes, *refs.notes, *plan_notes(config, works, written)])]
     if config.profile.seconds:
         works = _profiled(works, config)
     if config.tune.boots:
         works = tuning_candidates(grid, works)
     options = ["--config-dir", str(library.user_dir)] if library.user_dir else []
-    command = ["python", "-m", "sweep", *options, *hide_argv(overrides)]
+    command = ["python", "-m", "sweep", *options, *hide_argv(_with_pins(overrides, refs.pins()))]
+    if pins := refs.pins(with_stored=True):
+        data = data | {"commits": pins}
     user_files = dict(files_in(data, library.user_dir))
-    return Plan(config, works, grid.origins, as_yaml(data), command, notes, user_files)
+    return Plan(config, works, grid.origins, as_yaml(data), command, refs, notes, user_files)
+
+
+def _results_dir(config: Config) -> Path:
+    name = config.results_dir or f"results/{config.experiment or 'sweep'}"
+    return absolute(name) if name.startswith("~") else Path(name)
+
+
+def _with_pins(overrides: Sequence[str], pins: Sequence[str]) -> Sequence[str]:
+    """The overrides that give the same commits again, wherever their refs have moved since."""
+    if not pins:
+        return overrides
+    kept = [
+        word for word in overrides if word.lstrip("+").partition("=")[0] not in ("commits", "refresh_refs")
+    ]
+    return [*kept, f"+commits={shlex.join(pins)}"]
 
 
 def as_yaml(data: dict[str, Any]) -> str:

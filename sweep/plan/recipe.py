@@ -19,6 +19,7 @@ from sweep.engines.base import Flags, Site, as_mapping, as_word
 from sweep.model.server import Runtime, RuntimeKind, Server
 from sweep.plan.cells import Cell
 from sweep.plan.engine_files import config_flags
+from sweep.plan.repository import is_url
 
 _OTHER_SETTINGS = set(Settings.model_fields) - {"when", "args", "env"}
 _CACHE_RESET = "the cache reset between points"
@@ -203,20 +204,40 @@ def _describe(origin: str, value: Any) -> str:
 def runtime_for(settings: dict[str, Any], config: Config, kind: RuntimeKind | None = None) -> Runtime:
     """Keeps only the settings that the chosen runtime uses, so that the others do not affect any id."""
     kind, packages = kind or config.runtime.kind, settings.get("packages", ())
-    source = _folder("source", settings["source"]) if "source" in settings else None
+    source, ref = _source_and_ref(settings)
     if kind == "host":
-        return Runtime(source=source, packages=packages)
+        return Runtime(source=source, ref=ref, packages=packages)
     needed = "requirements" if kind == "venv" else "image"
     if not settings.get(needed):
         raise UsageError(f"runtime={kind} needs server.{needed}, and no recipe sets it for this server.")
     if kind == "venv":
         names = ("requirements", "bare_requirements", "skip_packages")
         return Runtime(
-            kind, source=source, packages=packages, **{name: settings.get(name, ()) for name in names}
+            kind,
+            source=source,
+            ref=ref,
+            packages=packages,
+            **{name: settings.get(name, ()) for name in names},
         )
     mounts = tuple(_mount(mount) for mount in settings.get("mounts", ()))
     options = config.runtime.options
-    return Runtime(kind, settings["image"], source=source, packages=packages, mounts=mounts, options=options)
+    return Runtime(
+        kind, settings["image"], source=source, ref=ref, packages=packages, mounts=mounts, options=options
+    )
+
+
+def _source_and_ref(settings: dict[str, Any]) -> tuple[str | None, str | None]:
+    """Without a ref, a URL is at its default branch, and a folder is as it is."""
+    source, ref = settings.get("source"), settings.get("ref")
+    if ref == "":
+        raise UsageError("ref is empty. Give a branch, a tag, a commit or pull/N/head.")
+    if source is None:
+        if ref:
+            raise UsageError("ref needs a repository. Add +server.source=FOLDER_OR_URL.")
+        return None, None
+    if is_url(source):
+        return source, ref or "HEAD"
+    return _folder("source", source), ref
 
 
 def _mount(mount: str) -> str:

@@ -77,7 +77,7 @@ def _require_tunable(config: Config, works: Sequence[Work]) -> None:
 
 def _without_axes(grid: Grid) -> Sequence[Work]:
     only = {name: values for name, values in grid.config.only.items() if not name.startswith("axes.")}
-    plain = Grid(grid.config.model_copy(update={"axes": Axes(), "only": only}), grid.catalog)
+    plain = Grid(grid.config.model_copy(update={"axes": Axes(), "only": only}), grid.catalog, grid.refs)
     try:
         works = plain.works()
     except UsageError:  # the recipe is complete only with its axes

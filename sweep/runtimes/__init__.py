@@ -50,7 +50,7 @@ _IMAGE_NAME = re.compile(r"[^/\s]+(/[a-z0-9][a-z0-9._-]*)+(:\w[\w.-]*|@\w+:[0-9a
 def stage_runtime(
     server: Server, environ: Mapping[str, str], pin: str | None = None, snapshot: str | None = None
 ) -> Generator[str, None, Installed]:
-    """Installs whatever is missing, and yields lines of progress meanwhile."""
+    """Installs whatever is missing, and yields lines of progress meanwhile. A commit is laid on later."""
     runtime = server.runtime
     if runtime.source:
         find_package(server)  # before any download
@@ -90,7 +90,7 @@ def check_runtime(
     """Finds what would keep the runtime from starting. It downloads nothing."""
     runtime, architecture = server.runtime, architecture or own_architecture()
     try:
-        if runtime.source:
+        if runtime.source and not runtime.commit:
             find_package(server)
     except RuntimeUnavailable as error:
         yield error.problem

@@ -18,6 +18,7 @@ from typing import Any, TypeVar, cast
 from filelock import FileLock
 
 from sweep.core.errors import Failure, Status
+from sweep.core.redact import secrets_in
 from sweep.model import Runtime, Server
 from sweep.node.actors import with_result
 from sweep.node.process import Command, Process
@@ -138,6 +139,8 @@ class Overlay(Installed):
 
     under: Installed
     folders: tuple[str, ...]
+    mounted: tuple[str, ...] = ()  # where links in those folders lead, if that is outside the runtime
+    withholds_secrets: bool = False  # its code may be a stranger's
 
     @classmethod
     def on(cls, under: Installed, folder: Path, label: str, snapshot: str | None = None) -> "Overlay":
@@ -150,13 +153,24 @@ class Overlay(Installed):
         return replace(cls(**kept, under=under, folders=(str(folder),)), build=build, snapshot=snapshot)
 
     def command(self, launch: Launch, environ: Mapping[str, str]) -> Command:
+        if self.withholds_secrets:
+            launch, environ = _without_secrets(launch, environ)
         inherited = environ.get("PYTHONPATH") if self.kind == "host" else None
         path = os.pathsep.join(filter(None, [*self.folders, launch.env.get("PYTHONPATH", inherited)]))
-        env, folders = {**launch.env, "PYTHONPATH": path}, (*launch.folders, *self.folders)
+        env, folders = {**launch.env, "PYTHONPATH": path}, (*launch.folders, *self.folders, *self.mounted)
         return self.under.command(replace(launch, env=env, folders=folders), environ)
 
     def outside_pid(self, name: str, environ: Mapping[str, str]) -> int | None:
         return self.under.outside_pid(name, environ)
+
+
+def _without_secrets(launch: Launch, environ: Mapping[str, str]) -> tuple[Launch, dict[str, str]]:
+    """Keeps only those that the recipe sets. The hub's token goes too, since the weights are here by now."""
+    kept = {name: value for name, value in environ.items() if not secrets_in((), {name: value})}
+    kept.pop("SSH_AUTH_SOCK", None)
+    if "HF_HUB_OFFLINE" not in launch.env:
+        launch = replace(launch, env={name: text for name, text in launch.env.items() if name != "HF_TOKEN"})
+    return launch, kept
 
 
 def run_to_end(

@@ -21,6 +21,10 @@ from sweep.runtimes.staging import Pins, distinct_needs, own_paths, repositories
 
 _SPARE_BYTES = 10**9  # for logs, compile caches and whatever else shares the disk
 _ELSEWHERE = "Set cache_dir to a folder that has room, such as the node's own NVMe disk."
+_COMMITS_UNCHECKED = Unchecked(
+    "A server with a ref has not had its flags parsed, nor its compiled code compared with the installed "
+    "engine's. `stage` and the run make that comparison before any server boots."
+)
 
 
 def check_node(servers: Iterable[Server], environ: Mapping[str, str], pins: Pins) -> dict[str, list[Finding]]:
@@ -45,8 +49,14 @@ def check_node_and_commands(
     servers: Sequence[Server], environ: Mapping[str, str], pins: Pins
 ) -> list[Finding]:
     real = [server for server in servers if not server.simulated]
+    commits = [_COMMITS_UNCHECKED] if any(_runs_a_commit(server) for server in real) else []
+    real = [server for server in real if not _runs_a_commit(server)]
     commands = parser_findings(real, lambda one: cached_runtime(one, environ, pins.image_of(one)), environ)
-    return [*chain(*check_node(servers, environ, pins).values()), *commands]
+    return [*chain(*check_node(servers, environ, pins).values()), *commands, *commits]
+
+
+def _runs_a_commit(server: Server) -> bool:
+    return any(member.runtime.commit for member in server.members)
 
 
 def check_tokenizer(name: str, environ: Mapping[str, str]) -> Iterator[Finding]:

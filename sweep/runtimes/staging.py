@@ -11,13 +11,14 @@ from sweep.core.files import cache_dir
 from sweep.core.tokenizer import Tokenizer
 from sweep.engines import get_engine
 from sweep.engines.base import Dialect, Role
-from sweep.model import Server, digest
+from sweep.model import Commit, Server, digest
 from sweep.plan.engine_files import engine_files, scripts_of
+from sweep.plan.repository import checked_out
 from sweep.runtimes import download_runtime, stage_runtime, weights
 from sweep.runtimes.base import Installed
 from sweep.runtimes.engine_parser import learn_dialect
 from sweep.runtimes.python import StandIn
-from sweep.runtimes.source import files_in
+from sweep.runtimes.source import InstalledEngine, Parcel, files_in, with_commit
 
 ImageKey = tuple[str, str | None]  # an image's name, and the CPU architecture that it is for
 SourceKey = tuple[str, str | None, str | None]  # a checkout's path, its engine, and the CPU architecture
@@ -31,6 +32,7 @@ class Pins:
     images: Mapping[ImageKey, str] = field(default_factory=dict)  # -> digest
     revisions: Mapping[str, str] = field(default_factory=dict)  # repository -> commit
     sources: Mapping[SourceKey, str] = field(default_factory=dict)  # -> snapshot
+    checkouts: Mapping[SourceKey, Commit] = field(default_factory=dict)  # what each snapshot was taken of
     checked_at: Mapping[ImageKey, float] = field(default_factory=dict)  # when each tag was looked up
 
     def __or__(self, newer: "Pins") -> "Pins":
@@ -100,6 +102,13 @@ class Staged:
     dialect: Dialect = field(default_factory=Dialect)
     revisions: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)  # digests of the files that can change, by path
+    commit: Commit | None = None  # that of a checkout, as its snapshot was taken
+    kernels: str | None = None  # what the compiled files of a ref's commit come from
+
+    def columns(self) -> dict[str, object]:
+        """What staging found out about the engine's code."""
+        kernels = {"engine_kernels": self.kernels} if self.kernels else {}
+        return {**(self.commit.columns() if self.commit else {}), **kernels}
 
 
 def build_of(server: Server, staged: Mapping[Role, Staged]) -> str:
@@ -116,6 +125,23 @@ def stage(server: Server, environ: Mapping[str, str], pins: Pins) -> Generator[s
         return (yield from _stage(server, environ, pins))
     except OSError as error:
         raise Failure(Status.SETUP_FAILED, str(error)) from None
+
+
+def stage_commit(
+    server: Server, base: Staged, engine: InstalledEngine, parcel: Parcel, environ: Mapping[str, str]
+) -> Staged:
+    """Lays the server's commit over `base`, which is what it would have without one."""
+    try:
+        installed = with_commit(base.installed, server, engine, parcel, environ)
+        staged = replace(base, installed=installed, kernels=parcel.kernels)
+        if not server.is_worker:
+            return staged
+        compile_cache = str(_compile_cache(installed, environ))
+    except OSError as error:
+        raise Failure(Status.SETUP_FAILED, str(error)) from None
+    folders = tuple(compile_cache if folder == base.compile_cache else folder for folder in base.folders)
+    dialect = learn_dialect(server, installed, environ)
+    return replace(staged, folders=folders, compile_cache=compile_cache, dialect=dialect)
 
 
 def stage_tokenizer(name: str, environ: Mapping[str, str]) -> Generator[str, None, Path]:
@@ -143,6 +169,9 @@ def download_all(server: Server, environ: Mapping[str, str], pins: Pins) -> Iter
 def _stage(server: Server, environ: Mapping[str, str], pins: Pins) -> Generator[str | Pins, None, Staged]:
     image, source = image_key(server), source_key(server)
     installed = yield from stage_runtime(server, environ, pins.image_of(server), pins.sources.get(source))
+    commit = pins.checkouts.get(source)
+    if installed.snapshot and source not in pins.sources:
+        commit = checked_out(Path(str(server.runtime.source)))
     snapshots = [pins.snapshot_of(repository, environ) for repository in repositories(server)]
     revisions = {str(snapshot.repository): snapshot.commit for snapshot in snapshots}
     installed = replace(installed, checked_at=installed.checked_at or pins.checked_at.get(image))
@@ -150,6 +179,7 @@ def _stage(server: Server, environ: Mapping[str, str], pins: Pins) -> Generator[
         images={image: installed.pin} if installed.pin else {},
         revisions=revisions,
         sources={source: installed.snapshot} if installed.snapshot else {},
+        checkouts={source: commit} if commit else {},
         checked_at={image: installed.checked_at} if installed.checked_at else {},
     )
     if server.role == "discovery":
@@ -184,6 +214,7 @@ def _stage(server: Server, environ: Mapping[str, str], pins: Pins) -> Generator[
         learn_dialect(server, installed, environ),
         revisions | {name: commit for name, folder in own.items() if (commit := weights.commit_of(folder))},
         files,
+        commit,
     )
 
 

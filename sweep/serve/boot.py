@@ -143,6 +143,7 @@ class Boot(Deployment):
             "nodes": server.nodes,
             "gpu_ids": [gpu_id for each in self._local for gpu_id in each.slot.gpu_ids],
             "engine_build": build_of(server, {each.part.server.role: each.staged for each in by_node[::-1]}),
+            **self._workers[-1].staged.columns(),
         }
 
     async def start(self, observer: Observer) -> Front:

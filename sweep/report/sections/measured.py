@@ -4,7 +4,15 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from sweep.analysis.best import frontier_axes, objective
-from sweep.analysis.names import Names, arm_name, eval_name, load_name, workload_and_gpu_type
+from sweep.analysis.names import (
+    Names,
+    arm_name,
+    commit_name,
+    eval_name,
+    load_name,
+    ref_name,
+    workload_and_gpu_type,
+)
 from sweep.analysis.rows import (
     average,
     distinct,
@@ -219,6 +227,9 @@ def _versions(row: ServerRow) -> Record:
     return {
         "Model": words(row["model"], row["precision"]),
         "Engine": words(row["engine"], row["engine_version"]),
+        "Commit": commit_name(row),
+        "Ref": ref_name(row["ref"]) if row["ref"] else None,
+        "Compiled files": row["engine_kernels"],
         "Build": Code(words(row["engine_build"])),
         "Runtime": row["runtime"],
         "From": Code(words(row["image"], *(row["requirements"] or ()), row["source"])),
