@@ -152,6 +152,8 @@ def _inspect(mapping: yaml.MappingNode) -> None:
         key.tag = key.tag if key.value == "<<" else TAG + "str"
         if key.value in _AS_WRITTEN:
             _keep_as_written(_values_of(value))
+        if key.value == "ref":  # a tag or a hash may look like a number
+            _keep_as_written(value.value if isinstance(value, yaml.SequenceNode) else [value])
         if key.value == "axes":
             _keep_as_written(_axis_values(value))
 

@@ -169,9 +169,9 @@ def download_all(server: Server, environ: Mapping[str, str], pins: Pins) -> Iter
 def _stage(server: Server, environ: Mapping[str, str], pins: Pins) -> Generator[str | Pins, None, Staged]:
     image, source = image_key(server), source_key(server)
     installed = yield from stage_runtime(server, environ, pins.image_of(server), pins.sources.get(source))
-    commit = pins.checkouts.get(source)
+    checkout = pins.checkouts.get(source)
     if installed.snapshot and source not in pins.sources:
-        commit = checked_out(Path(str(server.runtime.source)))
+        checkout = checked_out(Path(str(server.runtime.source)))
     snapshots = [pins.snapshot_of(repository, environ) for repository in repositories(server)]
     revisions = {str(snapshot.repository): snapshot.commit for snapshot in snapshots}
     installed = replace(installed, checked_at=installed.checked_at or pins.checked_at.get(image))
@@ -179,7 +179,7 @@ def _stage(server: Server, environ: Mapping[str, str], pins: Pins) -> Generator[
         images={image: installed.pin} if installed.pin else {},
         revisions=revisions,
         sources={source: installed.snapshot} if installed.snapshot else {},
-        checkouts={source: commit} if commit else {},
+        checkouts={source: checkout} if checkout else {},
         checked_at={image: installed.checked_at} if installed.checked_at else {},
     )
     if server.role == "discovery":
@@ -214,7 +214,7 @@ def _stage(server: Server, environ: Mapping[str, str], pins: Pins) -> Generator[
         learn_dialect(server, installed, environ),
         revisions | {name: commit for name, folder in own.items() if (commit := weights.commit_of(folder))},
         files,
-        commit,
+        checkout,
     )
 
 

@@ -19,7 +19,7 @@ RUN = ("+exp=quickstart", *SMALL, "concurrency=1", "+server.env.OMP_NUM_THREADS=
 
 
 def repository_of(overrides, folder, root):
-    """Its one commit is tagged as the installed release. Like upstream's, it has nothing that a build made."""
+    """Its one commit is tagged as the installed release. It has nothing that a build made."""
     server = make_plan([*RUN, *overrides]).works[0].server
     engine = find_engine(server, finish(stage_runtime(server, os.environ)), os.environ)
     built = shutil.ignore_patterns("*.so", "*.so.*", "_version.py", "vllm-rs", "__pycache__")
@@ -54,7 +54,7 @@ def test_a_branch_of_sglang_is_judged_against_its_merge_base(tmp_path):
     baseline, branch = results.points
     assert (baseline["engine_commit"], branch["engine_commit"]) == (repo.release, head)
     assert branch["median_tpot_ms"] > baseline["median_tpot_ms"] + 250
-    assert branch["engine_kernels"] == f"sglang 0.5.23, built from {repo.release[:9]}"
+    assert branch["engine_kernels"] == f"sglang {branch['engine_version']}, built from {repo.release[:9]}"
     assert "Sleep in every step" in (results.directory / "report.md").read_text()
 
 
