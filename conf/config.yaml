@@ -55,6 +55,8 @@ served_model: null
 results_dir: null  # null means results/<experiment>
 cache_dir: null    # null means $SWEEP_CACHE_DIR, or else ~/.cache/inference-sweep
 refresh_images: false
+refresh_refs: false
+commits: null  # a report's command sets this, to repeat a run at the same commits
 simulate: false
 exclusive: false
 retry_failed: false

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from sweep.analysis.names import lengths_name, load_name
+from sweep.analysis.names import lengths_name, load_name, ref_name
 from sweep.core.redact import hide_argv
 from sweep.core.words import counted
 from sweep.engines import get_engine
@@ -65,6 +65,8 @@ def _contents(work: Work) -> Iterator[str]:
     runtime = work.server.runtime
     if runtime.image or runtime.requirements:
         yield f"{runtime.kind}: {runtime.image or ' '.join(hide_argv(runtime.requirements))}"
+    if runtime.commit:
+        yield f"commit: {runtime.commit}, {ref_name(str(runtime.ref))} in {runtime.source}"
 
 
 def _commands(work: Work, flags_only: bool) -> Iterator[str]:

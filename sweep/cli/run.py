@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from sweep.analysis.best import objective
 from sweep.analysis.limits import failures_among, rate_shortfall
-from sweep.analysis.names import Names, eval_name, load_name, workload_name
+from sweep.analysis.names import Names, commit_name, eval_name, joined, load_name, workload_name
 from sweep.analysis.rows import distinct, failed, grouped
 from sweep.analysis.validity import is_spoiled
 from sweep.cli.plan_text import summary
@@ -142,6 +142,7 @@ def closing_lines(results: Results, superseded: int = 0) -> Iterator[str]:
         yield f"Its command:\n  {command}\n"
     if names.in_common:
         yield names.in_common
+    yield from _commits([*results.points, *results.evals], names)
     yield from _points(results.points, run.limits, names)
     yield from _table(Table.of("", [_eval(row, names) for row in results.evals]))
     for table in ranking_section(results, names).tables:
@@ -157,6 +158,11 @@ def closing_lines(results: Results, superseded: int = 0) -> Iterator[str]:
         yield f"This run replaced {counted(superseded, 'earlier row')}, now in {directory / 'superseded'}."
     yield f"Results: {directory / 'points.parquet'}"
     yield f"Reports: {directory / 'report.md'} and {directory / 'report.html'}"
+
+
+def _commits(rows: Sequence[PointRow | EvalRow], names: Names) -> list[str]:
+    """The tables give only the start of each commit's hash."""
+    return distinct(joined(names.arm(row), commit_name(row)) for row in rows if row["engine_commit"])
 
 
 def _warnings(points: Sequence[PointRow], names: Names) -> Iterator[str]:
