@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from sweep.cluster.commits import kernels_for
 from sweep.cluster.fleet import stored_pins
+from sweep.cluster.kernels import Kernels
 from sweep.core.errors import Failure, UsageError
 from sweep.core.files import cache_dir
 from sweep.model import Server
@@ -13,7 +14,6 @@ from sweep.model.point import AnyEval
 from sweep.plan.plan import Plan
 from sweep.runtimes import cached_runtime
 from sweep.runtimes.base import NoRoom, own_architecture
-from sweep.runtimes.kernels import Kernels
 from sweep.runtimes.readiness import check_node
 from sweep.runtimes.source import find_engine
 from sweep.runtimes.staging import Pins, distinct_needs, download_all

@@ -4,11 +4,11 @@ import asyncio
 import uuid
 from collections.abc import Callable, Generator
 
+from sweep.cluster.kernels import SAME_KERNELS, Kernels
 from sweep.core.files import cache_dir
 from sweep.model import Server
 from sweep.node.actors import Actor
 from sweep.plan.plan import Plan
-from sweep.runtimes.kernels import SAME_KERNELS, Kernels
 from sweep.runtimes.source import InstalledEngine, Parcel, find_engine, lacks, receive
 from sweep.runtimes.staging import Staged, stage_commit
 
