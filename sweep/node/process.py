@@ -28,6 +28,7 @@ _ERROR_LINE = re.compile(r"\w*(Error|Exception)\b ?:|\berror:|out of memory|\bKi
 _NOT_THE_CAUSE = re.compile(
     r"See (root cause|stack trace) \(?above|EngineDeadError|Ignore import|Failed to import|WARNING"
 )
+_OUR_POLLS = re.compile(r"tower_http::trace::on_failure")  # Dynamo logs each early health check as an error
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _MAX_WAIT = 0.1  # of the time, for the thread that waited longest
 _MIN_OTHER_CORES = 0.25
@@ -123,6 +124,7 @@ class Process(AbstractContextManager["Process"]):
         """The line of the log that best says what went wrong."""
         tail = self.log(max(0, self._log_size() - _TAIL_BYTES))
         lines = [line.strip() for line in _COLOUR.sub("", tail).splitlines() if line.strip()]
+        lines = [line for line in lines if not _OUR_POLLS.search(line)]
         errors = [
             line for line in lines[-500:] if _ERROR_LINE.search(line) and not _NOT_THE_CAUSE.search(line)
         ]

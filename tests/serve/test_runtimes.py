@@ -92,6 +92,13 @@ def test_the_cause_of_a_death_is_the_first_error_not_its_echo():
         assert process.cause() == "(EngineCore) ValueError: No available memory for the cache blocks."
 
 
+def test_dynamos_complaints_about_our_health_checks_do_not_hide_what_it_was_doing():
+    poll = "ERROR tower_http::trace::on_failure: response failed classification=Status code: 503"
+    with Process(Command(["printf", rf"Capturing CUDA graphs\n{poll}\n"], os.environ), stop_s=1) as process:
+        assert process.exit_status(wait_s=60) == 0
+        assert process.cause() == "Capturing CUDA graphs"
+
+
 def test_a_wrapper_on_the_host_runs_the_python_that_the_users_shell_would():
     server = server_of("runtime=host", "+server.command=env python3 -c 'import sys; print(sys.prefix)'")
     environ = os.environ | {"PATH": f"{sys.prefix}/bin:/usr/bin"}
