@@ -100,7 +100,7 @@ class Refs:
         """What the last run in the results folder used. A rehearsal binds no real run."""
         with suppress(OSError, ValueError, yaml.YAMLError):
             saved = yaml.load((self._results_dir / "config.yaml").read_bytes(), yaml.CSafeLoader)
-            if isinstance(saved, dict) and saved.get("commits"):
+            if isinstance(saved, dict) and isinstance(saved.get("commits"), list):
                 was_simulated = saved["simulate"] or saved["cluster"]["kind"] == "rehearsal"
                 if self._config.simulated or not was_simulated:
                     return _read_pins(saved["commits"])

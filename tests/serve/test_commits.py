@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import sweep
+from sweep.cli.run import closing_lines
 from sweep.cli.stage import stage_plan
 from sweep.cluster import commits
 from sweep.cluster.fleet import Fleet
@@ -24,7 +25,7 @@ from sweep.strategy.grid import GridStrategy
 from tests.serve.booting import LocalCluster, log_of, schedule
 from tests.serve.hub import toy_checkpoint
 from tests.serve.repositories import Repo, Site, write_files
-from tests.serve.test_source import LAUNCHER
+from tests.serve.test_source import LAUNCHER, ROUTER
 
 SOURCES = {"__init__.py": "CODE = 'the release'", "launch_server.py": LAUNCHER, "old.py": "the release"}
 BUILT = {"_C.so": "installed", "third_party/made.py": "installed", "_version.py": "commit_id = None"}
@@ -106,6 +107,7 @@ def test_a_branch_and_its_merge_base_run_on_a_node_with_no_git(release, plan, tm
     report = (results.directory / "report.md").read_text()
     for text in ("Fuse the norm", f"sglang 1.0, built from {repo.release[:9]}", f"{head}:feature:"):
         assert text in report
+    assert f'pr · {head[:9]} "Fuse the norm"' in closing_lines(results)
     repo.commit("Moved on")
     assert len(schedule(plan("+arms.pr.ref=feature", *secrets), LocalCluster(node)).boots) == 2
 
@@ -197,6 +199,15 @@ def test_a_commit_that_a_strategy_adds_is_staged_or_gets_a_refused_row(release, 
     results = schedule(run, strategy=Walk(run))
     assert [row["status"] for row in results.points] == ["ok", "ok", "commit_refused"]
     assert "It runs the second" in log_of(results)
+
+
+def test_workers_behind_a_router_run_the_commit(release, plan, tmp_path):
+    release("sglang").commit("Only Python", {"python/sglang/__init__.py": "CODE = 'the second'"})
+    write_files(tmp_path / "site/sglang_router", {"__init__.py": "", "launch_router.py": ROUTER})
+    results = schedule(plan("+grid.small.replicas=2", "server.ref=main"))
+    assert [row["status"] for row in results.points] == ["ok"]
+    logs = results.directory.glob("logs/*.worker*")
+    assert ["It runs the second" in log.read_text() for log in logs] == [True, True]
 
 
 def test_a_checkout_without_a_ref_runs_as_it_is_and_says_so(release, plan):
