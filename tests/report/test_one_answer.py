@@ -143,8 +143,8 @@ class World:
 @pytest.fixture
 def play(cli, conf, tmp_path, monkeypatch):
     prompts = tmp_path / "prompts.jsonl"
-    prompts.write_text("".join(json.dumps({"prompt": f"Count to {n}."}) + "\n" for n in range(16)))
-    sessions = traces.write(tmp_path, *(traces.trace(traces.call(0, 2), id=f"s{n}") for n in range(16)))
+    prompts.write_text("".join(json.dumps({"prompt": f"Count to {n}."}) + "\n" for n in range(128)))
+    sessions = traces.write(tmp_path, *(traces.trace(traces.call(0, 2), id=f"s{n}") for n in range(128)))
     workloads = {
         "random": ["isl=64", "osl=16", "concurrency=[2,4,8]"],
         "prompts": ["workload=prompts", f"load.file={prompts}", "concurrency=[2,4,8]"],
