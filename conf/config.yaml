@@ -47,6 +47,8 @@ gpu_hour_price: {}
 verdict:
   metrics: [output_throughput]
   margin: 0.01
+  threshold: 0.06  # a loss beyond this fails the gate, and repeats=auto stops once it is ruled out
+  max_repeats: 8   # for repeats=auto
 
 url: null
 tokenizer: null

@@ -8,6 +8,7 @@ from enum import StrEnum
 
 ERROR_RATE = 0.05  # the chance of any false "better" or "worse" in a whole report
 MAX_FURTHER_REPEATS = 100
+MIN_REPEATS = 3  # before the first look; the interval of two repeats is too wide to be worth one
 # If runs differ by 1% at random, this is over 4 standard deviations from no change, and 3 from a 10% loss.
 SINGLE_RUN_THRESHOLD = 0.06
 _LARGE_SCORE_CHANGE = 0.1  # only too few questions can leave a change of this size in doubt
@@ -82,19 +83,41 @@ def _log_mean(samples: Sequence[float]) -> tuple[float, float]:
 
 
 @dataclass(frozen=True)
+class StoppingRule:
+    """A run looks at its verdicts after each repeat from the third on, and stops once none is open."""
+
+    max_repeats: int
+    threshold: float  # a change whose whole interval is within this needs no more repeats
+
+    @property
+    def looks(self) -> int:
+        return self.max_repeats - MIN_REPEATS + 1
+
+
+@dataclass(frozen=True)
 class Standard:
     """What a change must meet to earn a verdict."""
 
     margin: float
     comparisons: int
     threshold: float | None = None  # judges a change that has no interval; without it there is no verdict
+    stopping: StoppingRule | None = None  # if the number of repeats depended on their results
+
+    @property
+    def looks(self) -> int:
+        return self.stopping.looks if self.stopping else 1
+
+    def interval(self, estimate: Estimate) -> tuple[float, float]:
+        """Each look that the run might take is another chance of a false verdict, so all of them count."""
+        return estimate.interval(self.comparisons * self.looks)
 
     def verdict(self, estimate: Estimate, *, higher_is_better: bool = True) -> Verdict:
-        low, high = estimate.interval(self.comparisons)
+        low, high = self.interval(estimate)
         if -self.margin <= low and high <= self.margin:
             return Verdict.EQUIVALENT
         if low <= 0 <= high or abs(math.expm1(estimate.mean)) <= self.margin:
-            return Verdict.INCONCLUSIVE
+            is_small = self.stopping and max(-low, high) <= self.stopping.threshold
+            return Verdict.WITHIN_THRESHOLD if is_small else Verdict.INCONCLUSIVE
         return Verdict.BETTER if (low > 0) == higher_is_better else Verdict.WORSE
 
     def threshold_verdict(self, relative: float, *, higher_is_better: bool) -> Verdict:

@@ -5,7 +5,7 @@ The changes are judged together, as each verdict depends on how many there are.
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from sweep.analysis import statistics
@@ -20,7 +20,7 @@ from sweep.analysis.rows import (
     or_whole_server,
 )
 from sweep.analysis.settings import work_differences
-from sweep.analysis.statistics import Estimate, Standard, Verdict
+from sweep.analysis.statistics import Estimate, Standard, StoppingRule, Verdict
 from sweep.analysis.validity import is_spoiled, valid_rows
 from sweep.columns import AnswerRow, EvalRow, PointRow
 from sweep.columns.meaning import higher_is_better, metric_of
@@ -96,6 +96,7 @@ class Criteria:
     margin: float  # a relative change this small counts as equivalent
     threshold: float | None = None  # judges a change that has no interval; without it there is no verdict
     chosen_from: int = 1  # the best of so many baselines is flattered by luck, so a verdict needs more proof
+    stopping: StoppingRule | None = None
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,10 @@ class SpeedChange:
         if self.estimate is None:
             return self.by_threshold(standard)
         return standard.verdict(self.estimate, higher_is_better=higher_is_better(self.metric))
+
+    def is_open(self, standard: Standard) -> bool:
+        """Whether its verdict waits for more repeats. They would not help if none so far could be used."""
+        return self.verdict(replace(standard, threshold=None)) in (Verdict.INCONCLUSIVE, Verdict.ONE_REPEAT)
 
     def by_threshold(self, standard: Standard) -> Verdict:
         return standard.threshold_verdict(self.relative or 0, higher_is_better=higher_is_better(self.metric))
@@ -262,7 +267,8 @@ def _judge(
     # Only a comparison that could end in a false verdict counts against the others.
     comparisons = sum(change.estimate is not None for change in speed)
     comparisons += sum(change.lost + change.gained > 0 for change in accuracy)
-    standard = Standard(criteria.margin, max(comparisons, 1) * criteria.chosen_from, criteria.threshold)
+    comparisons = max(comparisons, 1) * criteria.chosen_from
+    standard = Standard(criteria.margin, comparisons, criteria.threshold, criteria.stopping)
     return Verdicts(speed, accuracy, standard)
 
 

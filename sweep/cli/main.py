@@ -26,7 +26,7 @@ python -m sweep +exp=NAME [overrides]           run, or resume
        python -m sweep serve +exp=NAME [overrides]     boot one server and keep it up
        python -m sweep status RESULTS_DIR              show progress, failures and the time left
        python -m sweep report RESULTS_DIR...           write the reports of one run, or of several
-       python -m sweep compare DIR_A DIR_B             compare two finished runs
+       python -m sweep compare DIR_A [DIR_B]           judge one run's arms, or one run against another
        python -m sweep trend RESULTS_DIR...            find the first run at which something changed
        python -m sweep export RESULTS_DIR --format FORMAT --out PATH
        python -m sweep import-inferencex MASTER_YAML KEY... --out FILE [--recipes DIR]
@@ -35,6 +35,8 @@ _EXAMPLES = """\
 examples:
   Arms compare a change with the experiment as it stands, and give a verdict (docs/ab-test.md):
     python -m sweep +exp=quickstart +arms.uncached.args.disable-radix-cache=true repeats=4
+  With repeats=auto, the arms are booted until each verdict is clear:
+    python -m sweep +exp=quickstart +arms.uncached.args.disable-radix-cache=true repeats=auto
   Axes try every combination of some flags' values (docs/experiments.md):
     python -m sweep +exp=quickstart '+axes.args.max-running-requests=[2,4]'
   Limits bound the latency, and a search finds the highest load within them (docs/latency-limits.md):

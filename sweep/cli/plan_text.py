@@ -9,12 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from sweep.analysis.names import lengths_name, load_name, ref_name
+from sweep.analysis.statistics import MIN_REPEATS
 from sweep.core.redact import hide_argv
 from sweep.core.words import counted
 from sweep.engines import get_engine
 from sweep.engines.base import Dialect, Rendezvous
 from sweep.model import Server, Work
 from sweep.model.parts import example_wiring
+from sweep.plan.pairs import pairs_of
 from sweep.plan.plan import Plan
 
 _ADDRESS, _PORT = "RANK0_ADDRESS", "RENDEZVOUS_PORT"
@@ -30,6 +32,8 @@ def _size(plan: Plan) -> str:
     servers = counted(len(plan.works), "server")
     if boots := plan.config.tune.boots:
         return f"tuning among {servers} with at most {boots:,} boots"
+    if plan.config.stopping_rule:
+        return _size_with_auto_repeats(plan)
     nouns = ("search", "searches") if plan.config.search else ("point", "points")
     parts = [counted(len(plan.points), *nouns)] if plan.points else []
     parts += [counted(len(plan.evals), "eval")] if plan.evals else []
@@ -38,8 +42,24 @@ def _size(plan: Plan) -> str:
     return f"{' and '.join(parts)} {where}"
 
 
+def _size_with_auto_repeats(plan: Plan) -> str:
+    first, most = _first_repeat(plan), plan.config.verdict.max_repeats
+    paired = len({recipe for pair in pairs_of(plan.works, plan.arms) for recipe in pair.recipes})
+    fewest_boots, most_boots = (len(first) + paired * (repeats - 1) for repeats in (MIN_REPEATS, most))
+    parts = [counted(sum(len(work.points) for work in first), "point")]
+    parts += [counted(len(plan.evals), "eval")] if plan.evals else []
+    return (
+        f"{' and '.join(parts)} on {counted(len(first), 'server')}, repeated until each verdict is clear "
+        f"({MIN_REPEATS} to {most} repeats, {fewest_boots:,} to {most_boots:,} boots)"
+    )
+
+
+def _first_repeat(plan: Plan) -> list[Work]:
+    return [work for work in plan.works if not work.server.repeat]
+
+
 def describe(plan: Plan, explain: bool) -> Iterator[str]:
-    for number, work in enumerate(plan.works, 1):
+    for number, work in enumerate(_first_repeat(plan) if plan.config.stopping_rule else plan.works, 1):
         yield f"# {number}. {plan.names.boot(work.first.columns())}  (server {work.server.id})"
         yield from (f"#    {line}" for line in _contents(work))
         if work.server.router:

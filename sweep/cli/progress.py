@@ -81,7 +81,8 @@ class Progress(ExitStack):
             outcome = _outcome_of(row, self._plan.config.limits)
             if row["point_id"] not in self._ledger.done:
                 outcome += " Measuring it again."
-        is_open_ended = self._plan.config.search or self._plan.config.tune.boots
+        config = self._plan.config
+        is_open_ended = config.search or config.tune.boots or config.stopping_rule
         total = "" if is_open_ended else f"/{len(self._plan.points) + len(self._plan.evals)}"
         name = f"{self._plan.names.boot(row)}, {task_name(row)}"
         self._print(marked(f"[{len(self._ledger.done)}{total}] {name}: {outcome}", row["simulated"]))

@@ -43,19 +43,26 @@ def report(parser: ArgumentParser, argv: Sequence[str]) -> int:
 
 
 def compare(parser: ArgumentParser, argv: Sequence[str]) -> int:
-    """Compares two finished runs, and prints Markdown."""
-    parser.add_argument("dir_a", type=Path, help="the baseline")
-    parser.add_argument("dir_b", type=Path)
+    """Compares the arms of one run, or two runs, and prints Markdown."""
+    parser.add_argument("dir_a", type=Path, help="a run with arms, or the baseline of two runs")
+    parser.add_argument("dir_b", type=Path, nargs="?", help="the run to judge against the first")
     parser.add_argument(
         "--across", action="append", default=[], metavar="COLUMN", help=f"what differs: {', '.join(ACROSS)}"
     )
-    _add_gate(parser, "exit 1 unless B is as good as A")
-    arguments = parser.parse_args(argv)
+    _add_gate(parser, "exit 1 unless each later arm is as good as the first, or B as good as A")
+    arguments = parser.parse_intermixed_args(argv)
     metrics = _chosen(arguments.metrics, METRIC_NAMES, "metric")
     across = _chosen(arguments.across, ACROSS, "column to compare across named")
-    a, b = Results.open(arguments.dir_a), Results.open(arguments.dir_b)
-    comparison = comparing.compare(a, b, metrics, arguments.margin, across)
-    print(comparison.markdown)
+    a = Results.open(arguments.dir_a)
+    if arguments.dir_b:
+        comparison = comparing.compare(a, Results.open(arguments.dir_b), metrics, arguments.margin, across)
+    elif across:
+        raise UsageError("--across needs two folders. If one run holds both sides, give its folder twice.")
+    elif comparing.has_rival_arms(a):
+        comparison = comparing.gate_arms(a, metrics, arguments.margin)
+    else:
+        raise UsageError(f"{a.directory} has no arms with different servers. Give a second run to judge.")
+    print(json.dumps(comparison.as_json()) if arguments.json else comparison.markdown)
     return int(comparison.regressed and arguments.fail_on_regression)
 
 
@@ -63,7 +70,6 @@ def trend(parser: ArgumentParser, argv: Sequence[str]) -> int:
     """Orders runs by when they ran, and finds the first at which something changed. Prints Markdown."""
     parser.add_argument("paths", nargs="+", metavar="DIR", help=_RUNS)
     parser.add_argument("--out", type=Path, metavar="DIR", help="also write the report there, with its chart")
-    parser.add_argument("--json", action="store_true", help="print one JSON object instead")
     _add_gate(parser, "exit 1 unless the newest run is as good as the earlier ones")
     arguments = parser.parse_intermixed_args(argv)
     metrics = _chosen(arguments.metrics, METRIC_NAMES, "metric")
@@ -95,6 +101,7 @@ def export(parser: ArgumentParser, argv: Sequence[str]) -> int:
 
 def _add_gate(parser: ArgumentParser, failing: str) -> None:
     parser.add_argument("--fail-on-regression", action="store_true", help=failing)
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead")
     parser.add_argument(
         "--metrics", action="append", default=[], metavar="NAME[,NAME]", help="the metrics to judge"
     )

@@ -14,6 +14,7 @@ from sweep.analysis.best import objective
 from sweep.analysis.limits import failures_among, rate_shortfall
 from sweep.analysis.names import Names, commit_name, eval_name, joined, load_name, workload_name
 from sweep.analysis.rows import distinct, failed, grouped
+from sweep.analysis.statistics import Verdict
 from sweep.analysis.validity import is_spoiled
 from sweep.cli.plan_text import summary
 from sweep.cli.progress import Progress
@@ -27,11 +28,13 @@ from sweep.core.redact import hide_text
 from sweep.core.words import counted, marked
 from sweep.plan.best_experiment import best_experiment
 from sweep.plan.plan import Plan
+from sweep.report.compare import gate_arms, has_rival_arms
 from sweep.report.document import NOT_MEASURED, Numeric, Record, Table, note_of
 from sweep.report.formatting import JUDGED_NOTE, SEE_WARNINGS, figures, limits_label, status_label, warned
+from sweep.report.sections.changes import arm_titles, changes_section, subject_of, tally
 from sweep.report.sections.problems import progress_lines
 from sweep.report.sections.ranking import best_lines, ranking_section, tuning_lines, winners_command
-from sweep.report.write import write_reports
+from sweep.report.write import judge_arms, write_reports
 from sweep.store.directory import BEST_CONFIG_DIR, BEST_FILE, CannotSave, ResultsDirectory
 from sweep.store.ledger import Ledger
 from sweep.store.results import Results
@@ -158,6 +161,25 @@ def closing_lines(results: Results, superseded: int = 0) -> Iterator[str]:
         yield f"This run replaced {counted(superseded, 'earlier row')}, now in {directory / 'superseded'}."
     yield f"Results: {directory / 'points.parquet'}"
     yield f"Reports: {directory / 'report.md'} and {directory / 'report.html'}"
+    if has_rival_arms(results):
+        yield from _verdict(results, names)
+
+
+def _verdict(results: Results, names: Names) -> Iterator[str]:
+    """The report's verdicts, and then the answer of `compare`, unless a single repeat leaves it in doubt."""
+    verdicts, titles = judge_arms(results), arm_titles(results.run.arms)
+    yield ""
+    for table in changes_section(verdicts, names, titles, paired=True).tables:
+        if table.rows:
+            yield marked(table.title, results.simulated)
+            yield from _table(table)
+    yield from tally(verdicts, titles)
+    if Verdict.ONE_REPEAT in verdicts.all():
+        return
+    gate = gate_arms(results)
+    for finding in gate.findings[:_MAX_CAUSES]:
+        yield f"{subject_of(finding, names)}: {hide_text(finding.reason)}"
+    yield f"{marked('Verdict', results.simulated)}: {gate.answer}"
 
 
 def _commits(rows: Sequence[PointRow | EvalRow], names: Names) -> list[str]:

@@ -102,6 +102,8 @@ def status_lines(run: RunSnapshot, directory: Path) -> Iterator[str]:
 def _time_left(run: RunSnapshot) -> str:
     if run.seconds_left is None:
         return "time left not known yet"
+    if run.may_grow and run.overdue_in_s != 0:
+        return f"about {clock(run.seconds_left)} left, unless a verdict needs more repeats"
     if run.overdue_in_s != 0:
         return f"about {clock(run.seconds_left)} left"
     return f"at least {clock(run.seconds_left)} left" if run.seconds_left else "time left not known (overdue)"

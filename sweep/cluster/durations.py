@@ -15,6 +15,7 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
+from sweep.analysis.statistics import MIN_REPEATS
 from sweep.core.errors import Status, UsageError
 from sweep.core.words import counted, marked
 from sweep.model import Load, PlannedEval, Point, Server, Work
@@ -287,6 +288,8 @@ def describe_cost(plan: Plan, directories: Sequence[Path]) -> Iterator[str]:
         yield f"It assumes {counted(boots, 'boot')} of an average candidate."
     elif left != known:
         yield f"It leaves out the rows that are saved in {plan.results_dir}."
+    if rule := plan.config.stopping_rule:
+        yield f"It assumes all {rule.max_repeats} repeats, and repeats=auto may stop after {MIN_REPEATS}."
     if unknown := len(plan.works) - len(known):
         yield f"It knows nothing of {counted(unknown, 'server')} of another model, engine or GPU type."
 

@@ -170,13 +170,15 @@ class RunTracker:
         if not self._resumed:  # which rows are done depends on the engine builds that staging finds
             return run
         left = {name: rest for name, work in self._works.items() if (rest := self._ledger.left(work))}
-        points, evals = len(plan.points), len(plan.evals)
+        works = self._works.values() if plan.config.stopping_rule else plan.works
+        points, evals = sum(len(work.points) for work in works), sum(len(work.evals) for work in works)
         failed = [*self._failed_boots, *self._ledger.failures()]
         run = replace(
             run,
             points=Tally(points - sum(len(work.points) for work in left.values()), points),
             evals=Tally(evals - sum(len(work.evals) for work in left.values()), evals),
             servers=None if self.on_endpoint else Tally(len(self._works) - len(left), len(self._works)),
+            may_grow=run.is_live and plan.config.stopping_rule is not None,
             running=[self._running(b, left.get(b.work.server.id), now) for b in self._boots.values()],
             failures=_failure_causes(failed, plan.names, self._hide),
         )

@@ -18,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from sweep.analysis.statistics import MIN_REPEATS, StoppingRule
 from sweep.config.kinds import TARGET, kind_of
 from sweep.config.library import ConfigFiles
 from sweep.config.load_settings import LoadBlock, Swept, WorkloadBlock, find_workload_kinds
@@ -79,6 +80,8 @@ class TimeoutSettings(ConfigBlock):
 class VerdictSettings(ConfigBlock):
     metrics: Several[str]
     margin: Annotated[float, Field(ge=0, lt=1)]
+    threshold: Annotated[float, Field(ge=0, lt=1)]
+    max_repeats: Annotated[int, Field(ge=MIN_REPEATS, le=100)]
 
 
 class TuneSettings(ConfigBlock):
@@ -143,11 +146,19 @@ class Config(Swept):
     retry_failed: bool
     timeouts: TimeoutSettings
     _url_api: str | None = PrivateAttr(None)
+    _repeats_are_auto: bool = PrivateAttr(False)
 
     @property
     def url_api(self) -> str | None:
         """Is "chat" or "completions" if `url` was given with that route."""
         return self._url_api
+
+    @property
+    def stopping_rule(self) -> StoppingRule | None:
+        """There is one if the run was given `repeats=auto`. `repeats` is then the maximum."""
+        if not self._repeats_are_auto:
+            return None
+        return StoppingRule(self.verdict.max_repeats, max(self.verdict.threshold, self.verdict.margin))
 
     @property
     def simulated(self) -> bool:
@@ -164,6 +175,15 @@ class Config(Swept):
         if config.url and (route := re.search(r"(/chat)?/completions/*\s*$", data["url"])):
             config._url_api = "chat" if route[1] else "completions"
         return config
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _read_auto_repeats(cls, data: Any, validated: Callable[[Any], "Config"]) -> "Config":
+        if str(data.get("repeats")).lower() != "auto":
+            return validated(data)
+        config = validated({**data, "repeats": None})
+        config._repeats_are_auto = True
+        return config.model_copy(update={"repeats": config.verdict.max_repeats})
 
     @field_validator("eval", mode="before")
     @classmethod

@@ -28,6 +28,7 @@ from sweep.plan.cells import arms_of
 from sweep.plan.endpoint import with_endpoint_labels
 from sweep.plan.grid import Grid, Origins
 from sweep.plan.notes import plan_notes
+from sweep.plan.pairs import require_pairs
 from sweep.plan.recipe import refuse_layout_in_config
 from sweep.plan.refs import Refs
 from sweep.plan.tuning import check_tuning_size, tuning_candidates
@@ -119,6 +120,8 @@ def plan_of(data: dict[str, Any], overrides: Sequence[str], library: Library) ->
     refs = Refs(config, _results_dir(config))
     grid = Grid(config, _catalog(config, library), refs, written)
     works = grid.works()
+    if config.stopping_rule:
+        require_pairs(config, works, list(arms_of(config)))
     if config.server.acceptance_length and not any(work.server.speculative for work in works):
         raise UsageError("server.acceptance_length needs speculative decoding, and no server has it.")
     for work in works:

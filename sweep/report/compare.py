@@ -1,4 +1,4 @@
-"""Compares two finished runs, such as last night's and tonight's, or one GPU type's and another's."""
+"""Compares one run's arms, or two runs: last night's and tonight's, or one GPU type's and another's."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +9,16 @@ from sweep.analysis.gate import Finding, findings_of
 from sweep.analysis.limits import cost_per_million_tokens
 from sweep.analysis.names import Names, joined, layout_name, load_name, workload_name
 from sweep.analysis.rows import distinct, grouped, load_level, method_of
-from sweep.analysis.verdicts import Compared, FrontierChange, Match, compare_sides, matching_arms, of_arm
+from sweep.analysis.verdicts import (
+    Compared,
+    FrontierChange,
+    Match,
+    Verdicts,
+    compare_arms,
+    compare_sides,
+    matching_arms,
+    of_arm,
+)
 from sweep.columns import EvalRow, PointRow
 from sweep.columns.meaning import title_of
 from sweep.core.errors import UsageError
@@ -17,9 +26,18 @@ from sweep.core.words import counted
 from sweep.report.document import Alert, Document, Numeric, Record, ReportSection, Table, note_of
 from sweep.report.formatting import exclusion, percent, rounded, tally_of, troubles
 from sweep.report.markdown import render_markdown
-from sweep.report.sections.changes import changes_section, differences_section, findings_section, tally
+from sweep.report.sections.changes import (
+    arm_titles,
+    changes_section,
+    differences_section,
+    finding_json,
+    findings_section,
+    tally,
+    verdicts_json,
+)
 from sweep.report.sections.measured import accuracy_section, speed_section
 from sweep.report.sections.problems import problems_section, progress_lines
+from sweep.report.write import describe_run
 from sweep.store.results import Results
 from sweep.store.runs import criteria_of, require_comparable, side_of
 
@@ -32,13 +50,52 @@ _METHOD = (
 
 @dataclass(frozen=True)
 class ComparisonReport:
-    markdown: str
+    answer: str  # the gate's, in a sentence
+    summary: list[str]  # the count of each verdict
+    document: Document
     findings: list[Finding]
+    verdicts: Verdicts
+    names: Names
+
+    @property
+    def markdown(self) -> str:
+        return render_markdown(self.document)
 
     @property
     def regressed(self) -> bool:
         """Whether B is worse than A, or does not show that it is no worse."""
         return bool(self.findings)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "answer": self.answer,
+            "summary": self.summary,
+            "regressed": self.regressed,
+            "simulated": any(run.simulated for run in self.document.runs),
+            "findings": [finding_json(finding, self.names) for finding in self.findings],
+            **verdicts_json(self.verdicts, self.names),
+        }
+
+
+def gate_arms(results: Results, metrics: Sequence[str] = (), margin: float | None = None) -> ComparisonReport:
+    """Puts each later arm of one run through the gate. The document is the run's report, with the answer."""
+    arms, names = results.run.arms, Names(results.points, results.evals, results.run.arms)
+    comparison = compare_arms(side_of(results, "The run"), criteria_of(results.run, metrics, margin))
+    verdicts, findings = comparison.verdicts, findings_of(comparison)
+    blamed = [one for one in findings if one.is_regression] or findings
+    candidates = distinct(one.match.arm for one in blamed if one.match) or arms[1:]
+    answer = _headline(findings, arms[0], " and ".join(candidates))
+    report = describe_run(results, verdicts, names)
+    reasons = findings_section("Why it does not pass", findings, names, with_arm=len(arms) > 2)
+    document = replace(report, summary=[answer, *report.summary], opening=[reasons, *report.opening])
+    return ComparisonReport(answer, tally(verdicts, arm_titles(arms)), document, findings, verdicts, names)
+
+
+def has_rival_arms(results: Results) -> bool:
+    """Whether the run has a later arm that does not share all its servers with the first."""
+    rows: list[PointRow | EvalRow] = [*results.points, *results.evals]
+    arms = results.run.arms
+    return len(arms) > 1 and (not rows or any(set(row["arms"]) != set(arms) for row in rows))
 
 
 def compare(
@@ -73,12 +130,13 @@ def compare(
     unrun = sum(not one.candidate for one in all_evals)
     differences = differences_section(points, titles)
     runs = {"A": a, "B": b}
+    answer, counts = _headline(findings, "A", "B"), tally(verdicts, titles)
     summary = [
         *(_frontier_line(pair, *sides) for pair in frontiers),
-        _headline(findings),
+        answer,
         *(note_of([f"{side} is {run.directory}:", *progress_lines(run)], " ") for side, run in runs.items()),
         names.in_common,
-        *tally(verdicts, titles),
+        *counts,
         *([Alert(f"B did not run {counted(unrun, 'eval')} that A ran.")] if unrun else []),
         *([] if differences or across else ["Their commands and versions are the same."]),
     ]
@@ -99,13 +157,15 @@ def compare(
         sections=sections,
         reruns={f"To repeat {side}:": one.run.command for side, one in runs.items() if one.run.command},
     )
-    return ComparisonReport(render_markdown(document), findings)
+    return ComparisonReport(answer, counts, document, findings, verdicts, names)
 
 
-def _headline(findings: Sequence[Finding]) -> str:
+def _headline(findings: Sequence[Finding], baseline: str, candidate: str) -> str:
     if any(finding.is_regression for finding in findings):
-        return Alert("B regressed.")
-    return Alert("B does not show that it is as good as A.") if findings else "No regression was shown."
+        return Alert(f"{candidate} regressed.")
+    if findings:
+        return Alert(f"{candidate} does not show that it is as good as {baseline}.")
+    return "No regression was shown."
 
 
 def _why_none_match(a: Results, b: Results, across: Sequence[str]) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from sweep.analysis.names import Names
 from sweep.analysis.rows import distinct, failed, newest_of_each_curve
 from sweep.analysis.statistics import Verdict
-from sweep.analysis.verdicts import Criteria, Verdicts, between_arms, compare_arms, of_arm
+from sweep.analysis.verdicts import Verdicts, between_arms, compare_arms, of_arm
 from sweep.core.errors import UsageError
 from sweep.core.files import write_text
 from sweep.core.words import counted, some
@@ -20,12 +20,12 @@ from sweep.report.history import History, changes_over_time, combined, gate_sect
 from sweep.report.markdown import render_markdown
 from sweep.report.overlay import Published, beside, overlay_line, overlay_section
 from sweep.report.page import render_page
-from sweep.report.sections.changes import changes_section, differences_section, tally
+from sweep.report.sections.changes import arm_titles, changes_section, differences_section, tally
 from sweep.report.sections.measured import accuracy_section, sessions_section, speed_section, versions_section
 from sweep.report.sections.problems import problems_section, progress_lines
 from sweep.report.sections.ranking import best_lines, ranking_section, tuning_lines, winners_command
 from sweep.store.results import Results
-from sweep.store.runs import Run, side_of
+from sweep.store.runs import Run, criteria_of, side_of
 
 _NO_VERDICTS = {Verdict.ONE_REPEAT, Verdict.SAME_SERVER, Verdict.NOT_MEASURED}
 
@@ -41,7 +41,7 @@ def write_reports(
 
 def judge_arms(results: Results) -> Verdicts:
     """A report has no threshold, so it gives no verdict on a single repeat."""
-    criteria = Criteria(results.run.deciding_metrics, results.run.margin)
+    criteria = replace(criteria_of(results.run), threshold=None)
     return compare_arms(side_of(results, results.run.experiment), criteria).verdicts
 
 
@@ -81,7 +81,7 @@ def _write(
 
 def describe_run(results: Results, verdicts: Verdicts, names: Names) -> Document:
     run = results.run
-    titles = {arm: f"{arm} against {run.arms[0]}" for arm in run.arms[1:]}
+    titles = arm_titles(run.arms)
     changes, ranking = changes_section(verdicts, names, titles, paired=True), ranking_section(results, names)
     judged, best = tally(verdicts, titles), [] if run.tuning else best_lines(results, names)
     # Verdicts are the answer if there are any. Without repeats there are none, and a ranking says more.

@@ -223,6 +223,8 @@ class Ledger:
             unfinished_checks=sum(len(work.evals) for work in left),
             deciding_metrics=list(config.verdict.metrics),
             margin=config.verdict.margin,
+            threshold=config.verdict.threshold,
+            max_repeats=config.verdict.max_repeats if config.stopping_rule else None,
             limits=config.limits,
             gpu_hour_price=config.gpu_hour_price,
             tuning=self.strategy.outcome(self.done),

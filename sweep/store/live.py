@@ -54,6 +54,7 @@ class RunSnapshot(msgspec.Struct, frozen=True, kw_only=True):
     elapsed_s: float | None = None
     seconds_left: float | None = None
     overdue_in_s: float | None = None
+    may_grow: bool = False  # the totals and the time left are those of the repeats that are wanted so far
     points: Tally | None = None
     evals: Tally | None = None
     servers: Tally | None = None

@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
 from sweep.columns import AnswerRow, BootRow, EvalRow, PointRow, SampleRow
 from sweep.columns.schema import ANSWERS, BOOTS, EVALS, POINTS, SAMPLES
 from sweep.columns.tuning import TuningOutcome
@@ -32,6 +33,8 @@ class RunInfo:
     limits: dict[str, float] = field(default_factory=dict)  # metric -> its highest allowed value
     gpu_hour_price: dict[str, float] = field(default_factory=dict)  # GPU type -> price
     tuning: TuningOutcome | None = None
+    threshold: float = SINGLE_RUN_THRESHOLD  # a loss beyond this fails the gate, even if it is not proven
+    max_repeats: int | None = None  # set if the run had repeats=auto
 
 
 @dataclass(frozen=True)

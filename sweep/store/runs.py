@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 import pyarrow as pa
 
 from sweep.analysis.limits import failures_among
-from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
+from sweep.analysis.statistics import StoppingRule
 from sweep.analysis.verdicts import Criteria, Side
 from sweep.columns.schema import POINTS
 from sweep.core.errors import UsageError
@@ -123,9 +123,9 @@ def criteria_of(run: RunInfo, metrics: Sequence[str] = (), margin: float | None 
     """The criteria of a gate. `metrics` and `margin` replace the run's own, and such a margin is also the
     threshold.
     """
-    if margin is None:
-        return Criteria(metrics or run.deciding_metrics, run.margin, max(SINGLE_RUN_THRESHOLD, run.margin))
-    return Criteria(metrics or run.deciding_metrics, margin, margin)
+    margin, threshold = (run.margin, max(run.threshold, run.margin)) if margin is None else (margin, margin)
+    stopping = StoppingRule(run.max_repeats, threshold) if run.max_repeats else None
+    return Criteria(metrics or run.deciding_metrics, margin, threshold, stopping=stopping)
 
 
 def _open_each(found: Found, read: Callable[[Path], Opened]) -> tuple[dict[str, Opened], dict[str, str]]:

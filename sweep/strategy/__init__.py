@@ -2,9 +2,12 @@
 
 from sweep.plan.plan import Plan
 from sweep.strategy.grid import GridStrategy, LatencySearch
+from sweep.strategy.repeats import AutoRepeats
 
 
 def strategy_for(plan: Plan) -> GridStrategy:
+    if plan.config.stopping_rule:
+        return AutoRepeats(plan)
     loads = LatencySearch(plan) if plan.config.search else GridStrategy(plan)
     if not plan.config.tune.boots:
         return loads

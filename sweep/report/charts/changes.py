@@ -74,7 +74,7 @@ def _trace(verdict: Verdict, changes: Sequence[SpeedChange], standard: Standard,
         "mode": "markers",
         "marker": {"size": 9, "color": _COLOURS.get(verdict, MUTED)},
     }
-    if intervals := [change.estimate.interval(standard.comparisons) for change in changes if change.estimate]:
+    if intervals := [standard.interval(change.estimate) for change in changes if change.estimate]:
         trace["error_x"] = {
             "array": [high - centre for centre, (_, high) in zip(centres, intervals, strict=True)],
             "arrayminus": [centre - low for centre, (low, _) in zip(centres, intervals, strict=True)],

@@ -1,14 +1,21 @@
 """What changed between two sides: the verdicts, the settings that differed, and the gate's findings."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sweep.analysis import settings
 from sweep.analysis.gate import Finding
 from sweep.analysis.names import Names, eval_name
 from sweep.analysis.rows import grouped, succeeded
-from sweep.analysis.statistics import MAX_FURTHER_REPEATS, Standard, Verdict, mcnemar
+from sweep.analysis.statistics import (
+    MAX_FURTHER_REPEATS,
+    MIN_REPEATS,
+    Standard,
+    StoppingRule,
+    Verdict,
+    mcnemar,
+)
 from sweep.analysis.validity import valid_rows
 from sweep.analysis.verdicts import AccuracyChange, Match, SpeedChange, Verdicts, dropped_share
 from sweep.columns import EvalRow, PointRow
@@ -23,6 +30,10 @@ _NOT_PAIRED = (
     "between them, such as the node, is part of the difference."
 )
 _ONE_REPEAT = "One repeat does not show how much a result varies. For a verdict, set repeats to 2 or more."
+
+
+def arm_titles(arms: Sequence[str]) -> dict[str, str]:
+    return {arm: f"{arm} against {arms[0]}" for arm in arms[1:]}
 
 
 def changes_section(
@@ -51,14 +62,24 @@ def changes_section(
     tables.append(_shared_servers(verdicts, names))
     notes = [_PAIRED if paired else _NOT_PAIRED]
     if any(change.estimate for change in verdicts.speed):
-        notes += [
-            "Each repeat counts as one sample.",
-            f"The intervals are 95%, corrected for {counted(standard.comparisons, 'comparison')}.",
-            f"A change is equivalent if its whole interval is within ±{standard.margin * 100:g}%.",
-        ]
+        notes += _method_notes(standard)
     if any(any_thin(change.match.rows, change.metric) for change in speed):
         notes.append(THIN_NOTE)
     return ReportSection("Verdicts", notes, tables)
+
+
+def _method_notes(standard: Standard) -> list[str]:
+    notes = [
+        "Each repeat counts as one sample.",
+        f"The intervals are 95%, corrected for {counted(standard.comparisons, 'comparison')}.",
+        f"A change is equivalent if its whole interval is within ±{standard.margin * 100:g}%.",
+    ]
+    if rule := standard.stopping:
+        notes.append(
+            f"With repeats=auto, the run could stop after any repeat from {MIN_REPEATS} to {rule.max_repeats}, "
+            f"so the intervals are also corrected for {counted(rule.looks, 'look')}."
+        )
+    return notes
 
 
 def tally(verdicts: Verdicts, titles: dict[str, str]) -> list[str]:
@@ -75,7 +96,20 @@ def tally(verdicts: Verdicts, titles: dict[str, str]) -> list[str]:
             f"Points with one repeat have no interval, so they were judged against a threshold of "
             f"±{threshold * 100:g}%. For an interval, set repeats to 2 or more."
         )
+    if verdicts.standard.stopping:
+        return [*lines, *_stopping_lines(verdicts, verdicts.standard.stopping)]
     return [*lines, _ONE_REPEAT] if Verdict.ONE_REPEAT in verdicts.all() else lines
+
+
+def _stopping_lines(verdicts: Verdicts, rule: StoppingRule) -> Iterator[str]:
+    standard = verdicts.standard
+    if any(c.estimate and c.verdict(standard) == Verdict.WITHIN_THRESHOLD for c in verdicts.speed):
+        yield (
+            f"Within the threshold means that a change of over {rule.threshold * 100:g}% is ruled out. "
+            "To find a smaller one, lower verdict.threshold."
+        )
+    if any(change.is_open(standard) and change.repeats >= rule.max_repeats for change in verdicts.speed):
+        yield f"The maximum of {rule.max_repeats} repeats was reached. To go on, raise verdict.max_repeats."
 
 
 def _shared_servers(verdicts: Verdicts, names: Names) -> Table:
@@ -91,7 +125,7 @@ def _shared_servers(verdicts: Verdicts, names: Names) -> Table:
 
 def _speed_record(change: SpeedChange, standard: Standard, names: Names, paired: bool) -> Record:
     verdict, estimate, match = change.verdict(standard), change.estimate, change.match
-    interval = estimate.interval(standard.comparisons) if estimate else ()
+    interval = standard.interval(estimate) if estimate else ()
     notes = troubles(match.rows)
     for side, rows in (("baseline", match.baseline), ("candidate", match.candidate)):
         if share := dropped_share(valid_rows(rows)):
@@ -186,6 +220,44 @@ def findings_section(title: str, findings: Sequence[Finding], names: Names, with
         for one in findings
     ]
     return ReportSection(title, tables=[Table.of("", records)])
+
+
+def verdicts_json(verdicts: Verdicts, names: Names) -> dict[str, Any]:
+    standard = verdicts.standard
+
+    def subject(change: SpeedChange | AccuracyChange) -> dict[str, Any]:
+        row = change.match.rows[0]
+        return {"point": names.point_or_eval(row), "cell_id": row["cell_id"], "arm": change.match.arm}
+
+    return {
+        "speed": [
+            {
+                **subject(change),
+                "metric": change.metric,
+                "baseline": change.baseline,
+                "candidate": change.candidate,
+                "change": change.relative,
+                "interval": standard.interval(change.estimate) if change.estimate else None,
+                "repeats": change.repeats,
+                "verdict": change.verdict(standard),
+            }
+            for change in verdicts.speed
+        ],
+        "accuracy": [
+            {
+                **subject(change),
+                "questions": change.questions,
+                "lost": change.lost,
+                "gained": change.gained,
+                "verdict": change.verdict(standard),
+            }
+            for change in verdicts.accuracy
+        ],
+        "margin": standard.margin,
+        "threshold": standard.threshold,
+        "comparisons": standard.comparisons,
+        "looks": standard.looks,
+    }
 
 
 def finding_json(finding: Finding, names: Names) -> dict[str, Any]:
