@@ -103,7 +103,7 @@ class _Need:
 def _in_step(needs: Sequence[_Need]) -> dict[str, int]:
     """How many repeats each recipe gets.
 
-    A pair waits for those that share a server with it. Their next repeats then form one job, on the same GPUs.
+    A pair waits for those that share a server with it. Their next repeats then take turns on the same GPUs.
     """
     repeats: dict[str, int] = {}
     for need in needs:

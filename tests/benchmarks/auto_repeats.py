@@ -1,4 +1,4 @@
-"""The boots and the errors of `repeats=auto`, in simulation: python -m tests.benchmarks.auto_repeats [RUNS]"""
+"""The simulated boots and errors of `repeats=auto`: python -m tests.benchmarks.auto_repeats [RUNS]"""
 
 import sys
 from statistics import fmean, median

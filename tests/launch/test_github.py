@@ -84,7 +84,8 @@ def test_a_regression_fails_the_job_and_its_comment_fits(tmp_path):
     assert run_step(BENCHMARK, "Judge", tmp_path) == 1
     short, _, folded = comment_in(tmp_path).partition("<details>")
     assert short.startswith("**pr regressed.**\n\n- Output tok/s (pr against baseline): 1 worse.\n")
-    assert (report := tmp_path / "results/verdict.md").read_text() in folded
+    report = tmp_path / "results/verdict.md"
+    assert report.read_text() in folded
 
     report.write_text("| ± |\n" * (MAX_CHARACTERS // 6))
     comment = comment_in(tmp_path)

@@ -89,7 +89,7 @@ def test_a_candidate_that_cannot_boot_costs_one_pair():
 
 def test_a_pair_that_is_not_valid_is_made_up_for():
     def measure(point):
-        return speeds(pr=SLOWER)(point) | {"valid": point.server.repeat not in (1, 2)}
+        return speeds(pr=CLEAR_AT_FOUR)(point) | {"valid": point.server.repeat > 1}
 
     assert sum(map(len, play(auto_plan(), measure)[1])) == 10
 

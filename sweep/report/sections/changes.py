@@ -76,7 +76,7 @@ def _method_notes(standard: Standard) -> list[str]:
     ]
     if rule := standard.stopping:
         notes.append(
-            f"With repeats=auto, the run could stop after any repeat from {MIN_REPEATS} to {rule.max_repeats}, "
+            f"With repeats=auto, the run could stop at any repeat from {MIN_REPEATS} to {rule.max_repeats}, "
             f"so the intervals are also corrected for {counted(rule.looks, 'look')}."
         )
     return notes
