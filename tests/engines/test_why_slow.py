@@ -11,6 +11,21 @@ from tests.engines.sweeps import SMALL, assert_counts_are_the_servers_own, sweep
 
 pytestmark = [pytest.mark.engines, pytest.mark.slow, pytest.mark.timeout(900)]
 
+TP2 = """
+defaults: [quickstart]
+grid:
+  small:
+    tp: 2
+    env: {OMP_NUM_THREADS: 1, SGLANG_CPU_OMP_THREADS_BIND: "0|1"}
+    args:
+      load-format: dummy  # the real model's nine heads cannot be halved
+      json-model-override-args: {num_attention_heads: 12, num_key_value_heads: 4, num_hidden_layers: 8}
+      max-total-tokens: 512
+      schedule-conservativeness: 0.1
+      enable-priority-scheduling: true
+      decode-log-interval: 1
+"""
+
 
 def test_a_kv_cache_that_is_too_small_shows_its_queue_and_preemptions(tmp_path, vllm_cpu):
     load = ("isl=64", "osl=64", "concurrency=8", "num_requests=8", "warmup_requests=0", "+load.sample_s=0.25")
@@ -25,14 +40,12 @@ def test_a_kv_cache_that_is_too_small_shows_its_queue_and_preemptions(tmp_path, 
     assert "The KV cache was full" in cause and cause in (tmp_path / "report.html").read_text()
 
 
-def test_sglangs_preemptions_at_tp2_are_those_that_one_rank_logs(tmp_path):
+def test_sglangs_preemptions_at_tp2_are_those_that_one_rank_logs(tmp_path, conf):
     load = ("isl=32", "osl=64", "concurrency=8", "num_requests=8", "warmup_requests=0", "+load.sample_s=0.25")
-    flags = ("max-total-tokens=512", "schedule-conservativeness=0.1", "enable-priority-scheduling=true")
-    server = ["+grid.small.tp=2", "+server.env.OMP_NUM_THREADS=1", *(f"+server.args.{f}" for f in flags)]
-    results = sweep(tmp_path, "+exp=quickstart", *SMALL, *load, *server)
+    results = sweep(tmp_path / "r", "--config-dir", conf(exp__tp2=TP2), "+exp=tp2", *SMALL, *load)
     [row] = results.points
-    log, samples = (tmp_path / row["log"]).read_text(), results.samples(row)
-    logged = sum(map(int, re.findall(r"TP0\] .*#retracted_reqs: (\d+)", log)))
+    log, samples = (results.directory / row["log"]).read_text(), results.samples(row)
+    logged = sum(map(int, re.findall(r"TP0\b.*#retracted_reqs: (\d+)", log)))
     assert samples[-1]["preemptions"] == row["preemptions"] == logged > 0
     assert 4 < max(sample["running"] for sample in samples) <= 8
     assert_counts_are_the_servers_own(row)
