@@ -12,6 +12,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from sweep.analysis.validity import is_spoiled
 from sweep.node.process import Command, Process
 from sweep.serve.claim import Claim
 from sweep.store.results import Results
@@ -89,6 +90,8 @@ def test_the_reports_commands_run_when_pasted(ngram_ab, tmp_path, vllm_cpu, free
     assert (theirs["loadgen"], theirs["status"]) == ("vllm", "ok")
     assert theirs["total_output_tokens"] == ours["total_output_tokens"] == 4 * 16
     assert theirs["total_input_tokens"] == pytest.approx(ours["total_input_tokens"], rel=0.05)
-    assert "Resuming" in subprocess.check_output(
-        ["bash", "-c", report.strip().splitlines()[-1]], cwd=tmp_path, env=env, text=True
-    )
+    resume = ["bash", "-c", report.strip().splitlines()[-1]]
+    resumed = subprocess.run(resume, cwd=tmp_path, env=env, stdout=subprocess.PIPE, text=True)
+    # A test on the other core may starve the server, and a run exits 1 if a row is not valid.
+    is_starved = any(map(is_spoiled, Results.open(ngram_ab.directory).points))
+    assert "Resuming" in resumed.stdout and resumed.returncode == is_starved
