@@ -22,7 +22,7 @@ from tests.plan.every_key import keys_of, values_for
 SEED = 11
 CHANGES_NO_POINT = {
     r"experiment|results_dir|cache_dir": "says where things are kept",
-    r"timeouts\..*|exclusive|retry_failed|refresh_images|cluster\..*": "says how the plan is carried out",
+    r"timeouts\..*|exclusive|retry_failed|refresh_(images|refs)|cluster\..*": "says how the plan is run",
     r"verdict\..*|limits\..*|gpu_hour_price\..*": "is for the report, unless there is a search",
     r".*\.name": "is set from the file's name",
     r"rules\..*|.*\.allow_raw_speculation|.*\.(weights_gb|memory_gb)": "only decides what is refused",
