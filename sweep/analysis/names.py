@@ -153,6 +153,8 @@ class Names:
         precisions = grouped(rows, lambda row: row["precision"]).values()
         if all(len({row["model"] for row in alike}) == 1 for alike in precisions):
             varying.discard("model")
+        if all(_short_commit(row) in row["arms"] for row in rows):  # as in a bisection
+            varying.discard("commit")
         self._shown = varying | _ALWAYS_SHOWN
         self._several_arms = len({*arms, *(arm for row in rows for arm in row["arms"])}) > 1
         self._several_workloads = len(set(map(workload_name, points))) > 1

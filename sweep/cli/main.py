@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -28,6 +29,7 @@ python -m sweep +exp=NAME [overrides]           run, or resume
        python -m sweep report RESULTS_DIR...           write the reports of one run, or of several
        python -m sweep compare DIR_A [DIR_B]           judge one run's arms, or one run against another
        python -m sweep trend RESULTS_DIR...            find the first run at which something changed
+       python -m sweep bisect --good REF --bad REF +exp=NAME [overrides]
        python -m sweep export RESULTS_DIR --format FORMAT --out PATH
        python -m sweep import-inferencex MASTER_YAML KEY... --out FILE [--recipes DIR]
        python -m sweep COMMAND --help                  show that command's options"""
@@ -147,18 +149,23 @@ def _run(argv: Sequence[str]) -> int:
     return run_plan(plan)
 
 
-def _make_plan(arguments: argparse.Namespace, downloads: bool = False) -> "Plan":
+def _make_plan(
+    arguments: argparse.Namespace,
+    downloads: bool = False,
+    planner: Callable[[Sequence[str], Path | None], "Plan"] | None = None,
+) -> "Plan":
     """With `downloads`, a `load.file` on the hub is fetched first, since a point's id goes by its content."""
     from sweep.plan.plan import make_plan
 
-    plan = make_plan(arguments.overrides, arguments.config_dir)
+    planner = planner or make_plan
+    plan = planner(arguments.overrides, arguments.config_dir)
     if plan.config.cache_dir:
         os.environ[CACHE_VARIABLE] = plan.config.cache_dir
     if downloads and plan.downloads:
         for name, download in plan.downloads.items():
             print(f"Downloading and reading {name}. This is done once.", flush=True)
             download()
-        plan = make_plan(arguments.overrides, arguments.config_dir)
+        plan = planner(arguments.overrides, arguments.config_dir)
     for note in plan.notes:
         print(f"warning: {note}", file=sys.stderr)
     return plan
@@ -202,6 +209,41 @@ def _plan(argv: Sequence[str]) -> int:
     return 0
 
 
+def _bisect(argv: Sequence[str]) -> int:
+    parser = _parser(
+        "bisect", "Finds the first bad commit of server.source, or the first bad image (docs/bisect.md)."
+    )
+    parser.add_argument("--good", metavar="REF", help="a branch, tag or commit from before the regression")
+    parser.add_argument("--bad", metavar="REF", help="a later one, which is slower, less accurate or failing")
+    parser.add_argument(
+        "--images", nargs="+", default=[], metavar="IMAGE", help="in place of refs, from good to bad"
+    )
+    parser.add_argument("--json", action="store_true", help="print only one JSON object on standard output")
+    arguments = _with_config(parser, argv)
+    # No image has an equals sign in its name, so overrides may follow the list.
+    images = [word for word in arguments.images if "=" not in word]
+    arguments.overrides += [word for word in arguments.images if "=" in word]
+    arguments.overrides.sort(key=list(argv).index)
+    if arguments.cfg:
+        return _print_config(arguments)
+    from sweep.cli.bisect import output_on_stderr, print_json
+    from sweep.cli.run import run_plan
+    from sweep.plan.bisection import bisect_commits, bisect_images
+
+    if arguments.good and arguments.bad and not arguments.images:
+        planner = partial(bisect_commits, arguments.good, arguments.bad)
+    elif arguments.images and not (arguments.good or arguments.bad):
+        planner = partial(bisect_images, images)
+    else:
+        raise UsageError("bisect takes either both --good REF and --bad REF, or --images A B C.")
+    with output_on_stderr() if arguments.json else nullcontext():
+        plan = _make_plan(arguments, downloads=True, planner=planner)
+        status = run_plan(plan)
+    if arguments.json:
+        print_json(plan)
+    return status
+
+
 def _import_inferencex(argv: Sequence[str]) -> int:
     parser = _parser(
         "import-inferencex",
@@ -243,5 +285,6 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
     "serve": partial(_on_a_plan, "serve", "Boots the one server that the overrides select, and keeps it up."),
     "status": partial(_on_results, "status", "status"),
     **{name: partial(_on_results, "reports", name) for name in ("report", "compare", "trend", "export")},
+    "bisect": _bisect,
     "import-inferencex": _import_inferencex,
 }

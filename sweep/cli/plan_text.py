@@ -30,6 +30,9 @@ def summary(plan: Plan) -> str:
 
 def _size(plan: Plan) -> str:
     servers = counted(len(plan.works), "server")
+    if history := plan.history:
+        good, *others = history.revisions
+        return f"bisecting {counted(len(others), history.noun)} after {good.name}, up to {others[-1].name}"
     if boots := plan.config.tune.boots:
         return f"tuning among {servers} with at most {boots:,} boots"
     if plan.config.stopping_rule:

@@ -82,7 +82,7 @@ class Progress(ExitStack):
             if row["point_id"] not in self._ledger.done:
                 outcome += " Measuring it again."
         config = self._plan.config
-        is_open_ended = config.search or config.tune.boots or config.stopping_rule
+        is_open_ended = config.search or config.tune.boots or config.stopping_rule or self._plan.history
         total = "" if is_open_ended else f"/{len(self._plan.points) + len(self._plan.evals)}"
         name = f"{self._plan.names.boot(row)}, {task_name(row)}"
         self._print(marked(f"[{len(self._ledger.done)}{total}] {name}: {outcome}", row["simulated"]))

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from types import FrameType
 
 import pyarrow as pa
@@ -22,12 +23,14 @@ from sweep.cli.status import printable
 from sweep.cluster.recorder import RUNNER_LOG
 from sweep.cluster.run import refuse_early, run
 from sweep.columns import EvalRow, PointRow
+from sweep.columns.bisection import Answer
 from sweep.columns.tuning import TuningOutcome
 from sweep.core.errors import Fault, RunnerBug, Status, UsageError
 from sweep.core.redact import hide_text
 from sweep.core.words import counted, marked
 from sweep.plan.best_experiment import best_experiment
 from sweep.plan.plan import Plan
+from sweep.report.bisection import Bisection
 from sweep.report.compare import gate_arms, has_rival_arms
 from sweep.report.document import NOT_MEASURED, Numeric, Record, Table, note_of
 from sweep.report.formatting import JUDGED_NOTE, SEE_WARNINGS, figures, limits_label, status_label, warned
@@ -88,6 +91,8 @@ def run_plan(plan: Plan) -> int:
     if stop.by:
         print("Stopped. What had finished is saved, and the same command resumes.", file=sys.stderr)
         return 128 + stop.by
+    if bisection := ledger.strategy.bisection(ledger.done):  # that some commits fail is what it finds out
+        return int(bisection["answer"] in (Answer.UNCONFIRMED, Answer.NO_VERDICT, Answer.UNFINISHED))
     outcome = ledger.strategy.outcome(ledger.done)
     return int(_tuning_failed(ledger, outcome) if outcome else bool(ledger.failures()))
 
@@ -140,6 +145,9 @@ def closing_lines(results: Results, superseded: int = 0) -> Iterator[str]:
     names = Names(results.points, results.evals, run.arms)
     simulated = ": simulated by a stand-in server, not measured" if results.simulated else ""
     yield f"\n{run.experiment}{simulated}"
+    if run.bisection:
+        yield from _bisection(results, names)
+        return
     yield from tuning_lines(results, names)
     if command := winners_command(results):
         yield f"Its command:\n  {command}\n"
@@ -159,8 +167,7 @@ def closing_lines(results: Results, superseded: int = 0) -> Iterator[str]:
     yield from progress_lines(results)
     if superseded:
         yield f"This run replaced {counted(superseded, 'earlier row')}, now in {directory / 'superseded'}."
-    yield f"Results: {directory / 'points.parquet'}"
-    yield f"Reports: {directory / 'report.md'} and {directory / 'report.html'}"
+    yield from _files(directory)
     if has_rival_arms(results):
         yield from _verdict(results, names)
 
@@ -185,6 +192,23 @@ def _verdict(results: Results, names: Names) -> Iterator[str]:
 def _commits(rows: Sequence[PointRow | EvalRow], names: Names) -> list[str]:
     """The tables give only the start of each commit's hash."""
     return distinct(joined(names.arm(row), commit_name(row)) for row in rows if row["engine_commit"])
+
+
+def _bisection(results: Results, names: Names) -> Iterator[str]:
+    bisection = Bisection(results, names)
+    answer, *evidence = bisection.lines()
+    for table in bisection.history().tables:
+        yield from _table(table)
+    yield from _invalid(results.points, names)
+    if not bisection.has_candidates:  # or else failures are part of the answer, and the history has them
+        yield from _failures(results)
+    yield from _files(results.directory)
+    yield from ("", *map(hide_text, evidence), answer)
+
+
+def _files(directory: Path) -> Iterator[str]:
+    yield f"Results: {directory / 'points.parquet'}"
+    yield f"Reports: {directory / 'report.md'} and {directory / 'report.html'}"
 
 
 def _warnings(points: Sequence[PointRow], names: Names) -> Iterator[str]:

@@ -170,7 +170,8 @@ class RunTracker:
         if not self._resumed:  # which rows are done depends on the engine builds that staging finds
             return run
         left = {name: rest for name, work in self._works.items() if (rest := self._ledger.left(work))}
-        works = self._works.values() if plan.config.stopping_rule else plan.works
+        may_grow = bool(plan.config.stopping_rule or plan.history)
+        works = self._wanted() if may_grow else plan.works
         points, evals = sum(len(work.points) for work in works), sum(len(work.evals) for work in works)
         failed = [*self._failed_boots, *self._ledger.failures()]
         run = replace(
@@ -178,12 +179,12 @@ class RunTracker:
             points=Tally(points - sum(len(work.points) for work in left.values()), points),
             evals=Tally(evals - sum(len(work.evals) for work in left.values()), evals),
             servers=None if self.on_endpoint else Tally(len(self._works) - len(left), len(self._works)),
-            may_grow=run.is_live and plan.config.stopping_rule is not None,
+            may_grow=run.is_live and may_grow,
             running=[self._running(b, left.get(b.work.server.id), now) for b in self._boots.values()],
             failures=_failure_causes(failed, plan.names, self._hide),
         )
         run = _with_tuning_progress(run, self._ledger)
-        if not run.is_live:
+        if not run.is_live or plan.history:  # how many boots a bisection will take is not known
             return run
         if plan.config.tune.boots and run.servers:
             spent = [now - boot.began for boot in self._boots.values()]
@@ -191,6 +192,14 @@ class RunTracker:
             return replace(run, seconds_left=self._time_left.of_tuning(boots, spent))
         seconds_left, overdue_in_s = self._estimate(left, now)
         return replace(run, seconds_left=seconds_left, overdue_in_s=overdue_in_s)
+
+    def _wanted(self) -> list[Work]:
+        """Each server that the strategy wants so far, with what it wants of it."""
+        strategy, done = self._ledger.strategy, self._ledger.done
+        return [
+            Work(work.server, tuple(strategy.points(work, done)), tuple(strategy.evals(work, done)))
+            for work in self._ledger.works()
+        ]
 
     def _estimate(self, left: dict[str, Work], now: float) -> tuple[float | None, float | None]:
         ready = {boot.work.server.id for boot in self._boots.values() if boot.ready}

@@ -21,3 +21,8 @@ def flags_in(argv: Sequence[str]) -> dict[str, list[str]]:
         name, *attached = flag.split("=", 1)
         values.setdefault(name, []).extend([*attached, *words])
     return values
+
+
+def key_of(override: str) -> str:
+    """`only.tp` for `+only.tp=4`."""
+    return override.lstrip("+~").partition("=")[0]

@@ -96,7 +96,7 @@ class EngineClient(Sender):
             "num-prompts": load.num_requests,
             "max-concurrency": load.concurrency,
             "request-rate": load.request_rate,
-            "seed": (load.seed(self._point.server.repeat) + Salt(load).number) % 2**31,
+            "seed": (load.seed(self._point.sample) + Salt(load).number) % 2**31,
         }
         flags |= (_vllm_flags if load.loadgen == "vllm" else _sglang_flags)(load, inputs, load.output_tokens)
         engine = get_engine(load.loadgen)

@@ -111,4 +111,4 @@ def _new_salt() -> str:
 
 def _prompts_of(point: Point) -> object:
     """Equal for points whose prompts may be. Any two sets of the user's own text may overlap."""
-    return "own text" if workload_of(point.load).has_own_text else point.load.seed(point.server.repeat)
+    return "own text" if workload_of(point.load).has_own_text else point.load.seed(point.sample)

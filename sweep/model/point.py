@@ -98,10 +98,16 @@ class Point:
     load_overrides: tuple[str, ...] = ()  # the overrides that give `+exp=endpoint` this workload
     recipe_family_id: str | None = None
     rivals: tuple["Point", ...] = ()  # earlier searches whose steps could have the same ids as this one's
+    same_prompts: bool = False  # in every repeat; no part of any id
 
     @cached_property
     def id(self) -> str:
         return digest(self.server.id, self.load.content, self.isl, self.osl)
+
+    @property
+    def sample(self) -> int:
+        """Which sample of its workload it is sent. Each repeat usually has its own."""
+        return 0 if self.same_prompts else self.server.repeat
 
     @property
     def _shown_load(self) -> dict[str, Any]:

@@ -17,10 +17,12 @@ from sweep.config.compose import Library, Written
 from sweep.config.kinds import files_in
 from sweep.config.run import Config, validate
 from sweep.config.schema import Hardware
+from sweep.core.command_line import key_of
 from sweep.core.errors import UsageError, suggest
 from sweep.core.files import absolute
 from sweep.core.redact import hide_argv, hide_values
 from sweep.core.user_code import UserFile
+from sweep.model.history import History
 from sweep.model.ids import digest
 from sweep.model.point import AnyEval, PlannedEval, Point, Timeouts, Work
 from sweep.node.gpus import visible_gpus
@@ -51,6 +53,7 @@ class Plan:
     refs: Refs = field(compare=False)
     notes: list[str] = field(default_factory=list)  # warnings for the user, none of which stops the run
     user_files: dict[Path, UserFile] = field(default_factory=dict)  # by their place in a config folder
+    history: History | None = None  # what a bisection searches; `works` are then those of its two ends
 
     @cached_property
     def points(self) -> list[Point]:
@@ -71,6 +74,8 @@ class Plan:
 
     @property
     def arms(self) -> list[str]:
+        if self.history:
+            return [revision.name for revision in self.history.revisions]
         return list(arms_of(self.config))
 
     @cached_property
@@ -149,9 +154,7 @@ def _with_pins(overrides: Sequence[str], pins: Sequence[str]) -> Sequence[str]:
     """The overrides that give the same commits again, wherever their refs have moved since."""
     if not pins:
         return overrides
-    kept = [
-        word for word in overrides if word.lstrip("+").partition("=")[0] not in ("commits", "refresh_refs")
-    ]
+    kept = [word for word in overrides if key_of(word) not in ("commits", "refresh_refs")]
     return [*kept, f"+commits={shlex.join(pins)}"]
 
 

@@ -79,6 +79,8 @@ class ComparisonReport:
 
 def gate_arms(results: Results, metrics: Sequence[str] = (), margin: float | None = None) -> ComparisonReport:
     """Puts each later arm of one run through the gate. The document is the run's report, with the answer."""
+    if results.run.bisection:
+        raise UsageError(f"{results.directory} holds a bisection, whose verdicts are in its report.md.")
     arms, names = results.run.arms, Names(results.points, results.evals, results.run.arms)
     comparison = compare_arms(side_of(results, "The run"), criteria_of(results.run, metrics, margin))
     verdicts, findings = comparison.verdicts, findings_of(comparison)

@@ -11,7 +11,7 @@ import numpy as np
 from sweep.analysis.gate import Finding, Kind
 from sweep.analysis.limits import failures_among
 from sweep.analysis.names import Names, joined
-from sweep.analysis.rows import distinct, failed, succeeded
+from sweep.analysis.rows import distinct, failed, run_of, succeeded
 from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
 from sweep.analysis.steps import ENOUGH_RUNS
 from sweep.analysis.trend import Change, Track, Trend, find_trend
@@ -21,6 +21,7 @@ from sweep.columns import AnswerRow, EvalRow, PointRow
 from sweep.columns.meaning import title_of
 from sweep.core.errors import UsageError
 from sweep.core.words import counted, some
+from sweep.report.bisection import command_between
 from sweep.report.document import Alert, Code, Numeric, ReportSection, Table
 from sweep.report.formatting import percent, rounded
 from sweep.report.sections.changes import differences, finding_json, findings_section, subject_of
@@ -55,9 +56,11 @@ class History:
 
 def read_history(found: Found, metrics: Sequence[str] = (), margin: float | None = None) -> History:
     """`metrics` and `margin` replace those of the newest run."""
-    opened, damaged = open_runs(found)
+    every_run, damaged = open_runs(found)
+    opened = [run for run in every_run if not run.results.run.bisection] or every_run
     runs = [_labelled(run, is_newest=run is opened[-1]) for run in opened]
     notes = [*found.notes, *(run.note for run in damaged)]
+    notes += [f"{run.name} was left out, as it is a bisection." for run in every_run if run not in opened]
     criteria = criteria_of(runs[-1].results.run, metrics, margin)
     return History(runs, damaged, find_trend([_side(run, notes) for run in runs], criteria), notes)
 
@@ -190,6 +193,21 @@ def _first_change(lasting: Sequence[Change], runs: Sequence[Run], names: Names) 
     return Alert(" ".join(sentences)) if largest.worse else " ".join(sentences)
 
 
+def bisect_command(history: History) -> list[str] | None:
+    """For the first regression that came with another commit or image."""
+    changes = (change for change in history.trend.changes if change.worse and change.step.lasted)
+    ends: list[tuple[Any, Any, str | None]] = [
+        (change.previous.rows[0], change.last.rows[0], change.track.metric) for change in changes
+    ]
+    for finding in history.findings:
+        if finding.is_regression and finding.match and finding.match.two_sided:
+            metric = finding.metric if finding.kind is Kind.SLOWER else None
+            ends.append((finding.match.baseline[0], finding.match.candidate[0], metric))
+    runs = {run.name: run.results.run for run in history.runs}
+    commands = (command_between(good, bad, runs[run_of(bad)], metric) for good, bad, metric in ends)
+    return next(filter(None, commands), None)
+
+
 def gate_section(history: History, names: Names) -> ReportSection:
     with_arm = any(len(run.results.run.arms) > 1 for run in history.runs)
     return findings_section("Why the newest run does not pass", history.findings, names, with_arm)
@@ -253,6 +271,7 @@ def trend_json(history: History, names: Names) -> dict[str, Any]:
         "findings": [finding_json(finding, names) for finding in history.findings],
         "simulated": any(run.results.simulated for run in history.runs),
         "first_change": next((c.first.run for c in trend.changes if c.step.lasted), None),
+        "bisect_command": bisect_command(history),
         "runs": [
             {"run": run.name, "path": str(run.results.directory), "started_at": run.started_at.isoformat()}
             for run in history.runs

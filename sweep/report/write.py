@@ -11,12 +11,21 @@ from sweep.analysis.verdicts import Verdicts, between_arms, compare_arms, of_arm
 from sweep.core.errors import UsageError
 from sweep.core.files import write_text
 from sweep.core.words import counted, some
+from sweep.report.bisection import Bisection
 from sweep.report.charts.changes import history_charts, interval_charts
 from sweep.report.charts.chart import Chart
 from sweep.report.charts.timeline import timeline_charts
 from sweep.report.commands import boots_to_show
 from sweep.report.document import Alert, Document, note_of
-from sweep.report.history import History, changes_over_time, combined, gate_section, runs_section, trend_lines
+from sweep.report.history import (
+    History,
+    bisect_command,
+    changes_over_time,
+    combined,
+    gate_section,
+    runs_section,
+    trend_lines,
+)
 from sweep.report.markdown import render_markdown
 from sweep.report.overlay import Published, beside, overlay_line, overlay_section
 from sweep.report.page import render_page
@@ -33,9 +42,14 @@ _NO_VERDICTS = {Verdict.ONE_REPEAT, Verdict.SAME_SERVER, Verdict.NOT_MEASURED}
 def write_reports(
     results: Results, out: Path | None = None, published: Sequence[Published] = ()
 ) -> list[Path]:
-    names, verdicts = Names(results.points, results.evals, results.run.arms), judge_arms(results)
-    document = describe_run(results, verdicts, names)
-    charts = {"Changes": interval_charts(verdicts, names), "Timeline": timeline_charts(results, names)}
+    names = Names(results.points, results.evals, results.run.arms)
+    if results.run.bisection:
+        bisection = Bisection(results, names)
+        document, changes = describe_bisection(results, bisection, names), bisection.charts()
+    else:
+        verdicts = judge_arms(results)
+        document, changes = describe_run(results, verdicts, names), interval_charts(verdicts, names)
+    charts = {"Changes": changes, "Timeline": timeline_charts(results, names)}
     return _write(out or results.directory, document, results, names, charts, published)
 
 
@@ -113,6 +127,18 @@ def describe_run(results: Results, verdicts: Verdicts, names: Names) -> Document
     )
 
 
+def describe_bisection(results: Results, bisection: Bisection, names: Names) -> Document:
+    return Document(
+        title=f"Bisection: {results.run.experiment}",
+        runs=[results],
+        summary=[*bisection.lines(), names.in_common],
+        opening=bisection.evidence(),
+        sections=[bisection.history(), problems_section(results, names), versions_section(results)],
+        boots=boots_to_show(results, names),
+        reruns={"To repeat this bisection:": results.run.command},
+    )
+
+
 def _profile_lines(results: Results) -> list[str]:
     if not results.profiled:
         return []
@@ -129,6 +155,7 @@ def describe_runs(history: History, everything: Results, names: Names) -> Docume
     if not (history.trend.has_baseline or history.trend.followed):  # these are runs of different things
         history = replace(history, trend=replace(history.trend, findings=[]))
     newest, arms = history.runs[-1], everything.run.arms
+    command = newest.results.run.command
     current = replace(everything, points=newest_of_each_curve(everything.points))
     return Document(
         title=_title_of(history.runs),
@@ -153,7 +180,7 @@ def describe_runs(history: History, everything: Results, names: Names) -> Docume
             speed_section({arm: of_arm(current.points, arm) for arm in arms}, names, current.run.limits),
         ],
         boots=boots_to_show(newest.results, names),
-        reruns={f"To repeat {newest.name}:": command} if (command := newest.results.run.command) else {},
+        reruns=_bisecting(history) | ({f"To repeat {newest.name}:": command} if command else {}),
     )
 
 
@@ -164,7 +191,16 @@ def describe_trend(history: History, names: Names) -> Document:
         runs=[run.results for run in runs],
         summary=[*trend_lines(history, names), names.in_common],
         sections=[gate_section(history, names), changes_over_time(history.trend, names), runs_section(runs)],
+        reruns=_bisecting(history),
     )
+
+
+def _bisecting(history: History) -> dict[str, list[str]]:
+    if not (command := bisect_command(history)):
+        return {}
+    if "--images" in command:
+        return {"To find the first bad image, put any that came between these into the list:": command}
+    return {"To find the first bad commit:": command}
 
 
 def _title_of(runs: Sequence[Run]) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 from filelock import FileLock, Timeout
@@ -75,12 +76,15 @@ class ResultsDirectory(ExitStack):
         """Whether the requests or answers behind a row can still be read."""
         if row.get("completed") is None and row.get("questions") is None:
             return True
-        paths = [self._details_path(table, row), self._details_path(table, row, _SUPERSEDED)]
         try:
-            read_table(next(filter(Path.exists, paths), paths[0]))
+            self._read_details(table, row)
         except DamagedFile:
             return False
         return True
+
+    def answers(self, row: Any) -> list[Any]:
+        """Those of an eval that was graded."""
+        return rows_of(self._read_details("evals", row))
 
     def append_log(self, name: str, text: str) -> None:
         with self._saving():
@@ -205,6 +209,10 @@ class ResultsDirectory(ExitStack):
         for path, folder in moves:
             folder.mkdir(parents=True, exist_ok=True)
             path.replace(folder / path.name)
+
+    def _read_details(self, table: str, row: Row) -> pa.Table:
+        paths = [self._details_path(table, row), self._details_path(table, row, _SUPERSEDED)]
+        return read_table(next(filter(Path.exists, paths), paths[0]))
 
     def _details_path(self, table: str, row: Row, folder: str = "") -> Path:
         return self.path / folder / _DETAILS[table] / f"{row['row_id']}.parquet"

@@ -70,8 +70,12 @@ class Ledger:
         self._published_at = 0.0
         self._changed = False
         self.begun = False  # until then, the directory is left as it was found
-        saved = {ServerKey(row["recipe_id"], row["repeat"]) for row in directory.rows["points"].values()}
-        self.inform(saved=frozenset(saved))
+        saved = [row for table in _KEYS for row in directory.rows[table].values()]
+        self.inform(
+            saved=frozenset(ServerKey(row["recipe_id"], row["repeat"]) for row in saved),
+            saved_arms=frozenset(row["arm"] for row in saved),
+            answers=directory.answers,
+        )
 
     def inform(self, **news: Any) -> None:
         if (circumstances := replace(self.strategy.circumstances, **news)) != self.strategy.circumstances:
@@ -215,10 +219,14 @@ class Ledger:
 
     def _run_info(self, points: list[Row]) -> RunInfo:
         plan, config, left = self.plan, self.plan.config, list(filter(None, map(self.left, self.works())))
+        arms = plan.arms
+        if plan.history:  # most of its revisions are never booted
+            booted = {row["arm"] for row in self.done.values()}
+            arms = [arm for arm in arms if arm in booted]
         return RunInfo(
             experiment=plan.experiment,
             command=plan.command,
-            arms=list(dict.fromkeys([*plan.arms, *(arm for row in points for arm in row["arms"])])),
+            arms=list(dict.fromkeys([*arms, *(arm for row in points for arm in row["arms"])])),
             unfinished_points=sum(len(work.points) for work in left),
             unfinished_checks=sum(len(work.evals) for work in left),
             deciding_metrics=list(config.verdict.metrics),
@@ -228,4 +236,5 @@ class Ledger:
             limits=config.limits,
             gpu_hour_price=config.gpu_hour_price,
             tuning=self.strategy.outcome(self.done),
+            bisection=self.strategy.bisection(self.done),
         )

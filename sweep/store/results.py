@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
 from sweep.columns import AnswerRow, BootRow, EvalRow, PointRow, SampleRow
+from sweep.columns.bisection import BisectionOutcome
 from sweep.columns.schema import ANSWERS, BOOTS, EVALS, POINTS, SAMPLES
 from sweep.columns.tuning import TuningOutcome
 from sweep.core.errors import UsageError
@@ -35,6 +36,7 @@ class RunInfo:
     tuning: TuningOutcome | None = None
     threshold: float = SINGLE_RUN_THRESHOLD  # a loss beyond this fails the gate, even if it is not proven
     max_repeats: int | None = None  # set if the run had repeats=auto
+    bisection: BisectionOutcome | None = None
 
 
 @dataclass(frozen=True)

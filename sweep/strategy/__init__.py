@@ -6,6 +6,10 @@ from sweep.strategy.repeats import AutoRepeats
 
 
 def strategy_for(plan: Plan) -> GridStrategy:
+    if plan.history:
+        from sweep.strategy.bisection.bisector import Bisector, Servers  # SciPy is slow to import
+
+        return Bisector(plan, servers=Servers(plan.history))
     if plan.config.stopping_rule:
         return AutoRepeats(plan)
     loads = LatencySearch(plan) if plan.config.search else GridStrategy(plan)

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from math import sqrt
+from math import ceil, sqrt
 from typing import Any, NamedTuple
 
 from sweep.analysis.limits import looks_within
+from sweep.analysis.symptoms import Answers
+from sweep.columns.bisection import BisectionOutcome
 from sweep.columns.tuning import TuningOutcome
+from sweep.config.run import Config
 from sweep.core.errors import Fault, Status
-from sweep.model import PlannedEval, Point, Search, Work
+from sweep.model import PlannedEval, Point, Search, Server, Work
 from sweep.plan.plan import Plan
 
 Rows = Mapping[str, Mapping[str, Any]]  # the finished rows, by the id of their point or eval
@@ -28,6 +31,8 @@ class Circumstances:
     gpus: int = 1  # how many there are to keep busy; a node without any counts as one
     placed: frozenset[ServerKey] = frozenset()  # the servers that this run has given GPUs
     saved: frozenset[ServerKey] = frozenset()  # those with rows from earlier runs, until they are taken up
+    saved_arms: frozenset[str] = frozenset()  # the arms of those rows
+    answers: Answers = lambda row: ()  # reads those of a finished eval
 
 
 @dataclass(frozen=True)
@@ -53,9 +58,23 @@ class GridStrategy:
         """The evals that follow those points, including those that are done."""
         return work.evals
 
+    def batches(self, works: Sequence[Work]) -> Sequence[Sequence[Work]]:
+        """Only servers of one batch are made to take turns on the same GPUs."""
+        return [works]
+
+    def bisection(self, rows: Rows) -> BisectionOutcome | None:
+        """What the strategy has concluded, if it looks for a first bad commit or image."""
+        return None
+
     def outcome(self, rows: Rows) -> TuningOutcome | None:
         """What the strategy has concluded, if it looks for a winner."""
         return None
+
+
+def width_of(server: Server, config: Config) -> int:
+    """How many GPUs a server keeps from others."""
+    share = max(server.gpus_per_node, 1) if config.exclusive else 1
+    return ceil((server.gpus or 1) / share) * share
 
 
 class LatencySearch(GridStrategy):

@@ -79,7 +79,7 @@ class OwnPrompts(Workload):
             yield "load.images adds images to random prompts. A prompt file's lines hold their own."
 
     def new_tokens(self, point: Point, answered: Sequence[Row], template_tokens: int) -> float:
-        seed = point.load.seed(point.server.repeat)
+        seed = point.load.seed(point.sample)
         prompts = (self.prompt(row["index"], seed) for row in answered)
         texts = [json.dumps([prompt.text, prompt.messages, prompt.fields]).encode() for prompt in prompts]
         return new_share(texts) * sum(max(row["input_tokens"] - template_tokens, 0) for row in answered)

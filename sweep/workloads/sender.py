@@ -91,7 +91,7 @@ class RequestSender(Sender):
     """Sends a workload's `requests`. Encoding them is slow, so make it while the server boots."""
 
     def __init__(self, point: Point, model: str, tokenizer: Tokenizer, clients: Clients) -> None:
-        load, repeat = point.load, point.server.repeat
+        load, repeat = point.load, point.sample
         self._point, self._load, self._tokenizer, self._clients = point, load, tokenizer, clients
         self._processes = _processes_for(load)
         clients.start(self._processes, attended=load.open_ended)

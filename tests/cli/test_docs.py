@@ -101,6 +101,7 @@ def test_every_experiment_in_the_manual_plans_without_a_warning(reader, capsys):
         for words in shown
         if any(word.startswith("+exp=") for word in words)
         and not made_elsewhere & set(words)
+        and words[0] != "bisect"  # which needs its repository
         and not any(word.startswith("load.file=") for word in words)
     }
     assert len(overrides) > 20

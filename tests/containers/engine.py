@@ -29,5 +29,7 @@ if __name__ == "__main__":
         read_weights(draft["model"], draft.get("revision"))
     gpus = [name for name in os.environ if name.startswith("STAND_IN_GPU_")]
     print(f"It was given {len(gpus)} GPUs.", flush=True)
+    if Path("/version").read_text().endswith("slow"):
+        os.environ["SWEEP_STAND_IN"] = "token_ms=100"
     stand_in.USUAL_REPLY = "#### 18"  # which answers each of the tests' GSM8K problems
     stand_in.main()

@@ -148,6 +148,25 @@ def test_no_container_outlives_a_killed_actor(network, registry, hub, new_node, 
     assert [boot["status"] for boot in run.results.boots] == ["node_lost", "ok"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", ["podman"])
+def test_images_are_bisected_and_only_those_that_boot_are_pulled(network, registry, hub, new_node, tmp_path):
+    node = new_node(registry)
+    hub.push(MODEL, toy_checkpoint())
+    images = [f"{registry.host}/team/engine:{night}" for night in range(9)]
+    for night in set(range(9)) - {4}:  # that one has been deleted
+        registry.push(f"team/engine:{night}", f"{night} slow" if night >= 7 else str(night))
+    small = ("hardware=cpu", "grid.short.tp=1", "concurrency=1", "num_requests=2", "warmup_requests=0")
+    run = Drill(tmp_path / "run", *small, "runtime=podman", BORROWED, "timeouts.stop_s=1")
+    command = (*network.enter, *SWEEP, "bisect", "--images", *images)
+    run.start(command=command, env=network.env | node.env).finish()
+
+    assert run.output.endswith(f"The first bad image is {images[7]}.\n")
+    assert {row["arm"] for row in run.results.points if row["status"] == "setup_failed"} == {"4"}
+    booted = {boot["image"] for boot in run.results.boots}
+    assert len(node.ask("images", "--quiet").split()) == len(booted) < 8
+
+
 def give_stand_in_gpus(network, folder):
     """Podman finds GPUs in a CDI file. Each of these only sets a variable in the container that gets it."""
     devices = [{"name": str(n), "containerEdits": {"env": [f"STAND_IN_GPU_{n}=1"]}} for n in range(8)]

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
-from math import ceil
 
 from sweep.analysis.best import candidate_entry
 from sweep.analysis.names import own_axes
@@ -13,7 +12,7 @@ from sweep.config.run import Config
 from sweep.model import PlannedEval, Point, Work
 from sweep.plan.plan import Plan
 from sweep.plan.tuning import confirming_boots
-from sweep.strategy.grid import GridStrategy, Rows, ServerKey
+from sweep.strategy.grid import GridStrategy, Rows, ServerKey, width_of
 from sweep.strategy.tuning.optimiser import Optimiser
 from sweep.strategy.tuning.trial import Trial
 
@@ -204,11 +203,7 @@ class NextBoots:
             free -= self._width(choice)
 
     def _width(self, recipe_id: str) -> int:
-        """How many GPUs a candidate keeps from others."""
-        [gpu_type] = self.config.hardware.values()
-        share = max(gpu_type.gpus_per_node, 1) if self.config.exclusive else 1
-        gpus = self.standings.candidates.work(ServerKey(recipe_id, 0)).server.gpus
-        return ceil((gpus or 1) / share) * share
+        return width_of(self.standings.candidates.work(ServerKey(recipe_id, 0)).server, self.config)
 
 
 @dataclass(frozen=True, kw_only=True)

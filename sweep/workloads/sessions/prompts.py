@@ -148,7 +148,7 @@ class RequestBuilder:
     def __init__(self, workload: Sessions, point: Point, model: str, tokenizer: Tokenizer) -> None:
         self.workload, self.load, self.tokenizer, self._model = workload, point.load, tokenizer, model
         self.thread = ThreadPoolExecutor(1, "prompts")
-        self._maker = RequestMaker(point.load, point.server.repeat, tokenizer)
+        self._maker = RequestMaker(point.load, point.sample, tokenizer)
         self.seed, self.salt = self._maker.seed, self._maker.salt
 
     def wait(self) -> None:

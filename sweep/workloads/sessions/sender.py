@@ -117,7 +117,7 @@ class SessionSender(RequestSender):
         for number in count() if workload.duration_s else range(len(workload.records)):
             start = 0.0
             if workload.start_within and number < (self._replay.concurrency or 1):
-                random = Random(f"{workload.seed} {self._point.server.repeat} {number}")
+                random = Random(f"{workload.seed} {self._point.sample} {number}")
                 start = random.uniform(*workload.start_within)
             playing = self._play(number, start)
             for stream in playing.play.waiting:

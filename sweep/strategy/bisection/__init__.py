@@ -1,0 +1,1 @@
+"""Finds the first bad commit or image. docs/reference/judging.md gives the rules."""
