@@ -10,7 +10,7 @@ from sweep.config.schema import Sizes
 from sweep.engines import get_engine
 from sweep.engines.base import Layout, Site, as_mapping
 from sweep.engines.routers import NATIVE, get_router
-from sweep.engines.routers.dynamo import tested_packages
+from sweep.engines.routers.dynamo import tested_packages, vllm_for
 from sweep.inferencex.acceptance import drafting, find_curves, golden_length
 from sweep.inferencex.agentic import dram_budget, offload_settings, session_load
 from sweep.inferencex.entries import Line, MasterEntry, Workers
@@ -192,6 +192,8 @@ class ImportedRow:
             raise ValueError(f"it needs Dynamo {version}, and no release of that series has been tested")
         if f"ai-dynamo=={version}" not in packages:
             self.notes.append(f"it gets {packages[0]}, the tested release, in place of Dynamo {version}.")
+        if self._engine.name == "vllm" and not self._entry.image:
+            return {"packages": packages, "requirements": [f"vllm=={vllm_for(packages)}", "nixl"]}
         return {"packages": packages}
 
     def _take_router(self, recipe: SrtRecipe) -> None:

@@ -25,7 +25,7 @@ def entry_for(file: Path, variant: str, recipe: SrtRecipe) -> tuple[dict[str, An
     if not image:
         notes.append(
             f"its container {model.container} is not a registry's image, so it runs in a virtual environment "
-            "with our default release. To change that, add runtime=container +server.image=IMAGE."
+            "with a release of our choice. To change that, add runtime=container +server.image=IMAGE."
         )
     levels = benchmark.concurrencies
     line = {

@@ -227,8 +227,9 @@ def _precision_problems(cell: Cell, config: Config) -> Iterator[str]:
 def _release_problems(cell: Cell, recipe: Recipe, config: Config) -> Iterator[str]:
     if cell.router is None or _RELEASE_RULE in config.rules:
         return
-    if problem := cell.router.release_problem(runtime_for(recipe.settings, config).pins):
-        yield f"{cell}: {problem} Pin one in packages or, to try it anyway, add +rules.{_RELEASE_RULE}=null."
+    runtime = runtime_for(recipe.settings, config)
+    if problem := cell.router.release_problem([*runtime.pins, runtime.image or ""]):
+        yield f"{cell}: {problem} To try it anyway, add +rules.{_RELEASE_RULE}=null."
 
 
 def _layout_problems(cell: Cell, recipe: Recipe) -> Iterator[str]:

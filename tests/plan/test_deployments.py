@@ -234,6 +234,8 @@ def test_a_router_has_an_environment_of_its_own_beside_containers():
         ([], ["router=dinamo"], "dynamo"),
         ([], ["router=dynamo", "server.packages=ai-dynamo==0.9.1"], "0.9.1 is not one of the tested"),
         ([], ["router=dynamo", "server.packages=ai-dynamo==1.3.0.dev20260710"], "rules.tested_router=null"),
+        ([], ["router=dynamo", "runtime=venv", "server.requirements=vllm==0.36.0"], "Pin vLLM 0.31.0"),
+        ([], ["router=dynamo", "runtime=docker", "server.image=vllm/vllm-openai:v0.36.0"], "not start on"),
     ],
 )
 def test_what_cannot_work_is_refused(row, more, message):

@@ -282,6 +282,18 @@ def test_a_recipe_is_imported_with_no_master_config(cli, checkout, planned, tmp_
     assert not any("--policy" in (row["router_argv"] or ()) for row in found)
 
 
+def test_with_no_image_dynamo_gets_the_vllm_that_it_is_made_for(cli, checkout, tmp_path):
+    behind_dynamo = {"frontend": {"type": "dynamo"}, "dynamo": {"source": {"pypi": "1.3.1"}}}
+    rest = {key: ALONE["base"][key] for key in ("model", "resources", "benchmark")}
+    file = checkout("alone.yaml", recipe("vllm", {"served-model-name": "org/Tiny"}, **rest, **behind_dynamo))
+    assert cli("import-inferencex", file, "--out", tmp_path / "exp/imported.yaml")[0] == 0
+    [worker] = make_plan(["+exp=imported"], tmp_path).works[0].server.workers
+    assert (worker.runtime.packages[0], worker.runtime.requirements[0]) == (
+        "ai-dynamo==1.3.1",
+        "vllm==0.23.0",
+    )
+
+
 def test_variants_with_and_without_an_image_do_not_share_a_file(cli, checkout, planned, tmp_path):
     status, out, _ = cli(
         "import-inferencex", checkout("a.yaml", ALONE), "--out", tmp_path / "exp/imported.yaml"

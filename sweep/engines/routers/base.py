@@ -51,7 +51,7 @@ class Router(ABC):
     # `pins` are the requirements and the packages that a process is installed from.
 
     def release_problem(self, pins: Sequence[str]) -> str | None:
-        """Why the pinned release of the router should not be given GPUs."""
+        """Why these releases should not be given GPUs, and the remedy. An image counts as a pin here."""
         return None
 
     def release_env(self, pins: Sequence[str], site: Site) -> dict[str, str]:

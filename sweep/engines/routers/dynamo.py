@@ -41,8 +41,18 @@ def parse(words):
         if inspect.iscoroutine(parsing := parse_args(["{model_flag}", *words])):
             asyncio.run(parsing)
 """
-# The last release of each series. The tests run the frontend of each one over its mock workers.
-TESTED_RELEASES = ("1.1.1", "1.2.1", "1.3.1", "1.4.2", "1.5.1", "1.6.1")
+# The last release of each series, and the vLLM that it is made for. Tests run each one's frontend.
+MADE_FOR_VLLM = {
+    "1.1.1": "0.19.0",
+    "1.2.1": "0.20.1",
+    "1.3.1": "0.23.0",
+    "1.4.2": "0.26.0",
+    "1.5.1": "0.28.0",
+    "1.6.1": "0.31.0",
+}
+TESTED_RELEASES = tuple(MADE_FOR_VLLM)
+_TOO_NEW_VLLM = (0, 36)  # not even the newest Dynamo's worker starts on it
+_VLLM_PIN = re.compile(r"(?:vllm==|.*/vllm-openai:v)(\S+)")
 _PIN = re.compile(r"ai[-_]dynamo(?:[-_]runtime|\[.*\])?==(\S+)")
 _LOGIN_S = 30 * 86_400  # by default, a login to etcd would expire while a worker loads its weights
 _SGLANG_PORT_OFFSET = 8  # SGLang derives other ports from its own, so that must lie in the worker's range
@@ -90,9 +100,17 @@ class Dynamo(Router):
 
     def release_problem(self, pins: Sequence[str]) -> str | None:
         release = _pinned_release(pins)
-        if release is None or release in TESTED_RELEASES:
+        if release is None:
             return None
-        return f"Dynamo {release} is not one of the tested releases, which are {', '.join(TESTED_RELEASES)}."
+        if release not in TESTED_RELEASES:
+            return (
+                f"Dynamo {release} is not one of the tested releases, which are "
+                f"{', '.join(TESTED_RELEASES)}. Pin one of them in packages."
+            )
+        vllm = next((found[1] for pin in pins if (found := _VLLM_PIN.fullmatch(pin))), "")
+        if _series(vllm) >= _TOO_NEW_VLLM:
+            return f"Dynamo {release} does not start on vLLM {vllm}. Pin vLLM {MADE_FOR_VLLM[release]}."
+        return None
 
     def release_env(self, pins: Sequence[str], site: Site) -> dict[str, str]:
         """Before 1.6 this names an interface, of which Dynamo may take the link-local IPv6 address.
@@ -166,6 +184,11 @@ def tested_packages(version: str, engine: str) -> list[str] | None:
     if engine == "sglang":
         packages.append("blake3==1.0.12")
     return packages
+
+
+def vllm_for(packages: Sequence[str]) -> str:
+    """The release of vLLM that these `tested_packages` are made for."""
+    return MADE_FOR_VLLM[str(_pinned_release(packages))]
 
 
 def _pinned_release(pins: Sequence[str]) -> str | None:
