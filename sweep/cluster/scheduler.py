@@ -102,9 +102,8 @@ class Scheduler:
             held = {work.server.id for _, works in self._running.values() for work in works}
             free = [work for work in self._ledger.works() if work.server.id not in held]
             self._queue, self._queue_is_stale = {}, False
-            for batch in self._ledger.strategy.batches(free):
-                for works in take_turns(batch, self._plan.arms):
-                    self._enqueue(works)
+            for works in self._ledger.strategy.turns(free) or take_turns(free, self._plan.arms):
+                self._enqueue(works)
         return bool(self._queue or self._running)
 
     def _enqueue(self, works: list[Work]) -> None:

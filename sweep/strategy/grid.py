@@ -58,9 +58,9 @@ class GridStrategy:
         """The evals that follow those points, including those that are done."""
         return work.evals
 
-    def batches(self, works: Sequence[Work]) -> Sequence[Sequence[Work]]:
-        """Only servers of one batch are made to take turns on the same GPUs."""
-        return [works]
+    def turns(self, works: Sequence[Work]) -> list[list[Work]] | None:
+        """Which servers take turns on the same GPUs, and in what order. None leaves that to their arms."""
+        return None
 
     def bisection(self, rows: Rows) -> BisectionOutcome | None:
         """What the strategy has concluded, if it looks for a first bad commit or image."""

@@ -7,7 +7,6 @@ from functools import cache
 from itertools import count
 
 from sweep.analysis.validity import validity_columns
-from sweep.cluster.placement import take_turns
 from sweep.plan.bisection import bisect_images
 from sweep.strategy import strategy_for
 from sweep.strategy.grid import Circumstances, ServerKey
@@ -60,7 +59,7 @@ class Simulation:
     """Each node runs one job at a time, and a job goes to any that is free."""
 
     def __init__(self, plan, measure, nodes=1, rows=(), answers=lambda row: ()):
-        self.plan, self.measure, self.rows, self._ids = plan, measure, dict(rows), count(len(rows))
+        self.measure, self.rows, self._ids = measure, dict(rows), count(len(rows))
         self.strategy = replace(strategy_for(plan), circumstances=Circumstances(nodes, answers=answers))
         self._free, self._running, self._rng = list(range(nodes)), [], random.Random(0)
         self.booted, self.named, self.most_at_once, self.turns = [], set(), 0, 0
@@ -96,8 +95,7 @@ class Simulation:
         works = [work for work in self.strategy.works(self.rows) if work.server.id not in held]
         works, known = list(filter(self._left, works)), self.strategy.circumstances
         self.named |= {int(work.first.arms[0]) for work in works}
-        jobs = [job for batch in self.strategy.batches(works) for job in take_turns(batch, self.plan.arms)]
-        for job in jobs[: len(self._free)]:
+        for job in self.strategy.turns(works)[: len(self._free)]:
             self._running.append((self._free.pop(self._rng.randrange(len(self._free))), job))
             keys = {ServerKey(work.server.recipe_id, work.server.repeat) for work in job}
             known = replace(known, placed=known.placed | keys)

@@ -157,7 +157,8 @@ def test_dropped_requests_are_bad():
     assert (outcome["first_bad"], outcome["symptom"]["kind"]) == (3, "drops_requests")
 
 
-def test_a_loss_of_accuracy_is_followed_by_its_eval_alone():
+@pytest.mark.parametrize("checks_only", [False, True])
+def test_a_loss_of_accuracy_is_followed_by_its_eval_alone(checks_only):
     def correct(position):
         return 60 if position >= 13 else 90
 
@@ -170,9 +171,10 @@ def test_a_loss_of_accuracy_is_followed_by_its_eval_alone():
         same = {"expected": "1", "phase": "batch", "error": None}
         return [same | {"question": n, "correct": n < correct(int(row["arm"]))} for n in range(100)]
 
-    outcome, simulation = simulate(measure, "concurrency=1", "eval=gsm8k_sglang", answers=answers)
+    overrides = ("concurrency=1", "eval=gsm8k_sglang", f"checks_only={checks_only}")
+    outcome, simulation = simulate(measure, *overrides, answers=answers)
     assert (outcome["first_bad"], outcome["symptom"]["kind"]) == (13, "less_accurate")
-    assert sum("point_id" in row for row in simulation.rows.values()) == 2
+    assert sum("point_id" in row for row in simulation.rows.values()) == (0 if checks_only else 2)
 
 
 @pytest.mark.parametrize(

@@ -70,8 +70,10 @@ class Bisector(GridStrategy):
         cells = self._cells(work, rows)
         return [each for each in work.evals if each.cell_id in cells or each.id in rows]
 
-    def batches(self, works: Sequence[Work]) -> Sequence[Sequence[Work]]:
-        return list(grouped(works, lambda work: work.server.repeat).values())
+    def turns(self, works: Sequence[Work]) -> list[list[Work]]:
+        """The two boots of a pair. Their order alternates, which cancels a slow drift."""
+        pairs = grouped(works, lambda work: (work.server.repeat, work.first.cell_id))
+        return [pair[::-1] if repeat % 2 else pair for (repeat, _), pair in pairs.items()]
 
     def bisection(self, rows: Rows) -> BisectionOutcome:
         (search, progress), history = self._turn(rows), self.servers.history
