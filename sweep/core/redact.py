@@ -14,7 +14,7 @@ _SETTING = re.compile(
                      |[\w.-]*(?P<header>authorization):\ \w+\ )""",
     re.IGNORECASE | re.VERBOSE,
 )
-_URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+_URL_LOGIN = re.compile(r"(?<=://)(?!(?<=(?<!\+)ssh://)git@)[^/@\s]+(?=@)")  # ssh://git@ is no secret
 
 # A mapping may be JSON, YAML or Hydra's own, and JSON inside a string has backslashes before its quotes.
 _KEY = re.compile(

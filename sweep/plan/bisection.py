@@ -59,6 +59,7 @@ def _plan_with(setting: dict[str, str], overrides: Sequence[str], config_dir: Pa
         "follows a point at a fixed load. Add search=false and concurrency=N.": config.search,
         "cannot be used with tune.boots. Add tune.boots=null.": config.tune.boots,
         "cannot be used with profile.seconds.": config.profile.seconds,
+        **{f"chooses the {key} itself. Remove axes.{key}.": getattr(config.axes, key) for key in setting},
     }
     if problem := next((text for text, holds in problems.items() if holds), None):
         raise UsageError(f"bisect {problem}")

@@ -27,10 +27,11 @@ _REF = re.compile(r"(?!.*\.\.)(?P<name>\w[\w./+@#=-]*)([~^]\d*)*")
 _PULL_REQUEST = re.compile(r"(?:refs/)?((?:pull|merge-requests)/\d+/(?:head|merge))")
 _REMOTE_HEAD = "refs/sweep/head"  # where a copy keeps the remote's HEAD
 # The first kind that a repository has is its main branch. HEAD is last, as a checkout's may be any branch.
+# Any other remote may be a contributor's, whose main branch holds the changes that are to be judged.
 _MAIN_BRANCHES = (
-    ("refs/heads/main", "refs/remotes/*/main"),
-    ("refs/heads/master", "refs/remotes/*/master"),
-    (_REMOTE_HEAD, "refs/remotes/*/HEAD"),
+    ("refs/heads/main", "refs/remotes/origin/main", "refs/remotes/upstream/main"),
+    ("refs/heads/master", "refs/remotes/origin/master", "refs/remotes/upstream/master"),
+    (_REMOTE_HEAD, "refs/remotes/origin/HEAD", "refs/remotes/upstream/HEAD"),
 )
 _STAGED_FOR_S = 24 * 3600
 # A hook, or `git rebase --exec`, points these at its own repository.
@@ -127,7 +128,7 @@ class Repository:
             return None
 
     def between(self, good: Commit, bad: Commit) -> list[Commit]:
-        """The first parents of `bad` that came after `good`, oldest first. The last is `bad` itself."""
+        """The first parents of `bad` that descend from `good`, oldest first. The last is `bad` itself."""
         if good.hash == bad.hash:
             raise UsageError(f"Both ends are the same commit, {good}.")
         if not self._is_ancestor(good.hash, bad.hash):
@@ -135,7 +136,11 @@ class Repository:
             if self._is_ancestor(bad.hash, good.hash):
                 remedy = "It is the newer of the two, so swap them."
             raise UsageError(f"{good} is not an ancestor of {bad} in {self.name}. {remedy}")
-        return _commits(self.folder, "--first-parent", "--reverse", f"{good.hash}..{bad.hash}")
+        # A branch's commits from before it merged `good` lack whatever `good` had gained by then.
+        span = f"{good.hash}..{bad.hash}"
+        descendants = set(git(self.folder, "rev-list", "--ancestry-path", span, "--").split())
+        first_parents = _commits(self.folder, "--first-parent", "--reverse", span)
+        return [commit for commit in first_parents if commit.hash in descendants]
 
     def fork_point(self, commit: Commit, target: Commit | None = None) -> Commit | None:
         """The newest commit that it shares with `target`, or else with the main branch."""

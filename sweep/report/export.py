@@ -165,6 +165,8 @@ class _InferenceX:
             return f"from an arm other than {self._arm} (choose it with --arm)"
         if reason := exclusion(row):
             return reason
+        if row["image"] and row["engine_commit"]:
+            return "of a commit, which would pass for its image's own engine,"
         if is_open_loop(row) and not played_sessions(row):
             return "of an overloaded open loop" if overload(row) else "of an open loop"
         return _STEADY if row["measure"] == "steady" else None

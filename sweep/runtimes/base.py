@@ -168,7 +168,7 @@ def _without_secrets(launch: Launch, environ: Mapping[str, str]) -> tuple[Launch
     """Keeps only those that the recipe sets. The hub's token goes too, since the weights are here by now."""
     kept = {name: value for name, value in environ.items() if not secrets_in((), {name: value})}
     kept.pop("SSH_AUTH_SOCK", None)
-    if "HF_HUB_OFFLINE" not in launch.env:
+    if launch.env.get("HF_HUB_OFFLINE") != "0":
         launch = replace(launch, env={name: text for name, text in launch.env.items() if name != "HF_TOKEN"})
     return launch, kept
 

@@ -4,6 +4,8 @@ import pytest
 
 from sweep.cli.plan_text import describe
 from sweep.core.errors import UsageError
+from sweep.core.redact import hide_argv
+from sweep.plan.bisection import bisect_commits
 from sweep.plan.plan import make_plan
 from tests.serve.repositories import Repo, Site
 
@@ -141,3 +143,27 @@ def test_the_commits_between_two_ends_are_first_parents(plan, repo):
     for ends, error in {(tip, first): "swap", (feature, before): "one branch", (tip, tip): "same"}.items():
         with pytest.raises(UsageError, match=error):
             repository.between(*ends)
+
+
+def test_a_branchs_commits_from_before_it_merged_the_good_end_are_not_searched(plan, repo):
+    repo.switch("feature")
+    repo.git("merge", "--quiet", "--message=Catch up", "main")
+    repo.commit("The rest")
+    repository = plan(f"server.source={repo}", "server.ref=main").refs.repository(str(repo))
+    between = repository.between(*map(repository.resolve, ["main", "feature"]))
+    assert [commit.subject for commit in between] == ["Catch up", "The rest"]
+
+
+def test_a_contributors_main_is_compared_with_its_merge_base(plan, repo):
+    repo.git("update-ref", "refs/remotes/fork/main", repo.feature)
+    assert commits(plan(f"server.source={repo}", "+arms.pr.ref=fork/main"))[0] == ("baseline", repo.base)
+
+
+def test_a_bisection_refuses_an_axis_of_refs(plan, repo):
+    with pytest.raises(UsageError, match=r"Remove axes\.ref"):
+        bisect_commits("1.10", "main", ["+exp=quickstart", f"server.source={repo}", "+axes.ref=[1.10,main]"])
+
+
+def test_a_command_keeps_the_user_that_git_over_ssh_needs():
+    urls = ["server.source=ssh://git@host/repo", "server.source=ssh://git:hunter2@host/repo"]
+    assert hide_argv(urls) == [urls[0], "server.source=ssh://<hidden>@host/repo"]

@@ -35,6 +35,7 @@ def test_inferencex_gets_no_row_that_would_need_a_mark(tmp_path):
         point(8, arm="other"),
         point(16, **open_loop(200, served=66)),
         point(32, **open_loop(2, served=2)),
+        point(64, image="vllm/vllm-openai:v0.36.0", engine_commit="a" * 40),
     ]
     results, out = save(tmp_path, points), tmp_path / "out.json"
     line = export(results, "inferencex", out)
@@ -44,6 +45,7 @@ def test_inferencex_gets_no_row_that_would_need_a_mark(tmp_path):
         "from a server that failed an eval",
         "of an overloaded open loop",
         "of an open loop",
+        "of a commit, which would pass for its image's own engine,",
     ]
     assert all(f"1 {reason} and left out" in line for reason in reasons)
     assert "1 from an arm other than baseline" in line
