@@ -16,7 +16,10 @@ defaults: [quickstart]
 grid:
   small:
     tp: 2
-    env: {OMP_NUM_THREADS: 1, SGLANG_CPU_OMP_THREADS_BIND: "0|1"}
+    env:
+      OMP_NUM_THREADS: 1
+      SGLANG_CPU_OMP_THREADS_BIND: "0|1"
+      SGLANG_NCCL_SO_PATH: /dev/null  # if it can load torch's NCCL, it asks for a GPU
     args:
       load-format: dummy  # the real model's nine heads cannot be halved
       json-model-override-args: {num_attention_heads: 12, num_key_value_heads: 4, num_hidden_layers: 8}
