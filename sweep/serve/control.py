@@ -41,6 +41,13 @@ class Control:
     def healthy(self) -> bool:
         return self._get("/health") is not None
 
+    def has_route(self, path: str) -> bool:
+        """An empty request is refused as malformed where there is such a route, and so reaches no worker."""
+        try:
+            return self._http.post(path, json={}).status_code != 404
+        except httpx.HTTPError:
+            return False
+
     def fetch(self, path: str) -> Any:
         """Returns the JSON at this path, or None if the server gives none."""
         try:

@@ -99,9 +99,13 @@ class RunningPart(ExitStack):
         """Whether a router has found workers of these roles. The stand-in looks for none."""
         router = self._server.routed_by
         assert router
-        return self.is_healthy() and (
-            self._server.simulated or router.has_registered(roles, self._control.fetch)
-        )
+        if not self.is_healthy():
+            return False
+        if self._server.simulated:
+            return True
+        if not router.has_registered(roles, self._control.fetch):
+            return False
+        return router.late_route is None or self._control.has_route(router.late_route)
 
     def cause(self) -> str:
         return self._process.cause()

@@ -28,6 +28,7 @@ class Router(ABC):
     takes_token_ids: ClassVar[bool] = True
     discovery_command: ClassVar[tuple[str, ...]] = ()  # the service through which it finds its workers
     calls_workers_by_http: ClassVar[bool] = True
+    late_route: ClassVar[str | None] = None  # one that may still answer 404 when the model is listed
     parser_program: ClassVar[str]  # Python source that defines `parse(words)`, as an engine's does
 
     @abstractmethod

@@ -65,6 +65,7 @@ class Dynamo(Router):
     runner_flags = frozenset({"http-host", "http-port", "discovery-backend"})
     discovery_command = ("etcd",)
     calls_workers_by_http = False
+    late_route = "/v1/completions"
     parser_program = _PARSER
 
     def launch(self, site: Site, workers: Workers, discovery: Site | None) -> Additions:
