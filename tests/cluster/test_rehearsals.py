@@ -119,7 +119,7 @@ def test_a_bug_of_ours_on_a_node_is_reported_as_ours_with_its_traceback(rehearse
         "import sys\n"
         "if any('default_worker' in w for w in sys.orig_argv):\n"
         "    import sweep.runtimes.staging\n"
-        "    sweep.runtimes.staging.repositories = lambda server: 1 / 0\n"
+        "    sweep.runtimes.staging.StandIn = lambda **settings: 1 / 0\n"
     )
     run = rehearse().start(env={"PYTHONPATH": str(tmp_path)})
     run.finish(1)
