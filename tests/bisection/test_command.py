@@ -71,6 +71,7 @@ def test_a_killed_bisection_resumes_and_reports_its_commit(repo, hub, tmp_path, 
     assert "Failed over the history" in page
 
 
+@pytest.mark.slow
 def test_a_rehearsal_prints_one_object_that_is_marked_as_simulated(repo):
     ends = ["--good", "main~8", "--bad", "main", f"+server.source={repo}"]
     rehearsal = ["cluster=rehearsal", "verdict.margin=0.9", "timeouts.stop_s=0.5"]

@@ -20,6 +20,7 @@ def sweep(*argv, **options):
     return subprocess.run([*SWEEP, *map(str, argv)], capture_output=True, text=True, **options)
 
 
+@pytest.mark.slow
 def test_the_mtp_grid_is_rehearsed_whole_and_then_boots_nothing(tmp_path):
     command = (
         "+exp=minimax_m3_mtp",
@@ -48,6 +49,7 @@ def test_the_mtp_grid_is_rehearsed_whole_and_then_boots_nothing(tmp_path):
     assert Results.open(tmp_path).points == results.points
 
 
+@pytest.mark.slow
 def test_an_arm_that_answers_wrongly_keeps_its_rows_marked_and_fails_the_run(tmp_path):
     run = sweep(
         "+exp=minimax_m3_prefill_graph",
@@ -70,6 +72,7 @@ def test_an_arm_that_answers_wrongly_keeps_its_rows_marked_and_fails_the_run(tmp
     assert "--cuda-graph-backend-prefill breakable" in (tmp_path / "report.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_rehearsals_printed_commands_need_no_file_and_share_no_folder(tmp_path, conf, cli):
     folder = conf(eval__mine="kind: canary\nprotocol: inferencex\nquestions: 4\n")
     overrides = ("+exp=endpoint", "cluster=rehearsal", "concurrency=2", "eval=mine", "+arms.b.args.x=1")

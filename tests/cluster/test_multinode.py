@@ -42,6 +42,7 @@ def test_a_sweep_survives_the_loss_of_an_actor_a_node_and_the_driver(network, tm
     assert not list(network.ray_folder.iterdir())
 
 
+@pytest.mark.slow
 def test_each_part_of_a_deployment_may_be_killed_under_load(network, tmp_path):
     cluster = Cluster(network)
     loads = ("osl=200", "num_requests=1", f"concurrency={list(range(1, 11))}")
@@ -71,6 +72,7 @@ def test_each_part_of_a_deployment_may_be_killed_under_load(network, tmp_path):
     network.assert_gone(STAND_IN, ACTOR)
 
 
+@pytest.mark.slow
 def test_a_node_that_fails_every_boot_is_set_aside_and_its_work_moves(network, tmp_path):
     cluster = Cluster(network)
     cluster.add(SWEEP_STAND_IN="die_at_boot=1")
@@ -84,6 +86,7 @@ def test_a_node_that_fails_every_boot_is_set_aside_and_its_work_moves(network, t
     assert {row["status"] for row in run.history() if row["node"] == broken} == {"node_lost"}
 
 
+@pytest.mark.slow
 def test_dead_nodes_that_ray_still_lists_cost_no_attempt(network, tmp_path):
     cluster = Cluster(network)
     cluster.add(2)
@@ -96,6 +99,7 @@ def test_dead_nodes_that_ray_still_lists_cost_no_attempt(network, tmp_path):
     run.assert_each_point_once()
 
 
+@pytest.mark.slow
 def test_a_sweep_stops_cleanly_although_its_head_went_first(network, tmp_path):
     """Slurm signals every process of a cancelled job at once."""
     cluster = Cluster(network)
@@ -120,6 +124,7 @@ def test_a_driver_without_the_token_or_off_the_cluster_is_refused(network, tmp_p
     assert "is no node of the Ray cluster" in run.output
 
 
+@pytest.mark.slow
 def test_random_kills_lose_nothing(network, tmp_path):
     tally = soak(network, tmp_path, kills=6, seed=1)
     assert tally["points"] >= 96

@@ -40,6 +40,7 @@ def statuses(rows):
     return [row["status"] for row in rows]
 
 
+@pytest.mark.slow
 def test_a_fresh_boot_serves_the_rest_whatever_ray_address_says(rehearse, closed_address):
     run = rehearse("+grid.later={tp:4,isl:32,osl:16,concurrency:1}", "+server.env.SWEEP_STAND_IN=die_at=4")
     run.start(env={"RAY_ADDRESS": closed_address}).finish(1)
@@ -52,6 +53,7 @@ def test_a_fresh_boot_serves_the_rest_whatever_ray_address_says(rehearse, closed
     assert not any(row["node_shared"] for row in points)
 
 
+@pytest.mark.slow
 def test_the_loss_of_one_rank_stops_both_and_fails_one_point(rehearse):
     run = rehearse("hardware=gb300", "grid.short.tp=8", "osl=120").start()
     run.wait_for_points(1)

@@ -63,6 +63,7 @@ def builds_of(run):
     return {(row["concurrency"], row["engine_build"]) for row in run.results.points}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tool", ["podman", "enroot"])
 def test_a_nightly_sweep_follows_its_tag_and_a_resumed_one_keeps_its_image(
     tool, network, registry, hub, new_node, tmp_path
@@ -104,6 +105,7 @@ def test_a_nightly_sweep_follows_its_tag_and_a_resumed_one_keeps_its_image(
     network.assert_gone("tests.containers.engine")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tool", ["podman"])
 def test_a_container_runs_a_checkouts_snapshot(network, registry, hub, new_node, tmp_path):
     node, package = new_node(registry), tmp_path / "checkout/vllm"
@@ -125,6 +127,7 @@ def test_a_container_runs_a_checkouts_snapshot(network, registry, hub, new_node,
     assert f"From {node.cache}/sources/{row['engine_build'].partition(' + source ')[2]}/vllm/" in log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tool", ["podman"])
 def test_no_container_outlives_a_killed_actor(network, registry, hub, new_node, tmp_path):
     node = new_node(registry)

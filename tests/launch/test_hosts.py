@@ -43,6 +43,7 @@ esac
     assert worker.stdout == "joined 127.0.0.1:1 with abc and /nvme/it's $mine\n", worker.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.multinode
 def test_two_jobs_share_a_machine_and_each_cleans_up(network, tmp_path):
     def start(run, nodes):

@@ -16,6 +16,7 @@ def slurm(network, tmp_path_factory):
     return Slurm(network, tmp_path_factory.mktemp("slurm"))
 
 
+@pytest.mark.slow
 def test_a_job_that_is_stopped_in_any_way_resumes_when_submitted_again(slurm, network, tmp_path):
     odd = "+server.env.ODD=two words; $HOME 'quoted'"
     run = Drill(tmp_path, "simulate=true", "repeats=4", "osl=100", "concurrency=[1,2,3,4,5,6,7,8]", odd)
@@ -65,6 +66,7 @@ def test_the_job_exits_with_the_sweeps_status(slurm, network, tmp_path):
     network.assert_gone(*_OURS)
 
 
+@pytest.mark.slow
 def test_the_job_goes_on_when_slurm_marks_a_worker_node_down(slurm, tmp_path):
     run = Drill(tmp_path, "simulate=true", "repeats=4", "osl=100", "concurrency=[1,2,3,4]")
     job = slurm.submit(run)
