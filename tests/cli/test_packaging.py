@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.packaging
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_copy_plans_and_rehearses(origin, tmp_path):
     def run(*argv):
         env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

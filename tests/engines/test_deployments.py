@@ -54,6 +54,7 @@ def on_two_nodes(folder, *overrides, gpus=1):
         cluster.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.engines
 def test_two_sglang_replicas_share_the_load_behind_sglangs_router(tmp_path):
     [row] = sweep(tmp_path, "+exp=quickstart", *SMALL, *FAST, "+grid.small.replicas=2").points

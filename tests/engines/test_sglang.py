@@ -46,6 +46,7 @@ grid:
     assert trace["prefix_cache_hit_tokens"] == pytest.approx(4 * 512, rel=0.01)
 
 
+@pytest.mark.slow
 def test_sglangs_own_client_fills_the_same_table(tmp_path):
     [row] = sweep(tmp_path, "+exp=quickstart", *SMALL, ONE_THREAD, "concurrency=2", "loadgen=sglang").points
     assert (row["status"], row["completed"], row["total_output_tokens"]) == ("ok", 4, 64)

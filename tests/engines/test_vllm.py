@@ -58,6 +58,7 @@ def free_port():
         yield claim.port
 
 
+@pytest.mark.slow
 def test_the_reports_commands_run_when_pasted(ngram_ab, tmp_path, vllm_cpu, free_port):
     report = (ngram_ab.directory / "report.md").read_text()
     report = re.sub(r"(--port |127\.0\.0\.1:)\d+", rf"\g<1>{free_port}", report)
