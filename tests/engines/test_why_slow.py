@@ -20,11 +20,12 @@ grid:
       OMP_NUM_THREADS: 1
       SGLANG_CPU_OMP_THREADS_BIND: "0|1"
       SGLANG_NCCL_SO_PATH: /dev/null  # if it can load torch's NCCL, it asks for a GPU
+      SGLANG_TEST_RETRACT: 1  # it admits no more than fits, so a small cache alone preempts nothing
+      SGLANG_TEST_RETRACT_INTERVAL: 20
     args:
       load-format: dummy  # the real model's nine heads cannot be halved
       json-model-override-args: {num_attention_heads: 12, num_key_value_heads: 4, num_hidden_layers: 8}
-      max-total-tokens: 512
-      schedule-conservativeness: 0.1
+      max-total-tokens: 2048
       enable-priority-scheduling: true
       decode-log-interval: 1
 """
