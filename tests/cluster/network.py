@@ -31,7 +31,7 @@ def require(*programs):
     missing = [program for program in programs if not shutil.which(program)] + ["root"] * (os.geteuid() != 0)
     if missing:
         give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up(f"needs {', '.join(missing)}: see .ci/system-packages")
+        give_up(f"needs {', '.join(missing)}: see the tests in docs/architecture.md")
 
 
 class Network:
