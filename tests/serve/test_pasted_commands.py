@@ -8,8 +8,10 @@ from pathlib import Path
 import httpx
 
 import sweep
+from sweep.model.parts import PORTS_EACH
 from sweep.report.commands import start_script
 from sweep.report.write import write_reports
+from sweep.serve import claim
 from tests.serve.booting import eventually, quickstart, schedule
 from tests.serve.pasting import blocks_of, pasted, url_in
 
@@ -28,7 +30,9 @@ def rehearsed(folder, *overrides, fault=None):
     return schedule(quickstart(folder, *small, *overrides, fault=fault))
 
 
-def test_pasting_starts_each_worker_on_its_own_gpus_and_then_the_router(tmp_path):
+def test_pasting_starts_each_worker_on_its_own_gpus_and_then_the_router(tmp_path, monkeypatch):
+    # Pasted commands reuse the run's ports without claiming them, so other tests' servers must not get these.
+    monkeypatch.setattr(claim, "_PORTS", range(31_000, 32_536, PORTS_EACH))
     write_reports(rehearsed(tmp_path, "+grid.small.prefill.tp=1", "+grid.small.decode.tp=2"))
     script, loads = blocks_of(tmp_path)
     for name, body in (("vllm", VLLM), ("python3", ROUTER)):
@@ -45,6 +49,7 @@ def test_pasting_starts_each_worker_on_its_own_gpus_and_then_the_router(tmp_path
         assert eventually(answer).is_success
     *workers, last = (tmp_path / "starts").read_text().splitlines()
     assert (sorted(workers), last) == (["worker 0,1", "worker 2"], "router")
+    assert url_in(loads).startswith("http://127.0.0.1:31")
     assert "launch_router" in (tmp_path / "report.html").read_text()
 
 
