@@ -54,6 +54,7 @@ class Status(StrEnum):
     REQUESTS_FAILED = "requests_failed", Fault.RECIPE
     PROFILE_FAILED = "profile_failed", Fault.RECIPE
     CHECK_FAILED = "check_failed", Fault.RECIPE
+    UNSUPPORTED = "unsupported", Fault.RECIPE
 
     BAD_PROMPTS = "bad_prompts", Fault.CLIENT
     CLIENT_DIED = "client_died", Fault.CLIENT

@@ -3,13 +3,15 @@
 from importlib import import_module
 from pkgutil import iter_modules
 
-from sweep.evals.base import Eval, Grade, Question, Reply
+from sweep.evals.base import Eval, Grade, Question, Reply, Unsupported
 
-__all__ = ["Eval", "Grade", "Question", "Reply", "eval_kinds", "get_eval"]
+__all__ = ["Eval", "Grade", "Question", "Reply", "Unsupported", "eval_kinds", "get_eval"]
+
+_SHARED = ("base", "client", "replies")  # the modules that hold no eval
 
 
 def eval_kinds() -> list[str]:
-    return [module.name for module in iter_modules(__path__) if module.name not in ("base", "client")]
+    return [module.name for module in iter_modules(__path__) if module.name not in _SHARED]
 
 
 def get_eval(kind: str) -> type[Eval]:

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from hashlib import file_digest
 from pathlib import Path
@@ -28,6 +28,7 @@ from sweep.model.ids import digest
 
 if TYPE_CHECKING:
     from sweep.evals.client import EvalClient
+    from sweep.model.server import Server
 
 MAX_FAILED_FRACTION = 0.05
 _WHERE_IT_RUNS = {"name", "when", "at", "min_concurrency"}  # the keys that do not change what is asked
@@ -49,11 +50,27 @@ class Question:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: Any  # JSON text, unless the server is at fault
+
+
+@dataclass(frozen=True)
 class Reply:
     text: str = ""
     finish_reason: str | None = None
     error: str | None = None
     turned_away: bool = False  # by a gateway or a full queue
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    prompt_tokens: int | None = None  # as the server counted them
+    http_status: int | None = None
+    body: bytes = field(default=b"", repr=False)  # the whole response, if its status was a success
+
+
+class Unsupported(Exception):
+    """The server lacks what an eval needs. The message names the flag that would provide it."""
 
 
 @dataclass(frozen=True)
@@ -111,13 +128,20 @@ class Eval(ConfigBlock, ABC):
         """The answer to compare with the expected one, or None if the reply holds none."""
         return reply.text.strip()
 
+    def graded_text(self, reply: Reply) -> str:
+        """What `read` is given as the reply's text. A model's reasoning is not its answer."""
+        return reply.text
+
     # Running it, and whether it passed.
 
     def grade(self, questions: Sequence[Question], client: "EvalClient") -> Grade:
         """An exception in a user's own eval fails this one row, and says nothing about the server."""
         try:
             with naming_the_line():
-                return self.run(questions, client)
+                try:
+                    return self.run(questions, client)
+                except Unsupported as lack:
+                    return Grade({"status": Status.UNSUPPORTED, "error": str(lack)})
         except UsageError as error:
             return Grade({"status": Status.RUNNER_ERROR, "error": str(error)})
 
@@ -133,7 +157,10 @@ class Eval(ConfigBlock, ABC):
             turned_away += sum(reply.turned_away for reply in replies)
             for number, (question, reply) in enumerate(zip(questions, replies, strict=True)):
                 answers.append(self._graded(number, phase, question, reply))
+        return self.judge(answers, turned_away)
 
+    def judge(self, answers: list[GradedReply], turned_away: int = 0) -> Grade:
+        """The row that these answers earn. `turned_away` counts the failed ones that no model saw."""
         scored, defects = answered(answers, *self.scored_phases), Counter(map(_defect, answers))
         columns: Columns = {"questions": len(scored), "correct": _correct(scored)}
         columns |= {defect: defects[defect] for defect in ("truncated", "unparsed", "failed")}
@@ -176,6 +203,7 @@ class Eval(ConfigBlock, ABC):
 
     def _graded(self, number: int, phase: str, question: Question, reply: Reply) -> GradedReply:
         """A truncated reply is still read."""
+        reply = replace(reply, text=self.graded_text(reply))
         read = None if reply.error else self.read(reply)
         if not isinstance(read, str | int | None):  # as text, it might never equal the expected answer
             raise UsageError(f"eval.{self.name}: read should return a str, not a {type(read).__name__}.")
@@ -202,6 +230,9 @@ class Eval(ConfigBlock, ABC):
         planned = self.model_copy(update=changes)
         planned._data_digest = self.digest_data(data) if data else None
         return planned
+
+    def check_server(self, server: "Server") -> None:
+        """Raises Unsupported if the flags of a server that is to be booted show that it lacks something."""
 
     def model_floor(self, floors: Mapping[Any, float]) -> float | None:
         return None

@@ -173,6 +173,12 @@ class Gsm8k(Eval):
     def read(self, reply: Reply) -> str | None:
         return PROTOCOLS[self.protocol].read(reply.text)
 
+    def graded_text(self, reply: Reply) -> str:
+        """InferenceX grades the reasoning of a reply that holds nothing else. One that was cut off is not."""
+        if reply.text.strip() or reply.finish_reason == "length":
+            return reply.text
+        return reply.reasoning
+
     def scores(self, answers: Sequence[GradedReply]) -> Columns:
         scores, read = super().scores(answers), PROTOCOLS[self.protocol].read_flexibly
         if read:

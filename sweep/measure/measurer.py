@@ -93,8 +93,11 @@ class Measurer(ExitStack):
     def evaluate(self, planned: PlannedEval, questions: Sequence[Question], context: int | None) -> Result:
         row = planned.columns() | {"started_at": datetime.now(UTC)}
         raise_file_limit(0)
+        client = EvalClient(
+            self._target, context, self._timeouts.stall_s, self._front.engine, self._tokenizer
+        )
         with _pinned(self._front.client_launch.cpus):
-            grade = planned.eval.grade(questions, EvalClient(self._target, context, self._timeouts.stall_s))
+            grade = planned.eval.grade(questions, client)
         row |= grade.columns | {
             "finished_at": datetime.now(UTC),
             "eval_command": eval_command(planned, self._target),

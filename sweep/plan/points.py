@@ -8,7 +8,7 @@ from typing import Any
 from sweep.config.library import spelt
 from sweep.core.errors import UsageError, suggest
 from sweep.engines.base import as_word
-from sweep.evals import Eval
+from sweep.evals import Eval, Unsupported
 from sweep.model.ids import digest
 from sweep.model.load import Load
 from sweep.model.point import PlannedEval, Point
@@ -50,18 +50,29 @@ def attach_evals(grid: list[PendingPoint], evals: Iterable[Eval]) -> None:
 def evals_to_run(grid: list[PendingPoint], kept: list[Point], evals: Iterable[Eval]) -> list[PlannedEval]:
     """The evals of the points that a filter kept. An `each_server` eval stays as long as its server does."""
     kept_ids = {point.id for point in kept} | {point.server.id for point in kept}
-    per_server = {settings.name for settings in evals if settings.at == "each_server"}
+    by_name = {settings.name: settings for settings in evals}
+    per_server = {name for name, settings in by_name.items() if settings.at == "each_server"}
     distinct: dict[str, PlannedEval] = {}
     for each in grid:
         point = each.point
         for evaluation in point.evals:
             if (point.server.id if evaluation.name in per_server else point.id) in kept_ids:
+                _check_server(by_name[evaluation.name], each.eval_server)
                 cell_id = digest(point.cell_id, evaluation.name)
                 planned = PlannedEval(
                     each.eval_server, evaluation, point.server.recipe_id, cell_id, point.arms
                 )
                 distinct[planned.id] = _shared(distinct.get(planned.id, planned), planned)
     return list(distinct.values())
+
+
+def _check_server(settings: Eval, server: Server) -> None:
+    if server.url:
+        return
+    try:
+        settings.check_server(server)
+    except Unsupported as lack:
+        raise UsageError(f"eval.{settings.name} cannot run on {server.model}. {lack}") from None
 
 
 def _shared(first: PlannedEval, other: PlannedEval) -> PlannedEval:
