@@ -213,7 +213,7 @@ class _Gate:
         if not change.questions:
             yield Finding(Kind.MISSING, "The two sides have no answer to the same question.", match, "score")
             return
-        (a, b), gain = self._names(match), (change.gained - change.lost) / change.questions
+        (a, b), gain = self._names(match), change.gain
         questions = counted(change.questions, "question")
         counts = f"Of {questions}, {b} lost {change.lost} and gained {change.gained} against {a}."
         if verdict == Verdict.WORSE:

@@ -6,6 +6,7 @@ The changes are judged together, as each verdict depends on how many there are.
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Generic, TypeVar
 
 from sweep.analysis import statistics
@@ -23,6 +24,7 @@ from sweep.analysis.settings import work_differences
 from sweep.analysis.statistics import Estimate, Standard, StoppingRule, Verdict
 from sweep.analysis.validity import is_spoiled, valid_rows
 from sweep.columns import AnswerRow, EvalRow, PointRow
+from sweep.columns.evals import mark_of
 from sweep.columns.meaning import higher_is_better, metric_of
 from sweep.core.errors import Status
 
@@ -142,8 +144,9 @@ class SpeedChange:
 class AccuracyChange:
     match: Match[EvalRow]
     questions: int = 0  # that both sides answered
-    lost: int = 0  # right only on the baseline
-    gained: int = 0  # right only on the candidate
+    lost: int = 0  # answered better by the baseline
+    gained: int = 0  # answered better by the candidate
+    gain: float = 0  # the change in the mean mark of those questions
 
     def verdict(self, standard: Standard) -> Verdict:
         if self.match.same_server:
@@ -296,15 +299,18 @@ def _with_value(rows: Sequence[PointRow], metric: str) -> list[PointRow]:
 def _accuracy_change(match: Match[EvalRow], a: Side, b: Side) -> AccuracyChange:
     if match.same_server or not match.two_sided:
         return AccuracyChange(match)
-    before, after = _correctness(a, match.baseline[0]), _correctness(b, match.candidate[0])
-    pairs = [(before[question], after[question]) for question in before.keys() & after.keys()]
-    return AccuracyChange(match, len(pairs), pairs.count((True, False)), pairs.count((False, True)))
+    before, after = _marks(a, match.baseline[0]), _marks(b, match.candidate[0])
+    gains = [after[question] - before[question] for question in before.keys() & after.keys()]
+    lost, gained = sum(gain < 0 for gain in gains), sum(gain > 0 for gain in gains)
+    return AccuracyChange(match, len(gains), lost, gained, fmean(gains or [0]))
 
 
-def _correctness(side: Side, row: EvalRow) -> dict[tuple[int, str], bool]:
-    """Whether each question was answered correctly. A request or an eval that broke off is left out."""
-    return {
-        (one["question"], one["expected"]): one["correct"]
-        for one in (side.answers(row) if is_graded(row) else [])
-        if one["phase"] == "batch" and one["error"] is None
-    }
+def _marks(side: Side, row: EvalRow) -> dict[tuple[int, str], float]:
+    """Each question's mark, from 0 for wrong to 1 for right. A request or an eval that broke off is left out.
+
+    A question's repeats give one mark. They are not independent, and at temperature 0 they are all the same.
+    """
+    answers = side.answers(row) if is_graded(row) else []
+    marked = (one for one in answers if one["phase"] == "batch" and one["error"] is None)
+    repeats = grouped(marked, lambda one: (one["question"], one["expected"]))
+    return {question: fmean(map(mark_of, alike)) for question, alike in repeats.items()}

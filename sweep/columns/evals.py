@@ -64,20 +64,43 @@ class EvalRow(_EvalIds, ServerColumns, _EvalSettings, OutcomeColumns, _Scores, O
     """One eval on one server."""
 
     eval_command: Annotated[list[str] | None, Column("The command that runs this eval again.")]
+    harness_command: Annotated[
+        list[str] | None, Column("The command of lm-eval or sgl-eval that asks the same server the same.")
+    ]
+    harness_scores: Annotated[
+        dict[str, float] | None, Column("Each figure that the harness printed, under its own name.")
+    ]
+    harness_log: Annotated[str | None, Column("The harness's log, relative to the results folder.")]
 
 
-class GradedReply(TypedDict):
+class _Credit(TypedDict, total=False):
+    credit: Annotated[
+        float | None, Column("A harness's mark for the reply, which may lie between wrong (0) and right (1).")
+    ]
+
+
+class GradedReply(_Credit):
     """One reply to one question."""
 
     question: Annotated[int, Column("The question's number, counted from 0.")]
-    phase: Annotated[str, Column("`batch`, or `serial` for the pass that asks one question at a time.")]
+    phase: Annotated[
+        str,
+        Column(
+            "`batch`, `serial` if asked one at a time, or `corpus` if a harness marks only the whole set."
+        ),
+    ]
     text: Annotated[str, Column("The whole prompt.")]
     expected: Annotated[str, Column("The right answer.")]
     reply: Annotated[str | None, Column("The server's reply.")]
     parsed: Annotated[str | None, Column("The answer that was read from the reply.")]
     finish_reason: Annotated[str | None, Column("The server's reason for ending the reply.")]
     error: Annotated[str | None, Column("Why the request failed.")]
-    correct: Annotated[bool, Column("Whether `parsed` equals `expected`.")]
+    correct: Annotated[bool, Column("Whether `parsed` equals `expected`, or the harness gave full marks.")]
+
+
+def mark_of(answer: GradedReply) -> float:
+    credit = answer.get("credit")
+    return float(answer["correct"]) if credit is None else credit
 
 
 class _AnswerId(TypedDict):

@@ -159,8 +159,11 @@ class Eval(ConfigBlock, ABC):
                 answers.append(self._graded(number, phase, question, reply))
         return self.judge(answers, turned_away)
 
-    def judge(self, answers: list[GradedReply], turned_away: int = 0) -> Grade:
-        """The row that these answers earn. `turned_away` counts the failed ones that no model saw."""
+    def judge(self, answers: list[GradedReply], turned_away: int = 0, scores: Columns | None = None) -> Grade:
+        """The row that these answers earn. `turned_away` counts the failed ones that no model saw.
+
+        `scores` are given if another program has worked them out.
+        """
         scored, defects = answered(answers, *self.scored_phases), Counter(map(_defect, answers))
         columns: Columns = {"questions": len(scored), "correct": _correct(scored)}
         columns |= {defect: defects[defect] for defect in ("truncated", "unparsed", "failed")}
@@ -171,7 +174,7 @@ class Eval(ConfigBlock, ABC):
             counts = f"{len(errors)} of {len(answers)} requests failed"
             cause = f"{counts}, so there is no score. The first: {errors[0]}"
             return Grade({"status": status, "error": cause} | columns, answers)
-        columns |= self.scores(answers)
+        columns |= scores or self.scores(answers)
         error = self.failure(columns)
         status = Status.CHECK_FAILED if error else Status.OK
         return Grade({"status": status, "error": error} | columns, answers)
@@ -242,7 +245,7 @@ class Eval(ConfigBlock, ABC):
         digests = {}
         for path in sorted(data.rglob("[!.]*")) if data.is_dir() else [data]:
             with suppress(OSError):
-                if path.is_file():
+                if path.is_file() and path.parent.name != "__pycache__":
                     digests[str(path.relative_to(data))] = _file_digest(path, path.stat().st_mtime_ns)
         return digest(digests)
 

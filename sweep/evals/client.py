@@ -1,8 +1,8 @@
 """Sends an eval's questions to a server, and gives up if the server stops answering."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from queue import Empty, SimpleQueue
 from threading import Thread
@@ -83,6 +83,17 @@ class EvalClient:
         stalled = Reply(error=f"the server answered nothing for {self._patience_s:g} s")
         return [replies.get(number, stalled) for number in range(len(requests))]
 
+    @contextmanager
+    def connection(self) -> Iterator[Callable[[Mapping[str, Any]], Reply]]:
+        """Yields a function that asks one question, for a thread that watches for stalls by itself."""
+        with self._http_client() as client:
+            yield lambda request: self._ask_until_taken(client, self._encoded(request, None))
+
+    def _http_client(self) -> httpx.Client:
+        client = self.target.client(self._patience_s)
+        client.timeout = httpx.Timeout(None, connect=client.timeout.connect)
+        return client
+
     def _encoded(self, request: Mapping[str, Any], route: str | None) -> _Request:
         if route:
             return _Request(route, msgspec.json.encode(request), lambda body: Reply())
@@ -94,8 +105,7 @@ class EvalClient:
 
     def _work(self, unasked: _Requests, finished: _Replies) -> None:
         # Each thread has its own client, because a shared one scans all its connections on every request.
-        with self.target.client(self._patience_s) as client, suppress(Empty):
-            client.timeout = httpx.Timeout(None, connect=client.timeout.connect)
+        with self._http_client() as client, suppress(Empty):
             while not self._given_up:
                 number, request = unasked.get_nowait()
                 finished.put((number, self._ask_until_taken(client, request)))

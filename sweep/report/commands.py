@@ -93,9 +93,13 @@ def _boot_commands(rows: Sequence[PointRow | EvalRow], names: Names) -> BootComm
         title=joined(names.arm(first), name, "never booted" if never_booted else None),
         server=start_script(first),
         loads=[row["load_command"] for row in points if row["load_command"]],
-        evals=[row["eval_command"] for row in rows if "eval" in row and row["eval_command"]],
+        evals=[command for row in rows if "eval" in row for command in _eval_commands(row)],
         about=rows,
     )
+
+
+def _eval_commands(row: EvalRow) -> list[list[str]]:
+    return [command for command in (row["eval_command"], row["harness_command"]) if command]
 
 
 def script(commands: Sequence[Sequence[str]], *, compact: bool = False) -> str:

@@ -65,7 +65,7 @@ def test_right_replies_pass_every_eval(serve, eval, questions, answers, extra):
     expected |= dict.fromkeys({"score", "score_high", *extra}, 1)
     assert result.columns == expected | {"score_low": pytest.approx(questions / (questions + 1.96**2), 1e-4)}
     assert set(result.columns) <= set(EVALS.names)
-    assert set(result.answers[0]) == set(ANSWERS.names) - {"check_id", "simulated"}
+    assert set(result.answers[0]) == set(ANSWERS.names) - {"check_id", "simulated", "credit"}
     assert pa.Table.from_pylist(result.answers, ANSWERS).num_rows == answers
 
 
