@@ -3,6 +3,9 @@
 A server answers requests in decode steps. A step has a fixed cost, which a batch shares, and a cost for each
 token in it. So the first points of a curve last about as long as each other, however many more requests they
 send, and only the last ones grow with the concurrency. Both costs are learned from whatever has finished.
+
+A point's latencies tell its step exactly, whereas its duration also holds a test request, a cache reset or a
+wait to settle. That overhead is learned apart, so that it is not multiplied by the loads to come.
 """
 
 import json
@@ -12,12 +15,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import inf, log
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean, median, median_low
 from typing import Any
 
 from sweep.analysis.statistics import MIN_REPEATS
+from sweep.columns.meaning import share_above
 from sweep.core.errors import Status, UsageError
 from sweep.core.words import counted, marked
+from sweep.load.supervisor import MAX_ROUNDS, MAX_SECONDS, OVERTIME
 from sweep.model import Load, PlannedEval, Point, Server, Work
 from sweep.model.load import LoadSettings
 from sweep.plan.plan import Plan
@@ -34,6 +39,8 @@ _TOKEN_COST = 1 / 200  # as a share of a step's fixed cost
 
 _TOKEN_COSTS = [_TOKEN_COST * 2 ** (n / 4) for n in range(-16, 29)]  # those that a fit chooses from
 _TIMING_NOISE = 0.03
+_TTFT_STEPS = 2  # what a first token takes besides its prompt
+_SAMPLES_FOR_A_VERDICT = 3  # times as many as hold one above the percentile: 300 requests for a p99
 _UNKNOWN_LENGTHS = (1024, 1024)
 _EVAL_TOKENS = (1000, 150)  # of a question with its worked examples, and of a reply
 _LOAD_SIZES = ("concurrency", "request_rate", "warmup_requests")
@@ -50,15 +57,30 @@ class Task:
     at_least_s: float = 0
     at_most_s: float = inf
     similar_kinds: tuple[Kind, ...] = ()  # it goes by these until one of its own kinds has finished
+    extensions: tuple[tuple[float, float], ...] = ()  # it goes on to so many steps, within so many seconds
+
+    def seconds_at(self, step_s: float) -> float:
+        extended = (min(steps * step_s, limit_s) for steps, limit_s in self.extensions)
+        return max([self.steps * step_s, *extended])
+
+
+@dataclass(frozen=True)
+class Pace:
+    """What a point's latencies show."""
+
+    step_s: float
+    token_cost: float | None = None  # known if its one user had to wait for the prompt to be read
 
 
 class Durations:
     def __init__(self) -> None:
         self._speeds: dict[Kind, _Speed] = defaultdict(_Speed)
 
-    def learn(self, task: Task, seconds: float) -> None:
+    def learn(self, task: Task, seconds: float, pace: Pace | None = None) -> None:
+        pace = pace or Pace(max(seconds, 1e-3) / task.steps)
+        overhead_s = max(seconds - task.seconds_at(pace.step_s), 0)
         for kind in task.kinds:
-            self._speeds[kind].add(task.tokens_per_step, max(seconds, 1e-3) / task.steps)
+            self._speeds[kind].add(task.tokens_per_step, pace, overhead_s)
 
     def learn_row(self, row: Row, seconds: float | None = None) -> None:
         """`seconds` is all that a point or an eval took. Without it, the row's own times are used."""
@@ -68,7 +90,7 @@ class Durations:
         if seconds is None:
             seconds = _seconds_until(row, "finished_at")
         if seconds is not None:
-            self.learn(_task_of_row(row, with_warmup), seconds)
+            self.learn(_task_of_row(row, with_warmup), seconds, _pace_of_row(row))
 
     def learn_boot(self, row: Row) -> None:
         if (seconds := _seconds_until(row, "ready_at")) is not None:
@@ -89,10 +111,10 @@ class Durations:
 
     def seconds(self, task: Task) -> float:
         if speed := self._speed_for(task):
-            step_s = speed.step_s(task.tokens_per_step)
+            seconds = task.seconds_at(speed.step_s(task.tokens_per_step)) + speed.overhead_s
         else:
-            step_s = task.guessed_step_s * (1 + _TOKEN_COST * task.tokens_per_step)
-        return min(max(task.steps * step_s, task.at_least_s), task.at_most_s)
+            seconds = task.seconds_at(task.guessed_step_s * (1 + _TOKEN_COST * task.tokens_per_step))
+        return min(max(seconds, task.at_least_s), task.at_most_s)
 
     def work_seconds(self, work: Work) -> float:
         return sum(map(self.seconds, [boot_task(work.server), *tasks_of(work, {})]))
@@ -114,9 +136,15 @@ class _Speed:
         self._seen: dict[float, list[float]] = defaultdict(list)
         self._expected: dict[float, float] = {}
         self._token_cost: float | None = None
+        self._likely_token_cost = _TOKEN_COST
+        self._overheads_s: list[float] = []
+        self.overhead_s = 0.0
 
-    def add(self, tokens: float, step_s: float) -> None:
-        self._seen[tokens].append(step_s)
+    def add(self, tokens: float, pace: Pace, overhead_s: float) -> None:
+        self._seen[tokens].append(pace.step_s)
+        self._likely_token_cost = pace.token_cost or self._likely_token_cost
+        self._overheads_s.append(overhead_s)
+        self.overhead_s = median_low(self._overheads_s)  # a boot's first point has the most
         self._expected, self._token_cost = {}, None
 
     @property
@@ -132,14 +160,14 @@ class _Speed:
         return self._expected[tokens]
 
     def _fit_token_cost(self) -> float:
-        """It stays near the guess until the steps that were seen differ by more than noise."""
+        """It stays near the likely cost until the steps that were seen differ by more than noise."""
         typical = {tokens: median(each) for tokens, each in self._seen.items()}
 
         def misfit(cost: float) -> float:
             fixed_costs = [log(step_s / (1 + cost * tokens)) for tokens, step_s in typical.items()]
             mean = fmean(fixed_costs)
             error = sum((each - mean) ** 2 for each in fixed_costs)
-            return error / _TIMING_NOISE**2 + log(cost / _TOKEN_COST) ** 2
+            return error / _TIMING_NOISE**2 + log(cost / self._likely_token_cost) ** 2
 
         return min(_TOKEN_COSTS, key=misfit)
 
@@ -207,11 +235,24 @@ def _point_task(setup: Kind, series_id: str, load: Load) -> Task:
     elif duration_s:
         return Task((), at_least_s=duration_s, at_most_s=duration_s)
     if not load.is_open_loop:
-        return task
+        return _until_limits_are_clear(task, load, outputs / batch) if load.is_steady else task
     # An open loop waits for its arrivals, so its time says nothing about the speed of the server.
     speed = load.own_content.get("trace_speed")
     own_kind = ("open loop", *setup, series_id, load.request_rate, speed, load.expected_requests)
     return replace(task, kinds=(own_kind,), similar_kinds=kinds, at_least_s=_arrivals_s(load))
+
+
+def _until_limits_are_clear(task: Task, load: Load, steps_per_request: float) -> Task:
+    """A steady point with few users needs many rounds to gather the requests that a percentile takes."""
+    limits = (metric.split("_")[:2] for metric, _ in load.limits)
+    shares = [share_above(statistic) for statistic, latency in limits if latency != "itl"]
+    if not any(shares):
+        return task
+    for_one_sample = steps_per_request / min(filter(None, shares))
+    for_a_verdict = _SAMPLES_FOR_A_VERDICT * for_one_sample
+    in_its_rounds = min(for_a_verdict, MAX_ROUNDS * (load.concurrency or 1) * steps_per_request)
+    extensions = (in_its_rounds, inf), (for_a_verdict, MAX_SECONDS), (for_one_sample, OVERTIME * MAX_SECONDS)
+    return replace(task, extensions=extensions)
 
 
 def _arrivals_s(load: Load) -> float:
@@ -245,10 +286,30 @@ def _task_of_row(row: Row, with_warmup: bool) -> Task:
         stored.get("output_tokens"),
         stored.get("num_requests", 1),
         **{name: stored[name] for name in _LOAD_SIZES if name in stored},
+        limits=stored.get("limits", ()),
         own_content=stored,
         schedule_s=0 if "trace_speed" in stored else None,
     )
     return _point_task(setup, row["series_id"], load if with_warmup else replace(load, warmup_requests=0))
+
+
+def _pace_of_row(row: Row) -> Pace | None:
+    """Only a closed loop of planned lengths is sure to spend all its time in rounds of requests."""
+    stored = json.loads(row.get("load") or "{}")
+    planned, latency_ms = stored.get("output_tokens"), row.get("mean_e2el_ms")
+    if not (planned and latency_ms) or row.get("request_rate") or row.get("sessions_played"):
+        return None
+    if "trace_speed" in stored:
+        return None
+    # The lengths are a sample, whose chance would hide the small difference between two light loads.
+    requests_a_second, outputs = row.get("request_throughput"), fmean(planned)
+    if requests_a_second and stored.get("ignore_eos", True):
+        outputs = (row.get("output_throughput") or 0) / requests_a_second or outputs
+    step_s = latency_ms / 1000 / outputs
+    prompt_steps = (row.get("median_ttft_ms") or 0) / 1000 / step_s - _TTFT_STEPS
+    if row["concurrency"] == 1 and prompt_steps > 1 and stored.get("input_tokens"):
+        return Pace(step_s, prompt_steps / fmean(stored["input_tokens"]))
+    return Pace(step_s)
 
 
 def _seconds_until(row: Row, column: str) -> float | None:

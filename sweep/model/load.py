@@ -20,7 +20,7 @@ MAX_TOKENS = 16_000_000
 OPEN_LOOP_S = 60  # how long an open loop lasts if nothing else says
 NO_SALT = "none"
 
-_USUAL_ROUNDS = 5
+_USUAL_ROUNDS = 4  # of a steady point: its ramp, a window of two, and its drain
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _OUR_HEADERS = ("content-length", "transfer-encoding", "accept-encoding")
 # An id holds the lengths that these give and the file's content. The last one only lifts a refusal.

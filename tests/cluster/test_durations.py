@@ -1,7 +1,9 @@
 """One model of durations gives the time left and `plan`'s estimate."""
 
 from datetime import timedelta
+from pathlib import Path
 
+import pyarrow.csv
 import pytest
 
 from sweep.cluster.durations import Durations, boot_task, describe_cost, point_task, tasks_of
@@ -17,15 +19,21 @@ CURVE = (
 H100_SECONDS = [14.8, 15.5, 16.3, 17.8, 20.3, 24.9, 35.4, 57.1, 101.4]
 
 
+# The steady points of docs/benchmarks.md, on the same server: output tokens a second, and seconds.
+H100_STEADY_SPEEDS = [159.4, 306.5, 586.6, 1099.2, 1911.4, 3127.2, 4416.8, 5392.0, 5958.3]
+H100_STEADY_SECONDS = [6.9, 9.2, 6.8, 6.6, 7.8, 9.7, 13.4, 21.5, 39.1]
+LENGTHS = ("grid.short.tp=1", "isl=1024", "osl=256", "concurrency=1..256", "workload=inferencex")
+
+
 def made_up_curve(seconds_per_user):
     return [14 + seconds_per_user * 2**n for n in range(9)]
 
 
-def left_after(finished, seconds):
-    plan, durations = drill(*CURVE), Durations()
+def left_after(finished, seconds, figures=({},) * 9, plan=None):
+    plan, durations = plan or drill(*CURVE), Durations()
     [work] = plan.works
-    for point, took in zip(work.points[:finished], seconds, strict=False):
-        durations.learn_row(point.columns() | {"status": "ok"}, took)
+    for point, took, own in zip(work.points[:finished], seconds, figures, strict=False):
+        durations.learn_row(point.columns() | {"status": "ok"} | own, took)
     tasks = {work.server.id: list(map(point_task, work.points[finished:]))}
     return TimeLeft(plan, durations).estimate(tasks, {})[0]
 
@@ -33,6 +41,56 @@ def left_after(finished, seconds):
 @pytest.mark.parametrize("finished", range(1, 9))
 def test_the_time_left_is_right_all_along_a_real_curve(finished):
     assert left_after(finished, H100_SECONDS) == pytest.approx(sum(H100_SECONDS[finished:]), rel=0.2)
+
+
+def h100_figures():
+    """Worked out from the requests of the curve that took H100_SECONDS."""
+    return pyarrow.csv.read_csv(Path(__file__).parents[1] / "data/h100_curve.csv").to_pylist()
+
+
+def closed_loop(users, speed, outputs=230.4):
+    requests = speed / outputs
+    return {
+        "output_throughput": speed,
+        "request_throughput": requests,
+        "mean_e2el_ms": 1000 * users / requests,
+    }
+
+
+@pytest.mark.parametrize("first_request_s", [0, 30])
+def test_a_real_counted_curve_is_known_after_two_points_however_slow_its_first_request(first_request_s):
+    plan, figures = drill(*LENGTHS, "warmup_requests=0"), h100_figures()
+    seconds = [row["duration"] for row in figures]
+    seconds[0] += first_request_s
+    for finished in range(2, 9):
+        left = left_after(finished, seconds, figures, plan)
+        assert left == pytest.approx(sum(seconds[finished:]), rel=0.1)
+
+
+def test_a_real_steady_curve_is_known_after_two_points_although_the_second_was_slow_to_settle():
+    plan = drill(*LENGTHS, "load.measure=steady")
+    figures = [closed_loop(2**n, speed) for n, speed in enumerate(H100_STEADY_SPEEDS)]
+    for finished in range(2, 9):
+        left = left_after(finished, H100_STEADY_SECONDS, figures, plan)
+        assert left == pytest.approx(sum(H100_STEADY_SECONDS[finished:]), rel=0.3)
+
+
+def test_one_users_first_token_tells_what_prompts_will_cost():
+    plan, token_s = drill(*LENGTHS, "warmup_requests=0"), 0.00012  # four times as long as on the H100
+    rounds_s = [230.4 * 0.006 + 2**n * 1152 * token_s for n in range(9)]
+    first = closed_loop(1, 230.4 / rounds_s[0]) | {"median_ttft_ms": 12 + 921.6 * 1000 * token_s}
+    seconds = [10 * each for each in rounds_s]
+    assert left_after(1, seconds, [first], plan) == pytest.approx(sum(seconds[1:]), rel=0.15)
+
+
+def test_few_users_take_long_to_decide_a_limit_on_a_percentile_and_many_do_not():
+    plan, durations = drill(*LENGTHS, "load.measure=steady", "limits.p99_ttft_ms=500"), Durations()
+    for n, seconds in enumerate([150, 121]):  # the first goes on until it has 100 requests
+        row = plan.points[n].columns() | {"status": "ok"} | closed_loop(2**n, H100_STEADY_SPEEDS[n])
+        durations.learn_row(row, seconds)
+    at_16, at_256 = (durations.seconds(point_task(plan.points[n])) for n in (4, 8))
+    assert at_16 == pytest.approx(299 * 230.4 / H100_STEADY_SPEEDS[4], rel=0.3)
+    assert at_256 == pytest.approx(H100_STEADY_SECONDS[8], rel=0.3)
 
 
 @pytest.mark.parametrize(("seconds_per_user", "finished"), [(0.08, 6), (1.5, 3), (10, 2)])
