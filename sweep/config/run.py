@@ -22,7 +22,7 @@ from sweep.analysis.statistics import MIN_REPEATS, StoppingRule
 from sweep.config.kinds import TARGET, kind_of
 from sweep.config.library import ConfigFiles
 from sweep.config.load_settings import LoadBlock, Swept, WorkloadBlock, find_workload_kinds
-from sweep.config.schema import Arm, Axes, GridRow, Hardware, Model, Option, Rule, Settings, Words
+from sweep.config.schema import Arm, Axes, GridRow, Hardware, Model, Option, Published, Rule, Settings, Words
 from sweep.core.errors import UsageError, suggest
 from sweep.core.fields import Amount, ConfigBlock, Count, Positive, Several
 from sweep.engines import engine_names
@@ -115,6 +115,7 @@ class Config(Swept):
     server: Settings = Settings()
     weights: dict[str, str] = {}
     rules: dict[str, Rule | None] = {}
+    published: Published | None = None
 
     load: LoadBlock = LoadBlock()
     prompt_format: Literal["text", "ids"] | None = None

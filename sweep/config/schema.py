@@ -197,6 +197,22 @@ class GridRow(Swept, Settings, Sizes):
         return self
 
 
+class PublishedCommand(ConfigBlock):
+    flags: Words
+    env: dict[str, str] = {}
+
+
+class Published(ConfigBlock):
+    """The recipe of vllm-project/recipes that `init` started from. It changes no server."""
+
+    recipe: str  # its name there, which all its variants share
+    variant: str
+    is_only_variant: bool = False
+    checkpoint: str
+    hardware: str
+    strategies: dict[str, PublishedCommand]
+
+
 class Rule(ConfigBlock):
     """A combination that is known not to work, and that planning therefore refuses."""
 

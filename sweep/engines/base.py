@@ -174,6 +174,10 @@ class Engine(ABC):
     def context(self, flags: Flags) -> int | None:
         return as_count(flags.get(self.context_flag))
 
+    def sizes(self, flags: Flags) -> dict[str, Any]:
+        """The layout that someone else's flags give, in the keys of a grid row. Raises ValueError if none."""
+        raise ValueError(f"the layout cannot be read from {self.name}'s flags")
+
     def role_flags(self, role: Role) -> Flags:
         """The flags that make a server a prefill or a decode worker."""
         raise ValueError(f"{self.name} cannot run prefill and decode apart")
@@ -262,6 +266,12 @@ def as_count(value: Any) -> int | None:
     number, suffix = size.groups()
     power = ["", "k", "m", "g", "t"].index(suffix.lower())
     return int(float(number) * (1024 if suffix.isupper() else 1000) ** power)
+
+
+def size_of(flags: Flags, name: str) -> int:
+    if not (text := str(flags.get(name, 1))).isdecimal() or not int(text):
+        raise ValueError(f"its recipe's {name} should be a whole number above 0, not {text}")
+    return int(text)
 
 
 def describe_difference(planned: Mapping[str, int], running: Mapping[str, int]) -> str | None:

@@ -18,6 +18,7 @@ from sweep.engines.base import (
     Speculation,
     as_count,
     describe_difference,
+    size_of,
 )
 
 # SGLang 1.0 made both of these changes.
@@ -155,6 +156,19 @@ class Sglang(Engine):
         experts = {"ep-size": layout.ep} if layout.ep > 1 else {}
         attention = {"enable-dp-attention": True, "dp-size": layout.tp} if layout.dp_attention else {}
         return {"tp": layout.tp} | sizes | experts | attention
+
+    def sizes(self, flags: Flags) -> dict[str, Any]:
+        tp, ep, pp, dp = (size_of(flags, name) for name in ("tp", "ep-size", "pp-size", "dp-size"))
+        if flags.get("moe-a2a-backend", "none") != "none":  # SGLang then raises ep-size to tp
+            ep = tp
+        ranks = size_of(flags, "attn-dp-size") * (dp if flags.get("enable-dp-attention") else 1)
+        if ranks == 1:
+            return {"tp": tp, "ep": ep, "pp": pp, "dp": dp}
+        if ranks != tp:
+            raise ValueError(
+                f"its recipe has {ranks} attention ranks on {tp} GPUs, and dp_attention gives {tp}"
+            )
+        return {"tp": tp, "ep": ep, "pp": pp, "dp_attention": True}
 
     def role_flags(self, role: Role) -> Flags:
         return {"disaggregation-mode": role}

@@ -22,6 +22,7 @@ from sweep.engines.base import (
     as_count,
     as_mapping,
     describe_difference,
+    size_of,
 )
 
 AUTO_NUMA_BIND = "auto-numa-bind"  # it binds each worker to its GPU's NUMA node without being asked
@@ -141,6 +142,13 @@ class Vllm(Engine):
         if layout.pp > 1:
             flags["pipeline-parallel-size"] = layout.pp
         return flags | ({"enable-expert-parallel": True} if layout.ep > 1 else {})
+
+    def sizes(self, flags: Flags) -> dict[str, Any]:
+        tp, pp, dp = (size_of(flags, f"{kind}-parallel-size") for kind in ("tensor", "pipeline", "data"))
+        ep = tp * dp if flags.get("enable-expert-parallel") else 1
+        if tp == 1 and dp > 1:
+            return {"tp": dp, "ep": ep, "pp": pp, "dp_attention": True}
+        return {"tp": tp, "ep": ep, "pp": pp, "dp": dp}
 
     def role_flags(self, role: Role) -> Flags:
         kv_role = "kv_producer" if role == "prefill" else "kv_consumer"

@@ -149,7 +149,7 @@ class SrtRecipe(Struct):
 
     def sizes(self, role: Role) -> dict[str, Any]:
         """One worker's layout, in the keys of a grid row."""
-        return (_vllm_sizes if self.engine.type == "vllm" else _sglang_sizes)(self.flags(role.args))
+        return get_engine(self.engine.type).sizes(self.flags(role.args))
 
     @property
     def speculates(self) -> bool:
@@ -275,29 +275,3 @@ def _as_schema_2(content: _Mapping) -> _Mapping:
             "kv_events": kv_events,
         }
     return rest | {"engine": backend, "roles": roles}
-
-
-def size_of(flags: Flags, name: str) -> int:
-    if not (text := str(flags.get(name, 1))).isdecimal() or not int(text):
-        raise ValueError(f"its recipe's {name} should be a whole number above 0, not {text}")
-    return int(text)
-
-
-def _vllm_sizes(flags: Flags) -> dict[str, Any]:
-    tp, pp, dp = (size_of(flags, f"{kind}-parallel-size") for kind in ("tensor", "pipeline", "data"))
-    ep = tp * dp if flags.get("enable-expert-parallel") else 1
-    if tp == 1 and dp > 1:
-        return {"tp": dp, "ep": ep, "pp": pp, "dp_attention": True}
-    return {"tp": tp, "ep": ep, "pp": pp, "dp": dp}
-
-
-def _sglang_sizes(flags: Flags) -> dict[str, Any]:
-    tp, ep, pp, dp = (size_of(flags, name) for name in ("tp", "ep-size", "pp-size", "dp-size"))
-    if flags.get("moe-a2a-backend", "none") != "none":  # SGLang then raises ep-size to tp
-        ep = tp
-    ranks = size_of(flags, "attn-dp-size") * (dp if flags.get("enable-dp-attention") else 1)
-    if ranks == 1:
-        return {"tp": tp, "ep": ep, "pp": pp, "dp": dp}
-    if ranks != tp:
-        raise ValueError(f"its recipe has {ranks} attention ranks on {tp} GPUs, and dp_attention gives {tp}")
-    return {"tp": tp, "ep": ep, "pp": pp, "dp_attention": True}

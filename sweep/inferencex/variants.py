@@ -6,8 +6,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from sweep.engines.base import size_of
 from sweep.inferencex.entries import Line, MasterEntry, Space
-from sweep.inferencex.srt_slurm import SrtRecipe, read_recipes, size_of
+from sweep.inferencex.srt_slurm import SrtRecipe, read_recipes
 
 
 def recipes_of(

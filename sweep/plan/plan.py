@@ -114,7 +114,7 @@ def plan_of(data: dict[str, Any], overrides: Sequence[str], library: Library) ->
     if not (config.experiment or config.model or config.url):
         raise UsageError(f"Name an experiment with +exp=NAME. {suggest('', library.options('exp'))}")
     _check_metric_names(config)
-    config = _with_local_gpu_type(config)
+    config = with_local_gpu_type(config)
     if config.url:
         config = with_endpoint_labels(config)
     if config.simulated:
@@ -183,7 +183,7 @@ def _rehearsed(config: Config) -> Config:
     return config.model_copy(update=changes)
 
 
-def _with_local_gpu_type(config: Config) -> Config:
+def with_local_gpu_type(config: Config) -> Config:
     """Replaces `hardware=auto` with this machine's GPU type, or with `cpu` if it has no GPU."""
     gpu_types = dict(config.hardware)
     if cpu := gpu_types.pop("auto", None):

@@ -29,6 +29,7 @@ CHANGES_NO_POINT = {
     r"hardware\.\w+\.(gpus_per_node|reported_as)": "describes the nodes, for placing servers",
     r"hardware\.\w+\.(generation|vendor)": "is there for conditions to test",
     r"model\.\w+\.inferencex_recipes\..*": "is for import-inferencex",
+    r"published\..*": "is for export --format vllm-recipe",
     r"eval\.\w+\.(at|min_concurrency)": "chooses among points, and may choose the same ones",
 }
 SERVERS = "model=smollm2_135m hardware=h100 eval=gsm8k_inferencex +grid.row.concurrency=8"
