@@ -116,6 +116,9 @@ class Engine(ABC):
     layout_flag_names: ClassVar[frozenset[str]]
     list_flags: ClassVar[re.Pattern[str]] = re.compile(".*")  # the flags that take several words
     file_flags: ClassVar[tuple[str, ...]] = ()  # those that name a file which changes what the server does
+    defaults: ClassVar[Mapping[str, Any]] = {}  # only those that no model, GPU or supported version changes
+    batch_flag: ClassVar[str] = ""  # it caps the requests that run at once
+    cache_size_flags: ClassVar[tuple[str, ...]] = ()  # those that do nothing but size the KV cache
     context_flag: ClassVar[str]
     context_parallel_flag: ClassVar[str] = ""  # one whose value multiplies the server's GPUs
     tokenizer_flag: ClassVar[str]
@@ -170,6 +173,17 @@ class Engine(ABC):
     def offload(self, flags: Flags, layout: Layout) -> Offload | None:
         """None if all of the server's KV stays on its GPUs."""
         return None
+
+    def without_defaults(self, flags: Flags) -> Flags:
+        """The flags that change anything. Beside a config file, even a default may."""
+        if "config" in flags:
+            return flags
+        usual = {name: as_word(value) for name, value in self.defaults.items()}
+        return {name: value for name, value in flags.items() if as_word(value) != usual.get(name)}
+
+    def batch_limit(self, flags: Flags, layout: Layout) -> int | None:
+        """The most requests that each data-parallel rank runs at once, if a flag says."""
+        return as_count(flags.get(self.batch_flag))
 
     def context(self, flags: Flags) -> int | None:
         return as_count(flags.get(self.context_flag))

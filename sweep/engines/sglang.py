@@ -77,6 +77,19 @@ class Sglang(Engine):
         r"|.*-(graph-tokens|paths|modules|dump-layers|buckets|labels|domains|urls|ops|ids|prefixes)"
     )
     file_flags = ("config", "chat-template", "completion-template")
+    defaults: ClassVar = {
+        "dtype": "auto",
+        "kv-cache-dtype": "auto",
+        "moe-runner-backend": "auto",
+        "load-format": "auto",
+        "schedule-policy": "fcfs",
+        "schedule-conservativeness": 1.0,
+        "stream-interval": 1,
+        "scheduler-recv-interval": 1,
+        "tokenizer-worker-num": 1,
+    }
+    batch_flag = "max-running-requests"
+    cache_size_flags = ("mem-fraction-static", "max-total-tokens")
     context_flag = "context-length"
     tokenizer_flag = "tokenizer-path"
     # Its other CUDA files are compiled as it runs, so they come with the commit.
@@ -169,6 +182,11 @@ class Sglang(Engine):
                 f"its recipe has {ranks} attention ranks on {tp} GPUs, and dp_attention gives {tp}"
             )
         return {"tp": tp, "ep": ep, "pp": pp, "dp_attention": True}
+
+    def batch_limit(self, flags: Flags, layout: Layout) -> int | None:
+        """The ranks of DP attention share the flag's value."""
+        limit = super().batch_limit(flags, layout)
+        return max(limit // layout.tp, 1) if limit and layout.dp_attention else limit
 
     def role_flags(self, role: Role) -> Flags:
         return {"disaggregation-mode": role}

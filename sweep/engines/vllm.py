@@ -77,6 +77,29 @@ class Vllm(Engine):
         r"|.*-(sizes|modules|patterns|processors|params|names|buckets|ids)"
     )
     file_flags = ("config", "chat-template", "tool-parser-plugin", "reasoning-parser-plugin")
+    defaults: ClassVar = {
+        "dtype": "auto",
+        "kv-cache-dtype": "auto",
+        "mamba-cache-dtype": "auto",
+        "mamba-ssm-cache-dtype": "auto",
+        "moe-backend": "auto",
+        "linear-backend": "auto",
+        "load-format": "auto",
+        "enforce-eager": False,
+        "enable-dbo": False,
+        "enable-eplb": False,
+        "disable-custom-all-reduce": False,
+        "language-model-only": False,
+        "scheduling-policy": "fcfs",
+        "performance-mode": "balanced",
+        "optimization-level": 2,
+        "stream-interval": 1,
+        "decode-context-parallel-size": 1,
+        "long-prefill-token-threshold": 0,
+        "cpu-offload-gb": 0,
+    }
+    batch_flag = "max-num-seqs"
+    cache_size_flags = ("gpu-memory-utilization", "kv-cache-memory-bytes", "num-gpu-blocks-override")
     context_flag = "max-model-len"
     context_parallel_flag = "prefill-context-parallel-size"  # decode context parallelism reuses tp's GPUs
     tokenizer_flag = "tokenizer"
