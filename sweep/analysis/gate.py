@@ -35,6 +35,7 @@ class Kind(StrEnum):
     DRIFT = auto()  # slower, little by little over a series of runs
     DROPS_REQUESTS = auto()
     LESS_ACCURATE = auto()
+    CUT_OFF = auto()  # its score fell because more replies ran out of tokens
     LOWER_CAPACITY = auto()
     FAILS = auto()
     # It is not shown to be worse, but neither is it cleared.
@@ -53,6 +54,7 @@ _REGRESSIONS = {
     Kind.DRIFT,
     Kind.DROPS_REQUESTS,
     Kind.LESS_ACCURATE,
+    Kind.CUT_OFF,
     Kind.LOWER_CAPACITY,
     Kind.FAILS,
 }
@@ -162,6 +164,10 @@ class _Gate:
 
     def _failures(self, match: AnyMatch) -> Iterator[Finding]:
         """A server that fails as often as the baseline's did is no worse."""
+        if match.two_sided and all(row["status"] == Status.UNSUPPORTED for row in match.rows):
+            yield Finding(
+                Kind.MISSING, f"Neither side could take this eval. {match.rows[-1]['error']}", match
+            )
         before, after = _server_failures(match.baseline), _server_failures(match.candidate)
         if not after or (before and len(after) / len(match.candidate) <= len(before) / len(match.baseline)):
             return
@@ -216,8 +222,18 @@ class _Gate:
         (a, b), gain = self._names(match), change.gain
         questions = counted(change.questions, "question")
         counts = f"Of {questions}, {b} lost {change.lost} and gained {change.gained} against {a}."
+        if change.cut_off or change.recovered:
+            counts += (
+                f" Apart from those, {b} ran out of tokens on {change.cut_off} that {a} got right, "
+                f"and {a} on {change.recovered} that {b} got right."
+            )
         if verdict == Verdict.WORSE:
             yield Finding(Kind.LESS_ACCURATE, counts, match, "score", gain)
+        elif verdict == Verdict.CUT_OFF:
+            yield Finding(Kind.CUT_OFF, counts, match, "score", gain)
+        elif change.unfinished == change.questions:
+            reason = "On every question, one side or the other ran out of tokens before it answered."
+            yield Finding(Kind.MISSING, reason, match, "score")
         elif -gain > MAX_UNPROVEN_SCORE_LOSS:
             reason = f"{counts} That is a large loss, on too few questions to tell."
             yield Finding(Kind.UNPROVEN_LOSS, reason, match, "score", gain)

@@ -18,6 +18,7 @@ _MAX_LOG_RATIO = 50  # two wild repeats can give an interval that would overflow
 class Verdict(StrEnum):
     BETTER = "better"
     WORSE = "worse"
+    CUT_OFF = "cut off more often"
     EQUIVALENT = "equivalent"
     INCONCLUSIVE = "inconclusive"
     NO_DIFFERENCE = "no significant difference"

@@ -83,12 +83,18 @@ def compare_pairs(pairs: Sequence[Pair], criteria: Criteria, answers: Answers) -
     return compare_sides(side(before), side(after), criteria, paired=True)
 
 
+def followed_as(finding: Finding) -> Kind:
+    """A score is followed in the same way whether replies became wrong or ran out of tokens."""
+    return Kind.LESS_ACCURATE if finding.kind is Kind.CUT_OFF else finding.kind
+
+
 def symptom_of(finding: Finding) -> Symptom | None:
-    if finding.kind not in _CLEAREST_FIRST or not finding.match:
+    kind = followed_as(finding)
+    if kind not in _CLEAREST_FIRST or not finding.match:
         return None
     rows = finding.match.candidate
-    at_boot = finding.kind is Kind.FAILS and any(is_servers_failure(r) and not r["started_at"] for r in rows)
-    return Symptom(finding.kind, rows[0]["cell_id"], finding.metric, at_boot)
+    at_boot = kind is Kind.FAILS and any(is_servers_failure(r) and not r["started_at"] for r in rows)
+    return Symptom(kind, rows[0]["cell_id"], finding.metric, at_boot)
 
 
 def clearest(findings: Sequence[Finding], pairs: Sequence[Pair]) -> Finding | None:

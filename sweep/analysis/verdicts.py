@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from sweep.analysis import statistics
 from sweep.analysis.best import Dot, height_at
@@ -24,7 +24,7 @@ from sweep.analysis.settings import work_differences
 from sweep.analysis.statistics import Estimate, Standard, StoppingRule, Verdict
 from sweep.analysis.validity import is_spoiled, valid_rows
 from sweep.columns import AnswerRow, EvalRow, PointRow
-from sweep.columns.evals import mark_of
+from sweep.columns.evals import is_cut_off, mark_of
 from sweep.columns.meaning import higher_is_better, metric_of
 from sweep.core.errors import Status
 
@@ -146,14 +146,23 @@ class AccuracyChange:
     questions: int = 0  # that both sides answered
     lost: int = 0  # answered better by the baseline
     gained: int = 0  # answered better by the candidate
-    gain: float = 0  # the change in the mean mark of those questions
+    gain: float = 0  # the change in the mean mark of all the questions
+    # A reply that ran out of tokens is not wrong, so these are in neither `lost` nor `gained`.
+    cut_off: int = 0  # answered better by the baseline, only because the candidate ran out
+    recovered: int = 0  # the reverse
+    unfinished: int = 0  # on which one side or both ran out every time
 
     def verdict(self, standard: Standard) -> Verdict:
         if self.match.same_server:
             return Verdict.SAME_SERVER
         if not self.questions:
             return Verdict.NOT_MEASURED
-        return standard.accuracy_verdict(self.lost, self.gained, self.questions)
+        verdict = standard.accuracy_verdict(self.lost, self.gained, self.questions - self.unfinished)
+        losses, gains = self.lost + self.cut_off, self.gained + self.recovered
+        overall = standard.accuracy_verdict(losses, gains, self.questions)
+        if verdict == Verdict.WORSE or overall != Verdict.WORSE:
+            return verdict
+        return Verdict.CUT_OFF if self.cut_off - self.recovered > self.lost - self.gained else Verdict.WORSE
 
 
 @dataclass(frozen=True)
@@ -269,7 +278,7 @@ def _judge(
     accuracy = [_accuracy_change(match, a, b) for match in evals]
     # Only a comparison that could end in a false verdict counts against the others.
     comparisons = sum(change.estimate is not None for change in speed)
-    comparisons += sum(change.lost + change.gained > 0 for change in accuracy)
+    comparisons += sum(any((one.lost, one.gained, one.cut_off, one.recovered)) for one in accuracy)
     comparisons = max(comparisons, 1) * criteria.chosen_from
     standard = Standard(criteria.margin, comparisons, criteria.threshold, criteria.stopping)
     return Verdicts(speed, accuracy, standard)
@@ -300,17 +309,40 @@ def _accuracy_change(match: Match[EvalRow], a: Side, b: Side) -> AccuracyChange:
     if match.same_server or not match.two_sided:
         return AccuracyChange(match)
     before, after = _marks(a, match.baseline[0]), _marks(b, match.candidate[0])
-    gains = [after[question] - before[question] for question in before.keys() & after.keys()]
-    lost, gained = sum(gain < 0 for gain in gains), sum(gain > 0 for gain in gains)
-    return AccuracyChange(match, len(gains), lost, gained, fmean(gains or [0]))
+    pairs = [(before[question], after[question]) for question in before.keys() & after.keys()]
+    fell = [new.wrong > old.wrong for old, new in pairs if new.right < old.right]
+    rose = [new.wrong < old.wrong for old, new in pairs if new.right > old.right]
+    return AccuracyChange(
+        match,
+        questions=len(pairs),
+        lost=sum(fell),
+        gained=sum(rose),
+        gain=fmean([new.right - old.right for old, new in pairs] or [0]),
+        cut_off=fell.count(False),
+        recovered=rose.count(False),
+        unfinished=sum(old.is_cut_off or new.is_cut_off for old, new in pairs),
+    )
 
 
-def _marks(side: Side, row: EvalRow) -> dict[tuple[int, str], float]:
-    """Each question's mark, from 0 for wrong to 1 for right. A request or an eval that broke off is left out.
+class _Mark(NamedTuple):
+    """Shares of a question's full mark. What is neither right nor wrong ran out of tokens."""
+
+    right: float
+    wrong: float
+    is_cut_off: bool
+
+    @classmethod
+    def of(cls, repeats: Sequence[AnswerRow]) -> "_Mark":
+        wrong = fmean(0 if is_cut_off(one) else 1 - mark_of(one) for one in repeats)
+        return cls(fmean(map(mark_of, repeats)), wrong, all(map(is_cut_off, repeats)))
+
+
+def _marks(side: Side, row: EvalRow) -> dict[tuple[int, str], _Mark]:
+    """Each question's mark. A request or an eval that broke off is left out.
 
     A question's repeats give one mark. They are not independent, and at temperature 0 they are all the same.
     """
     answers = side.answers(row) if is_graded(row) else []
     marked = (one for one in answers if one["phase"] == "batch" and one["error"] is None)
     repeats = grouped(marked, lambda one: (one["question"], one["expected"]))
-    return {question: fmean(map(mark_of, alike)) for question, alike in repeats.items()}
+    return {question: _Mark.of(alike) for question, alike in repeats.items()}

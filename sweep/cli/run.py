@@ -270,6 +270,7 @@ def _eval(row: EvalRow, names: Names) -> Record:
         "eval": eval_name(row),
         "status": row["status"],
         "score": _number(row["score"], ".3f"),
+        "cut off": _number(row["truncated"] or None, ","),
         "failed requests, not scored": _number(row["failed"] or None, ","),
     }
 

@@ -17,10 +17,10 @@ class _EvalIds(RowId):
 
 class _EvalSettings(TypedDict):
     eval: Annotated[str, Column("The eval's name.")]
-    kind: Annotated[str, Column("`gsm8k`, `canary`, `eos`, `image`, or the `_target_` of your own.")]
+    kind: Annotated[str, Column("Which bundled eval it is, such as `gsm8k`, or the `_target_` of your own.")]
     protocol: Annotated[
         str | None,
-        Column("GSM8K's `sglang` or `inferencex-2`. For your own eval, a hash of its code and own keys."),
+        Column("GSM8K's `sglang` or `inferencex-2`. For others, a hash of what is asked and how."),
     ]
     concurrency: Annotated[int, Column("How many questions were in flight at once.")]
 
@@ -49,13 +49,23 @@ class _Scores(TypedDict):
     ]
     questions: Annotated[int | None, Column("How many answers the score covers.")]
     correct: Annotated[int | None, Column("How many of those were right.")]
+    wrong: Annotated[
+        int | None, Column("How many of those were finished and not right. The rest ran out of tokens.")
+    ]
     truncated: Annotated[
-        int | None, Column("The replies that the token budget cut off. They are graded as they stand.")
+        int | None, Column("The replies that the token budget cut off. Their reasoning is never graded.")
     ]
     unparsed: Annotated[int | None, Column("The complete replies with no answer in them.")]
     failed: Annotated[
         int | None,
         Column("The requests that got an error, an aborted reply or no reply. The score leaves them out."),
+    ]
+    faults: Annotated[
+        dict[str, int] | None, Column("For `tool_calls`, how many replies had each kind of fault.")
+    ]
+    kept_tokens: Annotated[
+        int | None,
+        Column("If `long_context` finds the start of long prompts lost, the longest one that kept it."),
     ]
 
 
@@ -79,7 +89,17 @@ class _Credit(TypedDict, total=False):
     ]
 
 
-class GradedReply(_Credit):
+class _Particulars(TypedDict, total=False):
+    reasoning: Annotated[str | None, Column("What the model thought before its reply.")]
+    streamed: Annotated[bool | None, Column("For `tool_calls`, whether the reply was streamed.")]
+    fault: Annotated[str | None, Column("For `tool_calls`, a sentence on what is wrong with the reply.")]
+    length: Annotated[int | None, Column("For `long_context`, the tokens that the prompt was made to have.")]
+    depth: Annotated[
+        float | None, Column("For `long_context`, where the answer lies, from the start (0) to the end (1).")
+    ]
+
+
+class GradedReply(_Credit, _Particulars):
     """One reply to one question."""
 
     question: Annotated[int, Column("The question's number, counted from 0.")]
@@ -96,6 +116,11 @@ class GradedReply(_Credit):
     finish_reason: Annotated[str | None, Column("The server's reason for ending the reply.")]
     error: Annotated[str | None, Column("Why the request failed.")]
     correct: Annotated[bool, Column("Whether `parsed` equals `expected`, or the harness gave full marks.")]
+
+
+def is_cut_off(answer: GradedReply) -> bool:
+    """Whether a reply ran out of tokens before it gave the right answer. It is then not called wrong."""
+    return answer["finish_reason"] == "length" and not answer["correct"]
 
 
 def mark_of(answer: GradedReply) -> float:

@@ -78,7 +78,7 @@ class _PointOutcome(OutcomeColumns):
     warnings: Annotated[list[str] | None, Column("Reasons to be wary of a point that succeeded.")]
     checks_passed: Annotated[
         bool | None,
-        Column("False if this server failed an eval. Null if it had none, or if one could not be run."),
+        Column("False if this server failed an eval. Null if none had a pass mark, or one could not run."),
     ]
     cache_reset: Annotated[
         str | None,

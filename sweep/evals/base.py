@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PrivateAttr
 
-from sweep.columns.evals import GradedReply
+from sweep.columns.evals import GradedReply, is_cut_off
 from sweep.core.errors import Status, UsageError
 from sweep.core.fields import ConfigBlock, Fraction, Positive
 from sweep.core.files import absolute
@@ -33,6 +33,22 @@ if TYPE_CHECKING:
 MAX_FAILED_FRACTION = 0.05
 _WHERE_IT_RUNS = {"name", "when", "at", "min_concurrency"}  # the keys that do not change what is asked
 _PLAIN_WORD = re.compile(r"(?!null$)[\w./-]+")
+# A server with no reasoning parser leaves these in the reply. The chat template may have written the first.
+_THINKING = re.compile(r"<(?:\w+:)?think>|\[THINK\]|◁think▷")
+_THOUGHT = re.compile(r".*(?:</(?:\w+:)?think>|\[/THINK\]|◁/think▷)", re.DOTALL)
+# The words in which vLLM and SGLang refuse a request for want of something, and what to do about it.
+_REFUSALS = {
+    r"tool-call-parser": "It has no tool parser. Give it --enable-auto-tool-choice and --tool-call-parser.",
+    r"provide a chat template|chat_template is not set": "It has no chat template. Give it --chat-template.",
+    r"not a multimodal model|At most 0 image": (
+        "It takes no images. It needs a multimodal model, with no --language-model-only, "
+        "and no --limit-mm-per-prompt of 0."
+    ),
+    r"(maximum|model's) context length|maximum allowed length": (
+        "Its context is too short. Raise --max-model-len on vLLM, or --context-length and "
+        "--max-total-tokens on SGLang."
+    ),
+}
 
 Columns = dict[str, Any]  # of the evals table; what was not measured is absent
 
@@ -128,9 +144,14 @@ class Eval(ConfigBlock, ABC):
         """The answer to compare with the expected one, or None if the reply holds none."""
         return reply.text.strip()
 
-    def graded_text(self, reply: Reply) -> str:
-        """What `read` is given as the reply's text. A model's reasoning is not its answer."""
-        return reply.text
+    def readable(self, reply: Reply) -> Reply:
+        """The reply as `read` is given it. A model's reasoning is not its answer, so it is kept apart."""
+        thought = _THOUGHT.match(reply.text)
+        done = thought.end() if thought else 0
+        thinking = _THINKING.search(reply.text, done)
+        unfinished = thinking.start() if thinking else len(reply.text)
+        reasoning = reply.reasoning + reply.text[:done] + reply.text[unfinished:]
+        return replace(reply, text=reply.text[done:unfinished], reasoning=reasoning)
 
     # Running it, and whether it passed.
 
@@ -147,10 +168,7 @@ class Eval(ConfigBlock, ABC):
 
     def run(self, questions: Sequence[Question], client: "EvalClient") -> Grade:
         """An eval that has a client or a harness of its own replaces this, and uses `client.target`."""
-        requests = [self.request(question, client.context) for question in questions]
-        if self._is_rehearsed:
-            for request, question in zip(requests, questions, strict=True):
-                request["rehearsed_reply"] = question.rehearsed or question.expected
+        requests = self.requests(questions, client.context)
         answers, turned_away = [], 0
         for phase in self.phases:
             replies = client.ask(requests, 1 if phase == "serial" else self.concurrency or 1)
@@ -159,6 +177,13 @@ class Eval(ConfigBlock, ABC):
                 answers.append(self._graded(number, phase, question, reply))
         return self.judge(answers, turned_away)
 
+    def requests(self, questions: Sequence[Question], context: int | None) -> list[dict[str, Any]]:
+        requests = [self.request(question, context) for question in questions]
+        if self._is_rehearsed:
+            for request, question in zip(requests, questions, strict=True):
+                request["rehearsed_reply"] = question.rehearsed or question.expected
+        return requests
+
     def judge(self, answers: list[GradedReply], turned_away: int = 0, scores: Columns | None = None) -> Grade:
         """The row that these answers earn. `turned_away` counts the failed ones that no model saw.
 
@@ -166,6 +191,7 @@ class Eval(ConfigBlock, ABC):
         """
         scored, defects = answered(answers, *self.scored_phases), Counter(map(_defect, answers))
         columns: Columns = {"questions": len(scored), "correct": _correct(scored)}
+        columns["wrong"] = sum(not (answer["correct"] or is_cut_off(answer)) for answer in scored)
         columns |= {defect: defects[defect] for defect in ("truncated", "unparsed", "failed")}
         errors = [answer["error"] for answer in answers if answer["error"] is not None]
         if len(errors) > MAX_FAILED_FRACTION * len(answers):
@@ -173,6 +199,8 @@ class Eval(ConfigBlock, ABC):
             status = Status.REQUESTS_FAILED if turned_away == len(errors) else Status.CHECK_FAILED
             counts = f"{len(errors)} of {len(answers)} requests failed"
             cause = f"{counts}, so there is no score. The first: {errors[0]}"
+            if remedy := _remedy_for(errors):
+                status, cause = Status.UNSUPPORTED, f"The server cannot take this eval. {remedy} {cause}"
             return Grade({"status": status, "error": cause} | columns, answers)
         columns |= scores or self.scores(answers)
         error = self.failure(columns)
@@ -197,7 +225,19 @@ class Eval(ConfigBlock, ABC):
             return None
         defects = "{truncated} truncated, {unparsed} unparsed, {failed} failed".format_map(columns)
         title = score.replace("_", " ")
-        return f"The {title} of {columns[score]:.4g} is below the floor of {floor:g} ({defects})."
+        failure = f"The {title} of {columns[score]:.4g} is below the floor of {floor:g} ({defects})."
+        return f"{failure} {self.cut_off_note(columns)}".strip()
+
+    def cut_off_note(self, columns: Columns) -> str:
+        """Tells the replies that ran out of tokens from the wrong ones, if there are any."""
+        if "wrong" not in columns:  # a user's own `run` need not count them
+            return ""
+        cut_off = columns["questions"] - columns["correct"] - columns["wrong"]
+        counts = f"Replies that ran out of tokens: {cut_off}. Wrong ones: {columns['wrong']}."
+        return f"{counts} {self.budget_advice()}".strip() if cut_off else ""
+
+    def budget_advice(self) -> str:
+        return ""
 
     @property
     def has_pass_mark(self) -> bool:
@@ -205,8 +245,8 @@ class Eval(ConfigBlock, ABC):
         return self.has_own_test or bool(self.default_floor if self.floor is None else self.floor)
 
     def _graded(self, number: int, phase: str, question: Question, reply: Reply) -> GradedReply:
-        """A truncated reply is still read."""
-        reply = replace(reply, text=self.graded_text(reply))
+        """What a truncated reply says after its reasoning is still read."""
+        reply = self.readable(reply)
         read = None if reply.error else self.read(reply)
         if not isinstance(read, str | int | None):  # as text, it might never equal the expected answer
             raise UsageError(f"eval.{self.name}: read should return a str, not a {type(read).__name__}.")
@@ -217,6 +257,7 @@ class Eval(ConfigBlock, ABC):
             "text": question.text,
             "expected": question.expected,
             "reply": None if reply.error else reply.text,
+            "reasoning": reply.reasoning or None,
             "parsed": parsed,
             "finish_reason": reply.finish_reason,
             "error": reply.error,
@@ -326,6 +367,14 @@ def wilson_interval(correct: int, questions: int) -> tuple[float, float]:
 
     low, high = binomtest(correct, questions).proportion_ci(0.95, method="wilson")
     return float(low), float(high)
+
+
+def _remedy_for(errors: Sequence[str]) -> str | None:
+    """What the server lacks, if that is why all of these requests failed."""
+    for words, remedy in _REFUSALS.items():
+        if all(re.search(words, error) for error in errors):
+            return remedy
+    return None
 
 
 def _correct(answers: Sequence[GradedReply]) -> int:

@@ -19,6 +19,7 @@ from sweep.evals.replies import BrokenReply, read_reply, read_stream
 
 # A reply counts only once it is whole, so a server is given the time to write its token budget at this pace.
 SLOWEST_TOKENS_PER_S = 5
+_SLOWEST_PROMPT_BYTES_PER_S = 4000  # and to read its prompt at this one, which is about 1,000 tokens
 _MAX_ERROR_LENGTH = 300
 _BUSY_CODES = (429, 502, 503, 504)  # a gateway or a full queue turned the question away
 RETRY_PAUSES_S = (0.5, 2.0)
@@ -61,9 +62,11 @@ class EvalClient:
         unasked: _Requests = SimpleQueue()
         finished: _Replies = SimpleQueue()
         for number, request in enumerate(requests):
-            unasked.put((number, self._encoded(request, route)))
+            encoded = self._encoded(request, route)
+            unasked.put((number, encoded))
             budget = request.get("max_tokens") or request.get("max_completion_tokens") or 0
-            self._patience_s = max(self._patience_s, budget / SLOWEST_TOKENS_PER_S)
+            reading_s = len(encoded.body) // _SLOWEST_PROMPT_BYTES_PER_S
+            self._patience_s = max(self._patience_s, budget / SLOWEST_TOKENS_PER_S, reading_s)
         # A thread pool would wait at exit for the threads that a frozen server is holding.
         for _ in range(min(concurrency, len(requests))):
             Thread(target=self._work, args=(unasked, finished), daemon=True).start()

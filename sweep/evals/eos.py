@@ -1,6 +1,7 @@
 """Asks short questions. The model must end each reply itself, whatever it says."""
 
-from sweep.evals.base import Columns, Eval, Question, Reply
+from sweep.evals.base import Columns, Question, Reply
+from sweep.evals.sampled import SampledEval
 
 _QUESTIONS = (
     "What is the capital of France? Answer in one word.",
@@ -10,7 +11,7 @@ _QUESTIONS = (
 )
 
 
-class Eos(Eval):
+class Eos(SampledEval):
     default_floor = 1.0
     unused_keys = dict.fromkeys(("protocol", "data"), "it asks no GSM8K questions")
 
@@ -24,7 +25,8 @@ class Eos(Eval):
         if not super().failure(columns):
             return None
         unended = columns["questions"] - columns["correct"]
-        return f"{unended} of {columns['questions']} short answers did not end with finish_reason 'stop'."
+        failure = f"{unended} of {columns['questions']} short answers did not end with finish_reason 'stop'."
+        return f"{failure} {self.budget_advice()}" if columns["truncated"] else failure
 
 
 EVAL = Eos

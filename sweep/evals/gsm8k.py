@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import lru_cache
 from itertools import cycle, product
@@ -173,11 +173,11 @@ class Gsm8k(Eval):
     def read(self, reply: Reply) -> str | None:
         return PROTOCOLS[self.protocol].read(reply.text)
 
-    def graded_text(self, reply: Reply) -> str:
-        """InferenceX grades the reasoning of a reply that holds nothing else. One that was cut off is not."""
-        if reply.text.strip() or reply.finish_reason == "length":
-            return reply.text
-        return reply.reasoning
+    def readable(self, reply: Reply) -> Reply:
+        """As in both protocols' own graders, a finished reply is read whole, or else its reasoning is."""
+        if reply.finish_reason == "length":
+            return super().readable(reply)
+        return reply if reply.text.strip() else replace(reply, text=reply.reasoning)
 
     def scores(self, answers: Sequence[GradedReply]) -> Columns:
         scores, read = super().scores(answers), PROTOCOLS[self.protocol].read_flexibly

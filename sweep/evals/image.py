@@ -5,7 +5,9 @@ import io
 import re
 from itertools import product
 
-from sweep.evals.base import Eval, Question, Reply
+from sweep.evals.base import Question, Reply, Unsupported
+from sweep.evals.sampled import SampledEval
+from sweep.model.server import Server
 
 # Asked outright for colour and shape, a small model gives only one of them.
 QUESTION = "Describe this picture in one sentence."
@@ -15,7 +17,7 @@ SHAPES = ("circle", "square", "triangle")
 _SIDE, _MARGIN = 448, 96
 
 
-class Pictures(Eval):
+class Pictures(SampledEval):
     phases = scored_phases = ("serial", "batch")
     default_floor = 1.0
     unused_keys = dict.fromkeys(("protocol", "data"), "it asks no GSM8K questions")
@@ -28,6 +30,10 @@ class Pictures(Eval):
 
     def read(self, reply: Reply) -> str | None:
         return last_named(reply.text)
+
+    def check_server(self, server: Server) -> None:
+        if any(worker.flags.get("language-model-only") is True for worker in server.workers):
+            raise Unsupported("It takes no images, because it is started with --language-model-only.")
 
 
 def draw(colour: str, shape: str) -> str:

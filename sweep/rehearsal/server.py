@@ -46,13 +46,14 @@ class StandInServer:
             writer.close()
 
     async def _route(self, path: str, request: dict[str, Any], writer: asyncio.StreamWriter) -> None:
+        if request.get("stream") and "rehearsed_reply" in request:
+            return self._stream_whole(request, writer)
         if request.get("stream"):
             return await self._stream(request, writer)
         status, content = 200, dict[str, Any]()
         if path.endswith("/completions"):
-            right = request.get("rehearsed_reply", USUAL_REPLY)
-            text = "I do not know." if self._behaviour.wrong_answers else right
-            content = {"choices": [{"text": text, "message": {"content": text}, "finish_reason": "stop"}]}
+            message, finish = self._reply(request)
+            content = {"choices": [{"text": message["content"], "message": message, "finish_reason": finish}]}
         elif path == "/v1/models":
             content = {"data": [{"id": self._model}]}
         elif path in ("/version", "/server_info"):
@@ -65,6 +66,22 @@ class StandInServer:
             status = 404
         body = json.dumps(content).encode()
         return writer.write(b"HTTP/1.1 %d -\r\ncontent-length: %d\r\n\r\n%b" % (status, len(body), body))
+
+    def _reply(self, request: dict[str, Any]) -> tuple[dict[str, Any], str]:
+        """The message and its finish_reason. A rehearsed reply is a text, or a list of tool calls."""
+        reply = request.get("rehearsed_reply", USUAL_REPLY)
+        if self._behaviour.wrong_answers:
+            reply = "I do not know."
+        if isinstance(reply, list):
+            return {"content": None, "tool_calls": reply}, "tool_calls"
+        return {"content": reply}, "stop"
+
+    def _stream_whole(self, request: dict[str, Any], writer: asyncio.StreamWriter) -> None:
+        message, finish = self._reply(request)
+        writer.write(_STREAM_HEAD)
+        _send_event(writer, json.dumps({"choices": [{"delta": message, "finish_reason": finish}]}))
+        _send_event(writer, "[DONE]")
+        writer.write(b"0\r\n\r\n")
 
     async def _stream(self, request: dict[str, Any], writer: asyncio.StreamWriter) -> None:
         behaviour, total = self._behaviour, request.get("max_completion_tokens") or request["max_tokens"]

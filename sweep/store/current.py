@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from sweep.analysis.limits import lacks_burst_figures
+from sweep.analysis.rows import passed_eval
 from sweep.analysis.settings import ALONG_A_CURVE, differences
 from sweep.analysis.validity import is_spoiled
 from sweep.config.run import Config
@@ -85,16 +86,20 @@ def vouched_for(row: Row) -> set[str]:
 
 
 def with_checks_passed(points: Iterable[Row], evals: Iterable[Row]) -> list[Row]:
-    statuses = defaultdict(set)
+    by_server = defaultdict(list)
     for row in evals:
         for recipe in vouched_for(row):
-            statuses[recipe, row.get("endpoint_id")].add(row["status"])
-    # An eval that could not be run neither passes nor fails its server, so the result is None.
-    passed = {
-        recipe: False if Status.CHECK_FAILED in seen else seen == {Status.OK} or None
-        for recipe, seen in statuses.items()
-    }
+            by_server[recipe, row.get("endpoint_id")].append(row)
+    passed = {server: _checks_passed(rows) for server, rows in by_server.items()}
     return [row | {"checks_passed": passed.get((row["recipe_id"], row.get("endpoint_id")))} for row in points]
+
+
+def _checks_passed(evals: Sequence[Row]) -> bool | None:
+    """An eval that could not be run, or that has no pass mark, neither passes nor fails its server."""
+    statuses = {row["status"] for row in evals}
+    if Status.CHECK_FAILED in statuses:
+        return False
+    return True if statuses == {Status.OK} and any(map(passed_eval, evals)) else None
 
 
 def places_of(item: Point | PlannedEval) -> Iterator[Place]:

@@ -8,6 +8,7 @@ from threading import Barrier
 import pyarrow as pa
 import pytest
 
+from sweep.columns.evals import GradedReply
 from sweep.columns.schema import ANSWERS, EVALS
 from sweep.evals import client, get_eval
 from tests.evals import oracle
@@ -61,11 +62,11 @@ def grade(eval, server, context=None, timeout_s=30, copies=1):
 def test_right_replies_pass_every_eval(serve, eval, questions, answers, extra):
     result = grade(eval, serve(right))
     expected = {"status": "ok", "error": None, "questions": questions, "correct": questions}
-    expected |= dict.fromkeys(("truncated", "unparsed", "failed"), 0)
+    expected |= dict.fromkeys(("wrong", "truncated", "unparsed", "failed"), 0)
     expected |= dict.fromkeys({"score", "score_high", *extra}, 1)
     assert result.columns == expected | {"score_low": pytest.approx(questions / (questions + 1.96**2), 1e-4)}
     assert set(result.columns) <= set(EVALS.names)
-    assert set(result.answers[0]) == set(ANSWERS.names) - {"check_id", "simulated", "credit"}
+    assert GradedReply.__required_keys__ <= set(result.answers[0]) <= set(ANSWERS.names)
     assert pa.Table.from_pylist(result.answers, ANSWERS).num_rows == answers
 
 
@@ -177,7 +178,10 @@ def test_the_canary_fails_when_batching_changes_the_score(serve, spoilt, p_value
 def test_one_reply_that_never_ends_fails_the_eos_eval(serve):
     server = serve(scripted({2: lambda request: says(request, "and on " * 50, "length")}))
     columns = grade(EOS, server).columns
-    assert columns["error"] == "1 of 4 short answers did not end with finish_reason 'stop'."
+    assert columns["error"] == (
+        "1 of 4 short answers did not end with finish_reason 'stop'. "
+        "If the model needs more tokens to think, raise eval.eos.max_tokens."
+    )
     assert not {"stop", "ignore_eos"} & set(server.requests[0])
 
 

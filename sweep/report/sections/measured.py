@@ -60,6 +60,7 @@ _DETAILS = {
     "flexible_score": "flexible {flexible_score:.3f}",
     "serial_score": "one at a time {serial_score:.3f}",
     "p_value": "p = {p_value:.3g}",
+    "kept_tokens": "start lost beyond {kept_tokens:,} tokens",
 }
 _MAX_SHORTFALL = 0.05
 _FELL_BEHIND = Alert("far below the ideal")
@@ -147,7 +148,10 @@ def _outcome(row: EvalRow | None) -> str:
         return outcome
     interval = "" if row["score_low"] is None else " ({score_low:.3f} to {score_high:.3f})".format_map(row)
     parts = [text.format_map(row) for column, text in _DETAILS.items() if row.get(column) is not None]
+    if row["truncated"] and row["wrong"] is not None:
+        parts.append(f"{row['wrong']} wrong")
     parts += [f"{row.get(count)} {count}" for count in ("truncated", "unparsed", "failed") if row.get(count)]
+    parts += [f"{count} {fault}" for fault, count in dict(row["faults"] or {}).items()]
     return note_of([outcome, ", ".join([f"{row['score']:.3f}{interval}", *parts])], ": ")
 
 

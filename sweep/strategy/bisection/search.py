@@ -21,6 +21,7 @@ from sweep.analysis.symptoms import (
     Symptom,
     clearest,
     compare_pairs,
+    followed_as,
     gpus_of,
     is_servers_failure,
     symptom_of,
@@ -301,7 +302,9 @@ class Search:
             return in_doubt, None
         comparison = self._compare(pairs)
         findings = findings_of(comparison)
-        own = [f for f in findings if not symptom or (f.kind, f.metric) == (symptom.kind, symptom.metric)]
+        own = [
+            f for f in findings if not symptom or (followed_as(f), f.metric) == (symptom.kind, symptom.metric)
+        ]
         if finding := clearest(own, pairs):
             return State.WORSE, finding
         sound = grouped(filter(_is_sound, pairs), lambda pair: pair[0]["cell_id"])
