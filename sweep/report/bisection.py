@@ -8,14 +8,25 @@ from typing import Any
 
 from sweep.analysis.gate import Kind
 from sweep.analysis.names import Names
-from sweep.analysis.rows import distinct, grouped
+from sweep.analysis.rows import grouped
 from sweep.analysis.symptoms import Row, Symptom, compare_pairs
 from sweep.analysis.verdicts import Criteria
 from sweep.columns.bisection import Answer, TestInfo
 from sweep.columns.meaning import title_of
 from sweep.core.command_line import key_of
 from sweep.core.words import counted, marked, some
-from sweep.report.charts.chart import BAD, COLOURS, MUTED, Chart, Json, axis, layout, plain, short
+from sweep.report.charts.chart import (
+    BAD,
+    COLOURS,
+    MUTED,
+    Chart,
+    Json,
+    axis,
+    layout,
+    plain,
+    short,
+    ticks_among,
+)
 from sweep.report.document import Alert, Code, Numeric, Record, ReportSection, Table
 from sweep.report.formatting import rounded, status_label
 from sweep.report.sections.changes import changes_section
@@ -157,8 +168,8 @@ class Bisection:
         if others := [row for row in self._followed if self._value(row) is None]:
             marks = self._marks(others, "not measured", {"size": 8, "symbol": "x", "color": MUTED})
             traces.append(marks | {"y": [0.04] * len(others), "yaxis": "y2"})
-        last = len(self._revisions) - 1
-        ticks = distinct(round(last * n / (_MAX_TICKS - 1)) for n in range(_MAX_TICKS))
+        culprits = [step["after"] for step in self._outcome["steps"] if step["is_worse"]]
+        ticks = ticks_among(len(self._revisions), culprits, _MAX_TICKS)
         x = axis(
             f"{self._noun.capitalize()}, from good to bad",
             tickvals=ticks,

@@ -113,7 +113,8 @@ def marked_document(document: Document, charts: Sequence[Chart] = ()) -> Documen
     for chart in charts:
         font = {"size": 44, "color": "rgba(201, 48, 44, 0.16)"}
         centre = {"xref": "paper", "yref": "paper", "x": 0.5, "y": 0.5}
-        chart.layout["annotations"] = [{"text": "SIMULATED", "showarrow": False, "font": font, **centre}]
+        mark = {"text": "SIMULATED", "showarrow": False, "font": font, **centre}
+        chart.layout["annotations"] = [mark, *chart.layout.get("annotations", ())]
         chart.layout["title"]["text"] += SIMULATED
     return replace(
         document,

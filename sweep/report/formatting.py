@@ -48,6 +48,11 @@ def rounded(number: float | None) -> str:
     return f"{number:,.{decimals}f}"
 
 
+def as_shown(number: float) -> float:
+    """What `rounded` writes, for a chart. Rounding a shortened number again could give another last digit."""
+    return float(rounded(number).replace(",", ""))
+
+
 def any_thin(rows: Iterable[PointRow], *metrics: str) -> bool:
     return any(metric in (row["thin_percentiles"] or ()) for row in rows for metric in metrics)
 

@@ -15,7 +15,7 @@ from sweep.analysis.statistics import Verdict
 from sweep.analysis.validity import is_spoiled
 from sweep.columns import PointRow, ServerRow
 from sweep.core.redact import hide_text
-from sweep.report.charts.chart import Chart, Json, short
+from sweep.report.charts.chart import Chart, Json
 from sweep.report.charts.curves import Curves, hit_rate_charts, uncached_charts
 from sweep.report.charts.timeline import during_points
 from sweep.report.commands import script, shell_line, start_script
@@ -35,7 +35,7 @@ from sweep.report.overlay import Published
 from sweep.store.results import Results
 
 _TEMPLATES = Path(__file__).with_name("templates")
-_SCRIPTS = ("points.js", "charts.js", "table.js", "panel.js", "filters.js")
+_SCRIPTS = ("points.js", "search.js", "charts.js", "layout.js", "table.js", "panel.js", "filters.js")
 
 
 def render_page(
@@ -62,6 +62,8 @@ def render_page(
         for trace in chart.traces:
             if "customdata" in trace:
                 trace["customdata"] = [points.places[row_id] for row_id in trace["customdata"]]
+            if "about" in trace:
+                trace["about"] = list(map(points.places_of, trace["about"]))
     document = marked_document(document, drawn)
     during = {points.places[row_id]: found for row_id, found in during_points(results).items()}
     data: Json = points.data() | {
@@ -119,12 +121,15 @@ class PagePoints:
         return [*notes, THIN_NOTE] if any_thin(self.rows, *self._metrics) else notes
 
     def behind(self, rows: Sequence[ServerRow]) -> str:
+        return " ".join(map(str, self.places_of(rows)))
+
+    def places_of(self, rows: Sequence[ServerRow]) -> list[int]:
         """The places of these points. An eval or a boot stands for the points of its server."""
         points: list[ServerRow] = []
         for row in rows:
             server = run_of(row), str(row.get("vouches_for") or row["recipe_id"])
             points += [row] if "point_id" in row else self._by_server.get(server, [])
-        return " ".join(map(str, sorted({self.places[row["row_id"]] for row in points})))
+        return sorted({self.places[row["row_id"]] for row in points})
 
     def data(self) -> Json:
         texts: dict[str, int] = {}
@@ -139,10 +144,8 @@ class PagePoints:
             {
                 "labels": stored(*self._labels(row).values()),
                 "arms": stored(*row["arms"]),
-                "values": [short(figure.value(succeeded([row]))) for figure in self._figures],
-                "thin": [
-                    place for place, figure in enumerate(self._figures) if any_thin([row], figure.metric)
-                ],
+                "ids": stored(row["point_id"], row["cell_id"]),
+                "values": [figure.text(succeeded([row])) for figure in self._figures],
                 "troubles": stored(signed(Alert(note)) if (note := note_of(troubles([row]))) else ""),
                 "panel": stored(
                     _problems(row),
@@ -169,7 +172,7 @@ class PagePoints:
             **{f"Axis {name}": axis_values(row).get(name, "") for name in self._names.axes},
             "Arm": arm_name(row),
             "Load": load_name(row),
-            "Repeat": str(row["repeat"]),
+            "Repeat": str(row["repeat"] + 1),  # as in the names of logs
             "Status": signed(status_label(row)),
             **({"Within the limits": answer} if (answer := limits_label([row], self._run.limits)) else {}),
         }

@@ -2,10 +2,13 @@
 
 import shutil
 
+import pyarrow as pa
 import pytest
 
 from sweep.cli.main import main
+from sweep.columns.schema import REQUESTS
 from sweep.report.write import write_reports
+from sweep.store.files import write_table
 from tests.report.histories import noisy_points, save_nights
 from tests.report.runs import HOSTILE, KINDS_OF_RUN, LAYOUTS, grid, gsm8k, point, repeats, save, schedule
 
@@ -163,7 +166,7 @@ def test_request_rates_sort_as_numbers_and_a_thin_percentile_is_marked(page):
     page.fill("#search", "req/s")
     page.locator("#points").get_by_role("button", name="Load", exact=True).click()
     assert column(page, "Load") == ["10 req/s", "2 req/s", "0.5 req/s", "0.25 req/s"]
-    assert set(column(page, "p99 TTFT, ms")) == {"332*"}
+    assert set(column(page, "p99 TTFT, ms")) == {"332.0*"}
 
 
 def test_each_failed_boot_is_listed_with_its_own_log(page):
@@ -212,11 +215,165 @@ def test_the_dark_theme_reaches_the_charts(page):
         page.emulate_media(color_scheme="light")
 
 
+def test_a_search_or_a_sort_is_one_step_for_back_and_an_opened_point_leaves_none(page):
+    page.type("#search", "c=16")
+    page.locator("#points").get_by_role("button", name="Output tok/s", exact=True).click()
+    for row, close in ((0, lambda: page.click("#close")), (1, page.go_back)):
+        page.locator("#points tbody tr").nth(row).click()
+        assert page.is_visible("#detail")
+        close()
+        page.wait_for_url(lambda url: "point=" not in url)
+        assert page.is_hidden("#detail") and page.locator("#points th[aria-sort]").count() == 1
+    page.go_back()
+    assert (page.input_value("#search"), page.locator("#points th[aria-sort]").count()) == ("c=16", 0)
+    page.go_back()
+    assert page.inner_text("#count") == "23 of 23 points"
+
+
+def test_a_tables_names_and_verdicts_stay_in_sight(page, width):
+    page.set_viewport_size({"width": min(width, 760), "height": 900})
+    verdicts = page.locator("section:has(h2:text-is('Verdicts')) table").first
+    for table, titles in ((verdicts, ["Point", "Verdict"]), (page.locator("#points"), ["Server", "Load"])):
+        table.scroll_into_view_if_needed()
+        cells = [table.locator(f"td[data-title='{title}']").first for title in titles]
+        for end in (0, 10_000) if table is verdicts or width < 600 else (10_000,):
+            table.evaluate("(table, end) => table.parentElement.scrollLeft = end", end)
+            for box in (cell.bounding_box() for cell in cells):
+                assert box["x"] >= 0 and box["x"] + box["width"] <= page.viewport_size["width"]
+
+
+def swipe_up(page, target):
+    target.evaluate("target => target.scrollIntoView({block: 'center'})")
+    box, session = target.bounding_box(), page.context.new_cdp_session(page)
+    x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] - 10
+    session.send("Emulation.setTouchEmulationEnabled", {"enabled": True})
+    for step, kind in enumerate(["touchStart", *["touchMove"] * 4]):
+        session.send(
+            "Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x, "y": y - 25 * step}]}
+        )
+    page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    moved = box["y"] - target.bounding_box()["y"]
+    session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+    session.send("Emulation.setTouchEmulationEnabled", {"enabled": False})
+    session.detach()
+    return moved
+
+
+@pytest.fixture(scope="module")
+def varied(tmp_path_factory):
+    """Servers whose names and flags contain each other's, a steady point with a slow start, and sessions."""
+    folder, points = tmp_path_factory.mktemp("varied"), grid((1, 8), ["gpu-a"])
+    for row in points:
+        row["server_command"] = [*row["argv"], "--kv-cache-dtype", "fp8" if row["ep"] == 1 else "fp8_e4m3"]
+    other = dict.fromkeys(("row_id", "point_id", "cell_id", "series_id", "recipe_id", "boot_id"), "drafts")
+    points.append(point(8, speculative=True, output_throughput=2194.496, **other))
+    window = {"measure": "steady", "window_start_s": 10, "window_s": 20, "p99_ttft_ms": 472}
+    points.append(point(64, hardware="gpu-b", isl=512, **window))
+    requests = [{"start_s": n, "ttft_ms": 5796 if n < 5 else 472, "e2el_ms": 900} for n in range(40)]
+    path = folder / "requests" / f"{points[-1]['row_id']}.parquet"
+    write_table(path, pa.Table.from_pylist(requests, REQUESTS))
+    agentic = {"workload": "sessions", "sessions_played": 4, "ideal_cache_hit_rate": 0.9}
+    points += [point(c, hardware="gpu-c", isl=256, **agentic) for c in (2, 4)]
+    return written(folder, points)
+
+
+@pytest.fixture
+def varied_page(tab, varied):
+    tab.set_viewport_size({"width": WIDTHS["desktop"], "height": 900})
+    tab.goto(f"{varied}#")
+    return tab
+
+
+def test_a_flag_is_found_with_its_value_and_a_pasted_name_finds_its_point(varied_page):
+    searches = {
+        "--tensor-parallel-size 8": 12,
+        "--tensor-parallel-size=8 c=1": 6,
+        "--tensor-par 8 --block-size 128": 12,
+        "tensor-parallel-size 8": 12,
+        "--block-size 8": 0,
+        "--block-size c=1": 12,
+        "--kv-cache-dtype fp8": 8,
+        "--kv-cache-dtype fp8_e": 16,
+        """--speculative-config '{"method": "eagle3", "num_speculative_tokens": 3}' c=64""": 1,
+        "gpu-a · TP4 · random 1024/1024 · c=8": 1,
+        "gpu-a · TP4 · speculative · random 1024/1024 · c=8": 1,
+        "⚠ TP4+EP4 · c=1": 2,
+    }
+    found = {}
+    for words in searches:
+        varied_page.fill("#search", words)
+        found[words] = int(varied_page.inner_text("#count").split()[0])
+    assert found == searches
+
+
+def test_the_filter_of_loads_narrows_the_timeline_and_the_sessions(varied_page):
+    page = varied_page
+    assert page.locator("[name=Load] option").all_text_contents()[1:] == ["c=1", "c=2", "c=4", "c=8", "c=64"]
+    assert len(lines_of(page, "Sessions")) == 2
+    page.select_option("[name=Load]", "c=4")
+    assert column(page, "Load") == ["c=4"] and len(lines_of(page, "Sessions")) == 1
+    timeline = drawn(page.locator(".chart").last)
+    assert timeline.locator(".ytick").all_text_contents() == ["gpu-c-0"]
+    assert timeline.evaluate("chart => chart.data.find((bars) => bars.name === 'load').x.length") == 1
+
+
+def test_a_figure_reads_the_same_in_every_table_and_chart(varied_page):
+    page = varied_page
+    page.fill("#search", "TP4 · speculative")
+    assert column(page, "Output tok/s") == ["2,194"] and "2,194" in lines_of(page, "Speed")[0]
+    point_at(page, throughput_chart(page).locator(".scatterlayer .trace").last.locator(".point"))
+    assert f"Output tok/s/GPU: {column(page, 'Output tok/s/GPU')[0]}" in page.text_content(".hovertext")
+
+
+def test_a_steady_points_panel_has_its_figures_and_plots_the_requests_of_its_window(varied_page):
+    page = varied_page
+    page.select_option("[name=Load]", "c=64")
+    page.click("#points tbody tr")
+    assert page.inner_text("#detail dt:text-is('p99 TTFT, ms') + dd") == "472.0"
+    assert "steady window, which is shaded, from 10.0 s to 30.0 s" in page.inner_text("#detail")
+    ttft = page.locator(".during").first
+    ttft.locator(".shapelayer path").wait_for()
+    assert ttft.evaluate("plot => plot.data[0].y") == [472] * 20
+
+
+def test_on_a_phone_a_swipe_over_a_chart_scrolls(varied_page):
+    page = varied_page
+    page.set_viewport_size({"width": WIDTHS["phone"], "height": 500})
+    page.select_option("[name=Load]", "c=64")
+    assert swipe_up(page, throughput_chart(page).locator(".nsewdrag")) > 50
+    page.click("#points tbody tr")
+    assert swipe_up(page, page.locator(".during .nsewdrag").first) > 50
+
+
+def test_a_link_opens_the_same_point_after_the_next_night(tab, tmp_path):
+    def report_of(nights):
+        save_nights(tmp_path / "runs", nights, lambda n: repeats([100 + n, 200 + n]))
+        assert main(["report", str(tmp_path / "runs"), "--out", str(tmp_path)]) == 0
+
+    report_of(2)
+    tab.goto((tmp_path / "report.html").as_uri())
+    tab.locator("#points tbody tr").last.click()
+    before = tab.inner_text("#detail")
+    assert "night-99" in before and "repeat 2" in before and set(column(tab, "Repeat")) == {"1", "2"}
+    report_of(3)
+    tab.reload()
+    assert tab.inner_text("#detail") == before
+    tab.goto(f"{tab.url.partition('#')[0]}#point=3")
+    assert tab.is_hidden("#detail") and "is not in this report" in tab.inner_text("header")
+
+
 def test_a_history_draws_its_change_and_has_a_filter_of_runs(tab, tmp_path):
     save_nights(tmp_path / "runs", 30, lambda n: noisy_points(n, 0.1 * (n >= 20)))
     assert main(["report", str(tmp_path / "runs"), "--out", str(tmp_path)]) == 0
     tab.goto((tmp_path / "report.html").as_uri())
     assert drawn(tab.locator(".chart").first).locator(".legendtext").all_text_contents() == ["TP4 · c=4"]
+    assert tab.locator(".chart").first.locator(".xtick tspan[style*=bold]").all_text_contents() == [
+        "night-79"
+    ]
+    name = tab.locator("section:has(h2:text-is('What changed')) td").nth(1).text_content()
+    tab.fill("#search", name)
+    assert (set(column(tab, "Load")), tab.inner_text("#count")) == ({"c=4"}, "30 of 150 points")
+    tab.fill("#search", "")
     assert {"earlier runs", "TP4 · night-70"} < set(
         throughput_chart(tab).locator(".legendtext").all_text_contents()
     )

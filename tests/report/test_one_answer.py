@@ -245,7 +245,7 @@ def check_each_point(world, terminal, folder, cli):
         for r in data["rows"]
     ]
     assert {(one["Server"], one["Load"], int(one["Repeat"])): one["Within the limits"] for one in labels} == {
-        (name, load_name(world, load), repeat): verdict for (name, load, repeat), verdict in expected.items()
+        (name, load_name(world, load), n + 1): verdict for (name, load, n), verdict in expected.items()
     }
     for (name, load, repeat), verdict in expected.items():
         server = re.escape(f"{name} · #{repeat + 1}" if repeat else name)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from itertools import cycle
 
 from sweep.analysis.names import Names
-from sweep.analysis.rows import average, grouped
+from sweep.analysis.rows import average, distinct, grouped
 from sweep.analysis.statistics import Standard, Verdict
 from sweep.analysis.trend import Track
 from sweep.analysis.verdicts import SpeedChange, Verdicts
 from sweep.columns.meaning import higher_is_better, title_of
-from sweep.report.charts.chart import BAD, COLOURS, GOOD, MUTED, Chart, Json, axis, layout, plain
+from sweep.report.charts.chart import BAD, COLOURS, GOOD, MUTED, Chart, Json, axis, layout, plain, ticks_among
 from sweep.report.document import Alert, signed
 from sweep.report.formatting import any_thin, percent, troubles
 from sweep.report.history import History, track_name
@@ -19,6 +19,7 @@ _COLOURS = {Verdict.BETTER: GOOD, Verdict.WORSE: BAD, Verdict.EQUIVALENT: "#2563
 _MAX_LABELS = 130
 _ROW_HEIGHT = 22
 _MAX_TICKS = 10
+_CHANGE_LINE = {"color": MUTED, "width": 1, "dash": "dash"}
 
 
 def interval_charts(verdicts: Verdicts, names: Names) -> list[Chart]:
@@ -69,6 +70,7 @@ def _trace(verdict: Verdict, changes: Sequence[SpeedChange], standard: Standard,
         "x": centres,
         "y": labels,
         "customdata": [change.match.candidate[0]["row_id"] for change in changes],
+        "about": [change.match.rows for change in changes],
         "hovertext": [f"{y}<br>{percent(x)}: {verdict}" for x, y in zip(centres, labels, strict=True)],
         "hoverinfo": "text",
         "mode": "markers",
@@ -107,16 +109,20 @@ def history_charts(history: History, names: Names) -> list[Chart]:
             "meta": None if step else "no change",
         }
 
-    ticks = list(places)[:: math.ceil(len(places) / _MAX_TICKS)]
-    x = axis(
-        "Run", tickvals=[places[name] for name in ticks], ticktext=list(map(plain, ticks)), zeroline=False
-    )
-    y = axis("Change from the point's first level", tickformat="+.1~%")
+    def frame(metric: str) -> Json:
+        """The runs in which the metric changed have a line and a bold name. Lasting changes go first."""
+        changes = [change for change in trend.changes if change.track.metric == metric]
+        changes.sort(key=lambda change: not change.step.lasted)
+        changed = distinct(places[change.first.run] for change in changes)[:_MAX_TICKS]
+        ticks, runs = ticks_among(len(places), changed, _MAX_TICKS), list(map(plain, places))
+        labels = [f"<b>{runs[place]}</b>" if place in changed else runs[place] for place in ticks]
+        x = axis("Run", tickvals=ticks, ticktext=labels, zeroline=False)
+        y = axis("Change from the point's first level", tickformat="+.1~%")
+        line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": _CHANGE_LINE, "layer": "below"}
+        lines = [line | {"x0": place, "x1": place} for place in changed]
+        return layout(f"{title_of(metric)} over the runs", x, y, shapes=lines, showlegend=True)
+
     return [
-        Chart(
-            list(map(trace, tracks)),
-            layout(f"{title_of(metric)} over the runs", x, y, showlegend=True),
-            wide=True,
-        )
+        Chart(list(map(trace, tracks)), frame(metric), wide=True)
         for metric, tracks in grouped(trend.followed, lambda track: track.metric).items()
     ]

@@ -1,6 +1,7 @@
 """What every chart shares."""
 
 import html
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ COLOURS = ["#3b76f0", "#ea7317", "#12a06f", "#a855f7", "#0e9fbf", "#e0457b", "#a
 class Chart:
     """A trace's `customdata` names each point's row, so that filters and clicks can find it.
 
+    Where a mark stands for several rows, the trace's `about` lists those of each mark, for the filters.
     The page fills `%{text}` in a `hovertemplate` with that point's name.
     """
 
@@ -44,6 +46,13 @@ def plain(*lines: str) -> str:
 def axis(title: str = "", **options: Any) -> Json:
     label = {"text": plain(title), "standoff": 8, "font": {"color": MUTED}}
     return {"title": label, "gridcolor": GRID, "zerolinecolor": CLOUD, "automargin": True, **options}
+
+
+def ticks_among(count: int, wanted: Sequence[int], most: int) -> list[int]:
+    """About `most` of the places up to `count`: the `wanted` ones, and evenly spaced others not near them."""
+    wanted, gap = wanted[:most], (count - 1) / (most - 1)
+    even = {round(gap * n) for n in range(most)}
+    return sorted({*wanted, *(place for place in even if all(abs(place - one) > gap / 2 for one in wanted))})
 
 
 def layout(title: str, x: Json, y: Json, *, height: int = 400, **options: Any) -> Json:

@@ -24,13 +24,14 @@ from sweep.analysis.validity import is_spoiled, valid_rows
 from sweep.columns import PointRow
 from sweep.columns.meaning import title_of
 from sweep.core.errors import UsageError
-from sweep.report.charts.chart import BAD, COLOURS, INK, MUTED, WARY, Chart, Json, axis, layout, plain, short
+from sweep.report.charts.chart import BAD, COLOURS, INK, MUTED, WARY, Chart, Json, axis, layout, plain
 from sweep.report.document import Alert, note_of, signed
 from sweep.report.formatting import (
     FAILED_EVAL,
     NOT_VALID,
     OVERLOADED,
     SEE_WARNINGS,
+    as_shown,
     exclusion,
     tally_of,
     warned,
@@ -119,8 +120,8 @@ class Curves:
         def trace(name: str, shown: Sequence[Dot], **style: object) -> Json:
             return {
                 "name": plain(name),
-                "x": [short(dot.x) for dot in shown],
-                "y": [short(dot.y) for dot in shown],
+                "x": [as_shown(dot.x) for dot in shown],
+                "y": [as_shown(dot.y) for dot in shown],
                 "customdata": [dot.rows[0]["row_id"] for dot in shown],
                 "hovertemplate": hover,
                 "mode": "markers",
@@ -174,7 +175,7 @@ def _not_drawn(rows: Sequence[PointRow], dots: Sequence[Dot]) -> list[str]:
 
 def _hover(x: str, y: str) -> str:
     values = [
-        f"{title_of(name)}: %{{{at}:,.4~r}}" for name, at in ((x, "x"), (y, "y")) if name not in _LOAD_AXES
+        f"{title_of(name)}: %{{{at}:,.4~f}}" for name, at in ((x, "x"), (y, "y")) if name not in _LOAD_AXES
     ]
     return plain("%{text}", *values) + "<extra></extra>"
 
@@ -185,8 +186,8 @@ def _published_traces(
     return [
         {
             "name": plain(name),
-            "x": [one.per_user for one in line],
-            "y": [one.per_gpu for one in line],
+            "x": [as_shown(one.per_user) for one in line],
+            "y": [as_shown(one.per_gpu) for one in line],
             "text": [plain(f"{name} · c={one.conc}") for one in line],
             "hovertemplate": hover,
             "mode": "lines+markers",
@@ -202,8 +203,8 @@ def _published_traces(
 def _frontier_trace(dots: Sequence[Dot]) -> Json:
     return {
         "name": "Pareto frontier",
-        "x": [dot.x for dot in dots],
-        "y": [dot.y for dot in dots],
+        "x": [as_shown(dot.x) for dot in dots],
+        "y": [as_shown(dot.y) for dot in dots],
         "mode": "lines+markers",
         "line": {"color": INK, "width": 7},
         "marker": {"color": INK, "size": 15},
@@ -290,14 +291,15 @@ def _panels(results: Results) -> dict[str, list[PointRow]]:
 
 
 def _rates(server: str, kind: str, points: Sequence[Sequence[PointRow]], style: Json) -> Json:
-    known = [(rows[0], rate) for rows in points if (rate := hit_rates(rows)[kind]) is not None]
+    known = [(rows, rate) for rows in points if (rate := hit_rates(rows)[kind]) is not None]
     name = f"{server}, {kind}" if server else kind.capitalize()
     return {
         "name": plain(name),
-        "x": [row["concurrency"] for row, _ in known],
+        "x": [rows[0]["concurrency"] for rows, _ in known],
         "y": [rate for _, rate in known],
-        "customdata": [row["row_id"] for row, _ in known],
-        "hovertext": [plain(name, f"{load_name(row)}: {rate:.1%}") for row, rate in known],
+        "customdata": [rows[0]["row_id"] for rows, _ in known],
+        "about": [rows for rows, _ in known],
+        "hovertext": [plain(name, f"{load_name(rows[0])}: {rate:.1%}") for rows, rate in known],
         "hoverinfo": "text",
         **style,
     }

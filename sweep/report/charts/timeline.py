@@ -1,13 +1,14 @@
 """What happened over time: on each node's GPUs during the run, and in the server during each point."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from sweep.analysis.names import Names, joined
 from sweep.analysis.rows import grouped, run_of
@@ -28,6 +29,7 @@ _COLOURS = {
 }
 _MAX_PAUSE = timedelta(minutes=10)
 _LANE = 0.8  # of the distance between two nodes
+Numbers = NDArray[np.float64]
 _TimedRow = PointRow | EvalRow | BootRow
 _MAX_POINTS = 400  # more would make the page slow to write and to open
 _MAX_MARKS = 150  # in one line of one chart
@@ -81,7 +83,10 @@ def timeline_charts(results: Results, names: Names) -> list[Chart]:
     }
     end = clock.minutes(max(span.end for span in spans))
     lanes = list(range(len(gpus)))
-    traces = [_bars("idle", GRID, y=lanes, x=[end] * len(lanes), width=_LANE, hoverinfo="skip")]
+    on_nodes = [[span.row for span in spans if span.node == node] for node in gpus]
+    traces = [
+        _bars("idle", GRID, y=lanes, x=[end] * len(lanes), width=_LANE, hoverinfo="skip", about=on_nodes)
+    ]
     by_activity = grouped(spans, lambda span: span.activity)
     for activity, colour in _COLOURS.items():
         if alike := by_activity.get(activity):
@@ -92,6 +97,7 @@ def timeline_charts(results: Results, names: Names) -> list[Chart]:
                 "y": [centre for centre, _ in places],
                 "width": [width for _, width in places],
                 "hovertext": [_hover(span, names) for span in alike],
+                "about": [[span.row] for span in alike],
             }
             traces.append(_bars(activity, colour, hoverinfo="text", **bars))
     x = axis("Minutes into the run (long pauses are cut)")
@@ -157,19 +163,47 @@ def _during(results: Results, row: PointRow) -> Json:
     """A report needs only the tables of points, so a missing file of details costs just its plots."""
     plots: list[Json] = []
     samples: list[SampleRow] = []
+    window = _window(row, results.run.limits)
     with suppress(DamagedFile):
         samples = results.samples(row)
     with suppress(DamagedFile):
         requests = results.requests(row, ["start_s", "ttft_ms", "e2el_ms"])
-        lines = [_line(name, requests, "start_s", f"{name.lower()}_ms") for name in ("TTFT", "E2EL")]
-        plots.append({"title": "Requests, by when they began, ms", "mode": "markers", "lines": lines})
+        plots += _request_plots(requests, window if row["measure"] == "steady" else None)
     plots += _worker_plots(samples)
     drawn = [
         plot | {"lines": lines}
         for plot in plots
         if (lines := [one for one in plot["lines"] if any(one["y"])])
     ]
-    return {"plots": drawn, "cause": cause_of(row, samples)}
+    return {"plots": drawn, "cause": cause_of(row, samples), "window": window}
+
+
+def _window(row: PointRow, limits: Collection[str]) -> Json | None:
+    """The part of a point that its figures rest on, unless that is the whole."""
+    start, seconds = row["window_start_s"], row["window_s"]
+    if start is None or seconds is None:
+        return None
+    window = {"start": start, "end": start + seconds}
+    where = f"shaded, from {start:,.1f} s to {start + seconds:,.1f} s"
+    if row["measure"] == "steady":
+        note = f"The figures cover the steady window, which is {where}. Requests outside it are not drawn."
+        return window | {"note": note}
+    if row["after_burst_ms"] and limits:
+        return window | {"note": f"Judged values leave out the opening burst. Their window is {where}."}
+    return None
+
+
+def _request_plots(requests: pa.Table, window: Json | None) -> Iterator[Json]:
+    """As in the figures, a window holds a TTFT by its request's start, and an E2EL by its end."""
+    start, ttft, e2el = (_values(requests, name) for name in ("start_s", "ttft_ms", "e2el_ms"))
+    for name, verb, times, values in (
+        ("TTFT", "began", start, ttft),
+        ("E2EL", "ended", start + e2el / 1000, e2el),
+    ):
+        if window:
+            values = np.where((times > window["start"]) & (times <= window["end"]), values, np.nan)
+        title = f"{name} of each request, by when it {verb}, ms"
+        yield {"title": title, "mode": "markers", "lines": [_line("", times, values)]}
 
 
 def _worker_plots(samples: Sequence[SampleRow]) -> list[Json]:
@@ -180,7 +214,11 @@ def _worker_plots(samples: Sequence[SampleRow]) -> list[Json]:
             "title": title,
             "mode": "lines",
             "lines": [
-                _line(f"{worker} {column * (len(columns) > 1)}".strip(), table, "time_s", column)
+                _line(
+                    f"{worker} {column}".strip() if len(columns) > 1 else worker,
+                    _values(table, "time_s"),
+                    _values(table, column),
+                )
                 for worker, table in tables.items()
                 for column in columns
             ],
@@ -189,14 +227,18 @@ def _worker_plots(samples: Sequence[SampleRow]) -> list[Json]:
     ]
 
 
-def _line(name: str, table: pa.Table, time: str, column: str) -> Json:
+def _values(table: pa.Table, column: str) -> Numbers:
+    return np.array(table[column].to_numpy(), dtype=float)
+
+
+def _line(name: str, times: Numbers, values: Numbers) -> Json:
     """Of many values, it keeps the highest in each stretch of time, so that no peak is lost."""
-    rows = np.array([table[time].to_numpy(), table[column].to_numpy()], dtype=float)
+    rows = np.array([times, values])
     rows = rows[:, ~np.isnan(rows).any(axis=0)]  # not with Arrow's own functions, which are slow to import
     times, values = rows[:, rows[0].argsort(kind="stable")]
     if len(values) > _MAX_MARKS:
         peaks = [part[values[part].argmax()] for part in np.array_split(np.arange(len(values)), _MAX_MARKS)]
-        times, values, name = times[peaks], values[peaks], f"{name} (peaks)"
+        times, values, name = times[peaks], values[peaks], f"{name} (peaks only)".strip()
     return {"name": name, "x": times.round(2).tolist(), "y": list(map(short, values.tolist()))}
 
 

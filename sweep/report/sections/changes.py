@@ -219,7 +219,8 @@ def findings_section(title: str, findings: Sequence[Finding], names: Names, with
         }
         for one in findings
     ]
-    return ReportSection(title, tables=[Table.of("", records)])
+    about = [one.match.rows if one.match else [] for one in findings]
+    return ReportSection(title, tables=[Table.of("", records, about=about)])
 
 
 def verdicts_json(verdicts: Verdicts, names: Names) -> dict[str, Any]:

@@ -4,11 +4,13 @@
 const MAX_LINES = 24; // more cannot be told apart, so they become a grey cloud
 const MAX_CLOUD_MARKERS = 300;
 const NARROW = 560;
+const ROWLESS_HEIGHT = 170; // of a chart's title, axis and legend
 const PLOTLY_CONFIG = { displaylogo: false, modeBarButtons: [["toImage", "zoom2d", "pan2d", "resetScale2d"]] };
 
 const frames = [...document.querySelectorAll(".chart")];
 const undrawn = new Map(); // frame -> its chart
 const darkTheme = matchMedia("(prefers-color-scheme: dark)");
+const touchScreen = matchMedia("(pointer: coarse)");
 const escaped = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
 const wrapped = (text, width) => text.replace(new RegExp(`(.{1,${width}}|\\S+)(?: +|$)`, "g"), "$1<br>").replace(/<br>$/, "");
 
@@ -18,14 +20,33 @@ function themed(part) {
   return JSON.parse(JSON.stringify(part), colour);
 }
 
+const isFiltered = (trace) => trace.about ?? trace.customdata;
+const isShown = (places) => !places.length || places.some((place) => points[place].shown);
+const marksShown = (trace) => trace.about?.map(isShown) ?? trace.customdata.map((place) => points[place].shown);
+
 function shownPart(trace) {
-  const keep = (values) => values.filter((_, n) => points[trace.customdata[n]].shown);
+  const shown = marksShown(trace);
+  const keep = (values) => values.filter((_, n) => shown[n]);
   const part = { ...trace };
-  for (const key of ["x", "y", "hovertext", "customdata"]) if (trace[key]) part[key] = keep(trace[key]);
+  for (const key of ["x", "y", "base", "width", "hovertext", "customdata"]) if (Array.isArray(trace[key])) part[key] = keep(trace[key]);
   if (trace.error_x) {
     part.error_x = { ...trace.error_x, array: keep(trace.error_x.array), arrayminus: keep(trace.error_x.arrayminus) };
   }
   return part;
+}
+
+// A chart with a row for each point, or a lane for each node, closes the gaps that the filters leave.
+function withoutEmptyRows(traces, layout) {
+  const { categoryarray, tickvals, ticktext, showticklabels } = layout.yaxis;
+  const used = new Set(traces.flatMap((trace) => trace.y.map((y) => (ticktext ? Math.round(y) : y))));
+  const rows = categoryarray ?? (ticktext && tickvals);
+  if (!rows || rows.every((row) => used.has(row))) return [traces, layout];
+  const kept = rows.filter((row) => used.has(row));
+  const height = showticklabels === false ? layout.height : ROWLESS_HEIGHT + ((layout.height - ROWLESS_HEIGHT) * kept.length) / rows.length;
+  if (categoryarray) return [traces, { ...layout, height, yaxis: { ...layout.yaxis, categoryarray: kept } }];
+  const moved = (y) => y - Math.round(y) + kept.indexOf(Math.round(y));
+  const yaxis = { ...layout.yaxis, tickvals: kept.map(moved), ticktext: kept.map((lane) => ticktext[lane]) };
+  return [traces.map((trace) => ({ ...trace, y: trace.y.map(moved) })), { ...layout, height, yaxis }];
 }
 
 // One path is far quicker to draw than many traces. A null breaks it between two lines.
@@ -93,16 +114,19 @@ async function plot(frame, traces, layout) {
   }
   if (isNarrow) narrow(figure);
   figure.layout.width = frame.clientWidth;
+  if (isNarrow || touchScreen.matches) figure.layout.dragmode = false; // a swipe must scroll the page
+  frame.style.minHeight = `${figure.layout.height}px`;
   const isNew = !frame.data;
   await Plotly.react(frame, { ...figure, config: PLOTLY_CONFIG });
-  if (isNew) frame.on("plotly_click", ({ points: [mark] }) => mark.customdata >= 0 && changeView({ point: mark.customdata }));
+  if (isNew) frame.on("plotly_click", ({ points: [mark] }) => mark.customdata >= 0 && changeView({ point: points[mark.customdata].link }));
 }
 
 function draw(frame) {
   const chart = undrawn.get(frame);
   if (!undrawn.delete(frame)) return;
-  const traces = chart.traces.map((trace) => (trace.customdata ? shownPart(trace) : trace));
-  plot(frame, withoutCrowding(traces.filter((trace) => trace.x.length)), chart.layout).then(() => (frame.ariaBusy = null));
+  const shown = chart.traces.map((trace) => (isFiltered(trace) ? shownPart(trace) : trace)).filter((trace) => trace.x.length);
+  const [traces, layout] = withoutEmptyRows(shown, chart.layout);
+  plot(frame, withoutCrowding(traces), layout).then(() => (frame.ariaBusy = null));
 }
 
 // A chart waits until it is nearly in sight. Each is a task of its own, so that the page answers meanwhile.
@@ -115,8 +139,8 @@ function drawCharts() {
   undrawn.clear();
   nearViewport.disconnect();
   data.charts.forEach((chart, n) => {
-    const filtered = chart.traces.filter((trace) => trace.customdata);
-    frames[n].hidden = filtered.length > 0 && !filtered.some((trace) => trace.customdata.some((place) => points[place].shown));
+    const filtered = chart.traces.filter(isFiltered);
+    frames[n].hidden = filtered.length > 0 && !filtered.some((trace) => marksShown(trace).includes(true));
     if (frames[n].hidden) return;
     frames[n].ariaBusy = "true";
     undrawn.set(frames[n], chart);

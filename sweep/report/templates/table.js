@@ -2,7 +2,6 @@
 "use strict";
 
 const ROWS_A_PAGE = 50;
-const numbers = new Intl.NumberFormat("en", { maximumSignificantDigits: 4, maximumFractionDigits: 0, roundingPriority: "morePrecision" });
 let rowsWanted = ROWS_A_PAGE;
 
 // Compares the numbers in two texts by value, so that 0.25 comes before 0.5, and c=2 before c=16.
@@ -20,9 +19,10 @@ function labelColumn(name) {
   return { name, style: "", key: (point) => ranks.get(point.labels[name]), text: (point) => point.labels[name] };
 }
 
+// The figures arrive as text, so that they read the same in every table.
 function metricColumn(name, n) {
-  const text = ({ values, thin }) => (values[n] === null ? "–" : numbers.format(values[n]) + (thin.includes(n) ? "*" : ""));
-  return { name, style: "numeric", key: (point) => point.values[n], text };
+  const key = ({ values }) => (/\d/.test(values[n]) ? parseFloat(values[n].replaceAll(",", "")) : null);
+  return { name, style: "numeric", key, text: (point) => point.values[n] };
 }
 
 const columns = [
@@ -35,7 +35,7 @@ function addHeading(column, n) {
   column.heading.append(element("button", column.name + (n === 0 ? data.mark : "")));
   column.heading.onclick = () => {
     const order = column.heading.ariaSort === "descending" ? "ascending" : "descending";
-    changeView({ sort: column.name, order }, { newEntry: false });
+    changeView({ sort: column.name, order });
   };
   byId("points").tHead.rows[0].append(column.heading);
 }
@@ -46,7 +46,7 @@ function tableRow(point) {
   const opener = element("button", row.cells[0].textContent);
   opener.ariaLabel = `Open ${nameOf(point)}`;
   row.cells[0].replaceChildren(opener);
-  row.onclick = () => changeView({ point: point.place });
+  row.onclick = () => changeView({ point: point.link });
   return row;
 }
 
@@ -63,7 +63,8 @@ function drawTable() {
   }
   byId("points").tBodies[0].replaceChildren(...shown.slice(0, rowsWanted).map(tableRow));
   byId("more").hidden = shown.length <= rowsWanted;
-  byId("count").textContent = `${numbers.format(shown.length)} of ${numbers.format(points.length)} points`;
+  byId("count").textContent = `${shown.length.toLocaleString("en")} of ${points.length.toLocaleString("en")} points`;
+  requestAnimationFrame(() => arrange(byId("points")));
 }
 
 if (points.length) {
