@@ -1,4 +1,4 @@
 generation: blackwell
 gpus_per_node: 4
-memory_gb: 192
+memory_gb: 185
 cpu_architecture: aarch64  # images are fetched for this CPU, even from an x86 login node

@@ -1,4 +1,4 @@
 generation: blackwell
 gpus_per_node: 4
-memory_gb: 288
+memory_gb: 278
 cpu_architecture: aarch64  # images are fetched for this CPU, even from an x86 login node

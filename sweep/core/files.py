@@ -21,6 +21,12 @@ def cache_dir(environ: Mapping[str, str] = os.environ) -> Path:
     return Path(environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "inference-sweep"
 
 
+def hub_cache(environ: Mapping[str, str]) -> Path:
+    from huggingface_hub import constants
+
+    return cache_dir(environ) / "hub" if environ.get(CACHE_VARIABLE) else absolute(constants.HF_HUB_CACHE)
+
+
 def absolute(path: str) -> Path:
     """As a shell would read it: `~` is a home directory, and an unknown `~name` stays as written."""
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 - pathlib's raises instead

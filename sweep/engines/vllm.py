@@ -231,7 +231,7 @@ class Vllm(Engine):
         return Offload(sum(tier.bytes_per_gpu for tier in tiers), any(tier.is_external for tier in tiers))
 
     def speculation(self, flags: Flags) -> Speculation | None:
-        config = _json_flag(flags, "speculative-config")
+        config = json_flag(flags, "speculative-config")
         if not config:
             return None
         draft_model = config.get("model")
@@ -287,7 +287,7 @@ class Vllm(Engine):
         )
 
 
-def _json_flag(flags: Flags, flag: str) -> dict[str, Any]:
+def json_flag(flags: Flags, flag: str) -> dict[str, Any]:
     """A JSON flag's value, with the keys that are given apart, as in `--flag.key.inner 1`."""
     whole = deepcopy(as_mapping(flags.get(flag))) or {}
     for name, value in flags.items():
@@ -304,7 +304,7 @@ def _json_flag(flags: Flags, flag: str) -> dict[str, Any]:
 
 def _transfer_config(flags: Flags) -> dict[str, Any]:
     """`--kv-offloading-size`, which is in GiB, replaces the connector."""
-    config, gib = _json_flag(flags, "kv-transfer-config"), flags.get("kv-offloading-size")
+    config, gib = json_flag(flags, "kv-transfer-config"), flags.get("kv-offloading-size")
     if gib is None:
         return config
     if flags.get("kv-offloading-backend") == "lmcache":

@@ -12,6 +12,7 @@ from sweep.engines import get_engine
 from sweep.engines.base import WORKER_ROLES, Flags, Layout, Offload, ProfilerTool, Role
 from sweep.engines.routers import get_router
 from sweep.engines.routers.base import Router
+from sweep.memory.fit import Fit
 from sweep.model.ids import digest, set_fields
 
 RuntimeKind = Literal["host", "venv", "container", "docker", "podman", "enroot"]
@@ -135,6 +136,7 @@ class Server:
     files: tuple[EngineFile, ...] = ()
     twin: int = 0
     profiler: ProfilerTool | None = None
+    fit: Fit = field(default=Fit(), compare=False, repr=False)  # a deployment has its last worker's
 
     @property
     def members(self) -> tuple["Server", ...]:

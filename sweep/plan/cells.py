@@ -305,10 +305,7 @@ def _model_of(cell: Cell, catalog: Config, notes: list[str]) -> Model:
             f"arms.{cell.arm_name}.checkpoint: {checkpoint} has no model file, so it is labelled "
             f"{precision}, {origin}. If that is wrong, set arms.{cell.arm_name}.precision."
         )
-    weights_gb = model.weights_gb if precision == model.precision else None
-    return model.model_copy(
-        update={"checkpoint": checkpoint, "precision": precision, "weights_gb": weights_gb}
-    )
+    return model.model_copy(update={"checkpoint": checkpoint, "precision": precision, "weights_gb": None})
 
 
 def served_precision(precision: str, flags: Mapping[str, Any]) -> str:

@@ -52,7 +52,9 @@ def _lines(plan: Plan) -> list[Line]:
         more = {"search": asdict(point.search)} if point.search else {}
         more |= {f"eval {evaluation.name}": evaluation.content for evaluation in point.evals}
         settings = {f"{part} {key}": str(value) for part, keys in more.items() for key, value in keys.items()}
-        lines.append(point.columns() | {"settings": settings})
+        fit = point.server.fit
+        predicted = {"kv_bytes_per_token": fit.kv_bytes_per_token, "predicted_kv_tokens": fit.kv_tokens}
+        lines.append(point.columns() | predicted | {"settings": settings})
     return lines
 
 

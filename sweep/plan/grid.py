@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 from sweep.config.compose import Written
 from sweep.config.run import Config
 from sweep.core.errors import UsageError
 from sweep.core.words import counted
+from sweep.memory.lookup import Checkpoints
 from sweep.model.ids import digest
 from sweep.model.point import PlannedEval, Point, Work
 from sweep.model.server import Server
@@ -20,7 +22,7 @@ from sweep.plan.notes import IgnoredSettings
 from sweep.plan.points import PendingPoint, attach_evals, evals_to_run, filtered, separate_series
 from sweep.plan.recipe import Recipe
 from sweep.plan.refs import Refs
-from sweep.plan.servers import Recipes, shape_of
+from sweep.plan.servers import Recipes, memory_problems, shape_of
 
 Origins = dict[str, list[str]]
 ServersAt = Callable[[int | None], tuple[Server, Server]]
@@ -39,6 +41,7 @@ class Grid:
         self.notes: list[str] = []
         self._written = written or Written()
         self._ignored = IgnoredSettings(config, self._written)
+        self._checkpoints = Checkpoints(asks_hub=not config.simulated)
         self._servers: dict[object, Server] = {}
         self._twins: dict[str, list[Server]] = defaultdict(list)  # by the first one's recipe_id
 
@@ -121,7 +124,10 @@ class Grid:
         for concurrency, rate in loads.levels():
             measured, eval_server = servers_at(concurrency)
             load = loads.load(concurrency, rate, measured)
-            load_refusal = refusal or next(load_problems(cell, measured, load), None)
+            problems = chain(
+                memory_problems(cell, measured, self.config), load_problems(cell, measured, load)
+            )
+            load_refusal = refusal or next(problems, None)
             for repeat in range(cell.swept.repeats or 1):
                 point = Point(
                     server=self._shared(measured, repeat),
@@ -151,7 +157,7 @@ class Grid:
 
     def _servers_of(self, cell: Cell, listed: Cell) -> tuple[ServersAt, str | None]:
         """The cell's servers, and the reason why they cannot work if there is one."""
-        recipes = Recipes(cell, self.config)
+        recipes = Recipes(cell, self.config, self._checkpoints)
         fixes_acceptance = any(recipe.settings.get("acceptance_length") for recipe in recipes.roles)
         see = cache(self._ignored.see)  # a recipe is the same at every concurrency
 

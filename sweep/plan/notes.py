@@ -46,10 +46,19 @@ def plan_notes(config: Config, works: Sequence[Work], written: Written) -> Itera
     for worker in workers:
         yield from _lists(worker)
         yield from _config_file(worker)
-    for model in config.model.values():
-        if model.weights_gb is None and model.name != ENDPOINT:
-            yield f"{model.checkpoint} has no weights_gb, so planning cannot tell if it fits the GPUs."
+    yield from _memory(config, workers)
     yield from _unused_names(config, works, workers)
+
+
+def _memory(config: Config, workers: Sequence[Server]) -> Iterator[str]:
+    unsized = {model.checkpoint for model in config.model.values() if model.weights_gb is None}
+    for worker in workers:
+        fit = worker.fit
+        if fit.doubt and worker.layout:
+            where = f"{worker.model} on {worker.gpus} x {worker.hardware} with {worker.engine}"
+            yield f"{where} will probably not boot, as {fit.doubt}."
+        if worker.model in unsized and worker.gpus and fit.unknown and not (fit.shape or worker.simulated):
+            yield f"Planning cannot tell if {worker.model} fits the GPUs, because {fit.unknown}."
 
 
 def _unused_evals(config: Config, works: Sequence[Work]) -> Iterator[str]:

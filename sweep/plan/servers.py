@@ -6,9 +6,12 @@ from typing import Any
 
 from sweep.config.formula import Formula, work_out
 from sweep.config.run import Config
-from sweep.config.schema import MAX_GPUS, Model
+from sweep.config.schema import MAX_GPUS, Hardware, Model
 from sweep.core.errors import UsageError
-from sweep.engines.base import Rendezvous, as_mapping, as_word
+from sweep.engines.base import Flags, Rendezvous, as_mapping, as_word
+from sweep.memory.base import Device
+from sweep.memory.fit import Fit, fit_of
+from sweep.memory.lookup import Checkpoints
 from sweep.model.parts import spots_of, spread_out
 from sweep.model.server import Runtime, Server, Spread
 from sweep.plan.cells import Cell, contradicts, precision_in_name, served_precision
@@ -17,6 +20,7 @@ from sweep.plan.recipe import Recipe, name_or_folder, runtime_for
 
 _PRECISION_RULE = "precision_as_named"
 _RELEASE_RULE = "tested_router"
+_MEMORY_RULE = "model_fits"
 _SPREADS: dict[bool | str, Spread | None] = {False: None, True: "by_worker", "by_role": "by_role"}
 _NEEDS_RUNTIME = {"image": "runtime=container", "requirements": "runtime=venv"}
 
@@ -31,8 +35,8 @@ def shape_of(cell: Cell) -> list[object]:
 class Recipes:
     """A cell's recipe for each role. The workers' come first."""
 
-    def __init__(self, cell: Cell, config: Config) -> None:
-        self._cell = cell
+    def __init__(self, cell: Cell, config: Config, checkpoints: Checkpoints) -> None:
+        self._cell, self._checkpoints = cell, checkpoints
         self.roles = [Recipe(own, config) for own in cell.for_each_role()]
 
     def problems(self, model: Model | None = None) -> Iterator[str]:
@@ -50,10 +54,15 @@ class Recipes:
                 worker = next(server for _, server in reversed(built) if server.is_worker)
                 built.append((recipe, _service(recipe, concurrency, worker)))
                 continue
-            server, length = _worker(recipe, concurrency), recipe.settings.get("acceptance_length")
+            server, length = (
+                _worker(recipe, concurrency, self._checkpoints),
+                recipe.settings.get("acceptance_length"),
+            )
             if fixed_acceptance and server.speculative and length:
                 recipe = recipe.with_fixed_acceptance
-                server = replace(_worker(recipe, concurrency), fixed_acceptance_length=length)
+                server = replace(
+                    _worker(recipe, concurrency, self._checkpoints), fixed_acceptance_length=length
+                )
             built.append((recipe, server))
         return built
 
@@ -77,7 +86,7 @@ class Recipes:
         return packed if spots_of(spread) == spots_of(packed) else spread
 
 
-def _worker(recipe: Recipe, concurrency: int | None) -> Server:
+def _worker(recipe: Recipe, concurrency: int | None, checkpoints: Checkpoints) -> Server:
     cell, config, engine = recipe.cell, recipe.config, recipe.engine
     variables = _variables(recipe, concurrency)
     gpus, gpus_per_node = variables["gpus"], cell.hardware.gpus_per_node
@@ -101,6 +110,7 @@ def _worker(recipe: Recipe, concurrency: int | None) -> Server:
 
     tokenizer = config.tokenizer or _first(in_effect.get(engine.tokenizer_flag))
     command = cell.router.worker_command(engine) if cell.router else engine.command
+    draft = speculation.draft_model if speculation else None
     return Server(
         model=cell.model.checkpoint,
         tokenizer=name_or_folder(tokenizer) if tokenizer else recipe.checkpoint,
@@ -124,13 +134,47 @@ def _worker(recipe: Recipe, concurrency: int | None) -> Server:
         files=files,
         simulated=config.simulated,
         axes=cell.combination.shown_for(is_split=cell.row.prefill is not None),
-        draft_checkpoint=speculation.draft_model if speculation else None,
+        draft_checkpoint=draft,
         revision=flags.get("revision"),
         context=engine.context(in_effect) or cell.model.context,
         prefix_cache=engine.has_prefix_cache(in_effect),
         speculative=speculation is not None,
         api_key=_first(in_effect.get("api-key")) or env.get(f"{engine.name.upper()}_API_KEY"),
+        fit=_fit(recipe, in_effect, env, draft, checkpoints),
     )
+
+
+def _fit(
+    recipe: Recipe, flags: Flags, env: dict[str, str], draft: str | None, checkpoints: Checkpoints
+) -> Fit:
+    cell, runtime, token = recipe.cell, recipe.runtime, env.get("HF_TOKEN")
+    if recipe.engine.context_parallel_flag in flags and _worker_gpus(recipe) > cell.layout.gpus:
+        return Fit(unknown="the planner does not know how context parallelism divides a model")
+    fit = fit_of(
+        checkpoints.find(recipe.checkpoint, _first(flags.get("revision")), token, cell.model.weights_gb),
+        recipe.engine.name,
+        cell.layout,
+        device_of(cell.hardware),
+        flags,
+        env=env,
+        draft=checkpoints.find(str(draft), token=token) if draft and draft != recipe.checkpoint else None,
+        release=(*runtime.pins, runtime.image or ""),
+    )
+    if fit.shape and fit.refusal and "command" in recipe.settings:  # which may be another program
+        return replace(fit, refusal=None, doubt=fit.refusal)
+    return fit
+
+
+def device_of(hardware: Hardware) -> Device:
+    return Device(hardware.memory_gb, hardware.generation, is_gpu=hardware.gpus_per_node > 0)
+
+
+def memory_problems(cell: Cell, server: Server, config: Config) -> Iterator[str]:
+    """A newer engine may divide a model in a way that we do not know, so this is turned off as a rule is."""
+    for worker in [] if _MEMORY_RULE in config.rules else server.workers:
+        if refusal := worker.fit.refusal:
+            where = f"{cell}" if worker.role == "aggregated" else f"{cell}, {worker.role}"
+            yield f"{where}: {refusal}. To try it anyway, add +rules.{_MEMORY_RULE}=null."
 
 
 def _service(recipe: Recipe, concurrency: int | None, worker: Server) -> Server:
@@ -160,6 +204,7 @@ def _service(recipe: Recipe, concurrency: int | None, worker: Server) -> Server:
         env={name: as_word(value) for name, value in work_out(recipe.env, variables).items()},
         runtime=runtime,
         files=(),
+        fit=Fit(),
     )
 
 
@@ -233,15 +278,10 @@ def _release_problems(cell: Cell, recipe: Recipe, config: Config) -> Iterator[st
 
 
 def _layout_problems(cell: Cell, recipe: Recipe) -> Iterator[str]:
-    layout, gpus, weights_gb = cell.layout, _worker_gpus(recipe), cell.model.weights_gb
-    memory_gb, gpus_per_node = cell.hardware.memory_gb, cell.hardware.gpus_per_node
+    layout, gpus, gpus_per_node = cell.layout, _worker_gpus(recipe), cell.hardware.gpus_per_node
     where = f"{cell}" if cell.role == "aggregated" else f"{cell}, {cell.role}"
     if recipe.impossible:
         yield f"{where}: {recipe.impossible}."
-    # vLLM divides the experts among the dp ranks, so only SGLang's ranks each hold a whole copy.
-    holding = gpus // layout.dp if cell.engine.name == "sglang" else gpus
-    if weights_gb and memory_gb and gpus and weights_gb > holding * memory_gb:
-        yield f"{where}: the weights ({weights_gb:g} GB) do not fit in {holding} GPUs of {memory_gb:g} GB."
     if gpus <= gpus_per_node:
         return
     if gpus % gpus_per_node:

@@ -11,7 +11,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from sweep.core.errors import Failure, Status
-from sweep.core.files import CACHE_VARIABLE, absolute, cache_dir, write_text
+from sweep.core.files import cache_dir, write_text
+from sweep.core.files import hub_cache as hub_cache
 from sweep.core.tokenizer import FILES as TOKENIZER_FILES
 from sweep.model import digest
 from sweep.node.actors import in_daemon_thread
@@ -62,12 +63,6 @@ class Snapshot:
     @property
     def commit(self) -> str:
         return self.folder.name
-
-
-def hub_cache(environ: Mapping[str, str]) -> Path:
-    from huggingface_hub import constants
-
-    return cache_dir(environ) / "hub" if environ.get(CACHE_VARIABLE) else absolute(constants.HF_HUB_CACHE)
 
 
 def look_up(repository: Repository, cache: Path, commit: str | None = None) -> Snapshot:
