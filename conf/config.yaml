@@ -43,6 +43,8 @@ profile:
   seconds: null  # a number profiles the plan's one point for that long
   after_s: 5
   tool: torch    # or nsys
+demand:
+  request_rate: null  # a number has the report size a fleet for so many requests a second
 gpu_hour_price: {}
 verdict:
   metrics: [output_throughput]

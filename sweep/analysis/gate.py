@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 
 from sweep.analysis.limits import Capacity, looks_within
-from sweep.analysis.rows import curve_of, distinct, failed, grouped, metric_values, run_of
+from sweep.analysis.rows import curve_of, distinct, failed, grouped, metric_values, run_of, searched_level
 from sweep.analysis.settings import work_differences
 from sweep.analysis.statistics import Verdict
 from sweep.analysis.validity import valid_rows
@@ -247,14 +247,15 @@ class _Gate:
             return
         old, new = (Capacity(list(rows), limits) for rows in (search.baseline, search.candidate))
         # A baseline that had too few requests to prove its answer must not clear any candidate.
-        before, after = map(_apparent_capacity if old.undecided else users_of, (old, new))
+        before, after = map(_apparent_capacity if old.undecided else highest_level, (old, new))
+        key, _ = searched_level(search.candidate[0])
         # One user is the smallest step that a search can take, so chance alone can cost that much.
-        if before - after > max(threshold * before, min(after, 1)):
-            reason = f"The highest concurrency within the limits fell from {before} to {after}"
+        if before - after > max(threshold * before, min(after, 1) if key == "concurrency" else 0):
+            reason = f"The highest {key} within the limits fell from {before:g} to {after:g}"
             kind = Kind.UNPROVEN_LOSS if new.undecided else Kind.LOWER_CAPACITY
             if new.undecided:
                 reason += f", because {new.undecided.check.reason}"
-            yield Finding(kind, f"{reason}.", search, "concurrency", after / before - 1, whole_curve=True)
+            yield Finding(kind, f"{reason}.", search, key, after / before - 1, whole_curve=True)
 
     def _frontier(self, pair: FrontierChange) -> Iterator[Finding]:
         changes, title = pair.changes, pair.title
@@ -278,13 +279,13 @@ _DOUBTS = {
 }
 
 
-def _apparent_capacity(capacity: Capacity) -> int:
+def _apparent_capacity(capacity: Capacity) -> float:
     within = (row for row in capacity.tried if row["valid"] and looks_within(row, capacity.limits))
-    return max((row["concurrency"] or 0 for row in within), default=0)
+    return max((searched_level(row)[1] for row in within), default=0)
 
 
-def users_of(capacity: Capacity) -> int:
-    return (capacity.highest[0]["concurrency"] or 0) if capacity.highest else 0
+def highest_level(capacity: Capacity) -> float:
+    return searched_level(capacity.highest[0])[1] if capacity.highest else 0
 
 
 def _searches(points: Sequence[Match[PointRow]]) -> dict[object, Match[PointRow]]:

@@ -84,16 +84,22 @@ def rate_shortfall(row: Row) -> str | None:
 
 def _is_too_brief(row: Row) -> bool:
     """Its replies went on long after its sending, so the server never had to sustain that rate."""
-    offered, served = _offered(row), row.get("request_throughput")
-    return bool(offered and served is not None and served < _MIN_SERVED * offered)
+    share = served_share(row)
+    return share is not None and share < _MIN_SERVED
 
 
-def _offered(row: Row) -> float | None:
+def served_share(row: Row) -> float | None:
+    """The rate that an open loop's server served, as a share of the rate that was offered."""
+    offered, served = offered_rate(row), row.get("request_throughput")
+    return served / offered if offered and served is not None else None
+
+
+def offered_rate(row: Row) -> float | None:
     return row.get("offered_request_rate") or row.get("request_rate")
 
 
 def _served(row: Row) -> str:
-    served, offered = row["request_throughput"], _offered(row)
+    served, offered = row["request_throughput"], offered_rate(row)
     return f"the server served {served:.3g} of the {offered:.4g} requests a second that were offered"
 
 
@@ -148,12 +154,12 @@ def failures_among(rows: Collection[AnyRow], limits: Mapping[str, float] | None 
         if not (row.get("search") and row.get("started_at")):
             return False
         steps = searches[_search(row)]
-        lighter = [step for step in steps if step["concurrency"] < row["concurrency"]]
+        lighter = [step for step in steps if load_level(step) < load_level(row)]
         if Status(row["status"]).fault is Fault.RECIPE:  # a search is meant to overload its server
             return any(step["status"] == Status.OK for step in lighter)
         if row["status"] != Status.OK or not limits:
             return False
-        heavier = [step for step in steps if step["concurrency"] > row["concurrency"]]
+        heavier = [step for step in steps if load_level(step) > load_level(row)]
         if any(check_limits(step, limits).answer is Meets.YES for step in heavier):
             return True
         return any(check_limits(step, limits).answer is Meets.NO for step in lighter)

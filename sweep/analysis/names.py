@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from sweep.analysis.rows import Row, curve_of, distinct, grouped, load_level, method_of
+from sweep.analysis.rows import Row, curve_of, distinct, grouped, load_level, method_of, speed_of
 from sweep.analysis.settings import process_settings
 from sweep.core.words import commit_label, short_hash
 
@@ -74,7 +74,8 @@ def workload_and_gpu_type(row: Row) -> str:
 def load_name(row: Row) -> str:
     users = f"c={row['concurrency']}" if row["concurrency"] else None
     rate = f"{row['request_rate']:g} req/s" if row["request_rate"] else None
-    return joined(rate, users) or "trace clock"
+    speed = speed_of(row) or 1
+    return joined(rate, users) or ("trace clock" if speed == 1 else f"{speed:g}x trace clock")
 
 
 def eval_name(row: Row) -> str:

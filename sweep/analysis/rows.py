@@ -89,12 +89,18 @@ def method_of(row: PointRow) -> str:
 
 
 def is_open_loop(row: PointRow) -> bool:
-    return bool(row["request_rate"]) or _follows_a_trace(row.get("load") or "{}")
+    return bool(row["request_rate"] or speed_of(row))
+
+
+def speed_of(row: Row) -> float | None:
+    """The speed of a trace that was sent at its own pace."""
+    return _trace_speed(row.get("load") or "{}")
 
 
 @cache
-def _follows_a_trace(load: str) -> bool:
-    return "trace_speed" in json.loads(load)
+def _trace_speed(load: str) -> float | None:
+    speed: float | None = json.loads(load).get("trace_speed")
+    return speed
 
 
 def cap_of(row: PointRow) -> int | None:
@@ -117,9 +123,15 @@ def run_of(row: ServerRow) -> str:
     return str(row.get("run", ""))
 
 
-def load_level(row: PointRow) -> tuple[float, float]:
+def load_level(row: Row) -> tuple[float, float]:
     """Sorts the points of a series from the lightest load to the heaviest."""
-    return row["concurrency"] or 0, row["request_rate"] or 0
+    return row["concurrency"] or 0, row["request_rate"] or speed_of(row) or 0
+
+
+def searched_level(row: Row) -> tuple[str, float]:
+    """The key that the row's search varied, and its value in this row."""
+    levels = {"load.speed": speed_of(row)} | {key: row[key] for key in ("concurrency", "request_rate")}
+    return next((key, level) for key, level in levels.items() if level)
 
 
 def in_grid_order(points: Iterable[PointRow]) -> list[PointRow]:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from sweep.analysis.rows import Row, distinct
+from sweep.analysis.rows import Row, distinct, speed_of
 from sweep.core.command_line import flags_in
 from sweep.core.redact import hide_argv, hide_values
 
@@ -31,7 +31,13 @@ _MAY_DIFFER = {
 }
 _DEFINED_BY = {"request_goodput": "goodput"}  # a metric, and the setting that says what it counts
 # These change from one point of a curve to the next.
-ALONG_A_CURVE = {"load.concurrency", "load.request_rate", "load.num_requests", "load.warmup_requests"}
+ALONG_A_CURVE = {
+    "load.concurrency",
+    "load.request_rate",
+    "load.trace_speed",
+    "load.num_requests",
+    "load.warmup_requests",
+}
 
 _PLANNED = (
     "model",
@@ -91,7 +97,8 @@ def work_of(row: Row, metric: str | None = None) -> frozenset[tuple[str, str]]:
 
 
 def _load_at(row: Row) -> tuple[object, str | None]:
-    return (row.get("concurrency"), row.get("request_rate")), row.get("load")
+    speed = speed_of(row) if row.get("search") else None  # only a search makes a curve of speeds
+    return (row.get("concurrency"), row.get("request_rate"), speed), row.get("load")
 
 
 @cache

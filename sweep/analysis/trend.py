@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from sweep.analysis.gate import Finding, Kind, findings_of, users_of
+from sweep.analysis.gate import Finding, Kind, findings_of, highest_level
 from sweep.analysis.limits import Capacity
 from sweep.analysis.rows import average, curve_of, distinct, grouped, in_grid_order, or_whole_server, run_of
 from sweep.analysis.settings import work_differences, work_of
@@ -246,7 +246,7 @@ class _Baselines:
         alike = [one for one in alike if not work_differences(one.rows, now.rows)]
         if row["search"]:
             alike = [one for one in alike if one.run.limits == limits]
-            alike.sort(key=lambda one: -users_of(Capacity(one.rows, limits)))
+            alike.sort(key=lambda one: -highest_level(Capacity(one.rows, limits)))
         else:
             alike.sort(key=lambda one: dropped_share(one.rows))
         return alike[(len(alike) - 1) // 4] if alike else None

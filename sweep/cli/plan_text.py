@@ -14,7 +14,7 @@ from sweep.core.redact import hide_argv
 from sweep.core.words import counted
 from sweep.engines import get_engine
 from sweep.engines.base import Dialect, Rendezvous
-from sweep.model import Server, Work
+from sweep.model import Point, Server, Work
 from sweep.model.parts import example_wiring
 from sweep.plan.pairs import pairs_of
 from sweep.plan.plan import Plan
@@ -77,8 +77,7 @@ def describe(plan: Plan, explain: bool) -> Iterator[str]:
 def _contents(work: Work) -> Iterator[str]:
     loads = defaultdict(list)
     for point in work.points:
-        row, search = point.columns(), point.search
-        load = f"search c={search.lowest} to c={search.highest}" if search else load_name(row)
+        row, load = point.columns(), _load(point)
         loads[f"{point.workload} {lengths_name(row)}" if point.isl else point.workload].append(load)
     yield from (f"{workload}: {', '.join(labels)}" for workload, labels in loads.items())
     if work.evals:
@@ -90,6 +89,13 @@ def _contents(work: Work) -> Iterator[str]:
         yield f"{runtime.kind}: {runtime.image or ' '.join(hide_argv(runtime.requirements))}"
     if runtime.commit:
         yield f"commit: {runtime.commit}, {ref_name(str(runtime.ref))} in {runtime.source}"
+
+
+def _load(point: Point) -> str:
+    if not (search := point.search):
+        return load_name(point.columns())
+    ends = (load_name(point.at_level(level).columns()) for level in (search.lowest, search.highest))
+    return f"search {' to '.join(ends)}"
 
 
 def _commands(work: Work, flags_only: bool) -> Iterator[str]:

@@ -35,6 +35,7 @@ from sweep.report.compare import gate_arms, has_rival_arms
 from sweep.report.document import NOT_MEASURED, Numeric, Record, Table, note_of
 from sweep.report.formatting import JUDGED_NOTE, SEE_WARNINGS, figures, limits_label, status_label, warned
 from sweep.report.sections.changes import arm_titles, changes_section, subject_of, tally
+from sweep.report.sections.fleet_size import fleet_lines
 from sweep.report.sections.problems import progress_lines
 from sweep.report.sections.ranking import best_lines, ranking_section, tuning_lines, winners_command
 from sweep.report.write import judge_arms, write_reports
@@ -48,6 +49,7 @@ _METRICS = (
     "output_throughput",
     "output_throughput_per_gpu",
     "output_throughput_per_user",
+    "request_throughput",
     "median_ttft_ms",
     "median_tpot_ms",
 )
@@ -161,6 +163,7 @@ def closing_lines(results: Results, superseded: int = 0) -> Iterator[str]:
         yield from _table(table)
     if not run.tuning:
         yield from best_lines(results, names)
+    yield from fleet_lines(results, names)
     yield from _warnings(results.points, names)
     yield from _invalid(results.points, names)
     yield from _failures(results)

@@ -27,7 +27,8 @@ from sweep.model import Load, PlannedEval, Point, Server, Work
 from sweep.model.load import LoadSettings
 from sweep.plan.plan import Plan
 from sweep.store.results import Results
-from sweep.strategy.grid import Rows, next_concurrency, outcomes
+from sweep.strategy.grid import Rows
+from sweep.strategy.search import Step, next_level, steps_of
 
 Row = Mapping[str, Any]
 Kind = tuple[object, ...]
@@ -196,10 +197,10 @@ def _steps_left(point: Point, rows: Rows) -> list[Point]:
     """Plays a search to its end, as if it passed and failed by turns."""
     if not point.search:
         return [point]
-    passed, steps = dict(outcomes(point, rows)), []
-    while concurrency := next_concurrency(point.search, passed):
-        passed[concurrency] = len(passed) % 2 == 0
-        steps.append(point.at_concurrency(concurrency))
+    made, steps = steps_of(point, rows), []
+    while level := next_level(point.search, made):
+        made[level] = Step(passed=len(made) % 2 == 0)
+        steps.append(point.at_level(level))
     return steps or [point]
 
 

@@ -24,7 +24,7 @@ from sweep.store.files import Row
 from sweep.store.ledger import Ledger
 from sweep.store.live import INVALID, FailureCause, RunningServer, RunSnapshot, RunState, Tally
 from sweep.store.results import Results
-from sweep.strategy.grid import outcomes
+from sweep.strategy.search import steps_of
 
 
 class TimeLeft:
@@ -224,7 +224,7 @@ class RunTracker:
         point = left.points[0]
         if not point.search:
             return replace(server, phase="measuring", current=task_name(point.columns()))
-        workload, done = lengths_name(point.columns()) or point.workload, outcomes(point, self._ledger.done)
+        workload, done = lengths_name(point.columns()) or point.workload, steps_of(point, self._ledger.done)
         return replace(server, phase="measuring", current=f"{workload} search step {len(done) + 1}")
 
     @cached_property

@@ -4,21 +4,30 @@ A block may hold the keys of any kind of workload, because one run may have seve
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import fields
+from math import ceil
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import ConfigDict, Field, PrivateAttr, create_model, field_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    PlainValidator,
+    PrivateAttr,
+    TypeAdapter,
+    create_model,
+    field_validator,
+)
 
-from sweep.config.formula import Typed
+from sweep.config.formula import Formula, Typed, parse_formulas, variables_in, work_out
 from sweep.config.kinds import TARGET, kind_of
 from sweep.config.library import Loader
 from sweep.core.errors import UsageError, suggest
-from sweep.core.fields import Amount, ConfigBlock, Count, Positive, Several
+from sweep.core.fields import Amount, ConfigBlock, Count, Positive, Several, expanded
 from sweep.model.load import MAX_REQUESTS, Load, LoadSettings, Tokens
 from sweep.workloads import KINDS, Workload
 
@@ -34,6 +43,42 @@ _KEYS_OF_KINDS: dict[str, Any] = {
 _KindSettings = create_model("_KindSettings", __base__=LoadSettings, **_KEYS_OF_KINDS)
 
 
+_USERS: TypeAdapter[int] = TypeAdapter(Annotated[Positive, Field(le=MAX_CONCURRENCY)])
+
+
+def _users_or_formula(value: Any) -> int | str:
+    if not (isinstance(value, str) and "$(" in value):
+        return _USERS.validate_python(value)
+    for formula in _ends_of(value):
+        if isinstance(formula, Formula) and (others := variables_in(formula) - {"gpus"}):
+            raise ValueError(f"may be a formula of gpus alone, not of {min(others)}")
+    return value
+
+
+def _ends_of(text: str) -> list[Any]:
+    """The formula, or the two ends of a range such as `$(gpus)..$(64 * gpus)`."""
+    return [parse_formulas(end.strip()) for end in text.split("..")]
+
+
+def concurrencies_for(values: Sequence[int | str], gpus: int) -> tuple[int, ...]:
+    """Works out each formula for a deployment of this size. A fraction of a user is rounded up."""
+    users: list[int] = []
+    for value in values:
+        if isinstance(value, int):
+            users.append(value)
+            continue
+        try:
+            ends = [ceil(float(end)) for end in work_out(_ends_of(value), {"gpus": gpus})]
+            numbers = ends if len(ends) == 1 else expanded(["..".join(map(str, ends))])
+            users += map(_USERS.validate_python, numbers)
+        except (ValueError, TypeError, OverflowError):
+            raise UsageError(
+                f"concurrency: with gpus={gpus}, {value} should give a number from 1 to {MAX_CONCURRENCY:,}, "
+                "or a range of such numbers that does not go down."
+            ) from None
+    return tuple(dict.fromkeys(users))
+
+
 class _ExactCounts(ConfigBlock):
     num_requests: Annotated[Positive, Field(le=MAX_REQUESTS)] | None = None
     warmup_requests: Annotated[Count, Field(le=MAX_REQUESTS)] | None = None
@@ -42,7 +87,7 @@ class _ExactCounts(ConfigBlock):
 class Swept(_ExactCounts):
     """The values that a grid row sweeps. Given at the top level, each one replaces it on every row."""
 
-    concurrency: Several[Annotated[Positive, Field(le=MAX_CONCURRENCY)]] | None = None
+    concurrency: Several[Annotated[int | str, PlainValidator(_users_or_formula)]] | None = None
     request_rate: Several[Amount] | None = None
     isl: Several[Tokens] | None = None
     osl: Several[Tokens] | None = None
@@ -55,6 +100,7 @@ class LoadBlock(_KindSettings, _ExactCounts):  # type: ignore[misc, valid-type]
     model_config = ConfigDict(extra="allow")
 
     prompts: Literal[*KINDS] = "random"  # type: ignore[valid-type]
+    speed: Several[Amount] | None = None  # only a search takes more than one
     requests_per_user: Annotated[Count, Field(le=10_000)] = 0
     warmups_per_user: Annotated[Count, Field(le=10_000)] = 0
 

@@ -90,6 +90,10 @@ class TuneSettings(ConfigBlock):
     parallel: Positive | None = None
 
 
+class DemandSettings(ConfigBlock):
+    request_rate: Annotated[Amount, Field(le=1e9)] | None = None
+
+
 class ProfileSettings(ConfigBlock):
     seconds: Annotated[Amount, Field(le=60)] | None = None
     after_s: Annotated[float, Field(ge=0)] = 5
@@ -127,6 +131,7 @@ class Config(Swept):
     search: bool
     tune: TuneSettings = TuneSettings()
     profile: ProfileSettings = ProfileSettings()
+    demand: DemandSettings = DemandSettings()
     gpu_hour_price: dict[str, Amount] = {}
     verdict: VerdictSettings
 

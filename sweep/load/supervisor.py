@@ -31,6 +31,7 @@ _OPEN_RAMP_ROUNDS, _MIN_OPEN_ROUNDS, _MIN_OPEN_REQUESTS = 2, 4, 50
 _MAX_LATENCY_GROWTH = 1.2  # from the first half of an open loop's window to the second
 _SWAMPED = 0.6  # the share of the offered requests that were finished
 _MIN_BACKLOG_GROWTH, _NOTICEABLE_S = 0.02, 0.05  # the first is in seconds of latency for each second
+_SURE_BACKLOG_S = 1  # however long it took to grow, as on a server that is just short of the rate
 _WAVE = 0.25  # the share of the users by which the queue for a first token swells
 _CHANCE = 2.5  # times the root of the users is five standard deviations, if they are independent
 _WAVE_FORGOTTEN, _MAX_WAVE_GROWTH = 0.5, 1.1
@@ -151,7 +152,8 @@ def backlog_grows(start_s: Numbers, first_token_s: Numbers, end_s: Numbers) -> b
         noise = np.diff(latencies[np.argsort(start_s)]).std() * sqrt(2 / len(latencies))
         growth = latencies[late].mean() - latencies[~late].mean()
         slower = (_MAX_LATENCY_GROWTH - 1) * latencies[~late].mean()
-        if growth > max(4 * noise, slower, _MIN_BACKLOG_GROWTH * apart_s, _NOTICEABLE_S):
+        backlog_s = min(_MIN_BACKLOG_GROWTH * apart_s, _SURE_BACKLOG_S)
+        if growth > max(4 * noise, slower, backlog_s, _NOTICEABLE_S):
             return True
     return False
 

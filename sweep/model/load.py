@@ -78,6 +78,7 @@ def _image_size(value: Any) -> Any:
     return sides
 
 
+Varied = Literal["concurrency", "request_rate", "load.speed"]  # the keys that a search can vary
 Lengths = tuple[int, int]  # the shortest and the longest, in tokens
 Tokens = Annotated[Positive, Field(le=MAX_TOKENS)]
 HeaderName = Annotated[str, AfterValidator(_header_name)]
@@ -156,6 +157,16 @@ class Load:
 
     def with_settings(self, **changes: Any) -> Self:
         return replace(self, settings=self.settings.model_copy(update=changes))
+
+    @property
+    def trace_speed(self) -> float | None:
+        """How many times faster than it was recorded a trace is sent, if it is sent at its own pace."""
+        return self.own_content.get("trace_speed")
+
+    def at_speed(self, speed: float) -> Self:
+        assert self.trace_speed and self.schedule_s is not None
+        faster, own = speed / self.trace_speed, self.own_content | {"trace_speed": speed}
+        return replace(self.with_settings(speed=speed), own_content=own, schedule_s=self.schedule_s / faster)
 
     @property
     def is_steady(self) -> bool:
@@ -244,6 +255,8 @@ class Counts:
     at_least: int = 0
     available: int | None = None  # a file's requests are sent once each at most, and all if no count is given
 
-    def at(self, concurrency: int | None) -> int:
+    def at(self, concurrency: int | None, rate: float | None = None) -> int:
         count = max(self.per_user * (concurrency or 0), self.at_least)
-        return min(count or self.available, self.available) if self.available else count
+        if self.available:
+            return min(count or self.available, self.available)
+        return count or ceil((rate or 0) * OPEN_LOOP_S)

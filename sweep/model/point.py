@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol
 
 from sweep.core.redact import hide_values
 from sweep.model.ids import digest
-from sweep.model.load import Counts, Load
+from sweep.model.load import Counts, Load, Varied
 from sweep.model.server import Server
 
 
@@ -65,11 +65,12 @@ class PlannedEval:
 
 @dataclass(frozen=True)
 class Search:
-    """Asks for the highest concurrency from `lowest` to `highest` whose metrics stay within `limits`."""
+    """Asks for the highest load from `lowest` to `highest` whose metrics stay within `limits`."""
 
     limits: tuple[tuple[str, float], ...]
-    lowest: int
-    highest: int
+    lowest: float
+    highest: float
+    varies: Varied = "concurrency"
 
 
 @dataclass(frozen=True)
@@ -117,30 +118,44 @@ class Point:
     @cached_property
     def cell_id(self) -> str:
         """Equal for the points that are compared between arms, repeats and runs."""
-        return digest(self.series_id, self.load.concurrency, self.load.request_rate)
+        speed = [self.load.trace_speed] if self.search and self.search.varies == "load.speed" else []
+        return digest(self.series_id, self.load.concurrency, self.load.request_rate, *speed)
 
     @property
     def axes(self) -> tuple[tuple[str, str], ...]:
         return self.server.axes
 
-    def at_concurrency(self, concurrency: int) -> "Point":
-        """The point that a search measures at this concurrency."""
-        requests, warmups = self.requests.at(concurrency), self.warmups.at(concurrency)
-        load = replace(self.load, concurrency=concurrency, num_requests=requests, warmup_requests=warmups)
-        step = replace(self, load=load, evals=(), rivals=())
-        taken = {rival.at_concurrency(concurrency).id for rival in self.rivals if rival.reaches(concurrency)}
+    def at_level(self, level: float) -> "Point":
+        """The point that a search measures at this concurrency, rate or speed."""
+        assert self.search
+        step = replace(self, evals=(), rivals=())
+        if self.search.varies == "load.speed":
+            step = step._with(self.load.at_speed(level), f"load.speed={level}")
+        elif self.search.varies == "request_rate":
+            requests = self.requests.at(None, level)
+            step = replace(step, load=replace(self.load, request_rate=level, num_requests=requests))
+        else:
+            users = int(level)
+            requests, warmups = self.requests.at(users), self.warmups.at(users)
+            load = replace(self.load, concurrency=users, num_requests=requests, warmup_requests=warmups)
+            step = replace(step, load=load)
+        taken = {rival.at_level(level).id for rival in self.rivals if rival.reaches(level)}
         while taken and step.id in taken:
             step = step.with_next_seed()
         return step
 
-    def reaches(self, concurrency: int) -> bool:
-        return self.search is not None and self.search.lowest <= concurrency <= self.search.highest
+    def reaches(self, level: float) -> bool:
+        return self.search is not None and self.search.lowest <= level <= self.search.highest
 
     def with_next_seed(self) -> "Point":
         """The same load with other random prompts, and so with an id of its own."""
-        load = self.load.with_settings(seed=self.load.settings.seed + 1)
-        others = (word for word in self.load_overrides if not word.startswith("load.seed="))
-        return replace(self, load=load, load_overrides=(*others, f"load.seed={load.settings.seed}"))
+        seed = self.load.settings.seed + 1
+        return self._with(self.load.with_settings(seed=seed), f"load.seed={seed}")
+
+    def _with(self, load: Load, override: str) -> "Point":
+        key = override.partition("=")[0]
+        others = (word for word in self.load_overrides if not word.startswith(f"{key}="))
+        return replace(self, load=load, load_overrides=(*others, override))
 
     def columns(self) -> dict[str, Any]:
         return {

@@ -10,7 +10,7 @@ from typing import Any
 
 from sweep.analysis.names import own_axes
 from sweep.config.formula import as_written
-from sweep.config.load_settings import Swept, WorkloadBlock
+from sweep.config.load_settings import Swept, WorkloadBlock, concurrencies_for
 from sweep.config.run import Config
 from sweep.config.schema import Arm, Axes, GridRow, Hardware, Model, Option, Settings, Sizes
 from sweep.core.errors import UsageError, suggest
@@ -104,6 +104,7 @@ class Cell:
     combination: Combination
     router_name: str
     role: Role  # whose view this is; as listed, it is the role that makes the output tokens
+    concurrencies: tuple[int, ...] = ()  # those of `swept`, with each formula worked out
 
     @property
     def is_worker(self) -> bool:
@@ -196,8 +197,8 @@ def cells_of(config: Config) -> list[Cell]:
     cells, points = [], 0
     for cell in _candidates(config, groups.values()):
         swept = cell.swept
-        loads = 1 if config.search else len(swept.concurrency or [None])
-        points += loads * len(swept.request_rate or [None]) * (swept.repeats or 1)
+        loads = len(cell.concurrencies or [None]) * len(swept.request_rate or [None])
+        points += (1 if config.search else loads) * (swept.repeats or 1)
         if points > MAX_POINTS:
             raise UsageError(_TOO_LARGE)
         cells.append(cell)
@@ -237,7 +238,18 @@ def _candidates(config: Config, groups: Iterable[dict[str, Any]]) -> Iterator[Ce
         for isl, osl, combination, arm in product(*lengths, combinations(config.axes), arms):
             cell = Cell(*place, isl, osl, arm, arms[arm], combination, config.router.name, role)
             if row.when.holds(cell.facts):
-                yield cell
+                yield _with_concurrencies(cell, config)
+
+
+def _with_concurrencies(cell: Cell, config: Config) -> Cell:
+    values = cell.swept.concurrency or ()
+    if not any(isinstance(value, str) for value in values):
+        return replace(cell, concurrencies=tuple(map(int, values)))
+    if config.url and not config.gpus:
+        raise UsageError("concurrency is a formula of gpus, so give the endpoint's number with gpus=N.")
+    workers = [each.sizes for each in cell.for_each_role() if each.is_worker]
+    gpus = config.gpus if config.url else sum(sizes.replicas * sizes.layout.gpus for sizes in workers)
+    return replace(cell, concurrencies=concurrencies_for(values, gpus or 1))
 
 
 def _swept(config: Config, row: GridRow) -> Swept:

@@ -4,7 +4,6 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from sweep.analysis.settings import differences
 from sweep.core.errors import UsageError
 from sweep.core.files import read_text
 from sweep.core.words import counted
+from sweep.model.ids import set_fields
 from sweep.plan.plan import Plan
 
 Line = dict[str, Any]
@@ -49,7 +49,7 @@ def _lines(plan: Plan) -> list[Line]:
     """Each point's columns, with the settings of its search and of the evals that follow it."""
     lines = []
     for point in plan.points:
-        more = {"search": asdict(point.search)} if point.search else {}
+        more = {"search": set_fields(point.search)} if point.search else {}
         more |= {f"eval {evaluation.name}": evaluation.content for evaluation in point.evals}
         settings = {f"{part} {key}": str(value) for part, keys in more.items() for key, value in keys.items()}
         fit = point.server.fit

@@ -214,13 +214,12 @@ def _sends_other_requests(point: Point, same_id: Point) -> bool:
 
 def _link_rival_searches(grid: list[PendingPoint]) -> None:
     """Two searches that differ only in their counts of requests may have equal counts at some step."""
-    alike: dict[str, list[Point]] = defaultdict(list)
+    alike: dict[tuple[str, str], list[Point]] = defaultdict(list)
     for each in grid:
         if (point := each.point).search:
-            shape = replace(
-                point.load.with_settings(seed=0), concurrency=None, num_requests=0, warmup_requests=0
-            )
-            earlier = alike[replace(point, load=shape).id]
+            shape = replace(point.load.with_settings(seed=0), concurrency=None, request_rate=None)
+            shape = replace(shape, num_requests=0, warmup_requests=0)
+            earlier = alike[replace(point, load=shape).id, point.search.varies]
             if rivals := tuple(other for other in earlier if _sends_other_requests(point, other)):
                 each.point = replace(point, rivals=rivals)
             earlier.append(each.point)

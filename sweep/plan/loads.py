@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import product
-from math import ceil, prod
+from math import prod
 
 from sweep.config.compose import Written
 from sweep.config.kinds import TARGET
@@ -17,7 +17,7 @@ from sweep.core.redact import hide_values
 from sweep.core.user_code import choice_of, code_id
 from sweep.engines.base import as_word
 from sweep.model import Point
-from sweep.model.load import MAX_REQUESTS, OPEN_LOOP_S, Counts, Load, LoadSettings
+from sweep.model.load import MAX_REQUESTS, Counts, Load, LoadSettings, Varied
 from sweep.model.point import Search
 from sweep.model.server import Server
 from sweep.plan.cells import Cell
@@ -28,6 +28,7 @@ _REHEARSAL_REQUESTS = Counts(per_user=2, at_least=8)
 MAX_REQUEST_PIXELS = 2**27  # about 100 MB of JPEG
 _SHORT_KEYS = ("isl", "osl", "num_requests", "warmup_requests")  # these can be given without `load.`
 _FOR_PLANNING = {"name", TARGET, "prompts", *EXACT_COUNTS, *EXACT_COUNTS.values()}  # and no kind's own
+_RANGES = {"concurrency": "1..1024", "request_rate": "1..50", "load.speed": "1..16"}
 
 Reasons = dict[str, str]  # by key
 
@@ -57,20 +58,22 @@ class Loads:
         self.input_tokens, self.output_tokens = self.planned.lengths()
         self._is_paced = self.planned.due_s(0) is not None
         self.search = self._search() if config.search else None
+        has_speeds = len(set(block.speed or ())) > 1 and "speed" in self.workload.given()
+        if has_speeds and not (self.search and self._is_paced):
+            raise UsageError("load.speed takes a range only with search=true, and a trace at its own pace.")
 
     def levels(self) -> Iterator[tuple[int | None, float | None]]:
         """The concurrency and the request rate of each load."""
-        swept = self.cell.swept
-        concurrencies: tuple[int | None, ...] = swept.concurrency or (None,)
-        if self.search:
-            concurrencies = (self.search.highest,)
-        elif self._is_paced:  # a row's concurrency is meant for the other workloads
-            concurrencies = self.config.concurrency or (None,)
-        elif not swept.concurrency and not swept.request_rate:
+        users, rates = self.cell.concurrencies, self.cell.swept.request_rate or ()
+        if self._is_paced:  # a row's concurrency is meant for the other workloads
+            users = users if self.config.concurrency else ()
+        elif not (users or rates):
             raise UsageError(f"grid.{self.cell.row_name} needs a concurrency or a request_rate.")
-        elif swept.concurrency and not swept.request_rate:
-            concurrencies = self._reachable(swept.concurrency)
-        return product(concurrencies, swept.request_rate or (None,))
+        elif not (rates or self.search):
+            users = self._reachable(users)
+        if self.search:
+            return iter([(max(users, default=None), max(rates, default=None))])
+        return product(users or (None,), rates or (None,))
 
     def load(self, concurrency: int | None, rate: float | None, server: Server) -> Load:
         count = self._num_requests(concurrency, rate)
@@ -129,9 +132,7 @@ class Loads:
         return tuple(dict.fromkeys(min(each, limit.users) for each in concurrencies))
 
     def _num_requests(self, concurrency: int | None, rate: float | None) -> int:
-        count = self.requests.at(concurrency)
-        if rate and not count:
-            count = ceil(rate * OPEN_LOOP_S)
+        count = self.requests.at(concurrency, rate)
         if not 0 < count <= MAX_REQUESTS:
             raise UsageError(
                 f"{self.cell}: a point would send {count:,} requests, but it must send from 1 to "
@@ -140,15 +141,30 @@ class Loads:
         return count
 
     def _search(self) -> Search:
-        row, concurrencies = f"grid.{self.cell.row_name}", self.cell.swept.concurrency or ()
-        if not self.config.limits:
+        cell, limits = self.cell, tuple(sorted(self.config.limits.items()))
+        if not limits:
             raise UsageError("search=true needs limits, such as limits.p99_ttft_ms=2000.")
-        if len(set(concurrencies)) < 2 or self.cell.swept.request_rate or self._is_paced:
+        if cell.concurrencies and cell.swept.request_rate and not self._is_paced:
             raise UsageError(
-                f"{row}: search=true needs a range, such as concurrency=1..1024. "
-                "It cannot be used with a request_rate or with a trace's timestamps."
+                f"grid.{cell.row_name}: search=true varies a concurrency or a request_rate. Give only one."
             )
-        highest, limit = max(concurrencies), self.planned.user_limit()
+        varies, levels = self._searched()
+        if len(set(levels)) < 2:
+            example = f"{varies}={_RANGES[varies]}"
+            raise UsageError(f"grid.{cell.row_name}: search=true needs a range, such as {example}.")
+        if varies == "concurrency":
+            self._require_reachable(max(cell.concurrencies))
+        return Search(limits, min(levels), max(levels), varies)
+
+    def _searched(self) -> tuple[Varied, tuple[float, ...]]:
+        if self._is_paced:
+            return "load.speed", self.cell.load.speed or ()
+        if rates := self.cell.swept.request_rate:
+            return "request_rate", rates
+        return "concurrency", self.cell.concurrencies
+
+    def _require_reachable(self, highest: int) -> None:
+        row, limit = f"grid.{self.cell.row_name}", self.planned.user_limit()
         requests = self._num_requests(highest, None)
         if requests < highest:
             raise UsageError(
@@ -159,13 +175,14 @@ class Loads:
             raise UsageError(
                 f"{row}: a search cannot reach a concurrency of {highest}, because {limit.reason}"
             )
-        return Search(tuple(sorted(self.config.limits.items())), min(concurrencies), highest)
 
 
 def _workload_of(cell: Cell, config: Config) -> Workload:
     """Gives the kind those keys that are its own, and has it read its file."""
     kind = cell.load.kind
     given = {name: value for name, value in cell.load.given().items() if name in kind.model_fields}
+    if "speed" in given:
+        given["speed"] = max(given["speed"])
     workload = validated(kind, given | {"isl": cell.isl, "osl": cell.osl}, "load")
     workload.read(Run(cell.workload, absolute(config.cache_dir) if config.cache_dir else cache_dir()))
     if _implies_chat(workload, cell, config):

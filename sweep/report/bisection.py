@@ -8,7 +8,7 @@ from typing import Any
 
 from sweep.analysis.gate import Kind
 from sweep.analysis.names import Names
-from sweep.analysis.rows import grouped
+from sweep.analysis.rows import grouped, searched_level
 from sweep.analysis.symptoms import Row, Symptom, compare_pairs
 from sweep.analysis.verdicts import Criteria
 from sweep.columns.bisection import Answer, TestInfo
@@ -278,7 +278,7 @@ def command_between(good: Row, bad: Row, run: RunInfo, metric: str | None) -> li
     if "eval" in bad:
         narrowing += ["search=false", "checks_only=true"]
     elif bad["search"]:
-        narrowing += ["search=false", f"concurrency={bad['concurrency']}"]
+        narrowing += ["search=false", "{}={}".format(*searched_level(bad))]
     else:
         narrowing += [f"+only.cell_id={bad['cell_id']}"]
     if metric and metric not in run.deciding_metrics:

@@ -22,6 +22,7 @@ HEADLINE = (
     "output_throughput_per_gpu",
     "output_throughput_per_user",
     "p90_e2e_throughput_per_user",
+    "request_throughput",
     "median_ttft_ms",
     "p99_ttft_ms",
     "median_tpot_ms",

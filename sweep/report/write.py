@@ -30,6 +30,7 @@ from sweep.report.markdown import render_markdown
 from sweep.report.overlay import Published, beside, overlay_line, overlay_section
 from sweep.report.page import render_page
 from sweep.report.sections.changes import arm_titles, changes_section, differences_section, tally
+from sweep.report.sections.fleet_size import fleet_lines, fleet_section
 from sweep.report.sections.measured import accuracy_section, sessions_section, speed_section, versions_section
 from sweep.report.sections.problems import problems_section, progress_lines
 from sweep.report.sections.ranking import best_lines, ranking_section, tuning_lines, winners_command
@@ -113,13 +114,14 @@ def describe_run(results: Results, verdicts: Verdicts, names: Names) -> Document
         title=run.experiment,
         runs=[results],
         summary=[
+            *fleet_lines(results, names),
             *tuning_lines(results, names),
             *(best + judged if ranking_first else judged + best),
             *progress_lines(results),
             *_profile_lines(results),
             names.in_common,
         ],
-        opening=[answer, problems_section(results, names)],
+        opening=[fleet_section(results, names), answer, problems_section(results, names)],
         sections=sections,
         boots=boots_to_show(results, names),
         reruns={"To repeat this run:": run.command} if run.command else {},
@@ -162,6 +164,7 @@ def describe_runs(history: History, everything: Results, names: Names) -> Docume
         runs=[everything],
         summary=[
             *trend_lines(history, names),
+            *fleet_lines(current, names),
             *best_lines(current, names),
             note_of([f"The newest run is {newest.name}:", *progress_lines(newest.results)], " "),
             "Rankings and the table of speed use the newest run that has each server.",
@@ -169,6 +172,7 @@ def describe_runs(history: History, everything: Results, names: Names) -> Docume
         ],
         opening=[
             changes_over_time(history.trend, names),
+            fleet_section(current, names),
             ranking_section(current, names),
             problems_section(everything, names),
         ],

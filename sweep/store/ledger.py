@@ -235,6 +235,7 @@ class Ledger:
             max_repeats=config.verdict.max_repeats if config.stopping_rule else None,
             limits=config.limits,
             gpu_hour_price=config.gpu_hour_price,
+            demand_request_rate=config.demand.request_rate,
             tuning=self.strategy.outcome(self.done),
             bisection=self.strategy.bisection(self.done),
         )

@@ -33,6 +33,7 @@ class RunInfo:
     margin: float = 0.01  # a relative change this small counts as equivalent
     limits: dict[str, float] = field(default_factory=dict)  # metric -> its highest allowed value
     gpu_hour_price: dict[str, float] = field(default_factory=dict)  # GPU type -> price
+    demand_request_rate: float | None = None
     tuning: TuningOutcome | None = None
     threshold: float = SINGLE_RUN_THRESHOLD  # a loss beyond this fails the gate, even if it is not proven
     max_repeats: int | None = None  # set if the run had repeats=auto

@@ -1,8 +1,9 @@
 """Strategies decide what to measure next. They see only the plan and the rows so far."""
 
 from sweep.plan.plan import Plan
-from sweep.strategy.grid import GridStrategy, LatencySearch
+from sweep.strategy.grid import GridStrategy
 from sweep.strategy.repeats import AutoRepeats
+from sweep.strategy.search import LatencySearch
 
 
 def strategy_for(plan: Plan) -> GridStrategy:

@@ -84,10 +84,18 @@ def test_an_endpoint_is_measured_again_and_compared(reader, endpoint):
 
 
 def test_the_search_finds_the_highest_load(reader, endpoint):
-    [search] = blocks("latency-limits", "sh")
+    search, _ = blocks("latency-limits", "sh")
     # A p99 needs 299 requests at each step, so there are two steps, with short replies.
     output = paste(f"{search} isl=32 osl=3 concurrency=3..4 load.tolerance=0.5")
     assert re.search(r"Within the limits.*\n.*\n.* c=4 ", output)
+
+
+def test_the_demand_sizes_a_fleet(reader, endpoint):
+    _, sizing = blocks("latency-limits", "sh")
+    output = paste(f"{sizing} isl=32 osl=3 num_requests=8 limits.median_tpot_ms=1000")
+    size = re.search(r"run (\d+) x .* is (\d+) h100 GPUs\. .* costs ([\d.]+) an hour", output)
+    servers, gpus, cost = map(float, size.groups())
+    assert (gpus, cost) == (4 * servers, 18 * servers)
 
 
 def test_every_experiment_in_the_manual_plans_without_a_warning(reader, capsys):

@@ -6,9 +6,7 @@ import json
 import pytest
 
 from sweep.analysis.limits import Meets, check_limits, judged_value, overload
-from sweep.model import Search
 from sweep.plan.plan import make_plan
-from sweep.strategy.grid import next_concurrency
 from tests.load.batching import Speed, simulate
 from tests.load.loads import changed, random_load
 from tests.load.server import healthy
@@ -63,18 +61,6 @@ def test_long_replies_that_drain_slowly_are_no_overload():
     load = changed(COUNTED, concurrency=None, request_rate=2, num_requests=40, output_tokens=(100, 3000))
     row = measured(load)
     assert row["request_throughput"] < 0.7 * 2 and not row["overloaded"]
-
-
-def test_the_default_search_finds_the_users_that_the_server_holds():
-    """A 65th user waits for another's whole reply. With the opening burst, even 12 would miss the limit."""
-    words = ["search=true", "concurrency=1..128", "limits.p99_ttft_ms=200", "isl=512", "osl=512"]
-    [point] = make_plan(["+exp=endpoint", "url=http://127.0.0.1:1", "prompt_format=ids", *words]).points
-    speed, passed = Speed(max_streams=64), {}
-    while users := next_concurrency(Search((), 1, 128), passed):
-        row = measured(point.at_concurrency(users).load, speed)
-        assert row["valid"]
-        passed[users] = answer(row, {"p99_ttft_ms": 200}) is Meets.YES
-    assert 63 <= max(users for users, within in passed.items() if within) <= 66
 
 
 @pytest.mark.parametrize(

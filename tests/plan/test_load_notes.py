@@ -62,8 +62,8 @@ def test_searches_of_two_workloads_share_no_step(plan):
     search = "search=true limits.p99_ttft_ms=100 concurrency=1..8 load.measure=count"
     fixed, sglang = plan(f"{search} workload=[fixed,sglang]").points
     [alone] = plan(f"{search} workload=sglang").points
-    assert fixed.at_concurrency(1).id == alone.at_concurrency(1).id != sglang.at_concurrency(1).id
-    assert sglang.at_concurrency(2).id == alone.at_concurrency(2).id
+    assert fixed.at_level(1).id == alone.at_level(1).id != sglang.at_level(1).id
+    assert sglang.at_level(2).id == alone.at_level(2).id
 
 
 def test_rows_that_differ_only_in_a_secret_are_both_measured(plan):

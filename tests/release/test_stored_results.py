@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from inspect import signature
 
 import pyarrow.parquet as pq
@@ -157,8 +158,13 @@ def test_the_same_command_runs_nothing_and_keeps_every_row_and_column_type(store
     assert run.returncode == 1, run.stderr  # the failed rows still count as failed
     assert "Traceback" not in run.stderr
     assert (stored / "report.html").exists()  # the stored folder has none, so the run reached its end
-    assert_whole(Results.open(stored))
-    assert not (stored / "superseded").exists()
+    results = Results.open(stored)
+    released = [row | {"checks_passed": None} for row in released_rows("points")]  # its eval has no floor
+    # The stored search measured 3 users, and today's goes from 2 straight to 4.
+    assert_holds(results.points, [row for row in released if row["concurrency"] != 3])
+    passed_over = [row for row in released if row["concurrency"] == 3]
+    assert_holds(Results.open(stored / "superseded").points, passed_over)
+    assert_whole(replace(results, points=Results.open(STORED).points))
     for table in TABLES:
         released, today = (pq.read_schema(folder / f"{table}.parquet") for folder in (STORED, stored))
         assert [today.field(name).type for name in released.names] == released.types

@@ -16,7 +16,7 @@ from sweep.analysis.best import (
 )
 from sweep.analysis.limits import Capacity, Meets, check_limits, cost_per_million_tokens
 from sweep.analysis.names import Names, load_name
-from sweep.analysis.rows import average, failed_an_eval, passed_eval, run_of
+from sweep.analysis.rows import average, failed_an_eval, is_open_loop, passed_eval, run_of
 from sweep.analysis.statistics import ERROR_RATE, SINGLE_RUN_THRESHOLD, unpaired
 from sweep.columns import PointRow
 from sweep.columns.meaning import metric_of
@@ -123,7 +123,7 @@ def ranking_section(results: Results, names: Names) -> ReportSection:
 
 def _table(ranking: Ranking, run: RunInfo, names: Names) -> Table:
     peaks = [row for entry in ranking.entries for row in entry.peak]
-    columns = figures([ranking.metric, *run.limits], peaks, run.limits)
+    columns = figures([ranking.metric, "request_throughput", *run.limits], peaks, run.limits)
 
     def record(rank: int, entry: Entry) -> Record:
         first, peak = entry.rows[0], entry.peak
@@ -154,7 +154,7 @@ def _highest_load(capacity: Capacity) -> str:
     if capacity.undecided:
         return "not known"
     lightest = capacity.levels[0].rows[0]
-    has_lighter_loads = lightest["request_rate"] or (lightest["concurrency"] or 0) > 1
+    has_lighter_loads = is_open_loop(lightest) or (lightest["concurrency"] or 0) > 1
     was_loaded = lightest["status"] == Status.OK or lightest["started_at"]
     if has_lighter_loads and was_loaded and not failed_an_eval(lightest):
         return f"below {load_name(lightest)}, if any"
