@@ -9,7 +9,6 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
-from dataclasses import replace
 from inspect import signature
 
 import pyarrow.parquet as pq
@@ -52,6 +51,10 @@ def assert_whole(results):
     for table in TABLES:
         assert len(getattr(results, table)) == len(EXPECTED[folder.name][table])
         assert_holds(getattr(results, table), released_rows(table, folder))
+    assert_has_its_files(results, folder)
+
+
+def assert_has_its_files(results, folder):
     for point in (point for point in results.points if point["status"] == "ok"):
         requests = results.requests(point).to_pylist(maps_as_pydicts="strict")
         assert_holds(requests, released_rows(f"requests/{point['row_id']}", folder))
@@ -158,13 +161,15 @@ def test_the_same_command_runs_nothing_and_keeps_every_row_and_column_type(store
     assert run.returncode == 1, run.stderr  # the failed rows still count as failed
     assert "Traceback" not in run.stderr
     assert (stored / "report.html").exists()  # the stored folder has none, so the run reached its end
-    results = Results.open(stored)
-    released = [row | {"checks_passed": None} for row in released_rows("points")]  # its eval has no floor
+    results, superseded = Results.open(stored), Results.open(stored / "superseded")
+    points = [row | {"checks_passed": None} for row in released_rows("points")]  # its eval has no floor
     # The stored search measured 3 users, and today's goes from 2 straight to 4.
-    assert_holds(results.points, [row for row in released if row["concurrency"] != 3])
-    passed_over = [row for row in released if row["concurrency"] == 3]
-    assert_holds(Results.open(stored / "superseded").points, passed_over)
-    assert_whole(replace(results, points=Results.open(STORED).points))
+    assert_holds(results.points, [row for row in points if row["concurrency"] != 3])
+    assert_holds(superseded.points, [row for row in points if row["concurrency"] == 3])
+    assert_holds(results.evals, released_rows("evals"))
+    assert_holds(results.boots, released_rows("boots"))
+    assert_has_its_files(results, STORED)
+    assert_has_its_files(superseded, STORED)
     for table in TABLES:
         released, today = (pq.read_schema(folder / f"{table}.parquet") for folder in (STORED, stored))
         assert [today.field(name).type for name in released.names] == released.types
