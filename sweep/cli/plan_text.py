@@ -16,6 +16,7 @@ from sweep.engines import get_engine
 from sweep.engines.base import Dialect, Rendezvous
 from sweep.model import Point, Server, Work
 from sweep.model.parts import example_wiring
+from sweep.plan.loads import requests_that_fit
 from sweep.plan.pairs import pairs_of
 from sweep.plan.plan import Plan
 
@@ -71,15 +72,24 @@ def describe(plan: Plan, explain: bool) -> Iterator[str]:
             yield from _explained(work.server, plan) if explain else ()
             yield from _commands(work, flags_only=explain)
         yield ""
-    yield from (f"# {line}" for line in (plan.names.in_common, *_cost_lines(plan), summary(plan)) if line)
+    closing = (*_unknown_caches(plan), plan.names.in_common, *_cost_lines(plan), summary(plan))
+    yield from (f"# {line}" for line in closing if line)
 
 
 def _contents(work: Work) -> Iterator[str]:
-    loads = defaultdict(list)
+    loads, beyond = defaultdict(list), {}
     for point in work.points:
-        row, load = point.columns(), _load(point)
-        loads[f"{point.workload} {lengths_name(row)}" if point.isl else point.workload].append(load)
-    yield from (f"{workload}: {', '.join(labels)}" for workload, labels in loads.items())
+        row, load, search = point.columns(), _load(point), point.search
+        workload = f"{point.workload} {lengths_name(row)}" if point.isl else point.workload
+        heaviest = point.at_level(search.highest) if search else point
+        users, held = heaviest.load.concurrency, requests_that_fit(point)
+        if users and held is not None and users > held:
+            load, beyond[workload] = f"{load}*", held
+        loads[workload].append(load)
+    for workload, labels in loads.items():
+        note = f"  (* beyond the KV cache, which holds {beyond[workload]:,})" if workload in beyond else ""
+        yield f"{workload}: {', '.join(labels)}{note}"
+    yield from _kv_caches(work.server)
     if work.evals:
         yield "evals: " + ", ".join(
             f"{planned.eval.name} at c={planned.eval.concurrency}" for planned in work.evals
@@ -96,6 +106,25 @@ def _load(point: Point) -> str:
         return load_name(point.columns())
     ends = (load_name(point.at_level(level).columns()) for level in (search.lowest, search.highest))
     return f"search {' to '.join(ends)}"
+
+
+def _kv_caches(server: Server) -> Iterator[str]:
+    for role, worker in {worker.role: worker for worker in server.workers}.items():
+        fit = worker.fit
+        if fit.kv_tokens is None or fit.weight_bytes is None or fit.kv_bytes_per_token is None:
+            continue
+        whose = f" of each {'' if role == 'aggregated' else f'{role} '}worker" if server.router else ""
+        where = "each GPU has" if worker.gpus else "it has"
+        yield (
+            f"KV cache{whose}: about {float(f'{fit.kv_tokens:.3g}'):,.0f} tokens; {where} "
+            f"{fit.kv_bytes_per_token / 1000:,.1f} kB a token and {fit.weight_bytes / 1e9:,.3g} GB of weights"
+        )
+
+
+def _unknown_caches(plan: Plan) -> list[str]:
+    workers = (worker for work in plan.works for worker in work.server.workers)
+    reasons = dict.fromkeys((worker.model, worker.fit.unknown) for worker in workers if worker.fit.unknown)
+    return [f"The KV capacity of {model} is unknown, because {reason}." for model, reason in reasons]
 
 
 def _commands(work: Work, flags_only: bool) -> Iterator[str]:

@@ -197,6 +197,9 @@ class TelemetryColumns(TypedDict):
         Column("The share of the input that was loaded from offloaded KV.", title="CPU hit rate"),
     ]
     preemptions: Annotated[int | None, Column("How often the engine preempted a request.")]
+    queued_for_kv: Annotated[
+        bool | None, Column("Whether requests waited for most of the point, and found a KV cache full.")
+    ]
     server_input_tokens: Annotated[int | None, Column("The input that the engine counted.", "tokens")]
     server_output_tokens: Annotated[int | None, Column("The output that the engine counted.", "tokens")]
     request_shares: Annotated[

@@ -131,6 +131,14 @@ class OriginColumns(TypedDict):
     driver_version: Annotated[str | None, Column("The version of the GPU driver.")]
     runtime: Annotated[str | None, Column("What ran the engine, such as `docker` or `venv`.")]
     engine_version: Annotated[str | None, Column("The version that the engine reports.")]
+    kv_capacity_tokens: Annotated[
+        int | None,
+        Column(
+            "What the engine says that one worker's KV cache holds, over all its data-parallel ranks. "
+            "Of several workers, it is the least among those that decode.",
+            "tokens",
+        ),
+    ]
     engine_build: Annotated[
         str | None,
         Column("The installed version or the image's digest, and digests of any checkout or other own code."),

@@ -133,6 +133,9 @@ class Engine(ABC):
     # Our names of those that every rank of one scheduler reports, and the label that tells schedulers apart.
     repeated_metrics: ClassVar[frozenset[str]] = frozenset()
     scheduler_label: ClassVar[str] = ""
+    # The tokens in one scheduler's KV cache: a metric, its label if that has the number, and a log's line.
+    capacity_metric: ClassVar[tuple[str, str | None] | None] = None
+    capacity_line: ClassVar[re.Pattern[str] | None] = None
     compile_caches: ClassVar[Mapping[str, str]]  # the engine's own cache variables -> their subfolders
     # These two are about running a commit. The paths are from the root of the engine's repository.
     compiled_sources: ClassVar[tuple[str, ...]] = ()  # patterns for the files that its build compiles

@@ -125,6 +125,8 @@ class Sglang(Engine):
         {"preemptions", "transfers", "transfer_failures", "bootstrap_failures", "running", "waiting"}
     )
     scheduler_label = "dp_rank"
+    capacity_metric = ("sglang:max_total_num_tokens", None)
+    capacity_line = re.compile(r"max_total_num_tokens=(\d+)")
     compile_caches: ClassVar = {
         "SGLANG_CACHE_DIR": "sglang",
         "SGLANG_JIT_CACHE_DIR": "sglang/jit",

@@ -135,6 +135,9 @@ class Vllm(Engine):
         "waiting": "vllm:num_requests_waiting",
         "kv_use": "vllm:kv_cache_usage_perc",
     }
+    scheduler_label = "engine"
+    capacity_metric = ("vllm:cache_config_info", "kv_cache_size_tokens")
+    capacity_line = re.compile(r"KV cache size: (\d[\d,]*) tokens")
     compile_caches: ClassVar = {"VLLM_CACHE_ROOT": "vllm"}
     parser_program = _PARSER
     dialect_program = _DIALECT

@@ -203,6 +203,15 @@ def _counts(exactly: int | None, per_user: int) -> Counts:
     return Counts(per_user=per_user) if exactly is None else Counts(at_least=exactly)
 
 
+def requests_that_fit(point: Point) -> int | None:
+    """How many of its requests should fit at once in the KV caches of the workers that decode them."""
+    decoding = [worker.fit for worker in point.server.workers if worker.role != "prefill"]
+    if any(fit.kv_tokens is None for fit in decoding):
+        return None
+    tokens = workload_of(point.load).cached_tokens(point.load)
+    return sum(fit.requests(tokens) or 0 for fit in decoding) if tokens else None
+
+
 def load_problems(cell: Cell, server: Server, load: Load) -> Iterator[str]:
     workload = workload_of(load)
     yield from workload.problems(load)

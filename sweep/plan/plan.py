@@ -22,6 +22,7 @@ from sweep.core.errors import UsageError, suggest
 from sweep.core.files import absolute
 from sweep.core.redact import hide_argv, hide_values
 from sweep.core.user_code import UserFile
+from sweep.memory.base import GIB
 from sweep.model.history import History
 from sweep.model.ids import digest
 from sweep.model.point import AnyEval, PlannedEval, Point, Timeouts, Work
@@ -190,7 +191,9 @@ def with_local_gpu_type(config: Config) -> Config:
         local = cpu.model_copy(update={"name": "cpu"})
         if gpus := [] if config.simulated else visible_gpus():
             name = "_".join(re.findall(r"[a-z0-9]+", gpus[0].name.lower().removeprefix("nvidia")))
-            local = Hardware(name=name, gpus_per_node=len(gpus), memory_gb=gpus[0].memory_gb or None)
+            local = Hardware(
+                name=name, gpus_per_node=len(gpus), memory_gb=round(gpus[0].memory_gb * 1e9 / GIB, 1) or None
+            )
         gpu_types[local.name] = local
     return config.model_copy(update={"hardware": gpu_types})
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from sweep.analysis.kv_cache import waited_for_cache
 from sweep.analysis.limits import check_repeats, judged_value, overload, rate_shortfall
 from sweep.analysis.rows import average, distinct, failed, failed_an_eval, mean_of, metric_values
 from sweep.analysis.validity import is_spoiled
@@ -32,6 +33,7 @@ HEADLINE = (
 FAILED_EVAL = Alert("failed an eval")
 NOT_VALID = Alert("not valid")
 OVERLOADED = Alert("overloaded")
+QUEUED_FOR_KV = "queued for the KV cache"
 SEE_WARNINGS = "see warnings"
 
 
@@ -130,6 +132,8 @@ def troubles(repeats: Sequence[PointRow]) -> list[str]:
         found.append(FAILED_EVAL)
     if clauses := distinct(map(rate_shortfall, repeats)):
         found.append(Alert(clauses[0]))
+    if any(map(waited_for_cache, repeats)):
+        found.append(QUEUED_FOR_KV)
     if warned(*repeats):
         found.append(SEE_WARNINGS)
     return found

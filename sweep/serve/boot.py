@@ -189,6 +189,11 @@ class Boot(Deployment):
         )
         for each in (*self._routers, *self._discovery):
             await each.remote.call(RunningPart.verify)
+        decoding = [
+            each for each in self._workers if each.part.server.role != "prefill" and not each.part.rank
+        ]
+        capacities = await asyncio.gather(*(each.remote.call(RunningPart.kv_capacity) for each in decoding))
+        self._observer.describe({"kv_capacity_tokens": min(filter(None, capacities), default=None)})
         self._is_ready = True
         self._observer.describe({"ready_at": datetime.now(UTC), "engine_version": answers[-1][1]})
         return min((context for context, _ in answers if context), default=None)

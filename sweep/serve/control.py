@@ -10,7 +10,7 @@ import httpx
 from sweep.core.errors import Failure, Status
 from sweep.core.target import HOW_TO_SEND_A_KEY, Target
 from sweep.engines.base import Engine
-from sweep.serve.telemetry import read_metrics
+from sweep.serve.telemetry import read_capacities, read_metrics
 
 _TIMEOUT_S = 10
 _SAMPLED = {"running", "waiting", "kv_use", "preemptions"}
@@ -114,15 +114,24 @@ class Control:
             time.sleep(min(0.1 * tries, 1))
 
     def metrics(self, names: Mapping[str, str]) -> dict[str, list[float]]:
-        """It streams the page: a reply that held it would not be freed while a point pauses the GC."""
         if not names:
             return {}
         try:
-            with self._http.stream("GET", "/metrics") as reply:
-                page = "".join(reply.iter_text()) if reply.is_success else ""
-            return read_metrics(page, names, self.engine)
+            return read_metrics(self._metrics_page(), names, self.engine)
         except (httpx.HTTPError, ValueError):
             return {}
+
+    def kv_capacities(self, engine: Engine) -> list[int]:
+        """The tokens in the KV cache of each data-parallel rank that /metrics shows."""
+        try:
+            return read_capacities(self._metrics_page(), engine)
+        except (httpx.HTTPError, ValueError):
+            return []
+
+    def _metrics_page(self) -> str:
+        """It streams the page: a reply that held it would not be freed while a point pauses the GC."""
+        with self._http.stream("GET", "/metrics") as reply:
+            return "".join(reply.iter_text()) if reply.is_success else ""
 
     def _get(self, path: str) -> httpx.Response | None:
         try:

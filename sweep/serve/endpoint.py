@@ -41,6 +41,7 @@ class Endpoint(Deployment):
             "engine": name,
             "engine_version": version,
             "engine_build": " ".join(filter(None, [name, version, self._target.model])),
+            "kv_capacity_tokens": sum(self._control.kv_capacities(engine) if engine else ()) or None,
         }
         marks = self._control.metrics(
             {"process": "process_start_time_seconds", **(engine.start_gauges if engine else {})}

@@ -123,6 +123,13 @@ class RunningPart(ExitStack):
         models: list[dict[str, Any]] = (fetch("/v1/models") or {}).get("data") or [{}]
         return models[0].get("max_model_len") or self._server.context, self._engine.version(fetch)
 
+    def kv_capacity(self) -> int | None:
+        """The tokens that all the worker's ranks cache. Its log says so even if its metrics are off."""
+        line, layout = self._engine.capacity_line, self._server.layout
+        logged = line.findall(self._process.log())[-1:] if line else []
+        found = self._control.kv_capacities(self._engine) or [int(text.replace(",", "")) for text in logged]
+        return min(found) * layout.dp_ranks if found and layout else None
+
     def verify_source(self) -> None:
         """Refuses a worker that is up, and has not imported the snapshot of its source checkout."""
         if self._staged.installed.snapshot and not Path(self._site.import_mark).exists():

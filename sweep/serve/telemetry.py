@@ -5,12 +5,15 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from sweep.engines.base import Engine
+from sweep.engines.base import Engine, as_count
 from sweep.node.gpus import ask, handle_of
+
+if TYPE_CHECKING:
+    from prometheus_client.samples import Sample
 
 CACHE_HIT_COUNTERS = (
     *("cached_tokens", "gpu_cached_tokens", "cpu_cached_tokens", "storage_cached_tokens"),
@@ -87,17 +90,12 @@ def read_metrics(exposition: str, names: Mapping[str, str], engine: Engine | Non
 
     Where a scheduler's ranks repeat a count, or it is also given for each priority, the largest is the count.
     """
-    from prometheus_client.parser import text_string_to_metric_families
-
-    families = tuple(name.partition("{")[0] for name in names.values())
-    wanted = "".join(line for line in exposition.splitlines(keepends=True) if line.startswith(families))
     samples = defaultdict(list)
-    for family in text_string_to_metric_families(wanted):
-        for sample in family.samples:
-            labelled = [f'{sample.name}{{{label}="{value}"}}' for label, value in sample.labels.items()]
-            for name, pattern in names.items():
-                if fnmatch.filter([sample.name, *labelled], pattern):
-                    samples[name].append(sample)
+    for sample in _samples(exposition, tuple(name.partition("{")[0] for name in names.values())):
+        labelled = [f'{sample.name}{{{label}="{value}"}}' for label, value in sample.labels.items()]
+        for name, pattern in names.items():
+            if fnmatch.filter([sample.name, *labelled], pattern):
+                samples[name].append(sample)
     values = {name: [sample.value for sample in found] for name, found in samples.items()}
     if engine:
         for name in engine.repeated_metrics & samples.keys():
@@ -106,6 +104,24 @@ def read_metrics(exposition: str, names: Mapping[str, str], engine: Engine | Non
                 by_scheduler[sample.labels.get(engine.scheduler_label)].append(sample.value)
             values[name] = list(map(max, by_scheduler.values()))
     return values
+
+
+def read_capacities(exposition: str, engine: Engine) -> list[int]:
+    """The tokens in each scheduler's KV cache."""
+    if engine.capacity_metric is None:
+        return []
+    (name, label), by_scheduler = engine.capacity_metric, {}
+    for sample in _samples(exposition, (name,)):
+        if sample.name == name and (tokens := as_count(sample.labels.get(label) if label else sample.value)):
+            by_scheduler[sample.labels.get(engine.scheduler_label)] = tokens
+    return list(by_scheduler.values())
+
+
+def _samples(exposition: str, families: tuple[str, ...]) -> list["Sample"]:
+    from prometheus_client.parser import text_string_to_metric_families
+
+    wanted = "".join(line for line in exposition.splitlines(keepends=True) if line.startswith(families))
+    return [sample for family in text_string_to_metric_families(wanted) for sample in family.samples]
 
 
 def counter_metrics(before: Mapping[str, float], after: Mapping[str, float]) -> dict[str, float]:

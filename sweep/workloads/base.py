@@ -87,6 +87,10 @@ class Workload(LoadSettings, ABC):
         """Those of the prompts and of the replies, or None where `isl` or `osl` does not give them."""
         return None, lengths_of(self.osl, self.output_bounds)
 
+    def cached_tokens(self, load: Load) -> float | None:
+        """What an average request adds to the KV cache by its end, if planning can tell."""
+        return None
+
     def request_counts(self, usual: Counts, exactly: int | None) -> Counts:
         """`usual` is what the settings ask for, and `exactly` is the user's own `num_requests`."""
         return usual

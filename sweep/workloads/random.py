@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, count, islice
+from statistics import fmean
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
@@ -33,6 +34,10 @@ class RandomPrompts(Workload):
 
     def lengths(self) -> tuple[Lengths, Lengths]:
         return lengths_of(self.isl, self.input_bounds), lengths_of(self.osl, self.output_bounds)
+
+    def cached_tokens(self, load: Load) -> float | None:
+        assert load.input_tokens and load.output_tokens
+        return fmean(load.input_tokens) + fmean(load.output_tokens) - self._shared_tokens(load)
 
     def content(self, load: Load, served_name: str | None) -> dict[str, Any]:
         shared = self._shared_tokens(load)

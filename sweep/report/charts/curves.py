@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from itertools import product
+from itertools import pairwise, product
 
 import numpy as np
 
 from sweep.analysis.best import Dot, dots_at, frontier, frontier_axes, levels_of
+from sweep.analysis.kv_cache import requests_held
 from sweep.analysis.limits import Level, overload
 from sweep.analysis.names import Names, joined, load_name, workload_and_gpu_type
 from sweep.analysis.rows import (
+    average,
     cap_of,
     failed_an_eval,
     grouped,
@@ -52,6 +54,7 @@ _MARKERS: dict[str, Json] = {
     OVERLOADED: {"symbol": "square-open", "size": 16, "color": BAD, "line": {"width": 2}},
     _WARNED: {"symbol": "circle-open", "size": 17, "color": WARY, "line": {"width": 2}},
 }
+_CACHE_MARKER = {"symbol": "line-ns-open", "size": 20, "color": INK, "line": {"width": 2}}
 _MAX_REQUESTS = 300  # of each point, so that the page stays small
 
 
@@ -92,10 +95,10 @@ class Curves:
                     traces += _published_traces(theirs, published_names(published), _hover(x, y))
                 else:
                     missing += ["of InferenceX's, which are for each GPU" for _ in theirs]
-                axes = (axis(title_of(column), rangemode="tozero") for column in (x, y))
-                charts.append(
-                    Chart(traces, layout(title, *axes, showlegend=True)).leaving_out(tally_of(missing))
-                )
+                axes = [axis(title_of(column), rangemode="tozero") for column in (x, y)]
+                frame = layout(title, *axes, showlegend=True)
+                traces += self._cache_marks(dots, frame)
+                charts.append(Chart(traces, frame).leaving_out(tally_of(missing)))
         return charts
 
     def against_load(self, *columns: str) -> list[Chart]:
@@ -108,6 +111,7 @@ class Curves:
         for (title, x, levels), y in product(panels, columns):
             if dots := dots_at(levels, x, y):
                 chart = Chart(self._traces(dots, x, y), layout(title, *_axes(x, y, dots), height=340))
+                chart.traces.extend(self._cache_marks(dots, chart.layout))
                 if not all(dot.counts for dot in dots):
                     chart.layout["showlegend"] = True
                 charts.append(chart.leaving_out(tally_of(_not_drawn(_rows_of(levels), dots))))
@@ -137,6 +141,20 @@ class Curves:
                 traces.append(trace(signed(mark), marked, marker=_MARKERS[mark]))
         return traces
 
+    def _cache_marks(self, dots: Sequence[Dot], frame: Json) -> list[Json]:
+        """A bar across each curve, at the number of requests in flight that fills its KV cache."""
+        marks: Json = {"x": [], "y": [], "hovertext": [], "about": []}
+        lines = grouped([dot for dot in dots if dot.counts], lambda dot: self.line_name(dot.rows[0]))
+        for name, line in lines.items():
+            rows = [row for dot in line for row in dot.rows]
+            if (held := requests_held(rows)) and (place := _place_at(held, line, frame)):
+                marks["x"].append(as_shown(place[0]))
+                marks["y"].append(as_shown(place[1]))
+                marks["hovertext"].append(plain(name, f"Its KV cache holds {int(held):,} of these requests"))
+                marks["about"].append(rows)
+        style = {"name": "KV cache is full", "mode": "markers", "hoverinfo": "text", "marker": _CACHE_MARKER}
+        return [marks | style] if marks["x"] else []
+
     def style(self, row: PointRow) -> Json:
         """A server keeps its colour from run to run. If there is only one, the runs take the colours."""
         run, servers = run_of(row), self._servers
@@ -150,6 +168,22 @@ class Curves:
             "line": {"width": 1.5, "dash": dash, "color": colour},
             "meta": None if row["row_id"] in self._current else "earlier runs",
         }
+
+
+def _place_at(users: float, line: Sequence[Dot], frame: Json) -> tuple[float, float] | None:
+    """Where the drawn line passes this concurrency. None if the line does not reach it."""
+
+    def between(start: float, end: float, share: float, name: str) -> float:
+        if frame[name].get("type") == "log":
+            return float(start * (end / start) ** share)
+        return start + (end - start) * share
+
+    column = "mean_concurrency" if line[0].rows[0]["request_rate"] else _load_column(line[0].rows[0])
+    for (low, first), (high, second) in pairwise((average(dot.rows, column) or 0, dot) for dot in line):
+        if 0 < low <= users <= high and low < high:
+            share = math.log(users / low) / math.log(high / low)
+            return between(first.x, second.x, share, "xaxis"), between(first.y, second.y, share, "yaxis")
+    return None
 
 
 def _rows_of(levels: Sequence[Level]) -> list[PointRow]:

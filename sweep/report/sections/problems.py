@@ -4,6 +4,7 @@ import glob
 from collections.abc import Sequence
 from pathlib import Path
 
+from sweep.analysis.kv_cache import waited_for_cache
 from sweep.analysis.limits import failures_among, overload
 from sweep.analysis.names import Names, load_name, workload_name
 from sweep.analysis.rows import distinct, failed, failed_an_eval, grouped, passed_eval, run_of, succeeded
@@ -100,6 +101,9 @@ def progress_lines(results: Results) -> list[str]:
     if overloaded := sum(overload(row) is not None for row in points):
         where = counted(overloaded, "point")
         lines.append(Alert(f"Overloaded: at {where}, the server served fewer requests than it was offered."))
+    if queued := sum(map(waited_for_cache, points)):
+        where = counted(queued, "point")
+        lines.append(Alert(f"At {where}, requests queued for the KV cache, which adds to their latency."))
     if doubtful := sum(map(warned, points)):
         lines.append(Alert(f"There are warnings on {counted(doubtful, 'point')}."))
     return lines
