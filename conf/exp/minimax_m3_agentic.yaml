@@ -1,4 +1,7 @@
 # MiniMax-M3 on replayed coding-agent sessions: InferenceX's 15 points on B200 and 8 on B300.
+defaults:
+  - override /eval: tool_calls  # on a boot of its own, as a fixed acceptance length gives wrong text
+
 model: minimax_m3_nvfp4
 hardware: [b200, b300]
 engine: vllm

@@ -86,6 +86,12 @@ class EvalClient:
         stalled = Reply(error=f"the server answered nothing for {self._patience_s:g} s")
         return [replies.get(number, stalled) for number in range(len(requests))]
 
+    def get(self, route: str) -> dict[str, Any]:
+        """The JSON object that the server gives at this route, which is empty if it gives none."""
+        with self.target.client(self.timeout_s) as client, suppress(httpx.HTTPError, msgspec.DecodeError):
+            return msgspec.json.decode(client.get(route).content, type=dict[str, Any])
+        return {}
+
     @contextmanager
     def connection(self) -> Iterator[Callable[[Mapping[str, Any]], Reply]]:
         """Yields a function that asks one question, for a thread that watches for stalls by itself."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sweep.config.library import spelt
+from sweep.config.run import ENDPOINT
 from sweep.core.errors import UsageError, suggest
 from sweep.engines.base import as_word
 from sweep.evals import Eval, Unsupported
@@ -57,7 +58,7 @@ def evals_to_run(grid: list[PendingPoint], kept: list[Point], evals: Iterable[Ev
         point = each.point
         for evaluation in point.evals:
             if (point.server.id if evaluation.name in per_server else point.id) in kept_ids:
-                _check_server(by_name[evaluation.name], each.eval_server)
+                _check_server(by_name[evaluation.name], each)
                 cell_id = digest(point.cell_id, evaluation.name)
                 planned = PlannedEval(
                     each.eval_server, evaluation, point.server.recipe_id, cell_id, point.arms
@@ -66,9 +67,10 @@ def evals_to_run(grid: list[PendingPoint], kept: list[Point], evals: Iterable[Ev
     return list(distinct.values())
 
 
-def _check_server(settings: Eval, server: Server) -> None:
-    if server.url:
+def _check_server(settings: Eval, each: PendingPoint) -> None:
+    if each.cell.model.name == ENDPOINT:  # its flags are not known, in a rehearsal either
         return
+    server = each.eval_server
     try:
         settings.check_server(server)
     except Unsupported as lack:
