@@ -97,6 +97,8 @@ def _value(path: tuple[str, ...], kind: Any, text: str) -> Any:
     is_request = path[0] in ("load", "grid", "workload") and not {"body", "headers"}.isdisjoint(path)
     if (section == "env" and takes_words) or is_request:
         return Typed(text)
+    if path[0] == "eval" and path[2:3] == ("sampling",):  # fields of a request, where 0.6 is a number
+        return _as_in_a_file(path, text)
     if kind is None:  # a key of a user's own class, whose field says whether `1.10` is a number
         kind = str
         if text.startswith(("[", "{")):

@@ -76,7 +76,7 @@ def _text(text: str) -> str:
 
 def _cell(cell: str) -> str:
     if isinstance(cell, Verdict):
-        return f"**{cell}**" if cell in (Verdict.BETTER, Verdict.WORSE) else cell
+        return f"**{cell}**" if cell in (Verdict.BETTER, Verdict.WORSE, Verdict.CUT_OFF) else cell
     if not isinstance(cell, Code):
         return _text(cell)
     # A code span cannot hold every character inside a table; the tag can.

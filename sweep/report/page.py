@@ -31,6 +31,7 @@ from sweep.report.formatting import (
     status_label,
     troubles,
 )
+from sweep.report.long_context import long_context_charts
 from sweep.report.overlay import Published
 from sweep.store.results import Results
 
@@ -55,6 +56,7 @@ def render_page(
         "TTFT of each request": uncached_charts(results, curves),
         "Energy": curves.against_load("energy_per_output_token_j"),
         "Acceptance length": curves.against_load("acceptance_length"),
+        "Long context": long_context_charts(results, names),
         "Timeline": own_charts["Timeline"],
     }
     drawn = [chart for group in charts.values() for chart in group]
@@ -92,7 +94,7 @@ def render_page(
 
 def _style(cell: str) -> str:
     if isinstance(cell, Verdict):
-        return f"verdict {cell.name.lower()}"
+        return "verdict worse" if cell is Verdict.CUT_OFF else f"verdict {cell.name.lower()}"
     return "code" if isinstance(cell, Code) else "numeric" if isinstance(cell, Numeric) else ""
 
 

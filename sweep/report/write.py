@@ -26,6 +26,7 @@ from sweep.report.history import (
     runs_section,
     trend_lines,
 )
+from sweep.report.long_context import long_context_section
 from sweep.report.markdown import render_markdown
 from sweep.report.overlay import Published, beside, overlay_line, overlay_section
 from sweep.report.page import render_page
@@ -106,6 +107,7 @@ def describe_run(results: Results, verdicts: Verdicts, names: Names) -> Document
         other,
         differences_section(between_arms(results.points, run.arms), titles),
         accuracy_section({arm: of_arm(results.evals, arm) for arm in run.arms}, names),
+        long_context_section(results, names),
         sessions_section(results, names),
         speed_section({arm: of_arm(results.points, arm) for arm in run.arms}, names, run.limits),
         versions_section(results),
@@ -180,6 +182,7 @@ def describe_runs(history: History, everything: Results, names: Names) -> Docume
             gate_section(history, names),
             runs_section(history.runs),
             accuracy_section({arm: of_arm(newest.results.evals, arm) for arm in arms}, names),
+            long_context_section(newest.results, names),
             sessions_section(current, names),
             speed_section({arm: of_arm(current.points, arm) for arm in arms}, names, current.run.limits),
         ],

@@ -80,7 +80,7 @@ def test_a_context_that_is_too_short_or_unknown_gives_no_score(serve, takes, tel
 
 
 def test_lengths_beyond_the_planned_context_are_refused_before_any_boot():
-    with pytest.raises(UsageError, match="2,048 tokens is too short. Raise --context-length"):
+    with pytest.raises(UsageError, match=r"2,048 tokens is too short\. Raise --context-length"):
         make_plan(
             ["+exp=quickstart", "hardware=h100", "eval=long_context", "eval.long_context.lengths=512..4096"]
         )

@@ -97,9 +97,18 @@ def test_its_command_plans_it_again_and_other_questions_are_never_compared_with_
         return make_plan(["+exp=endpoint", "url=http://127.0.0.1:1", *words]).evals[0].eval
 
     data = own(tmp_path, "a.csv", "question,answer\nPeru?,Lima").data
-    keys = [f"data={data}", "sampling.temperature=0.6", "sampling.chat_template_kwargs.enable_thinking=false"]
+    keys = [
+        f"data={data}",
+        "sampling.temperature=0.6",
+        "sampling.seed=null",
+        "sampling.chat_template_kwargs.enable_thinking=false",
+    ]
     first = planned("eval=own_questions", *(f"eval.own_questions.{key}" for key in keys))
-    assert first.sampling == {"temperature": 0.6, "chat_template_kwargs": {"enable_thinking": False}}
+    assert first.sampling == {
+        "temperature": 0.6,
+        "seed": None,
+        "chat_template_kwargs": {"enable_thinking": False},
+    }
     assert planned(*first.overrides()).content == first.content
     own(tmp_path, "a.csv", "question,answer\nPeru's capital?,Lima")
     assert planned(*first.overrides()).columns()["protocol"] != first.columns()["protocol"]

@@ -15,7 +15,7 @@ SIZES = {  # points, servers, evals
     "minimax_m3_marlin": (90, 30, 18),
     "minimax_m3_disagg": (9, 6, 2),
     "minimax_m3_prefill_graph": (40, 16, 16),
-    "minimax_m3_agentic": (23, 7, 0),
+    "minimax_m3_agentic": (23, 14, 7),
     "quickstart": (3, 1, 0),
     "endpoint": (3, 1, 0),
 }

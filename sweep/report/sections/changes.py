@@ -166,6 +166,8 @@ def _accuracy_record(change: AccuracyChange, standard: Standard, names: Names) -
         "Baseline": score(change.match.baseline),
         "Candidate": score(change.match.candidate),
         **{title: Numeric(cell) if change.questions else None for title, cell in evidence.items()},
+        "Newly cut off": Numeric(change.cut_off) if change.cut_off else None,
+        "No longer cut off": Numeric(change.recovered) if change.recovered else None,
         "Verdict": change.verdict(standard),
     }
 
@@ -250,6 +252,8 @@ def verdicts_json(verdicts: Verdicts, names: Names) -> dict[str, Any]:
                 "questions": change.questions,
                 "lost": change.lost,
                 "gained": change.gained,
+                "cut_off": change.cut_off,
+                "recovered": change.recovered,
                 "verdict": change.verdict(standard),
             }
             for change in verdicts.accuracy
