@@ -22,6 +22,7 @@ from sweep.workloads.lines import LineReader
 MAX_DATA_BYTES = 2**28
 QUESTION_KEYS = ("messages", "question", "prompt", "problem", "input")
 ANSWER_KEYS = ("answer", "answers", "expected", "target", "ideal")
+_PARTS_OF_A_QUESTION = ("choices", "options", "context", "passage", "instruction")  # in published data sets
 
 _NUMBER = r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
 _UNSPACED = r"\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, Japanese and Chinese, whose words have no gaps
@@ -58,6 +59,8 @@ class OwnQuestions(SampledEval):
         if not isinstance(record, dict):
             raise ValueError("it should be a mapping")
         given = {_key(name): value for name, value in record.items() if value not in (None, "", [])}
+        if apart := [key for key in _PARTS_OF_A_QUESTION if key in given]:
+            raise ValueError(f"its {apart[0]} would not be sent. Put that text in the question itself")
         asked, answer = _first_of(given, QUESTION_KEYS), _first_of(given, ANSWER_KEYS)
         accepted = tuple(map(_answer_text, answer if isinstance(answer, list) else [answer]))
         request: dict[str, Any] = {key: given[key] for key in ("system", "image", "images") if key in given}

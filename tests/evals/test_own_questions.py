@@ -42,6 +42,7 @@ def test_files_are_read_as_people_save_them(tmp_path, name, content):
         ("a.jsonl", '{"question": "a", "answer": "?"}', "has no word, number or symbol"),
         ("a.csv", "question,answer\nPeru, capital?,Lima", "line 2: it has more cells than the header"),
         ("a.csv", 'question,answer\n"Peru?,Lima\nChile?,Santiago', "unexpected end of data"),
+        ("a.jsonl", '{"question": "a", "choices": ["b", "c"], "answer": 1}', "its choices would not be sent"),
         ("a.csv", "Peru?,Lima", "has no header"),
         ("a.csv", "question,answer\nPérou?,Lima".encode("cp1252"), "Save the file as UTF-8"),
     ],
