@@ -74,7 +74,8 @@ def _with_one_server(plan: Plan) -> Plan:
             + "\n  ..." * (len(works) > _MAX_LISTED)
             + "\nNarrow them down, as in hardware=b200 isl=1024 +only.tp=8 +only.ep=1 +only.arm=baseline."
         )
-    return replace(plan, works=tuple(works))
+    # It runs no eval, so it should not wait for a harness to be installed.
+    return replace(plan, works=tuple(replace(work, evals=()) if work.points else work for work in works))
 
 
 class _Terminal:

@@ -9,6 +9,7 @@ from sweep.cluster.fleet import stored_pins
 from sweep.cluster.kernels import Kernels
 from sweep.core.errors import Failure, UsageError
 from sweep.core.files import cache_dir
+from sweep.measure.harness import Installation, is_harness
 from sweep.model import Server
 from sweep.model.point import AnyEval
 from sweep.plan.plan import Plan
@@ -34,7 +35,7 @@ def stage_plan(plan: Plan) -> int:
     for repository in plan.refs.repositories:
         repository.mark_staged()
     errors: dict[str, None] = {}
-    for step in (*steps, *map(_fetch_questions, plan.distinct_evals)):
+    for step in (*steps, *(_fetch_questions(each, plan) for each in plan.distinct_evals)):
         try:
             for line in step:
                 print(line, flush=True)
@@ -59,6 +60,8 @@ def _fetch_commit(server: Server, kernels: Kernels, pins: Pins) -> Iterator[str]
     yield f"{commit} is here. It runs on the compiled files of {parcel.kernels}."
 
 
-def _fetch_questions(eval: AnyEval) -> Iterator[str]:
+def _fetch_questions(eval: AnyEval, plan: Plan) -> Iterator[str]:
     eval.prepare()
+    if is_harness(eval):
+        yield from Installation(eval, os.environ).stage(plan.timeouts.stall_s)
     yield f"The questions of {eval.name} are here."

@@ -9,6 +9,7 @@ from sweep.cluster.fleet import Fleet, stored_pins
 from sweep.cluster.nodes import packing_cautions, room_problems, this_machine
 from sweep.cluster.placement import Node
 from sweep.core.errors import Failure, UsageError
+from sweep.measure.harness import check_harnesses, harnesses_among
 from sweep.node.actors import Cluster
 from sweep.node.facts import NodeFacts
 from sweep.plan.plan import Plan
@@ -60,6 +61,7 @@ def _check_driver(plan: Plan) -> Iterator[Finding]:
             each.prepare()
         except UsageError as error:
             yield Problem(str(error), "")
+    yield from check_harnesses(harnesses_among(plan.distinct_evals), os.environ, plan.timeouts.stall_s)
 
 
 def _check_endpoint(plan: Plan) -> Iterator[Finding]:
@@ -72,6 +74,8 @@ async def _check_cluster(cluster: Cluster, plan: Plan) -> list[Located]:
         actor, servers = fleet.actors[facts.id], fleet.stager.servers_for(facts, plan.works)
         try:
             findings = await actor.run(check_node_and_commands, servers, actor.environ, fleet.stager.pins)
+            if harnesses := harnesses_among(plan.distinct_evals):
+                findings += await actor.run(check_harnesses, harnesses, actor.environ, plan.timeouts.stall_s)
         except Failure as failure:
             findings = [Problem(failure.message, "")]
         return _at(facts.name, findings)

@@ -14,6 +14,7 @@ from sweep.cluster.nodes import nodes_of, packing_cautions, require_room, slots_
 from sweep.cluster.placement import Node, Placement, job_for
 from sweep.core.errors import Failure, Status, UsageError
 from sweep.engines.base import Role
+from sweep.measure.harness import harnesses_among, stage_harnesses
 from sweep.model import Server, Work
 from sweep.model.parts import parts_of, spread_out, with_key
 from sweep.node.actors import Actor, Cluster
@@ -232,6 +233,8 @@ class Stager:
         try:
             findings = await actor.run(check_node, list(servers.values()), actor.environ, self.pins)
             failures = {key: as_failure(found) for key, found in findings.items()}
+            if not all(failures.values()):
+                await self._stage_harnesses(actor, prefix)
         except Failure as failure:
             failures = dict.fromkeys(servers, failure)
         for key, server in servers.items():
@@ -239,6 +242,14 @@ class Stager:
             self._outcomes[facts.id, key] = outcome
             if prefix and isinstance(outcome, Failure):
                 self._say(prefix + outcome.message)
+
+    async def _stage_harnesses(self, actor: Actor, prefix: str) -> None:
+        """A harness runs on its server's node, so a node that cannot run it gets no server."""
+        if harnesses := harnesses_among(self._plan.distinct_evals):
+            steps = actor.stream(stage_harnesses, harnesses, actor.environ, self._plan.timeouts.stall_s)
+            async for line in steps:
+                if line:
+                    self._say(prefix + line)
 
     async def _stage(self, actor: Actor, server: Server, prefix: str) -> Staged | Failure:
         """Nodes take turns to look tags and revisions up, until one has. The rest are given its answer."""

@@ -146,6 +146,8 @@ class Recorder(AbstractContextManager["Recorder"]):
             errors = [error and scrub(error, self._secrets) for error in details["error"].to_pylist()]
             index = details.schema.get_field_index("error")
             details = details.set_column(index, details.field("error"), [errors])
+        if result.harness_log:
+            row |= self._save_harness_log(row, result.harness_log)
         table = "points" if is_point else "evals"
         self._watcher.saved(
             self._ledger.record(table, row, details, result.samples, result.traces, result.flaws)
@@ -166,6 +168,13 @@ class Recorder(AbstractContextManager["Recorder"]):
     def fail_next(self) -> None:
         if left := self.left():
             self._charge(Work(left.server, left.points[:1], () if left.points else left.evals[:1]))
+
+    def _save_harness_log(self, row: Row, text: str) -> Row:
+        """It is the row's own `log` too, if the harness is at fault or there is no server's log."""
+        name = f"logs/{_plain(row['eval'])}_{row['check_id']}_{row['boot_id'].rpartition('-')[2]}.log"
+        self._ledger.directory.append_log(name, scrub(text, self._secrets))
+        says_most = row["status"] == Status.CLIENT_DIED or not row.get("log")
+        return {"harness_log": name} | ({"log": name} if says_most else {})
 
     def _log_of(self, part: str) -> str:
         return ".".join(filter(None, [self._log_stem, part, "log"]))

@@ -1,6 +1,7 @@
 """Runs what is left of a plan: on Ray, or in this process for a server that is already up."""
 
 import asyncio
+import os
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
@@ -10,6 +11,7 @@ from sweep.cluster.recorder import PreparedEvals, Recorder, Watcher, measure_on,
 from sweep.cluster.scheduler import Scheduler
 from sweep.core.errors import Failure, Status, UsageError
 from sweep.load.clients import raise_file_limit
+from sweep.measure.harness import Installation, harnesses_among, stage_harnesses
 from sweep.plan.plan import Plan
 from sweep.serve.endpoint import Endpoint
 from sweep.store.ledger import Ledger
@@ -35,11 +37,21 @@ def prepare_evals(plan: Plan) -> PreparedEvals:
 
 def run(ledger: Ledger, watcher: Watcher) -> None:
     prepared = prepare_evals(ledger.plan)
+    _stage_harnesses(ledger.plan, watcher)
     if ledger.plan.config.url:
         _run_on_endpoint(ledger, prepared, watcher)
         return
     with connected(ledger.plan.config.cluster) as cluster:
         asyncio.run(Scheduler(cluster, ledger, prepared, watcher).run())
+
+
+def _stage_harnesses(plan: Plan, watcher: Watcher) -> None:
+    """Each node stages them too. Doing it here first refuses a wrong task before anything is started."""
+    try:
+        for line in stage_harnesses(harnesses_among(plan.distinct_evals), os.environ, plan.timeouts.stall_s):
+            watcher.say(line)
+    except Failure as failure:
+        raise UsageError(failure.message) from None
 
 
 def _run_on_endpoint(ledger: Ledger, prepared: PreparedEvals, watcher: Watcher) -> None:
@@ -57,8 +69,12 @@ def _run_on_endpoint(ledger: Ledger, prepared: PreparedEvals, watcher: Watcher) 
     watcher.resumed()
     if (left := ledger.left(work)) is None:
         return
+    harnesses = harnesses_among(each.eval for each in left.evals)
+    needs_tokenizer = left.points or any(Installation(each, os.environ).needs_tokenizer for each in harnesses)
     try:
-        for line in endpoint.stage(plan.config.loadgen) if left.points else ():
+        for line in (
+            endpoint.stage(plan.config.loadgen if left.points else "builtin") if needs_tokenizer else ()
+        ):
             watcher.say(line)
     except Failure as failure:
         raise UsageError(failure.message) from None

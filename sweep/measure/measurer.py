@@ -20,6 +20,7 @@ from sweep.evals.client import EvalClient
 from sweep.load.clients import Clients, raise_file_limit
 from sweep.load.judge import outcome, reply_warnings, without_buffered_metrics, wrong_lengths
 from sweep.measure.engine_client import EngineClient, client_runner
+from sweep.measure.harness import Installation, is_harness
 from sweep.measure.prompt_cache import PromptCache
 from sweep.measure.workers import Sampler, Workers
 from sweep.model import Load, PlannedEval, Point, Server, Timeouts
@@ -39,6 +40,7 @@ class Result:
     samples: pa.Table | None = None
     traces: Mapping[str, bytes] = field(default_factory=dict)  # a profiler's files, by name
     flaws: Sequence[Flaw] = ()  # what spoiled a point's figures
+    harness_log: str = ""
 
 
 class _Prepared(NamedTuple):
@@ -52,6 +54,7 @@ class Measurer(ExitStack):
     def __init__(self, front: Front, timeouts: Timeouts, environ: Mapping[str, str]) -> None:
         super().__init__()
         self._front, self._target, self._timeouts = front, front.target, timeouts
+        self._environ = environ
         self._workers, folder = self.enter_context(Workers(front)), front.staged.tokenizer
         self._tokenizer = Tokenizer.from_folder(folder) if folder else Tokenizer.toy()
         self._clients = self.enter_context(Clients(timeouts.stall_s))
@@ -97,12 +100,16 @@ class Measurer(ExitStack):
             self._target, context, self._timeouts.stall_s, self._front.engine, self._tokenizer
         )
         with _pinned(self._front.client_launch.cpus):
-            grade = planned.eval.grade(questions, client)
+            if is_harness(planned.eval):
+                harness = Installation(planned.eval, self._environ)
+                grade, log = harness.grade(client, self._front.staged.tokenizer)
+            else:
+                grade, log = planned.eval.grade(questions, client), ""
         row |= grade.columns | {
             "finished_at": datetime.now(UTC),
             "eval_command": eval_command(planned, self._target),
         }
-        return Result(row, pa.Table.from_pylist(grade.answers, ANSWERS))
+        return Result(row, pa.Table.from_pylist(grade.answers, ANSWERS), harness_log=log)
 
     def _take_prepared(self, point: Point) -> _Prepared:
         """Since it was prepared, the cache may have turned out to keep its prompts."""
