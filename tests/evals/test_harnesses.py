@@ -132,7 +132,7 @@ def test_sgl_evals_score_is_stored_with_its_answers_command_and_log(problems, se
     assert row["harness_command"][-2:] == ["--api-key", "<hidden>"]
     stored = b"".join(path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
     assert KEY.encode() not in stored
-    assert [KEY in each for each in commands if "sgl_eval.cli" in each] == [False]
+    assert {KEY in each for each in commands if "sgl_eval.cli" in each} == {False}
 
 
 def test_failed_requests_are_not_wrong_answers(problems, serve):
