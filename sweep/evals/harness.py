@@ -94,7 +94,7 @@ class Harness(Eval):
         mean = fmean(marks or [0])
         scores: Columns = {"score": mean if failed else output.score}
         if not marks or set(marks) - {0, 1}:
-            scores["correct"] = None
+            scores |= {"correct": None, "wrong": None}
         if marks and (failed or abs(mean - output.score) < 1e-6):
             questions = len({answer["question"] for answer in marked})
             scores["score_low"], scores["score_high"] = wilson_interval(round(mean * questions), questions)
