@@ -222,11 +222,10 @@ class _Gate:
         (a, b), gain = self._names(match), change.gain
         questions = counted(change.questions, "question")
         counts = f"Of {questions}, {b} lost {change.lost} and gained {change.gained} against {a}."
-        if change.cut_off or change.recovered:
-            counts += (
-                f" Apart from those, {b} ran out of tokens on {change.cut_off} that {a} got right, "
-                f"and {a} on {change.recovered} that {b} got right."
-            )
+        if change.cut_off:
+            counts += f" It ran out of tokens on {change.cut_off} more that {a} got right."
+        if change.recovered:
+            counts += f" It got {change.recovered} more right on which {a} ran out of tokens."
         if verdict == Verdict.WORSE:
             yield Finding(Kind.LESS_ACCURATE, counts, match, "score", gain)
         elif verdict == Verdict.CUT_OFF:
