@@ -30,7 +30,7 @@ class _Scores(TypedDict):
         float | None,
         Column(
             "`correct` / `questions`. It is the strict score under `inferencex`, and covers the second "
-            "pass of `canary` and both passes of `image`.",
+            "pass of `canary` and both passes of `image`. A harness's is the one that it prints.",
             better="higher",
         ),
     ]

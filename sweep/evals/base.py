@@ -199,7 +199,7 @@ class Eval(ConfigBlock, ABC):
             status = Status.REQUESTS_FAILED if turned_away == len(errors) else Status.CHECK_FAILED
             counts = f"{len(errors)} of {len(answers)} requests failed"
             cause = f"{counts}, so there is no score. The first: {errors[0]}"
-            if remedy := _remedy_for(errors):
+            if remedy := remedy_for(errors):
                 status, cause = Status.UNSUPPORTED, f"The server cannot take this eval. {remedy} {cause}"
             return Grade({"status": status, "error": cause} | columns, answers)
         columns |= scores or self.scores(answers)
@@ -369,7 +369,7 @@ def wilson_interval(correct: int, questions: int) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def _remedy_for(errors: Sequence[str]) -> str | None:
+def remedy_for(errors: Sequence[str]) -> str | None:
     """What the server lacks, if that is why all of these requests failed."""
     for words, remedy in _REFUSALS.items():
         if all(re.search(words, error) for error in errors):

@@ -12,6 +12,7 @@ from sweep.core.errors import Failure, Status, UsageError
 from sweep.core.files import cache_dir, write_text
 from sweep.core.redact import HIDDEN, hide_argv, scrub, secrets_in
 from sweep.evals import Grade, Reply
+from sweep.evals.base import remedy_for
 from sweep.evals.client import EvalClient
 from sweep.evals.harness import KEY_VARIABLE, Harness, Output
 from sweep.measure.relay import Relay
@@ -238,6 +239,9 @@ def _all_turned_away(relay: Relay) -> bool:
 
 def _servers_fault(relay: Relay, message: str) -> Failure:
     """As for any eval, a server that never saw the questions has not failed them."""
+    errors = [str(reply.error) for reply in relay.failures]
+    if errors and (remedy := remedy_for(errors)):
+        return Failure(Status.UNSUPPORTED, f"The server cannot take this eval. {remedy} {message}")
     return Failure(Status.REQUESTS_FAILED if _all_turned_away(relay) else Status.CHECK_FAILED, message)
 
 

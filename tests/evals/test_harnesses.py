@@ -11,9 +11,11 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import httpx
+import pyarrow as pa
 import pytest
 
 from sweep.cli.main import main
+from sweep.columns.schema import ANSWERS
 from sweep.core.errors import Failure, UsageError
 from sweep.core.files import cache_dir
 from sweep.core.target import Target
@@ -27,8 +29,10 @@ from sweep.model import Runtime
 from sweep.plan.plan import make_plan
 from sweep.runtimes.base import Download, Problem, Unchecked, own_architecture
 from sweep.runtimes.python import venv_folder
+from sweep.store.files import write_table
 from sweep.store.results import Results
-from tests.serve.booting import marked, quickstart, schedule
+from tests.report.runs import gsm8k, point, save
+from tests.serve.booting import eventually, marked, quickstart, schedule
 
 DATA = Path(__file__).parents[1] / "data"
 TASKS = DATA / "lm_eval_tasks"
@@ -165,6 +169,36 @@ def test_a_harness_that_dies_or_hangs_fails_its_row(problems, serve, tmp_path, s
     assert not marked(tmp_path)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("problems", ["faked"], indirect=True)
+def test_a_harness_ends_with_its_runner(problems, serve, tmp_path, sent):
+    server = serve(
+        lambda request: adding(request) if isinstance(request, str) else server.closing.wait() and None
+    )
+    settings = ["eval=sgl_eval", "eval.sgl_eval.task=aime25", f"eval.sgl_eval.data={problems}"]
+    where = ["+exp=endpoint", "checks_only=true", f"url={server.url}", f"results_dir={tmp_path}/out"]
+    with subprocess.Popen([sys.executable, "-m", "sweep", *where, *settings]) as runner:
+        eventually(lambda: "/v1/chat/completions" in server.routes, 90)
+        runner.send_signal(sent)
+    eventually(lambda: not marked(tmp_path))
+
+
+def test_a_questions_repeats_count_once_in_a_comparison(tmp_path, capsys):
+    """At temperature 0, the one question that changed would otherwise be sixteen losses."""
+    for name, first in (("a", 1.0), ("b", 0.0)):
+        save(tmp_path / name, [point()], [row := gsm8k()])
+        marks = [first] + [0.5] * 29
+        answers = [{"question": n, "phase": "batch", "credit": mark} for n, mark in enumerate(marks)] * 16
+        write_table(
+            tmp_path / name / f"answers/{row['row_id']}.parquet", pa.Table.from_pylist(answers, ANSWERS)
+        )
+    main(["compare", str(tmp_path / "a"), str(tmp_path / "b"), "--json"])
+    [change] = json.loads(capsys.readouterr().out)["accuracy"]
+    assert [change[key] for key in ("questions", "lost", "gained")] == [30, 1, 0]
+    assert change["verdict"] != "worse"
+
+
 def test_check_knows_what_is_missing_and_a_wrong_task_is_named(problems):
     def findings(harness):
         return check_harnesses([harness], os.environ, 120)
@@ -221,6 +255,34 @@ def test_the_relay_serves_only_its_harness_and_notices_missing_logprobs():
         assert not relay.has_been_asked
         assert client.post("/v1/completions", json=request).status_code == 400
     assert "--max-logprobs" in relay.lack
+
+
+@pytest.mark.parametrize(
+    ("task", "metric", "score", "credits"),
+    [
+        ("group", None, 0.75, [1, 0, 1]),  # its own mean, in which each task has the same weight
+        ("tag", None, 2 / 3, [1, 0, 1]),
+        ("group", "bleu", 31.5, [None] * 3),
+    ],
+)
+def test_lm_evals_files_give_the_score_and_the_marks(tmp_path, task, metric, score, credits):
+    figures = {"alias": "x", "ter,none": 9.0, "acc,none": 0.75, "acc_stderr,none": "N/A", "bleu,none": 31.5}
+    results = {
+        "results": dict.fromkeys(("group", "a", "b"), figures),
+        "configs": {name: {"output_type": "generate_until"} for name in "ba"},
+        "higher_is_better": {"a": {"ter": False, "acc": True, "bleu": True}},
+    }
+    (tmp_path / "results_DATE.json").write_text(json.dumps(results))
+    sample = {"target": "4", "arguments": {"gen_args_0": {"arg_0": "2 + 2"}}, "filter": "none"}
+    sample |= {"resps": [["four"]], "filtered_resps": ["[invalid]"], "bleu": ["4", "four"]}
+    for name, marks in (("a", [1.0, 0.0]), ("b", [True])):
+        lines = (json.dumps(sample | {"doc_id": n, "acc": mark}) + "\n" for n, mark in enumerate(marks))
+        (tmp_path / f"samples_{name}_DATE.jsonl").write_text("".join(lines))
+    harness = lm(task, metric=metric)
+    result = harness.judge_output(harness.read_output(tmp_path, lambda prompt, reply: "stop"), False)
+    assert (result.columns["score"], result.columns["unparsed"]) == (pytest.approx(score), 3)
+    assert [answer["credit"] for answer in result.answers] == credits
+    assert result.columns["correct"] == (None if metric else 2)
 
 
 def printed(log, task, metric):
