@@ -40,7 +40,8 @@ _TOKEN_COST = 1 / 200  # as a share of a step's fixed cost
 
 _TOKEN_COSTS = [_TOKEN_COST * 2 ** (n / 4) for n in range(-16, 29)]  # those that a fit chooses from
 _TIMING_NOISE = 0.03
-_TTFT_STEPS = 2  # what a first token takes besides its prompt
+_DOUBT_OF_A_GUESS, _DOUBT_OF_A_READING = 1, 0.4  # of a token's cost, as spreads of its logarithm
+_MIN_PROMPT_STEPS = 2  # a shorter wait for a first token may be all HTTP and scheduling
 _SAMPLES_FOR_A_VERDICT = 3  # times as many as hold one above the percentile: 300 requests for a p99
 _UNKNOWN_LENGTHS = (1024, 1024)
 _EVAL_TOKENS = (1000, 150)  # of a question with its worked examples, and of a reply
@@ -90,8 +91,12 @@ class Durations:
         with_warmup = seconds is not None  # a row's times cover only its timed requests
         if seconds is None:
             seconds = _seconds_until(row, "finished_at")
-        if seconds is not None:
-            self.learn(_task_of_row(row, with_warmup), seconds, _pace_of_row(row))
+        if seconds is None:
+            return
+        task, pace = _task_of_row(row, with_warmup), _pace_of_row(row)
+        if pace and not with_warmup and row.get("measure") != "steady":  # so they hold no overhead
+            pace = replace(pace, step_s=max(seconds, 1e-3) / task.steps)
+        self.learn(task, seconds, pace)
 
     def learn_boot(self, row: Row) -> None:
         if (seconds := _seconds_until(row, "ready_at")) is not None:
@@ -137,13 +142,13 @@ class _Speed:
         self._seen: dict[float, list[float]] = defaultdict(list)
         self._expected: dict[float, float] = {}
         self._token_cost: float | None = None
-        self._likely_token_cost = _TOKEN_COST
+        self._read_token_cost: float | None = None
         self._overheads_s: list[float] = []
         self.overhead_s = 0.0
 
     def add(self, tokens: float, pace: Pace, overhead_s: float) -> None:
         self._seen[tokens].append(pace.step_s)
-        self._likely_token_cost = pace.token_cost or self._likely_token_cost
+        self._read_token_cost = pace.token_cost or self._read_token_cost
         self._overheads_s.append(overhead_s)
         self.overhead_s = median_low(self._overheads_s)  # a boot's first point has the most
         self._expected, self._token_cost = {}, None
@@ -163,12 +168,14 @@ class _Speed:
     def _fit_token_cost(self) -> float:
         """It stays near the likely cost until the steps that were seen differ by more than noise."""
         typical = {tokens: median(each) for tokens, each in self._seen.items()}
+        likely = self._read_token_cost or _TOKEN_COST
+        doubt = _DOUBT_OF_A_READING if self._read_token_cost else _DOUBT_OF_A_GUESS
 
         def misfit(cost: float) -> float:
             fixed_costs = [log(step_s / (1 + cost * tokens)) for tokens, step_s in typical.items()]
             mean = fmean(fixed_costs)
             error = sum((each - mean) ** 2 for each in fixed_costs)
-            return error / _TIMING_NOISE**2 + log(cost / self._likely_token_cost) ** 2
+            return error / _TIMING_NOISE**2 + (log(cost / likely) / doubt) ** 2
 
         return min(_TOKEN_COSTS, key=misfit)
 
@@ -303,12 +310,12 @@ def _pace_of_row(row: Row) -> Pace | None:
     if "trace_speed" in stored:
         return None
     # The lengths are a sample, whose chance would hide the small difference between two light loads.
-    requests_a_second, outputs = row.get("request_throughput"), fmean(planned)
-    if requests_a_second and stored.get("ignore_eos", True):
-        outputs = (row.get("output_throughput") or 0) / requests_a_second or outputs
+    outputs = (row.get("output_throughput") or 0) / (row.get("request_throughput") or inf)
+    if not planned[0] <= outputs <= planned[1]:  # the next points' replies will differ from the plan as much
+        outputs = fmean(planned)
     step_s = latency_ms / 1000 / outputs
-    prompt_steps = (row.get("median_ttft_ms") or 0) / 1000 / step_s - _TTFT_STEPS
-    if row["concurrency"] == 1 and prompt_steps > 1 and stored.get("input_tokens"):
+    prompt_steps = (row.get("median_ttft_ms") or 0) / 1000 / step_s - 1  # less its step's fixed cost
+    if row["concurrency"] == 1 and prompt_steps > _MIN_PROMPT_STEPS and stored.get("input_tokens"):
         return Pace(step_s, prompt_steps / fmean(stored["input_tokens"]))
     return Pace(step_s)
 

@@ -43,9 +43,8 @@ def test_the_time_left_is_right_all_along_a_real_curve(finished):
     assert left_after(finished, H100_SECONDS) == pytest.approx(sum(H100_SECONDS[finished:]), rel=0.2)
 
 
-def h100_figures():
-    """Worked out from the requests of the curve that took H100_SECONDS."""
-    return pyarrow.csv.read_csv(Path(__file__).parents[1] / "data/h100_curve.csv").to_pylist()
+def figures_of(curve):
+    return pyarrow.csv.read_csv(Path(__file__).parents[1] / f"data/{curve}.csv").to_pylist()
 
 
 def closed_loop(users, speed, outputs=230.4):
@@ -59,12 +58,21 @@ def closed_loop(users, speed, outputs=230.4):
 
 @pytest.mark.parametrize("first_request_s", [0, 30])
 def test_a_real_counted_curve_is_known_after_two_points_however_slow_its_first_request(first_request_s):
-    plan, figures = drill(*LENGTHS, "warmup_requests=0"), h100_figures()
+    plan, figures = drill(*LENGTHS, "warmup_requests=0"), figures_of("h100_curve")
     seconds = [row["duration"] for row in figures]
     seconds[0] += first_request_s
     for finished in range(2, 9):
         left = left_after(finished, seconds, figures, plan)
         assert left == pytest.approx(sum(seconds[finished:]), rel=0.1)
+
+
+def test_a_real_curve_on_a_cpu_is_known_after_two_points_although_its_second_user_cost_nothing():
+    plan = drill(*CURVE, "isl=64", "osl=32", "concurrency=1..16", "load.requests_per_user=5")
+    figures = figures_of("cpu_curve")  # SGLang 1.0.1 with SmolLM2-135M
+    seconds = [row["duration"] for row in figures]
+    for finished in range(2, 5):
+        left = left_after(finished, seconds, figures, plan)
+        assert left == pytest.approx(sum(seconds[finished:]), rel=0.3)
 
 
 def test_a_real_steady_curve_is_known_after_two_points_although_the_second_was_slow_to_settle():
@@ -78,9 +86,15 @@ def test_a_real_steady_curve_is_known_after_two_points_although_the_second_was_s
 def test_one_users_first_token_tells_what_prompts_will_cost():
     plan, token_s = drill(*LENGTHS, "warmup_requests=0"), 0.00012  # four times as long as on the H100
     rounds_s = [230.4 * 0.006 + 2**n * 1152 * token_s for n in range(9)]
-    first = closed_loop(1, 230.4 / rounds_s[0]) | {"median_ttft_ms": 12 + 921.6 * 1000 * token_s}
+    first = closed_loop(1, 230.4 / rounds_s[0]) | {"median_ttft_ms": 6 + 921.6 * 1000 * token_s}
     seconds = [10 * each for each in rounds_s]
     assert left_after(1, seconds, [first], plan) == pytest.approx(sum(seconds[1:]), rel=0.15)
+
+
+def test_replies_that_are_shorter_than_planned_do_not_lengthen_the_estimate():
+    plan, durations = drill(*LENGTHS, "warmup_requests=0"), Durations()
+    durations.learn_row(plan.points[0].columns() | {"status": "ok"} | closed_loop(1, 100, outputs=20), 2)
+    assert durations.seconds(point_task(plan.points[0])) == pytest.approx(2)
 
 
 def test_few_users_take_long_to_decide_a_limit_on_a_percentile_and_many_do_not():
