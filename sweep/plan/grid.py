@@ -53,6 +53,8 @@ class Grid:
         separate_series(grid)
         attach_evals(grid, evals)
         kept = filtered(grid, self.config.only)
+        if self.config.tune.boots:
+            kept = self._that_fit(kept)
         if refusal := next((each.refusal for each in kept if each.refusal), None):
             raise UsageError(refusal)
         points = [each.point for each in kept]
@@ -81,6 +83,18 @@ class Grid:
             more = f" (and {counted(len(others), 'other combination')})" if others else ""
             self.notes.append(f"{first}{more} is left out. {reason}")
         return [each for each in grid if (each.cell.place, each.point.axes) not in dropped]
+
+    def _that_fit(self, grid: list[PendingPoint]) -> list[PendingPoint]:
+        """To tuning, a row is one more choice. So it may be too small for the model, if another is not."""
+
+        def is_too_small(each: PendingPoint) -> bool:
+            return bool(each.refusal) and any(worker.fit.refusal for worker in each.point.server.workers)
+
+        if all(map(is_too_small, grid)):
+            return grid
+        reasons = {each.cell.row_name: each.refusal for each in grid if is_too_small(each)}
+        self.notes += [f"grid.{row} is left out. {reason}" for row, reason in reasons.items()]
+        return [each for each in grid if not is_too_small(each)]
 
     def _distinct(self, grid: list[PendingPoint]) -> list[PendingPoint]:
         """Where several rows or arms give the same point, it is planned once and lists all its arms."""

@@ -34,7 +34,7 @@ from sweep.plan.notes import plan_notes
 from sweep.plan.pairs import require_pairs
 from sweep.plan.recipe import refuse_layout_in_config
 from sweep.plan.refs import Refs
-from sweep.plan.tuning import check_tuning_size, tuning_candidates
+from sweep.plan.tuning import check_tuning_size, tuning_candidates, tuning_notes
 from sweep.workloads.base import workload_of
 
 
@@ -138,6 +138,7 @@ def plan_of(data: dict[str, Any], overrides: Sequence[str], library: Library) ->
         works = _profiled(works, config)
     if config.tune.boots:
         works = tuning_candidates(grid, works)
+        notes += tuning_notes(works)
     options = ["--config-dir", str(library.user_dir)] if library.user_dir else []
     command = ["python", "-m", "sweep", *options, *hide_argv(_with_pins(overrides, refs.pins()))]
     if pins := refs.pins(with_stored=True):

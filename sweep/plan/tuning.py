@@ -1,13 +1,18 @@
 """What tuning needs of a plan: servers that can be compared, a recipe to start from, and a budget."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from math import prod
 
 from sweep.columns.meaning import thin_percentiles
 from sweep.config.run import Config
 from sweep.config.schema import Axes
 from sweep.core.errors import UsageError
-from sweep.model import Work
+from sweep.core.words import counted
+from sweep.engines import get_engine
+from sweep.model import Server, Work
+from sweep.model.ids import digest
 from sweep.plan.grid import Grid
 
 MAX_CANDIDATES = 10_000
@@ -46,6 +51,33 @@ def tuning_candidates(grid: Grid, works: Sequence[Work]) -> tuple[Work, ...]:
     return (start, *(work for work in works if work is not start))
 
 
+def same_candidates(works: Sequence[Work]) -> list[list[Work]]:
+    """Groups the servers that have the same loads, and differ only in spelling out an engine's default."""
+    groups: dict[object, list[Work]] = defaultdict(list)
+    for work in works:
+        loads = frozenset(digest(point.load.content) for point in work.points)
+        groups[_without_defaults(work.server).recipe_id, loads].append(work)
+    return list(groups.values())
+
+
+def _without_defaults(server: Server) -> Server:
+    members = tuple(map(_without_defaults, server.own_members))
+    if not (server.is_worker and server.engine):
+        return server
+    flags = get_engine(server.engine).without_defaults(server.flags)
+    if not members and len(flags) == len(server.flags):
+        return server  # whose id is already worked out
+    return replace(server, flags=flags, own_members=members)
+
+
+def tuning_notes(works: Sequence[Work]) -> Iterator[str]:
+    if repeated := len(works) - len(same_candidates(works)):
+        yield (
+            f"Tuning skips {counted(repeated, 'server')} whose only difference from another is "
+            "a flag that is set to its default."
+        )
+
+
 def _require_tunable(config: Config, works: Sequence[Work]) -> None:
     points = [point for work in works for point in work.points]
     problems = {
@@ -59,7 +91,7 @@ def _require_tunable(config: Config, works: Sequence[Work]) -> None:
         "runs evals on the server that it measures, and a fixed acceptance length garbles its answers. "
         "Add eval=null, and run the evals on best.yaml afterwards.": any(not work.points for work in works),
         "has only one server to choose from. Add an axis, such as +axes.args.max-num-seqs=[64,256].": (
-            len(works) < 2
+            len(same_candidates(works)) < 2
         ),
         _too_many(len(works)): len(works) > MAX_CANDIDATES,
     }

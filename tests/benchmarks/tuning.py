@@ -1,6 +1,6 @@
-"""How often a fifth of the boots finds a recipe within 3% of the best. Every figure is simulated.
+"""How often a share of the boots finds a recipe within 3% of the best. Every figure is simulated.
 
-python -m tests.benchmarks.tuning [--edition N] [--seeds N] [--at-once N] [--tpe]
+python -m tests.benchmarks.tuning [--limited] [--edition N] [--seeds N] [--at-once N] [--tpe]
 """
 
 import argparse
@@ -9,7 +9,7 @@ from statistics import mean
 
 from sweep.analysis.statistics import unpaired
 from sweep.plan.tuning import confirming_boots
-from tests.tuning import landscapes
+from tests.tuning import landscapes, limited
 from tests.tuning.simulation import starting_combination, tune_on
 
 
@@ -45,13 +45,15 @@ def covers_the_truth(landscape, winner, start, outcome):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--limited", action="store_true", help="with limits of batch and cache, on a tenth")
     parser.add_argument("--edition", type=int, help="of the landscapes kept aside; else those of development")
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--at-once", type=int, default=1, help="how many servers the cluster holds")
     parser.add_argument("--tpe", action="store_true", help="use Optuna's TPE sampler instead")
     options = parser.parse_args()
     found, covered, by_chance = [], [], []
-    for each in landscapes.held_out(options.edition) if options.edition else landscapes.development():
+    family = limited if options.limited else landscapes
+    for each in family.held_out(options.edition) if options.edition else family.development():
         if options.tpe:
             winners = [with_tpe(each, seed) for seed in range(options.seeds)]
         else:

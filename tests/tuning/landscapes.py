@@ -6,8 +6,11 @@ All of those count as seen, so a change to the method has to be judged on a late
 
 import random
 from dataclasses import dataclass
+from functools import cache
 from itertools import count, islice, product
 from math import comb, exp, log, log2
+
+from sweep.plan.plan import make_plan
 
 CLOSE_ENOUGH = 0.97
 
@@ -37,24 +40,46 @@ class Landscape:
     def measure(self, combination, rng):
         return (value := self.truth[combination]) and value * exp(rng.gauss(0, self.noise))
 
+    @property
+    def plan(self):
+        axes = (f"+axes.args.x-{flag}=[{','.join(map(str, own))}]" for flag, own in self.axes.items())
+        return _plan_over(*axes)
+
+    def words_of(self, server):
+        return tuple(value for _, value in server.axes)
+
+    def row(self, combination, point, rng):
+        speed = self.measure(combination, rng)
+        return {"output_throughput": speed} if speed else {"status": "boot_failed"}
+
+
+@cache
+def _plan_over(*axes):
+    return make_plan(["+exp=quickstart", "hardware=cpu", "concurrency=1", "tune.boots=5", *axes])
+
 
 def development(size=24):
-    return _hard((_roofline if seed % 2 else _effects)(seed) for seed in count())(size)
+    return hard(((_roofline if seed % 2 else _effects)(seed) for seed in count()), size)
 
 
 def held_out(edition, size=9):
     """A third of these are of a kind that `development` lacks."""
     kinds = (_roofline, _effects, _bottleneck)
     seeds = [count(1000 * edition + 300 * place) for place in range(3)]
-    return [each for kind, own in zip(kinds, seeds, strict=True) for each in _hard(map(kind, own))(size // 3)]
+    return [each for kind, own in zip(kinds, seeds, strict=True) for each in hard(map(kind, own), size // 3)]
 
 
-def _hard(landscapes):
+def hard(landscapes, size):
     def qualifies(each):
         broken = sum(value is None for value in each.truth.values()) / len(each.truth)
-        return len(each.truth) >= 80 and 0.08 <= broken <= 0.35 and each.random_success < 0.5
+        return (
+            len(each.truth) >= 80
+            and 0.08 <= broken <= 0.35
+            and any(each.truth.values())
+            and each.random_success < 0.5
+        )
 
-    return lambda size: list(islice(filter(qualifies, landscapes), size))
+    return list(islice(filter(qualifies, landscapes), size))
 
 
 def _landscape(name, axes, throughput, rng):

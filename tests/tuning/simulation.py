@@ -2,11 +2,9 @@
 
 import random
 from dataclasses import replace
-from functools import cache
 from itertools import count
 
 from sweep.analysis.validity import validity_columns
-from sweep.plan.plan import make_plan
 from sweep.strategy import strategy_for
 from sweep.strategy.grid import Circumstances, ServerKey
 
@@ -61,18 +59,17 @@ def with_tune(plan, **settings):
 
 def tune_on(landscape, seed, at_once=1):
     """Starts from a random recipe that boots and is not good enough. Returns the winner and the outcome."""
-    rng, plan = random.Random(f"{landscape.name} {seed}"), _plan_over(*_axes(landscape))
+    rng, plan = random.Random(f"{landscape.name} {seed}"), landscape.plan
     by_text = {tuple(map(str, combination)): combination for combination in landscape.truth}
-    known = {w.server.recipe_id: by_text[tuple(value for _, value in w.server.axes)] for w in plan.works[1:]}
+    known = {work.server.recipe_id: by_text[landscape.words_of(work.server)] for work in plan.works[1:]}
     start = starting_combination(landscape, rng)
     works = sorted(plan.works[1:], key=lambda work: known[work.server.recipe_id] != start)
 
     def measure(point):
-        speed = landscape.measure(known[point.server.recipe_id], rng)
-        return {"output_throughput": speed} if speed else {"status": "boot_failed"}
+        return landscape.row(known[point.server.recipe_id], point, rng)
 
-    plan = with_tune(replace(plan, works=tuple(works)), boots=landscape.boots, seed=seed)
-    simulation = Simulation(plan, measure, gpus=at_once)
+    plan = with_tune(replace(plan, works=tuple(works)), boots=landscape.boots, seed=seed, parallel=at_once)
+    simulation = Simulation(plan, measure, gpus=at_once * max(work.server.gpus or 1 for work in works))
     outcome = simulation.run()
     assert len(simulation.booted) <= landscape.boots
     return known[outcome["winner"]["recipe_id"]], start, outcome
@@ -81,12 +78,3 @@ def tune_on(landscape, seed, at_once=1):
 def starting_combination(landscape, rng):
     good = landscape.good
     return rng.choice([each for each, value in landscape.truth.items() if value and each not in good])
-
-
-def _axes(landscape):
-    return [f"+axes.args.x-{flag}=[{','.join(map(str, own))}]" for flag, own in landscape.axes.items()]
-
-
-@cache
-def _plan_over(*axes):
-    return make_plan(["+exp=quickstart", "hardware=cpu", "concurrency=1", "tune.boots=5", *axes])

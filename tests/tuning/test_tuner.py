@@ -1,11 +1,14 @@
 """The tuning strategy, played against made-up rows."""
 
+import json
+
 import pytest
 
 from sweep.core.errors import UsageError
 from sweep.model import Point
 from sweep.plan.plan import make_plan
-from tests.tuning import landscapes
+from sweep.strategy.tuning.room import batch_limit
+from tests.tuning import landscapes, limited
 from tests.tuning.simulation import Simulation, tune_on, with_tune
 
 AXES = ("+axes.args.a=[1,2,3,4,5,6]", "+axes.args.b=[1,2,3,4]")
@@ -147,6 +150,19 @@ def test_it_works_with_a_latency_search():
     assert (best["axes"]["args.a"], best["concurrency"]) == ("6", 3)
 
 
+def test_it_works_with_a_search_of_the_rate():
+    def measure(item):
+        load = item.load.request_rate / values(item)[0]
+        served = {"request_throughput": item.load.request_rate, "output_throughput": item.load.request_rate}
+        return served | {"p99_ttft_ms": 10 * load}
+
+    search = ("search=true", "request_rate=1..64", "+limits.p99_ttft_ms=20")
+    winner = Simulation(plan_of(*AXES, "+server.args.a=1", "+server.args.b=1", *search), measure).run()[
+        "winner"
+    ]
+    assert winner["settings"]["args.a"] == "6" and winner["scores"][0] == pytest.approx(12, rel=0.05)
+
+
 def test_a_recipe_that_fails_an_eval_does_not_win(plan):
     def wrong_at_the_top(item):
         return rising(item) or ({"status": "check_failed"} if values(item)[0] == 6 else {})
@@ -173,6 +189,147 @@ def test_a_lucky_trial_loses_to_the_start(plan):
 
     outcome = Simulation(plan, lucky_once).run()
     assert outcome["winner"] == outcome["start"] and outcome["leader"]["scores"] == [90, 90]
+
+
+def start_is_best(item):
+    return {"output_throughput": 100 if values(item) == [1, 1] else 90} if isinstance(item, Point) else {}
+
+
+@pytest.mark.parametrize("gpus", [1, 8])
+def test_boots_that_confirming_does_not_need_go_to_trials(plan, gpus):
+    outcome = Simulation(with_tune(plan, boots=7), start_is_best, gpus).run()
+    assert (outcome["boots"], outcome["tried"], outcome["finished"]) == (7, 7, True)
+    assert outcome["winner"] == outcome["start"]
+
+
+def with_trial(number, speed, before=start_is_best):
+    """The candidate whose trial has this number has this speed."""
+    order = {}
+
+    def measure(item):
+        place = order.setdefault(item.server.recipe_id, len(order) + 1)
+        return {"output_throughput": speed} if place == number and isinstance(item, Point) else before(item)
+
+    return measure
+
+
+@pytest.mark.parametrize("gpus", [1, 8])
+def test_a_late_trial_that_leads_is_confirmed_with_the_boots_that_are_left(plan, gpus):
+    outcome = Simulation(with_tune(plan, boots=7), with_trial(5, 150), gpus).run()
+    assert (outcome["tried"], outcome["winner"]["scores"], outcome["start"]["scores"]) == (
+        5,
+        [150],
+        [100] * 2,
+    )
+
+
+@pytest.mark.parametrize(("speed", "fresh_boots"), [(152, [150, 150]), (200, [])])
+def test_the_last_boot_displaces_a_confirmed_winner_only_by_more_than_luck(plan, speed, fresh_boots):
+    measure = with_trial(6, speed, before=with_trial(2, 150))
+    (first := Simulation(with_tune(plan, boots=6), measure)).run()
+    outcome = Simulation(with_tune(plan, boots=9), measure, rows=first.rows).run()
+    assert (outcome["boots"], outcome["tried"], outcome["winner"]["scores"]) == (9, 6, fresh_boots)
+
+
+BATCHES = ("engine=vllm", "+axes.args.max-num-seqs=[32,96,256]", "concurrency=[16,96,128]", "isl=64")
+
+
+def batched(item):
+    users = item.load.concurrency
+    return {"output_throughput": min(users, int(item.server.flags.get("max-num-seqs", users))) ** 0.5}
+
+
+def loads_with_a_batch_of(size, simulation):
+    rows = simulation.rows.values()
+    return [row["concurrency"] for row in rows if row["axes"].get("args.max-num-seqs") == str(size)]
+
+
+def test_a_batch_that_is_too_small_for_the_load_is_tried_last():
+    plan = plan_of(*BATCHES, "+axes.args.b=[1,2,3,4]", "tune.boots=7")
+    for seed in range(3):
+        (simulation := Simulation(with_tune(plan, seed=seed), batched)).run()
+        assert loads_with_a_batch_of(256, simulation) and not loads_with_a_batch_of(32, simulation)
+
+
+@pytest.mark.parametrize(
+    ("at_96", "loads"),
+    [({}, {96}), ({"mean_concurrency": 20}, {96, 128}), (SPOILED, {96, 128})],
+    ids=["full", "users pause", "not valid"],
+)
+def test_of_the_loads_beyond_a_batch_only_the_lightest_is_measured(at_96, loads):
+    def measure(item):
+        return batched(item) | (at_96 if item.load.concurrency == 96 else {})
+
+    (simulation := Simulation(plan_of(*BATCHES), measure)).run()
+    assert set(loads_with_a_batch_of(32, simulation)) - {16} == loads
+    assert 128 in loads_with_a_batch_of(96, simulation)
+
+
+@pytest.mark.parametrize(("queued", "loads"), [(True, {96}), (False, {96, 128})])
+def test_a_load_beyond_the_predicted_cache_stands_for_heavier_ones_only_if_it_queued(tmp_path, queued, loads):
+    small = ("+server.args.max-total-tokens=4096", "concurrency=[96,128]", "+axes.args.a=[1,2]")
+    simulation = Simulation(
+        plan_of(*checkpoint(tmp_path, 2, 512, 1024, 4), *small),
+        lambda item: batched(item) | {"queued_for_kv": queued},
+    )
+    simulation.run()
+    assert {row["concurrency"] for row in simulation.rows.values()} == loads
+
+
+def checkpoint(folder, *shape):
+    (folder / "config.json").write_text(json.dumps(limited.Model(*shape).config))
+    return f"model.smollm2_135m.checkpoint={folder}", "model.smollm2_135m.weights_gb=null"
+
+
+@pytest.mark.parametrize(
+    ("layout", "limit"),
+    [
+        (
+            (
+                "engine=vllm",
+                "+server.args.max-num-seqs=8",
+                "+grid.small.tp=4",
+                "+grid.small.dp_attention=true",
+            ),
+            32,
+        ),
+        (("+server.args.max-running-requests=8", "+grid.small.tp=4", "+grid.small.dp_attention=true"), 8),
+        (("+server.args.max-running-requests=8", "+grid.small.replicas=3"), 24),
+        ((), None),
+    ],
+)
+def test_each_engine_counts_its_batch_in_its_own_way(layout, limit):
+    [work] = plan_of(*layout, "tune.boots=null", "+rules.model_fits=null").works
+    assert batch_limit(work.server) == limit
+
+
+def test_candidates_that_differ_by_spelling_out_a_default_are_one():
+    axes = ("+axes.args.enforce-eager=[false,true]", "+axes.args.kv-cache-dtype=[null,auto,fp8]")
+    plan = plan_of("engine=vllm", *axes)
+    assert "Tuning skips 3 servers" in plan.notes[-1]
+    outcome = (simulation := Simulation(plan, lambda item: {"output_throughput": 1})).run()
+    flags = [work.server.flags for work in simulation.booted]
+    meant = {(each.get("enforce-eager", False), each.get("kv-cache-dtype") == "fp8") for each in flags}
+    assert len(flags) == len(meant) == outcome["candidates"] == 4
+    assert "enforce-eager" not in flags[0]  # the starting recipe, which still teaches the optimiser
+    assert outcome["start"]["settings"]["args.enforce-eager"] == "false"
+
+
+def test_what_cannot_fit_is_left_out_and_what_probably_cannot_goes_last(tmp_path):
+    model = (*checkpoint(tmp_path, 80, 8192, 28672, 8), "engine=vllm")  # of 141 GB
+    rows = [f"+grid.tp{tp}={{tp:{tp},isl:64,osl:16,concurrency:1}}" for tp in (2, 4)]
+    plan = plan_of(*model, *rows, "+axes.args.gpu-memory-utilization=[0.5,0.85,0.95]", "tune.boots=20")
+    assert any(note.startswith("grid.small is left out.") for note in plan.notes)
+    (simulation := Simulation(plan, lambda item: {"output_throughput": 1}, gpus=4)).run()
+    order = [(w.server.gpus, w.server.flags.get("gpu-memory-utilization")) for w in simulation.booted]
+    assert (order[0], order[-1], len(order)) == ((2, None), (2, "0.85"), 6)
+    with pytest.raises(UsageError, match="do not fit"):
+        plan_of(*model, *AXES)
+
+
+def test_a_tenth_of_the_boots_mostly_finds_a_good_recipe_among_batches_and_caches():
+    runs = [(each, seed) for each in limited.development(2) for seed in range(2)]
+    assert sum(tune_on(each, seed)[0] in each.good for each, seed in runs) >= 3
 
 
 def test_the_whole_budget_is_searched_while_nothing_works(plan):
@@ -227,6 +384,7 @@ def test_one_load_that_can_decide_the_limits_is_enough(overrides):
     ("overrides", "message"),
     [
         ((), "only one server"),
+        (("+axes.args.kv-cache-dtype=[null,auto]",), "only one server"),
         ((*AXES, "tune.boots=1"), "tune.boots"),
         ((*AXES, "repeats=2"), "its own repeats"),
         ((*AXES, "isl=[64,128]"), "one workload"),

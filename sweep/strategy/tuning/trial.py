@@ -3,16 +3,19 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import inf
+from math import inf, log
 from typing import Any
 
 from sweep.analysis.best import Entry, entry_of, objective
 from sweep.analysis.limits import Meets, check_limits, is_crash, judged_value
+from sweep.analysis.rows import speed_of
 from sweep.analysis.validity import valid_rows
 from sweep.columns.meaning import metric_of
 from sweep.core.errors import Fault, Status
 from sweep.model import PlannedEval, Point, Work
 from sweep.strategy.grid import Rows
+from sweep.strategy.tuning.models import Reading
+from sweep.strategy.tuning.room import batch_limit, seems_to_overfill
 
 # Each is a fraction of the best score so far.
 _WORTH_AN_EVAL = 0.97
@@ -35,7 +38,7 @@ class Trial:
     @cached_property
     def points(self) -> list[Point]:
         """The heaviest load goes first, because it shows soonest what the server can reach."""
-        ordered = sorted(self.loads, key=lambda point: _weight(vars(point.load)), reverse=True)
+        ordered = sorted(self._useful_loads, key=_planned_weight, reverse=True)
         left = [point for point in ordered if point.id not in self.rows]
         if left and (self._crashes or self._can_skip(left[0])):
             return [point for point in ordered if point.id in self.rows]
@@ -107,9 +110,36 @@ class Trial:
         nearness = min(limit / (judged_value(row, name) or inf) for name, limit in self.limits.items())
         return _WORTH_MEASURING * _speed(row) * min(max(nearness, 0.25), 1)
 
+    @property
+    def readings(self) -> dict[int, Reading]:
+        """By their users, the two loads that came nearest to the limits."""
+        found = {}
+        for row in self._served:
+            strains = [(judged_value(row, name) or 0) / limit for name, limit in self.limits.items()]
+            if row["concurrency"] and any(strains):
+                found[row["concurrency"]] = Reading(_speed(row), max(strains))
+        return dict(sorted(found.items(), key=lambda item: abs(log(item[1].strain)))[:2])
+
     @cached_property
     def measured(self) -> list[Row]:
         return [self.rows[point.id] for point in self.loads if point.id in self.rows]
+
+    @property
+    def _useful_loads(self) -> Sequence[Point]:
+        """Once a load fills the server, a heavier one only waits longer for the same throughput."""
+        beyond = sorted(filter(seems_to_overfill, self.loads), key=_planned_weight)
+        for place, point in enumerate(beyond, 1):
+            if point.id not in self.rows or self._was_full(self.rows[point.id]):
+                heavier = {each.id for each in beyond[place:] if each.id not in self.rows}
+                return [each for each in self.loads if each.id not in heavier]
+        return self.loads
+
+    def _was_full(self, row: Row) -> bool:
+        """The cache may be larger than predicted, or users may pause. An undecided row proves nothing."""
+        if check_limits(row, self.limits).answer is Meets.UNDECIDED:
+            return False
+        in_flight = row.get("mean_concurrency") or row["concurrency"]
+        return bool(row.get("queued_for_kv") or in_flight > (batch_limit(self.work.server) or inf))
 
     @cached_property
     def _served(self) -> list[Row]:
@@ -125,7 +155,7 @@ class Trial:
 
         Past its peak a server slows down, so a second point has to show that the curve is rising.
         """
-        heavier = [row for row in self._served if _weight(row) > _weight(vars(upcoming.load))]
+        heavier = [row for row in self._served if _weight(row) > _planned_weight(upcoming)]
         if not heavier:
             return False
         nearest = min(heavier, key=_weight)
@@ -135,8 +165,12 @@ class Trial:
         return ceiling <= (enough if rising else _HOPELESS * self.to_beat)
 
 
-def _weight(load: Row) -> tuple[float, float]:
-    return load["request_rate"] or inf, load["concurrency"] or inf
+def _weight(row: Row) -> tuple[float, float]:
+    return row["request_rate"] or speed_of(row) or inf, row["concurrency"] or inf
+
+
+def _planned_weight(point: Point) -> tuple[float, float]:
+    return point.load.request_rate or point.load.trace_speed or inf, point.load.concurrency or inf
 
 
 def _speed(row: Row) -> float:

@@ -7,14 +7,19 @@ from itertools import islice
 
 from sweep.analysis.best import candidate_entry
 from sweep.analysis.names import own_axes
+from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
 from sweep.columns.tuning import Finalist, TuningOutcome
 from sweep.config.run import Config
 from sweep.model import PlannedEval, Point, Work
 from sweep.plan.plan import Plan
-from sweep.plan.tuning import confirming_boots
+from sweep.plan.tuning import confirming_boots, same_candidates
 from sweep.strategy.grid import GridStrategy, Rows, ServerKey, width_of
+from sweep.strategy.tuning.models import Reading
 from sweep.strategy.tuning.optimiser import Optimiser
+from sweep.strategy.tuning.room import foresight
 from sweep.strategy.tuning.trial import Trial
+
+_FOR_AN_INTERVAL = 2  # fresh boots
 
 
 class Candidates:
@@ -24,9 +29,18 @@ class Candidates:
         self._works = {ServerKey(work.server.recipe_id, 0): work for work in plan.works}
         self.places = {work.server.recipe_id: place for place, work in enumerate(plan.works)}
         self.start = plan.works[0].server.recipe_id
-        # A starting recipe that the axes miss has no values on them, so it teaches the optimiser nothing.
-        self.settings = _settings([work for work in plan.works if _is_on_axes(work, plan)])
-        self.optimiser = Optimiser(self.settings, plan.config.tune.seed)
+        groups = same_candidates(plan.works)
+        self.count = len(groups)
+        # The first of a group is the one to boot. A starting recipe that the axes miss has no values on them,
+        # so it teaches the optimiser nothing, unless one that spells out its defaults has.
+        on_axes = {
+            group[0].server.recipe_id: labelled
+            for group in groups
+            if (labelled := next((work for work in group if _is_on_axes(work, plan)), None))
+        }
+        self.settings = _settings(on_axes)
+        known = foresight(on_axes, has_limits=bool(plan.config.limits))
+        self.optimiser = Optimiser(self.settings, plan.config.tune.seed, known)
 
     def work(self, key: ServerKey) -> Work:
         """Repeat 0 is a trial. A later repeat measures the recipe again, and needs no evals."""
@@ -42,10 +56,10 @@ def _is_on_axes(work: Work, plan: Plan) -> bool:
     return bool(work.server.axes) or not own_axes(plan.config.axes.choices, is_split=is_split)
 
 
-def _settings(works: Sequence[Work]) -> dict[str, dict[str, str]]:
+def _settings(works: Mapping[str, Work]) -> dict[str, dict[str, str]]:
     """For each candidate, its values of the settings in which candidates differ. Empty if it has none."""
-    by_concurrency = len({work.points[0].recipe_family_id for work in works}) < len(works)
-    found = {work.server.recipe_id: _settings_of(work, by_concurrency) for work in works}
+    by_concurrency = len({work.points[0].recipe_family_id for work in works.values()}) < len(works)
+    found = {recipe_id: _settings_of(work, by_concurrency) for recipe_id, work in works.items()}
     names = dict.fromkeys(name for own in found.values() for name in own)
     varying = [name for name in names if len({own.get(name) for own in found.values()}) > 1]
     return {recipe_id: {name: own.get(name, "") for name in varying} for recipe_id, own in found.items()}
@@ -70,6 +84,7 @@ class Standings:
 
     candidates: Candidates
     boots: Mapping[ServerKey, Trial]
+    budget: int
 
     @cached_property
     def trials(self) -> dict[str, Trial]:
@@ -78,6 +93,10 @@ class Standings:
     @property
     def spent(self) -> int:
         return sum(trial.was_booted for trial in self.boots.values())
+
+    @property
+    def unspent(self) -> int:
+        return max(self.budget - self.spent, 0)
 
     @cached_property
     def observations(self) -> tuple[dict[str, float], list[str]]:
@@ -89,9 +108,25 @@ class Standings:
         return {name: score for name, score in scores.items() if score}, failed
 
     @cached_property
+    def readings(self) -> dict[tuple[str, int], Reading]:
+        """By candidate and users, for the candidates whose scores the optimiser is told."""
+        trials = {name: self.trials[name] for name in self.observations[0]}
+        return {(name, users): one for name, each in trials.items() for users, one in each.readings.items()}
+
+    @cached_property
     def leader(self) -> str | None:
-        """The contender whose trial scored highest. The starting recipe comes first, and so wins a tie."""
-        return max(self._contenders, key=self._contenders.__getitem__, default=None)
+        """The contender whose trial scored highest. The starting recipe comes first, and so wins a tie.
+
+        One that comes too late to be confirmed displaces a confirmed one only by more than luck explains.
+        """
+        scores, start = self._contenders, self.candidates.start
+        best = max(scores, key=scores.__getitem__, default=None)
+        repeats = sum(key.recipe_id == best and key.repeat > 0 for key in self.boots)
+        if best is None or best == start or repeats + self.unspent >= _FOR_AN_INTERVAL:
+            return best
+        close = (name for name in scores if scores[name] * (1 + SINGLE_RUN_THRESHOLD) >= scores[best])
+        confirmed = [n for n in close if n != start and len(self._fair_scores(n)) >= _FOR_AN_INTERVAL]
+        return max(confirmed, key=scores.__getitem__, default=best)
 
     @property
     def winner(self) -> str | None:
@@ -100,12 +135,12 @@ class Standings:
             return leader
         return leader if self._ranked_score(leader) > self._ranked_score(start) else start
 
-    def outcome(self, budget: int, finished: bool) -> TuningOutcome:
+    def outcome(self, finished: bool) -> TuningOutcome:
         return TuningOutcome(
-            budget=budget,
+            budget=self.budget,
             boots=self.spent,
             finished=finished,
-            candidates=len(self.candidates.places),
+            candidates=self.candidates.count,
             tried=sum(trial.is_over for trial in self.trials.values()),
             failed=sum(trial.failed for trial in self.trials.values()),
             ended_early=sum(trial.ended_early for trial in self.trials.values()),
@@ -150,28 +185,28 @@ class NextBoots:
     config: Config
     gpus: int
 
-    @property
-    def budget(self) -> int:
-        return self.config.tune.boots or 0
-
     @cached_property
     def keys(self) -> list[ServerKey]:
-        """Trials come first, until only the boots for confirming are left. Those wait for the last trial."""
+        """Trials come first, until only the boots for confirming are left. Those wait for the last trial.
+
+        Any that confirming turns out not to need go to further trials.
+        """
         standings, start = self.standings, self.standings.candidates.start
-        of_leader, of_start = confirming_boots(self.budget)
+        of_leader, of_start = confirming_boots(standings.budget)
         baseline = standings.trials.get(start)
         has_no_score = baseline and baseline.is_over and not baseline.score
         for_start = [] if has_no_score else self._repeats(start, of_start)
-        unspent = max(self.budget - standings.spent, 0)
+        unspent = standings.unspent
         trials = list(islice(self._trials(), max(unspent - of_leader - len(for_start), 0)))
         if trials or not all(trial.is_over for trial in standings.trials.values()):
             return [ServerKey(name, 0) for name in trials]
         if standings.leader is None:  # there is nothing to confirm, so the search may as well go on
             return [ServerKey(name, 0) for name in islice(self._trials(), unspent)]
-        if standings.leader == start:
-            return []
-        wanted = self._repeats(standings.leader, of_leader) + for_start
-        return sorted(wanted, key=lambda key: key.repeat)[:unspent]  # in turns, in case the speed drifts
+        wanted = [] if standings.leader == start else self._repeats(standings.leader, of_leader) + for_start
+        if wanted or not all(boot.is_over for boot in standings.boots.values()):
+            return sorted(wanted, key=lambda key: key.repeat)[:unspent]  # in turns, in case the speed drifts
+        spare = min(unspent, max(unspent // 2, 1))  # the rest can confirm one of these that takes the lead
+        return [ServerKey(name, 0) for name in islice(self._trials(), spare)]
 
     def _repeats(self, recipe_id: str, count: int) -> list[ServerKey]:
         keys = (ServerKey(recipe_id, repeat) for repeat in range(1, count + 1))
@@ -187,7 +222,7 @@ class NextBoots:
         pending = [name for name, trial in trials.items() if not trial.is_over]
         running, known = len(pending), candidates.settings
         free = max(self.gpus, 1) - sum(map(self._width, pending))
-        while free > 0 and len(pending) < (self.config.tune.parallel or self.budget):
+        while free > 0 and len(pending) < (self.config.tune.parallel or self.standings.budget):
             ruled_out = {name for name in (*trials, *pending) if name in known}
             if len(pending) > running:
                 ruled_out.update(name for name in known if self._width(name) > free)
@@ -195,7 +230,8 @@ class NextBoots:
                 choice = candidates.start
             elif len(ruled_out) < len(known):
                 scores, failed = self.standings.observations
-                choice = candidates.optimiser.choose(scores, failed, known.keys() & pending, ruled_out)
+                readings, awaited = self.standings.readings, known.keys() & pending
+                choice = candidates.optimiser.choose(scores, failed, readings, awaited, ruled_out)
             else:
                 return
             yield choice
@@ -232,7 +268,7 @@ class Tuner(GridStrategy):
     def outcome(self, rows: Rows) -> TuningOutcome:
         turn = self._turn(rows)
         finished = all(trial.is_over for trial in turn.standings.boots.values()) and not turn.keys
-        return turn.standings.outcome(turn.budget, finished)
+        return turn.standings.outcome(finished)
 
     def _trial(self, work: Work, rows: Rows) -> Trial:
         begun = self._turn(rows).standings.boots.get(ServerKey(work.server.recipe_id, work.server.repeat))
@@ -262,7 +298,7 @@ class Tuner(GridStrategy):
         to_beat = max((trial.score or 0 for trial in trials.values() if trial.can_win), default=0)
         trials.pop(ServerKey(self.candidates.start, 0), None)
         rivals = {key: replace(trial, to_beat=to_beat) for key, trial in trials.items()}
-        return Standings(self.candidates, boots | rivals)
+        return Standings(self.candidates, boots | rivals, self.plan.config.tune.boots or 0)
 
     def _own(self, keys: frozenset[ServerKey]) -> list[ServerKey]:
         places = self.candidates.places
