@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _USAGE = """\
 python -m sweep +exp=NAME [overrides]           run, or resume
+       python -m sweep init CHECKPOINT hardware=NAME --out FILE    write a first experiment
        python -m sweep plan +exp=NAME [overrides]      show the grid and every command
        python -m sweep stage +exp=NAME [overrides]     download weights, images and eval data
        python -m sweep check +exp=NAME [overrides]     find what would fail
@@ -244,6 +245,35 @@ def _bisect(argv: Sequence[str]) -> int:
     return status
 
 
+def _init(argv: Sequence[str]) -> int:
+    parser = _parser(
+        "init", "Writes a first experiment for a model, from its published recipe if it has one."
+    )
+    parser.add_argument("checkpoint", help="a name on the Hugging Face Hub, or a folder")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="KEY=VALUE", help="hardware, and perhaps engine, runtime, isl and osl"
+    )
+    parser.add_argument("--out", required=True, type=Path, help="such as my_conf/exp/qwen.yaml")
+    parser.add_argument(
+        "--recipes",
+        metavar="URL_OR_DIR",
+        help="vLLM's recipes (by default recipes.vllm.ai), a checkout of SGLang, or `none`",
+    )
+    parser.add_argument(
+        "--config-dir", type=Path, metavar="DIR", help="your own files; by default those beside the new one"
+    )
+    arguments = parser.parse_intermixed_args(argv)
+    from sweep.recipes.init import write_experiment
+
+    written = write_experiment(
+        arguments.checkpoint, arguments.overrides, arguments.recipes, arguments.out, arguments.config_dir
+    )
+    for warning in written.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    print(*written.lines, sep="\n")
+    return 0
+
+
 def _import_inferencex(argv: Sequence[str]) -> int:
     parser = _parser(
         "import-inferencex",
@@ -279,6 +309,7 @@ def _import_inferencex(argv: Sequence[str]) -> int:
 
 
 _COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
+    "init": _init,
     "plan": _plan,
     "check": partial(_on_a_plan, "check", "Finds what would fail, without loading a model. Exits 0 or 2."),
     "stage": partial(_on_a_plan, "stage", "Downloads weights, images and eval data. Needs no GPU or Ray."),

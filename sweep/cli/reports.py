@@ -1,7 +1,7 @@
 """The commands that read finished runs. Each one's docstring is its help."""
 
 import json
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -87,15 +87,42 @@ def trend(parser: ArgumentParser, argv: Sequence[str]) -> int:
 
 
 def export(parser: ArgumentParser, argv: Sequence[str]) -> int:
-    """Writes a run's points in another format."""
+    """Writes a run's points in another format, or its winner as an override of its published recipe."""
     parser.add_argument("results_dir", type=Path)
-    parser.add_argument("--format", required=True, choices=["arrow", "csv", "inferencex"])
-    parser.add_argument("--out", required=True, type=Path)
+    parser.add_argument("--format", required=True, choices=["arrow", "csv", "inferencex", "vllm-recipe"])
+    parser.add_argument("--out", type=Path, help="the file to write; without it, a vllm-recipe is printed")
     parser.add_argument("--arm", help="the arm to export as InferenceX's results; by default the baseline")
+    parser.add_argument(
+        "--recipes", metavar="URL_OR_DIR", help="compare a vllm-recipe with the recipes that are there now"
+    )
     arguments = parser.parse_args(argv)
+    if arguments.format == "vllm-recipe":
+        return _export_override(arguments)
+    if arguments.recipes:
+        raise UsageError("--recipes is for the vllm-recipe format.")
+    if not arguments.out:
+        parser.error(f"the {arguments.format} format needs --out")
     print(
         exporting.export(Results.open(arguments.results_dir), arguments.format, arguments.out, arguments.arm)
     )
+    return 0
+
+
+def _export_override(arguments: Namespace) -> int:
+    from sweep.recipes.override import vllm_override  # it reads configs, which the other commands need not
+
+    if arguments.arm:
+        raise UsageError(
+            "--arm is for the inferencex format. A vllm-recipe is of the best server of all arms."
+        )
+    results = Results.open(arguments.results_dir)
+    text = vllm_override(results, arguments.recipes)
+
+    def write(path: Path) -> str:
+        path.write_text(text, encoding="utf-8")
+        return "the winner's difference from its published recipe"
+
+    print(exporting.save(results, arguments.out, write) if arguments.out else text.rstrip())
     return 0
 
 

@@ -50,6 +50,11 @@ def export(
         raise UsageError(f"--arm is for the inferencex format. The {format} format has a column of arms.")
     else:
         write = partial(_write_arrow if format == "arrow" else _write_csv, results)
+    return save(results, out, write)
+
+
+def save(results: Results, out: Path, write: Callable[[Path], str]) -> str:
+    """`write` fills a file, and says what it holds."""
     try:
         destination = _destination(out, results.directory)
         destination.parent.mkdir(parents=True, exist_ok=True)

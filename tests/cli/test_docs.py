@@ -103,7 +103,7 @@ def test_every_experiment_in_the_manual_plans_without_a_warning(reader, capsys):
     shown = commands(
         "\n".join([_EXAMPLES, *(path.read_text() for path in PAGES)]).replace("$URL", "http://host")
     )
-    made_elsewhere = {"+exp=best", "+exp=imported", "+exp=example", "+exp=NAME"}
+    made_elsewhere = {"+exp=best", "+exp=imported", "+exp=example", "+exp=NAME", "+exp=smol", "+exp=qwen"}
     overrides = {
         tuple(word for word in words if word not in _COMMANDS)
         for words in shown

@@ -235,7 +235,7 @@ class _Summary:
             return Alert(f"It was not measured again, so luck may flatter it. {advice} to confirm it.")
         if not start["scores"]:
             return "There is no gain to report, because no boot of the starting recipe gave a sure score."
-        gain, may_be_noise = _change(start, leader)
+        gain, may_be_noise = describe_gain(start, leader)
         if outcome["winner"] == leader:
             line = f"Gain over {self._name(start['recipe_id'])}: {gain}."
         else:
@@ -258,7 +258,7 @@ class _Summary:
         return "No eval with a floor checked its accuracy." if own else "No eval checked its accuracy."
 
 
-def _change(start: Finalist, leader: Finalist) -> tuple[str, bool]:
+def describe_gain(start: Finalist, leader: Finalist) -> tuple[str, bool]:
     """The leader's gain in words, and whether its interval includes zero."""
     before, after = start["scores"], leader["scores"]
     gain = percent(geometric_mean(after) / geometric_mean(before) - 1)

@@ -1,0 +1,1 @@
+"""Starts an experiment from a published recipe, and gives the winner back."""
