@@ -50,6 +50,7 @@ verdict:
   metrics: [output_throughput]
   margin: 0.01
   threshold: 0.06  # a loss beyond this fails the gate, and repeats=auto stops once it is ruled out
+  max_drift: 0.003 # in nats, for eval=drift; raise it for a change that is meant to be lossy
   max_repeats: 8   # for repeats=auto
 
 url: null

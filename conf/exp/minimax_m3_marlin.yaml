@@ -1,9 +1,15 @@
-# Is --moe-backend marlin faster? Where its condition does not hold, both arms give the same server, which is
-# measured once.
-defaults: [_minimax_m3_serving]
+# Is --moe-backend marlin faster, and does it compute the same thing? Where its condition does not hold, both
+# arms give the same server, which is measured once.
+defaults:
+  - _minimax_m3_serving
+  - override /eval: [gsm8k_inferencex, drift]
 
 model: [minimax_m3, minimax_m3_mxfp8]
 hardware: [b200, b300, h200, mi355x]
+
+eval:
+  drift:
+    when: {precision: mxfp8, generation: blackwell, parallelism: tp}
 
 arms:
   baseline: {}

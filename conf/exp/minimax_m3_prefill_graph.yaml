@@ -4,7 +4,7 @@ hardware: gb300
 engine: sglang
 workload: sglang
 runtime: container
-eval: [gsm8k_sglang, canary, eos, image]
+eval: [drift, gsm8k_sglang, canary, eos, image]
 
 isl: 8192
 osl: 1024

@@ -12,6 +12,7 @@ from sweep.analysis.validity import valid_rows
 from sweep.analysis.verdicts import (
     AccuracyChange,
     Comparison,
+    DriftChange,
     FrontierChange,
     Match,
     SpeedChange,
@@ -36,6 +37,7 @@ class Kind(StrEnum):
     DROPS_REQUESTS = auto()
     LESS_ACCURATE = auto()
     CUT_OFF = auto()  # its score fell because more replies ran out of tokens
+    DIVERGES = auto()  # its log-probabilities are not the baseline's
     LOWER_CAPACITY = auto()
     FAILS = auto()
     # It is not shown to be worse, but neither is it cleared.
@@ -55,6 +57,7 @@ _REGRESSIONS = {
     Kind.DROPS_REQUESTS,
     Kind.LESS_ACCURATE,
     Kind.CUT_OFF,
+    Kind.DIVERGES,
     Kind.LOWER_CAPACITY,
     Kind.FAILS,
 }
@@ -68,7 +71,7 @@ class Finding:
     reason: str  # a sentence
     match: AnyMatch | None = None  # the rows that show it, unless it is about a whole run or frontier
     metric: str | None = None
-    change: float | None = None  # relative for speed and capacity; a difference for scores and dropped shares
+    change: float | None = None  # relative for speed and capacity, and otherwise a difference
     whole_curve: bool = False  # it is about a search, and `match` holds all the steps
     frontier: str | None = None
 
@@ -106,6 +109,8 @@ class _Gate:
             yield from self._speed(speed)
         for accuracy in self._verdicts.accuracy:
             yield from self._accuracy(accuracy)
+        for drift in self._verdicts.drift:
+            yield from self._drift(drift)
         for search in self._searches.values():
             yield from self._capacity(search)
         for frontier in comparison.frontiers or ():
@@ -236,6 +241,27 @@ class _Gate:
         elif -gain > MAX_UNPROVEN_SCORE_LOSS:
             reason = f"{counts} That is a large loss, on too few questions to tell."
             yield Finding(Kind.UNPROVEN_LOSS, reason, match, "score", gain)
+
+    def _drift(self, change: DriftChange) -> Iterator[Finding]:
+        match, drift = change.match, change.drift
+        if match.same_server or not any(map(is_graded, match.candidate)):
+            return
+        a, b = self._names(match)
+        if not drift:
+            # An unusable baseline has its own finding. One that failed by its own fault clears nobody either.
+            if not all(map(_is_unusable, match.baseline)):
+                yield Finding(Kind.MISSING, f"{a} has no log-probabilities for the same text as {b}.", match)
+            return
+        yield from self._drops(match, match.baseline, match.candidate)
+        if paths := drift.paths_beyond_limit:
+            worst = drift.whole.paths[paths[0]]
+            reason = (
+                f"{b} drifted from {a} by {worst.mean:.2g} nats ({paths[0]}), where the limit is "
+                f"{drift.limit:.2g}, and {worst.top_changes:.1%} of its top tokens changed."
+            )
+            if not drift.tokenized_alike:
+                reason += " The two split the text into different tokens."
+            yield Finding(Kind.DIVERGES, reason, match, "divergence", worst.mean)
 
     def _capacity(self, search: Match[PointRow]) -> Iterator[Finding]:
         limits, threshold = self._b.limits, self._standard.threshold or 0

@@ -19,6 +19,7 @@ class Verdict(StrEnum):
     BETTER = "better"
     WORSE = "worse"
     CUT_OFF = "cut off more often"
+    DRIFTED = "drifted"
     EQUIVALENT = "equivalent"
     INCONCLUSIVE = "inconclusive"
     NO_DIFFERENCE = "no significant difference"

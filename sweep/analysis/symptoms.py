@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean, stdev
 from typing import Any
 
@@ -17,9 +17,10 @@ from sweep.core.errors import Fault, Status
 Row = Any  # a point or an eval, with every column
 Pair = tuple[Row, Row]  # the same point or eval, on an older revision and on a newer one
 Answers = Callable[[EvalRow], Sequence[AnswerRow]]
+Compare = Callable[[Row], Comparison]  # compares a row with the good end's first of the same point or eval
 
-# A score goes first, because it says more than the failure of the same eval does.
-_CLEAREST_FIRST = (Kind.LESS_ACCURATE, Kind.FAILS, Kind.DROPS_REQUESTS, Kind.SLOWER)
+# Answers go first, because they say more than the failure of the same eval does.
+_CLEAREST_FIRST = (Kind.DIVERGES, Kind.LESS_ACCURATE, Kind.FAILS, Kind.DROPS_REQUESTS, Kind.SLOWER)
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Symptom:
     cell_id: str
     metric: str | None = None
     at_boot: bool = False  # the bad end does not boot, so a revision that does not is bad, not unknown
+    against_good: Compare | None = field(default=None, compare=False)  # drift is no figure of one row alone
 
     def value(self, row: Row) -> float | None:
         """The row's figure, or 1 for a failure. None if the row says nothing about this symptom."""
@@ -41,6 +43,9 @@ class Symptom:
             return None
         if self.kind is Kind.DROPS_REQUESTS:
             return dropped_share([row])
+        if self.kind is Kind.DIVERGES:
+            assert self.against_good
+            return next((one.drift.size for one in self.against_good(row).verdicts.drift if one.drift), None)
         value = metric_of(row, str(self.metric))
         return None if self.kind is Kind.SLOWER and not value else value
 
@@ -88,20 +93,20 @@ def followed_as(finding: Finding) -> Kind:
     return Kind.LESS_ACCURATE if finding.kind is Kind.CUT_OFF else finding.kind
 
 
-def symptom_of(finding: Finding) -> Symptom | None:
+def symptom_of(finding: Finding, against_good: Compare) -> Symptom | None:
     kind = followed_as(finding)
     if kind not in _CLEAREST_FIRST or not finding.match:
         return None
     rows = finding.match.candidate
     at_boot = kind is Kind.FAILS and any(is_servers_failure(r) and not r["started_at"] for r in rows)
-    return Symptom(kind, rows[0]["cell_id"], finding.metric, at_boot)
+    return Symptom(kind, rows[0]["cell_id"], finding.metric, at_boot, against_good)
 
 
-def clearest(findings: Sequence[Finding], pairs: Sequence[Pair]) -> Finding | None:
+def clearest(findings: Sequence[Finding], pairs: Sequence[Pair], against_good: Compare) -> Finding | None:
     """The regression that is easiest to tell from noise in a single boot, of those that keep coming back."""
     ranked = []
     for finding in findings:
-        if not (symptom := symptom_of(finding)) or len(losses := symptom.losses(pairs)) < 2:
+        if not (symptom := symptom_of(finding, against_good)) or len(losses := symptom.losses(pairs)) < 2:
             continue
         loss = fmean(losses)
         if symptom.kind is Kind.FAILS and loss <= 0.5:

@@ -1,15 +1,17 @@
 """Follows each point through a series of runs, finds where it changed, and gates the newest run."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from sweep.analysis.divergence import has_logprobs
 from sweep.analysis.gate import Finding, Kind, findings_of, highest_level
 from sweep.analysis.limits import Capacity
 from sweep.analysis.rows import average, curve_of, distinct, grouped, in_grid_order, or_whole_server, run_of
 from sweep.analysis.settings import work_differences, work_of
+from sweep.analysis.statistics import Verdict
 from sweep.analysis.steps import ENOUGH_RUNS, Step, find_steps
 from sweep.analysis.validity import valid_rows
 from sweep.analysis.verdicts import Criteria, Match, Side, compare_sides, dropped_share, place_of
@@ -180,7 +182,9 @@ class _Baselines:
         self.related = [run for run in self._earlier if self._subjects[run.name].keys() & self._now.keys()]
 
     def findings(self, criteria: Criteria) -> list[Finding]:
-        found = findings_of(compare_sides(self._side(self._latest), self._newest, criteria))
+        baseline = self._side(self._latest)
+        found = findings_of(compare_sides(baseline, self._newest, criteria))
+        found = [self._dated(one, baseline, criteria) if one.kind is Kind.DIVERGES else one for one in found]
         if self._earlier and self._now and not self.related:
             reason = f"{self._newest.name} has no point or eval in common with an earlier run."
             found.append(Finding(Kind.MISSING, reason))
@@ -191,6 +195,22 @@ class _Baselines:
             if finding.change is not None and _finding_key(finding) not in known:
                 found.append(finding)
         return found
+
+    def _dated(self, finding: Finding, baseline: Side, criteria: Criteria) -> Finding:
+        """Adds the run since which a server has drifted."""
+        assert finding.match
+        row, began = finding.match.candidate[0], self._newest.name
+        subject = next(key for key, now in self._now.items() if now.rows[0]["row_id"] == row["row_id"])
+        reference = replace(
+            baseline, points=[], evals=[one for one in finding.match.baseline if "eval" in one]
+        )
+        for earlier in self._sound(subject):
+            rows = [one | {"arms": reference.evals[0]["arms"]} for one in earlier.rows]
+            side = replace(reference, evals=rows, answers=earlier.run.answers)
+            if Verdict.DRIFTED not in compare_sides(reference, side, criteria).verdicts.all():
+                break
+            began = earlier.run.name
+        return replace(finding, reason=f"{finding.reason} It began in {began}.")
 
     def _side(self, choose: Callable[[Subject], _Measurement | None]) -> Side:
         """The chosen measurement of each subject, as if one run had made them all."""
@@ -226,16 +246,25 @@ class _Baselines:
         each = (self._subjects[run.name].get(subject) for run in reversed(self._earlier))
         return [one for one in each if one]
 
+    def _sound(self, subject: Subject) -> Iterator[_Measurement]:
+        return (one for one in self._history(subject) if one.is_sound and one.has_answers)
+
     def _latest(self, subject: Subject) -> _Measurement | None:
-        """The last measurement in which nothing went wrong, or else simply the last."""
-        history = self._history(subject)
-        return next((one for one in history if one.is_sound and one.has_answers), next(iter(history), None))
+        """The last measurement in which nothing went wrong, or else simply the last.
+
+        Log-probabilities are held to the first instead. Against the last, a repair would count as drift too,
+        and small steps would never add up.
+        """
+        sound = self._sound(subject)
+        if (last := next(sound, None)) and has_logprobs(last.rows[0]):
+            return [last, *sound][-1]
+        return last or next(iter(self._history(subject)), None)
 
     def _good(self, subject: Subject) -> _Measurement | None:
         """The run with an eval's best score. For the rest, whose tests cannot allow for such luck, the run
         that is better than three quarters of the others.
         """
-        if not (now := self._now.get(subject)):
+        if not (now := self._now.get(subject)) or has_logprobs(now.rows[0]):
             return None
         row, limits = now.rows[0], self._newest.limits
         alike = [one for one in self._history(subject) if one.is_sound]

@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from sweep.analysis import statistics
 from sweep.analysis.best import Dot, height_at
+from sweep.analysis.divergence import MAX_DRIFT, Drift, drift_of, has_logprobs
 from sweep.analysis.rows import (
     average,
     distinct,
@@ -99,6 +100,7 @@ class Criteria:
     threshold: float | None = None  # judges a change that has no interval; without it there is no verdict
     chosen_from: int = 1  # the best of so many baselines is flattered by luck, so a verdict needs more proof
     stopping: StoppingRule | None = None
+    max_drift: float = MAX_DRIFT
 
 
 @dataclass(frozen=True)
@@ -166,6 +168,19 @@ class AccuracyChange:
 
 
 @dataclass(frozen=True)
+class DriftChange:
+    match: Match[EvalRow]
+    drift: Drift | None = None
+
+    def verdict(self, standard: Standard) -> Verdict:
+        if self.match.same_server:
+            return Verdict.SAME_SERVER
+        if not self.drift:
+            return Verdict.NOT_MEASURED
+        return Verdict.DRIFTED if self.drift.paths_beyond_limit else Verdict.WITHIN_THRESHOLD
+
+
+@dataclass(frozen=True)
 class FrontierChange:
     """The two sides' frontiers for one workload."""
 
@@ -191,10 +206,11 @@ class FrontierChange:
 class Verdicts:
     speed: list[SpeedChange]
     accuracy: list[AccuracyChange]
+    drift: list[DriftChange]
     standard: Standard
 
     def all(self) -> list[Verdict]:
-        return [change.verdict(self.standard) for change in self.speed + self.accuracy]
+        return [change.verdict(self.standard) for change in self.speed + self.accuracy + self.drift]
 
 
 @dataclass(frozen=True)
@@ -249,7 +265,8 @@ def drops_more(rows: Sequence[PointRow | EvalRow], others: Sequence[PointRow | E
 
 def is_graded(row: EvalRow) -> bool:
     """Whether an eval ran to its end, whatever its score."""
-    return row["status"] in (Status.OK, Status.CHECK_FAILED) and row["score"] is not None
+    has_result = row["score"] is not None or has_logprobs(row)
+    return row["status"] in (Status.OK, Status.CHECK_FAILED) and has_result
 
 
 def _matches(
@@ -275,13 +292,14 @@ def _judge(
 ) -> Verdicts:
     metrics = distinct(or_whole_server(column, b.points) for column in criteria.metrics)
     speed = [_speed_change(match, metric, paired) for match in points for metric in metrics]
-    accuracy = [_accuracy_change(match, a, b) for match in evals]
+    accuracy = [_accuracy_change(match, a, b) for match in evals if not any(map(has_logprobs, match.rows))]
+    drift = [_drift_change(match, a, b, criteria) for match in evals if any(map(has_logprobs, match.rows))]
     # Only a comparison that could end in a false verdict counts against the others.
     comparisons = sum(change.estimate is not None for change in speed)
     comparisons += sum(any((one.lost, one.gained, one.cut_off, one.recovered)) for one in accuracy)
     comparisons = max(comparisons, 1) * criteria.chosen_from
     standard = Standard(criteria.margin, comparisons, criteria.threshold, criteria.stopping)
-    return Verdicts(speed, accuracy, standard)
+    return Verdicts(speed, accuracy, drift, standard)
 
 
 def _speed_change(match: Match[PointRow], metric: str, paired: bool) -> SpeedChange:
@@ -303,6 +321,15 @@ def _speed_change(match: Match[PointRow], metric: str, paired: bool) -> SpeedCha
 def _with_value(rows: Sequence[PointRow], metric: str) -> list[PointRow]:
     """The rows that can be part of a ratio: those that are valid and have a positive value."""
     return [row for row in valid_rows(rows) if (metric_of(row, metric) or 0) > 0]
+
+
+def _drift_change(match: Match[EvalRow], a: Side, b: Side, criteria: Criteria) -> DriftChange:
+    if match.same_server or not match.two_sided:
+        return DriftChange(match)
+    before, after = match.baseline[0], match.candidate[0]
+    if not (is_graded(before) and is_graded(after)):
+        return DriftChange(match)
+    return DriftChange(match, drift_of(a.answers(before), b.answers(after), criteria.max_drift))
 
 
 def _accuracy_change(match: Match[EvalRow], a: Side, b: Side) -> AccuracyChange:

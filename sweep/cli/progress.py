@@ -12,6 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from sweep.analysis.divergence import has_logprobs
 from sweep.analysis.limits import Meets, check_limits, judged_value, rate_shortfall
 from sweep.analysis.names import task_name
 from sweep.analysis.rows import passed_eval
@@ -20,6 +21,7 @@ from sweep.cli.heartbeat import Heartbeat
 from sweep.cli.status import counts_and_times, printable, server_line
 from sweep.cluster.tracker import RunTracker
 from sweep.core.words import counted, marked
+from sweep.report.sections.drift import own_variation_note
 from sweep.store.files import Row
 from sweep.store.ledger import Ledger
 from sweep.store.live import HEARTBEAT_FILE, RunSnapshot
@@ -75,6 +77,8 @@ class Progress(ExitStack):
         if row["status"] != "ok":
             outcome = row["status"] + (f": {row['error']}" if row["error"] != self._last_error else "")
             self._last_error = row["error"]
+        elif has_logprobs(row):
+            outcome = own_variation_note(row)
         elif "eval" in row:
             outcome = f"{'passed' if passed_eval(row) else 'no floor to pass'}, score {row['score']:.3f}"
         else:

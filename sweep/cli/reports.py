@@ -1,6 +1,7 @@
 """The commands that read finished runs. Each one's docstring is its help."""
 
 import json
+import math
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from contextlib import suppress
@@ -53,9 +54,10 @@ def compare(parser: ArgumentParser, argv: Sequence[str]) -> int:
     arguments = parser.parse_intermixed_args(argv)
     metrics = _chosen(arguments.metrics, METRIC_NAMES, "metric")
     across = _chosen(arguments.across, ACROSS, "column to compare across named")
-    a = Results.open(arguments.dir_a)
+    a = Results.open(arguments.dir_a).with_max_drift(arguments.max_drift)
     if arguments.dir_b:
-        comparison = comparing.compare(a, Results.open(arguments.dir_b), metrics, arguments.margin, across)
+        b = Results.open(arguments.dir_b).with_max_drift(arguments.max_drift)
+        comparison = comparing.compare(a, b, metrics, arguments.margin, across)
     elif across:
         raise UsageError("--across needs two folders. If one run holds both sides, give its folder twice.")
     elif comparing.has_rival_arms(a):
@@ -73,7 +75,7 @@ def trend(parser: ArgumentParser, argv: Sequence[str]) -> int:
     _add_gate(parser, "exit 1 unless the newest run is as good as the earlier ones")
     arguments = parser.parse_intermixed_args(argv)
     metrics = _chosen(arguments.metrics, METRIC_NAMES, "metric")
-    history = read_history(find_runs(arguments.paths), metrics, arguments.margin)
+    history = read_history(find_runs(arguments.paths), metrics, arguments.margin, arguments.max_drift)
     if absent := set(metrics) - {track.metric for track in history.trend.tracks}:
         raise UsageError(f"No point of these runs has a value of {', '.join(sorted(absent))}.")
     if arguments.out:
@@ -135,6 +137,7 @@ def _add_gate(parser: ArgumentParser, failing: str) -> None:
     parser.add_argument(
         "--margin", type=_fraction, help="the largest change to tolerate, such as 0.03 or 3%%"
     )
+    parser.add_argument("--max-drift", type=_nats, metavar="NATS", help="the largest drift to tolerate")
 
 
 def _chosen(lists: Sequence[str], known: Sequence[str], noun: str) -> list[str]:
@@ -143,6 +146,13 @@ def _chosen(lists: Sequence[str], known: Sequence[str], noun: str) -> list[str]:
         if name not in known:
             raise UsageError(f"There is no {noun} '{name}'. {suggest(name, known)}")
     return chosen
+
+
+def _nats(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise ArgumentTypeError(f"'{text}' is not a number of nats, such as 0.05")
 
 
 def _fraction(text: str) -> float:

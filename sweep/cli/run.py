@@ -184,7 +184,7 @@ def _verdict(results: Results, names: Names) -> Iterator[str]:
             yield marked(table.title, results.simulated)
             yield from _table(table)
     yield from tally(verdicts, titles)
-    if Verdict.ONE_REPEAT in verdicts.all():
+    if Verdict.ONE_REPEAT in verdicts.all() and Verdict.DRIFTED not in verdicts.all():
         return
     gate = gate_arms(results)
     for finding in gate.findings[:_MAX_CAUSES]:
@@ -274,6 +274,7 @@ def _eval(row: EvalRow, names: Names) -> Record:
         "status": row["status"],
         "score": _number(row["score"], ".3f"),
         "cut off": _number(row["truncated"] or None, ","),
+        "alone against in a batch, nats": _number(row["own_divergence"], ".2g"),
         "failed requests, not scored": _number(row["failed"] or None, ","),
     }
 

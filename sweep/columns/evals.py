@@ -43,6 +43,13 @@ class _Scores(TypedDict):
         float | None, Column("The score of the pass that asks one question at a time.", better="higher")
     ]
     p_value: Annotated[float | None, Column("The p-value of the canary's McNemar test.")]
+    own_divergence: Annotated[
+        float | None,
+        Column("`drift`'s mean KL divergence between this server alone and in a batch.", "nats", "lower"),
+    ]
+    own_top_changes: Annotated[
+        float | None, Column("The share of those tokens at which the likeliest one changed.", better="lower")
+    ]
     floor: Annotated[float | None, Column("The lowest score that passes.")]
     has_pass_mark: Annotated[
         bool, Column("False if the eval has no floor and no test of its own, so that any score is `ok`.")
@@ -96,6 +103,11 @@ class _Particulars(TypedDict, total=False):
     length: Annotated[int | None, Column("For `long_context`, the tokens that the prompt was made to have.")]
     depth: Annotated[
         float | None, Column("For `long_context`, where the answer lies, from the start (0) to the end (1).")
+    ]
+    prompt_tokens: Annotated[int | None, Column("For `drift`, the prompt's length as the server counted it.")]
+    tokens: Annotated[list[str] | None, Column("For `drift`, the reply's tokens.")]
+    top_logprobs: Annotated[
+        list[dict[str, float]] | None, Column("For each of them, the likeliest tokens' log-probabilities.")
     ]
 
 

@@ -1,6 +1,6 @@
 """What a tuning run found. It is stored beside the rows, so that a report needs no plan."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 
 class Finalist(TypedDict):
@@ -23,3 +23,6 @@ class TuningOutcome(TypedDict):
     start: Finalist
     leader: Finalist | None  # the search's choice
     winner: Finalist | None  # the leader, unless the confirming boots favour the starting recipe
+    drifted: NotRequired[
+        dict[str, bool]
+    ]  # by `recipe_id`, for those that were compared with the starting one

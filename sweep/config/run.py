@@ -81,6 +81,7 @@ class VerdictSettings(ConfigBlock):
     metrics: Several[str]
     margin: Annotated[float, Field(ge=0, lt=1)]
     threshold: Annotated[float, Field(ge=0, lt=1)]
+    max_drift: Annotated[float, Field(ge=0, allow_inf_nan=False)]
     max_repeats: Annotated[int, Field(ge=MIN_REPEATS, le=100)]
 
 

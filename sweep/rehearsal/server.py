@@ -51,7 +51,9 @@ class StandInServer:
         if request.get("stream"):
             return await self._stream(request, writer)
         status, content = 200, dict[str, Any]()
-        if path.endswith("/completions"):
+        if path == "/v1/completions" and request.get("logprobs"):
+            content = {"choices": [self._with_logprobs(request["max_tokens"])]}
+        elif path.endswith("/completions"):
             message, finish = self._reply(request)
             content = {"choices": [{"text": message["content"], "message": message, "finish_reason": finish}]}
         elif path == "/v1/models":
@@ -82,6 +84,13 @@ class StandInServer:
         _send_event(writer, json.dumps({"choices": [{"delta": message, "finish_reason": finish}]}))
         _send_event(writer, "[DONE]")
         writer.write(b"0\r\n\r\n")
+
+    def _with_logprobs(self, count: int) -> dict[str, Any]:
+        top = {" a": -0.7, " the": -1.6} if self._behaviour.wrong_answers else {" the": -0.7, " a": -1.6}
+        token = next(iter(top))
+        steps = {"tokens": token, "token_logprobs": top[token], "top_logprobs": top}
+        logprobs = {name: [step] * count for name, step in steps.items()}
+        return {"text": token * count, "logprobs": logprobs, "finish_reason": "length"}
 
     async def _stream(self, request: dict[str, Any], writer: asyncio.StreamWriter) -> None:
         behaviour, total = self._behaviour, request.get("max_completion_tokens") or request["max_tokens"]

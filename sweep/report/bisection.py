@@ -1,7 +1,7 @@
 """What a bisection found, in sentences, tables, a chart and JSON, and the command that starts one."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import cycle
 from typing import Any
@@ -9,8 +9,8 @@ from typing import Any
 from sweep.analysis.gate import Kind
 from sweep.analysis.names import Names
 from sweep.analysis.rows import grouped, searched_level
-from sweep.analysis.symptoms import Row, Symptom, compare_pairs
-from sweep.analysis.verdicts import Criteria
+from sweep.analysis.symptoms import Pair, Row, Symptom, compare_pairs
+from sweep.analysis.verdicts import Comparison, Criteria
 from sweep.columns.bisection import Answer, TestInfo
 from sweep.columns.meaning import title_of
 from sweep.core.command_line import key_of
@@ -37,6 +37,7 @@ _NOT_FOR_A_BISECTION = {"results_dir", "repeats", "commits", "refresh_refs", "re
 _VALUE_TITLES = {
     Kind.FAILS: "Failed",
     Kind.LESS_ACCURATE: "Score",
+    Kind.DIVERGES: "Drift from the good end, nats",
     Kind.DROPS_REQUESTS: "Share of requests dropped",
 }
 
@@ -49,10 +50,15 @@ class Bisection:
         self._positions = {revision["name"]: place for place, revision in enumerate(self._revisions)}
         rows: list[Row] = [*results.points, *results.evals]
         self._rows = {row["row_id"]: row for row in rows if row["arm"] in self._positions}
+        self._comparisons: dict[str, Comparison] = {}
         self._symptom = None
         if stored := self._outcome["symptom"]:
             self._symptom = Symptom(
-                Kind(stored["kind"]), stored["cell_id"], stored["metric"], stored["at_boot"]
+                Kind(stored["kind"]),
+                stored["cell_id"],
+                stored["metric"],
+                stored["at_boot"],
+                self._against_good,
             )
         cell_id = self._symptom and self._symptom.cell_id
         followed = (row for row in self._rows.values() if row["cell_id"] == cell_id)
@@ -133,11 +139,20 @@ class Bisection:
         return ReportSection("Candidates", tables=[Table.of("", records if len(records) > 1 else [])])
 
     def _verdicts(self, title: str, test: TestInfo) -> ReportSection:
-        run = self._results.run
         pairs = [(self._rows[before], self._rows[after]) for before, after in test["pairs"]]
-        comparison = compare_pairs(pairs, Criteria(run.deciding_metrics, run.margin), self._results.answers)
+        comparison = self._compare(pairs)
         titles = {self._name(test["after"]): self._versus(test)}
         return replace(changes_section(comparison.verdicts, self._names, titles, paired=True), title=title)
+
+    def _compare(self, pairs: Sequence[Pair]) -> Comparison:
+        run = self._results.run
+        criteria = Criteria(run.deciding_metrics, run.margin, max_drift=run.max_drift)
+        return compare_pairs(pairs, criteria, self._results.answers)
+
+    def _against_good(self, row: Row) -> Comparison:
+        if row["row_id"] not in self._comparisons:
+            self._comparisons[row["row_id"]] = self._compare([(self._followed[0], row)])
+        return self._comparisons[row["row_id"]]
 
     def history(self) -> ReportSection:
         records: list[Record] = [

@@ -54,14 +54,16 @@ class History:
         return [*lost, *self.trend.findings]
 
 
-def read_history(found: Found, metrics: Sequence[str] = (), margin: float | None = None) -> History:
-    """`metrics` and `margin` replace those of the newest run."""
+def read_history(
+    found: Found, metrics: Sequence[str] = (), margin: float | None = None, max_drift: float | None = None
+) -> History:
+    """`metrics`, `margin` and `max_drift` replace those of the newest run."""
     every_run, damaged = open_runs(found)
     opened = [run for run in every_run if not run.results.run.bisection] or every_run
     runs = [_labelled(run, is_newest=run is opened[-1]) for run in opened]
     notes = [*found.notes, *(run.note for run in damaged)]
     notes += [f"{run.name} was left out, as it is a bisection." for run in every_run if run not in opened]
-    criteria = criteria_of(runs[-1].results.run, metrics, margin)
+    criteria = criteria_of(runs[-1].results.with_max_drift(max_drift).run, metrics, margin)
     return History(runs, damaged, find_trend([_side(run, notes) for run in runs], criteria), notes)
 
 

@@ -179,7 +179,9 @@ class Ledger:
         wanted = [each for work in works for each in self.strategy.evals(work, self.done)]
         evals = current_rows(wanted, self.done, stored["evals"].values(), simulated)
         evals = [row for row in evals if row["check_id"] in self.done or vouched_for(row) & recipes]
-        self.directory.publish(self._run_info(points), with_checks_passed(points, evals), evals, simulated)
+        run = self._run_info(points)
+        drifted = [name for name, did in run.tuning.get("drifted", {}).items() if did] if run.tuning else []
+        self.directory.publish(run, with_checks_passed(points, evals, drifted), evals, simulated)
         self.superseded = len(self._newest.keys() - {row["row_id"] for row in (*points, *evals)})
         self._published_at, self._changed = time.monotonic(), False
 
@@ -232,6 +234,7 @@ class Ledger:
             deciding_metrics=list(config.verdict.metrics),
             margin=config.verdict.margin,
             threshold=config.verdict.threshold,
+            max_drift=config.verdict.max_drift,
             max_repeats=config.verdict.max_repeats if config.stopping_rule else None,
             limits=config.limits,
             gpu_hour_price=config.gpu_hour_price,

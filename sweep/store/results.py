@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+from sweep.analysis.divergence import MAX_DRIFT
 from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
 from sweep.columns import AnswerRow, BootRow, EvalRow, PointRow, SampleRow
 from sweep.columns.bisection import BisectionOutcome
@@ -38,6 +39,7 @@ class RunInfo:
     threshold: float = SINGLE_RUN_THRESHOLD  # a loss beyond this fails the gate, even if it is not proven
     max_repeats: int | None = None  # set if the run had repeats=auto
     bisection: BisectionOutcome | None = None
+    max_drift: float = MAX_DRIFT
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,10 @@ class Results:
     @property
     def simulated(self) -> bool:
         return any(row["simulated"] for row in (*self.points, *self.evals, *self.boots))
+
+    def with_max_drift(self, max_drift: float | None) -> "Results":
+        """As if the run had been given this limit. None leaves it its own."""
+        return self if max_drift is None else replace(self, run=replace(self.run, max_drift=max_drift))
 
     def requests(self, point: PointRow, columns: list[str] | None = None) -> pa.Table:
         return read_table(self.directory / "requests" / f"{point['row_id']}.parquet", columns)

@@ -125,7 +125,9 @@ def criteria_of(run: RunInfo, metrics: Sequence[str] = (), margin: float | None 
     """
     margin, threshold = (run.margin, max(run.threshold, run.margin)) if margin is None else (margin, margin)
     stopping = StoppingRule(run.max_repeats, threshold) if run.max_repeats else None
-    return Criteria(metrics or run.deciding_metrics, margin, threshold, stopping=stopping)
+    return Criteria(
+        metrics or run.deciding_metrics, margin, threshold, stopping=stopping, max_drift=run.max_drift
+    )
 
 
 def _open_each(found: Found, read: Callable[[Path], Opened]) -> tuple[dict[str, Opened], dict[str, str]]:

@@ -154,3 +154,22 @@ def test_trend_names_a_moving_tag_by_its_digests(cli, tmp_path):
 
 def test_trend_prints_no_command_if_the_code_was_the_same(cli, tmp_path):
     assert bisect_command(cli, tmp_path, lambda night: {}, ["python", "-m", "sweep"], "cell") is None
+
+
+@pytest.mark.slow
+def test_a_commit_that_changes_only_the_answers_is_found_by_its_drift(repo, hub, tmp_path, monkeypatch):
+    hub.push("HuggingFaceTB/SmolLM2-135M-Instruct", toy_checkpoint())
+    write_files(tmp_path / "site", engine(""))
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path / 'site'}:{Path(sweep.__file__).parents[1]}")
+    commits = [
+        repo.commit(f"Step {n}", engine(f"wrong_answers={int(n >= 5)},report_tp=0.{'0' * n}"))
+        for n in range(9)
+    ]
+    drift = ("checks_only=true", "eval=drift", "eval.drift.questions=4", "eval.drift.concurrency=2")
+
+    results = schedule(bisect_commits("main~8", "main", [*SMALL, *drift, f"+server.source={repo}"]))
+
+    assert {row["status"] for row in results.evals} == {"ok"}
+    assert list(closing_lines(results))[-1] == f"The first bad commit is {commits[5][:9]} (Step 5)."
+    markdown, page = (path.read_text() for path in write_reports(results))
+    assert "Where it drifted most" in markdown and "Drift from the good end, nats over the history" in page

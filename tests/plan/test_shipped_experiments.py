@@ -12,9 +12,9 @@ DATA = Path(__file__).parents[1] / "data"
 SIZES = {  # points, servers, evals
     "minimax_m3_mtp": (122, 24, 18),
     "minimax_m3": (127, 63, 14),
-    "minimax_m3_marlin": (90, 30, 18),
+    "minimax_m3_marlin": (90, 30, 22),
     "minimax_m3_disagg": (9, 6, 2),
-    "minimax_m3_prefill_graph": (40, 16, 16),
+    "minimax_m3_prefill_graph": (40, 16, 20),
     "minimax_m3_agentic": (23, 14, 7),
     "quickstart": (3, 1, 0),
     "endpoint": (3, 1, 0),
@@ -90,7 +90,7 @@ def test_prefill_graph_is_the_five_published_rows_in_two_arms():
         own = [row for row in planned if row["arm"] == arm]
         grid = [(row["dp_attention"], row["concurrency"], row["num_requests"]) for row in own]
         assert grid == [(False, 1, 12), (False, 16, 64), (False, 64, 256), (True, 1, 12), (True, 64, 256)]
-        assert own[-1]["evals"] == ["gsm8k_sglang", "canary", "eos", "image"]
+        assert own[-1]["evals"] == ["drift", "gsm8k_sglang", "canary", "eos", "image"]
         assert own[-1]["env"] == {"SGLANG_DISABLE_MSA": "1"}
         assert own[-1]["flags"] == {
             "model-path": "nvidia/MiniMax-M3-NVFP4",

@@ -17,12 +17,13 @@ from sweep.analysis.statistics import (
     mcnemar,
 )
 from sweep.analysis.validity import valid_rows
-from sweep.analysis.verdicts import AccuracyChange, Match, SpeedChange, Verdicts, dropped_share
+from sweep.analysis.verdicts import AccuracyChange, DriftChange, Match, SpeedChange, Verdicts, dropped_share
 from sweep.columns import EvalRow, PointRow
 from sweep.columns.meaning import title_of
 from sweep.core.words import counted
 from sweep.report.document import Alert, Code, Numeric, Record, ReportSection, Table, note_of
 from sweep.report.formatting import THIN_NOTE, any_thin, percent, shown, troubles
+from sweep.report.sections.drift import DRIFT_NOTE, drift_json, drift_tables
 
 _PAIRED = "Each repeat of an arm is compared with the same repeat of the baseline."
 _NOT_PAIRED = (
@@ -59,12 +60,14 @@ def changes_section(
         )
         for arm, changes in grouped(accuracy, lambda change: change.match.arm).items()
     ]
-    tables.append(_shared_servers(verdicts, names))
+    tables += [*drift_tables(verdicts.drift, names, titles), _shared_servers(verdicts, names)]
     notes = [_PAIRED if paired else _NOT_PAIRED]
     if any(change.estimate for change in verdicts.speed):
         notes += _method_notes(standard)
     if any(any_thin(change.match.rows, change.metric) for change in speed):
         notes.append(THIN_NOTE)
+    if any(change.drift for change in verdicts.drift):
+        notes.append(DRIFT_NOTE)
     return ReportSection("Verdicts", notes, tables)
 
 
@@ -86,6 +89,7 @@ def tally(verdicts: Verdicts, titles: dict[str, str]) -> list[str]:
     """Counts the verdicts, in one line for each arm and metric."""
     found = [(c.match.arm, title_of(c.metric), c.verdict(verdicts.standard)) for c in verdicts.speed]
     found += [(c.match.arm, "Accuracy", c.verdict(verdicts.standard)) for c in verdicts.accuracy]
+    found += [(c.match.arm, "Drift", c.verdict(verdicts.standard)) for c in verdicts.drift]
     lines = []
     for (arm, subject), group in grouped(found, lambda item: item[:2]).items():
         counts = Counter(verdict for _, _, verdict in group)
@@ -228,7 +232,7 @@ def findings_section(title: str, findings: Sequence[Finding], names: Names, with
 def verdicts_json(verdicts: Verdicts, names: Names) -> dict[str, Any]:
     standard = verdicts.standard
 
-    def subject(change: SpeedChange | AccuracyChange) -> dict[str, Any]:
+    def subject(change: SpeedChange | AccuracyChange | DriftChange) -> dict[str, Any]:
         row = change.match.rows[0]
         return {"point": names.point_or_eval(row), "cell_id": row["cell_id"], "arm": change.match.arm}
 
@@ -257,6 +261,10 @@ def verdicts_json(verdicts: Verdicts, names: Names) -> dict[str, Any]:
                 "verdict": change.verdict(standard),
             }
             for change in verdicts.accuracy
+        ],
+        "drift": [
+            {**subject(change), **drift_json(change), "verdict": change.verdict(standard)}
+            for change in verdicts.drift
         ],
         "margin": standard.margin,
         "threshold": standard.threshold,

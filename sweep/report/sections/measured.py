@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from sweep.analysis.best import frontier_axes, objective
+from sweep.analysis.divergence import has_logprobs
 from sweep.analysis.names import (
     Names,
     arm_name,
@@ -52,6 +53,7 @@ from sweep.report.formatting import (
     rounded,
     troubles,
 )
+from sweep.report.sections.drift import own_variation_note
 from sweep.store.results import Results
 
 _OUTCOMES: dict[str, str] = {Status.OK: "passed", Status.CHECK_FAILED: Alert("FAILED")}
@@ -144,6 +146,8 @@ def _outcome(row: EvalRow | None) -> str:
     outcome = _OUTCOMES.get(row["status"], Alert(row["status"]))
     if row["status"] == Status.OK and not passed_eval(row):
         outcome = "no floor to pass"
+    if has_logprobs(row) and row["status"] == Status.OK:
+        return own_variation_note(row)
     if row["score"] is None:
         return outcome
     interval = "" if row["score_low"] is None else " ({score_low:.3f} to {score_high:.3f})".format_map(row)

@@ -143,7 +143,7 @@ class Bisector(GridStrategy):
             cells=list(servers.by_cell),
             boots=boots,
             placed=placed,
-            criteria=Criteria(settings.metrics, settings.margin),
+            criteria=Criteria(settings.metrics, settings.margin, max_drift=settings.max_drift),
             max_pairs=settings.max_repeats,
             answers=self.circumstances.answers,
             comparisons=servers.comparisons,

@@ -138,7 +138,8 @@ class Search:
     @cached_property
     def symptom(self) -> Symptom | None:
         ends = self._ends
-        return symptom_of(ends.finding) if ends.finding and ends.state is State.WORSE else None
+        is_worse = ends.state is State.WORSE
+        return symptom_of(ends.finding, self._against_good) if ends.finding and is_worse else None
 
     @cached_property
     def skipped(self) -> set[int]:
@@ -230,7 +231,8 @@ class Search:
         error = hypot(*(stdev(losses) / sqrt(len(losses)) for losses in (whole, *parts)))
         rest = fmean(whole) - sum(map(fmean, parts))
         by_chance = min(2 * error, _LARGE_REST * fmean(whole))
-        return rest <= max(_SMALL_REST * fmean(whole), by_chance, self.criteria.margin)
+        harmless = self.criteria.max_drift if self.symptom.kind is Kind.DIVERGES else self.criteria.margin
+        return rest <= max(_SMALL_REST * fmean(whole), by_chance, harmless)
 
     @cached_property
     def _ends(self) -> Test:
@@ -305,7 +307,7 @@ class Search:
         own = [
             f for f in findings if not symptom or (followed_as(f), f.metric) == (symptom.kind, symptom.metric)
         ]
-        if finding := clearest(own, pairs):
+        if finding := clearest(own, pairs, self._against_good):
             return State.WORSE, finding
         sound = grouped(filter(_is_sound, pairs), lambda pair: pair[0]["cell_id"])
         if max(map(len, sound.values()), default=0) < _PAIRS_TO_CLEAR:
@@ -314,6 +316,9 @@ class Search:
             return in_doubt, next(iter(findings), None)
         doubts = [one for one in findings if one.is_regression or one.kind is Kind.UNPROVEN_LOSS]
         return (State.IN_DOUBT, doubts[0]) if doubts else (State.CLEARED, None)
+
+    def _against_good(self, row: Row) -> Comparison:
+        return self._compare([(self.boots[Boot(0, SURVEY)][row["cell_id"]], row)])
 
     def _compare(self, pairs: Sequence[Pair]) -> Comparison:
         if (key := tuple(row["row_id"] for pair in pairs for row in pair)) not in self.comparisons:

@@ -34,6 +34,8 @@ class Trial:
     rows: Rows
     limits: Mapping[str, float]
     to_beat: float = 0
+    is_reference: bool = False  # the other trials are compared with its `drift`, whatever it scores
+    drifted: bool = False  # from the starting recipe
 
     @cached_property
     def points(self) -> list[Point]:
@@ -49,7 +51,9 @@ class Trial:
         """Only a trial that could win is worth its evals."""
         done = [each for each in self.work.evals if each.id in self.rows]
         could_win = self.score and self.score >= _WORTH_AN_EVAL * self.to_beat
-        passing = all(self.rows[each.id]["status"] == Status.OK for each in done)
+        passing = not self.drifted and all(self.rows[each.id]["status"] == Status.OK for each in done)
+        if self.is_reference and self._served and not self._crashes:
+            return self.work.evals
         measuring = any(point.id not in self.rows for point in self.points)
         return self.work.evals if passing and not self._crashes and (measuring or could_win) else done
 
@@ -89,7 +93,7 @@ class Trial:
     @property
     def can_win(self) -> bool:
         passed = (self.rows.get(each.id, {}).get("status") == Status.OK for each in self.work.evals)
-        return self.score is not None and all(passed)
+        return self.score is not None and all(passed) and not self.drifted
 
     @property
     def failed(self) -> bool:
@@ -97,7 +101,7 @@ class Trial:
         evals = [self.rows[each.id] for each in self.work.evals if each.id in self.rows]
         blamed = [Status(row["status"]).fault is Fault.RECIPE for row in self.measured]
         broken = self.score is None and bool(self._crashes or (blamed and all(blamed)))
-        return broken or any(Status(row["status"]).fault is Fault.RECIPE for row in evals)
+        return broken or self.drifted or any(Status(row["status"]).fault is Fault.RECIPE for row in evals)
 
     @property
     def training_score(self) -> float | None:

@@ -6,8 +6,12 @@ from functools import cached_property
 from itertools import islice
 
 from sweep.analysis.best import candidate_entry
+from sweep.analysis.divergence import has_logprobs
 from sweep.analysis.names import own_axes
-from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
+from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD, Verdict
+from sweep.analysis.symptoms import compare_pairs
+from sweep.analysis.verdicts import Criteria
+from sweep.columns.schema import EVALS
 from sweep.columns.tuning import Finalist, TuningOutcome
 from sweep.config.run import Config
 from sweep.model import PlannedEval, Point, Work
@@ -17,7 +21,7 @@ from sweep.strategy.grid import GridStrategy, Rows, ServerKey, width_of
 from sweep.strategy.tuning.models import Reading
 from sweep.strategy.tuning.optimiser import Optimiser
 from sweep.strategy.tuning.room import foresight
-from sweep.strategy.tuning.trial import Trial
+from sweep.strategy.tuning.trial import Row, Trial
 
 _FOR_AN_INTERVAL = 2  # fresh boots
 
@@ -41,6 +45,7 @@ class Candidates:
         self.settings = _settings(on_axes)
         known = foresight(on_axes, has_limits=bool(plan.config.limits))
         self.optimiser = Optimiser(self.settings, plan.config.tune.seed, known)
+        self.drifts: dict[tuple[str, str], bool] = {}  # by two rows' ids, as answers are slow to read
 
     def work(self, key: ServerKey) -> Work:
         """Repeat 0 is a trial. A later repeat measures the recipe again, and needs no evals."""
@@ -85,6 +90,7 @@ class Standings:
     candidates: Candidates
     boots: Mapping[ServerKey, Trial]
     budget: int
+    drifted: dict[str, bool] = field(default_factory=dict)  # of those compared with the starting recipe
 
     @cached_property
     def trials(self) -> dict[str, Trial]:
@@ -147,6 +153,7 @@ class Standings:
             start=self._finalist(self.candidates.start),
             leader=self._finalist(self.leader) if self.leader else None,
             winner=self._finalist(self.winner) if self.winner else None,
+            drifted=self.drifted,
         )
 
     @cached_property
@@ -275,7 +282,33 @@ class Tuner(GridStrategy):
         return begun or self._new_trial(work, rows)
 
     def _new_trial(self, work: Work, rows: Rows) -> Trial:
-        return Trial(work, self.loads.points(work, rows), rows, self.plan.config.limits)
+        trial = Trial(work, self.loads.points(work, rows), rows, self.plan.config.limits)
+        if work.server.recipe_id == self.candidates.start:
+            return replace(trial, is_reference=any(each.eval.kind == "drift" for each in work.evals))
+        return replace(trial, drifted=bool(self._drifted(work, rows)))
+
+    def _drifted(self, work: Work, rows: Rows) -> bool | None:
+        """None until both it and the starting recipe have log-probabilities."""
+
+        def drift_rows(of: Work) -> dict[str, Row]:
+            done = (rows[each.id] for each in of.evals if each.id in rows)
+            return {row["eval"]: row for row in done if has_logprobs(row)}
+
+        before, after = (
+            drift_rows(self.candidates.work(ServerKey(self.candidates.start, 0))),
+            drift_rows(work),
+        )
+        verdicts = [self._diverges(before[name], after[name]) for name in before.keys() & after.keys()]
+        return any(verdicts) if verdicts else None
+
+    def _diverges(self, start: Row, row: Row) -> bool:
+        if (key := (start["row_id"], row["row_id"])) not in self.candidates.drifts:
+            nulls = dict.fromkeys(EVALS.names)
+            pair = nulls | start, nulls | row | {"cell_id": start["cell_id"]}
+            criteria = Criteria((), 0, max_drift=self.plan.config.verdict.max_drift)
+            verdicts = compare_pairs([pair], criteria, self.circumstances.answers).verdicts
+            self.candidates.drifts[key] = Verdict.DRIFTED in verdicts.all()
+        return self.candidates.drifts[key]
 
     def _turn(self, rows: Rows) -> NextBoots:
         """A strategy is asked far more often than it hears something new, so the last answer is kept."""
@@ -298,7 +331,9 @@ class Tuner(GridStrategy):
         to_beat = max((trial.score or 0 for trial in trials.values() if trial.can_win), default=0)
         trials.pop(ServerKey(self.candidates.start, 0), None)
         rivals = {key: replace(trial, to_beat=to_beat) for key, trial in trials.items()}
-        return Standings(self.candidates, boots | rivals, self.plan.config.tune.boots or 0)
+        compared = {key.recipe_id: self._drifted(trial.work, rows) for key, trial in rivals.items()}
+        drifted = {name: did for name, did in compared.items() if did is not None}
+        return Standings(self.candidates, boots | rivals, self.plan.config.tune.boots or 0, drifted)
 
     def _own(self, keys: frozenset[ServerKey]) -> list[ServerKey]:
         places = self.candidates.places
