@@ -253,9 +253,19 @@ class _Summary:
     def _accuracy(self) -> str:
         own = [row for row in self._results.evals if row["vouches_for"] == self._row["recipe_id"]]
         passed = ", ".join(dict.fromkeys(row["eval"] for row in own if passed_eval(row)))
-        if passed:
-            return f"It passed {passed}."
-        return "No eval with a floor checked its accuracy." if own else "No eval checked its accuracy."
+        drifted = self._outcome.get("drifted", {})
+        sentences = [f"It passed {passed}."] if passed else []
+        if self._row["recipe_id"] in drifted:
+            sentences.append("It did not drift from the starting recipe.")
+        if not sentences:
+            sentences = [
+                "No eval with a floor checked its accuracy." if own else "No eval checked its accuracy."
+            ]
+        if count := sum(drifted.values()):
+            sentences.append(
+                f"{counted(count, 'candidate')} drifted beyond verdict.max_drift, and could not win."
+            )
+        return " ".join(sentences)
 
 
 def describe_gain(start: Finalist, leader: Finalist) -> tuple[str, bool]:
