@@ -365,11 +365,16 @@ def test_a_link_opens_the_same_point_after_the_next_night(tab, tmp_path):
 def test_a_history_draws_its_change_and_has_a_filter_of_runs(tab, tmp_path):
     save_nights(tmp_path / "runs", 30, lambda n: noisy_points(n, 0.1 * (n >= 20)))
     assert main(["report", str(tmp_path / "runs"), "--out", str(tmp_path)]) == 0
+    tab.set_viewport_size({"width": WIDTHS["desktop"], "height": 900})
     tab.goto((tmp_path / "report.html").as_uri())
     assert drawn(tab.locator(".chart").first).locator(".legendtext").all_text_contents() == ["TP4 · c=4"]
     assert tab.locator(".chart").first.locator(".xtick tspan[style*=bold]").all_text_contents() == [
         "night-79"
     ]
+    tab.set_viewport_size({"width": WIDTHS["phone"], "height": 900})
+    tab.wait_for_function("() => document.querySelector('.chart').querySelectorAll('.xtick').length === 1")
+    assert tab.locator(".chart").first.locator(".xtick").text_content() == "night-79"
+    tab.set_viewport_size({"width": WIDTHS["desktop"], "height": 900})
     name = tab.locator("section:has(h2:text-is('What changed')) td").nth(1).text_content()
     tab.fill("#search", name)
     assert (set(column(tab, "Load")), tab.inner_text("#count")) == ({"c=4"}, "30 of 150 points")

@@ -118,7 +118,7 @@ def history_charts(history: History, names: Names) -> list[Chart]:
         labels = [f"<b>{runs[place]}</b>" if place in changed else runs[place] for place in ticks]
         x = axis("Run", tickvals=ticks, ticktext=labels, zeroline=False)
         y = axis("Change from the point's first level", tickformat="+.1~%")
-        line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": _CHANGE_LINE, "layer": "below"}
+        line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": _CHANGE_LINE}
         lines = [line | {"x0": place, "x1": place} for place in changed]
         return layout(f"{title_of(metric)} over the runs", x, y, shapes=lines, showlegend=True)
 

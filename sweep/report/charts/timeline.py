@@ -87,6 +87,7 @@ def timeline_charts(results: Results, names: Names) -> list[Chart]:
     traces = [
         _bars("idle", GRID, y=lanes, x=[end] * len(lanes), width=_LANE, hoverinfo="skip", about=on_nodes)
     ]
+    traces[0]["filteredName"] = "idle, or filtered out"
     by_activity = grouped(spans, lambda span: span.activity)
     for activity, colour in _COLOURS.items():
         if alike := by_activity.get(activity):

@@ -28,6 +28,7 @@ function shownPart(trace) {
   const shown = marksShown(trace);
   const keep = (values) => values.filter((_, n) => shown[n]);
   const part = { ...trace };
+  if (trace.filteredName && !points.every((point) => point.shown)) part.name = trace.filteredName;
   for (const key of ["x", "y", "base", "width", "hovertext", "customdata"]) if (Array.isArray(trace[key])) part[key] = keep(trace[key]);
   if (trace.error_x) {
     part.error_x = { ...trace.error_x, array: keep(trace.error_x.array), arrayminus: keep(trace.error_x.arrayminus) };
@@ -81,9 +82,17 @@ function hoverText(place) {
 
 const lineCount = (text) => text.split("<br>").length;
 
+// Names of runs or commits are long. The bold ones are where something changed.
+function keepFewTicks(axis) {
+  const bold = [...axis.ticktext.keys()].filter((n) => axis.ticktext[n].startsWith("<b>"));
+  const kept = bold.length ? bold : [0, axis.ticktext.length - 1];
+  Object.assign(axis, { tickvals: kept.map((n) => axis.tickvals[n]), ticktext: kept.map((n) => axis.ticktext[n]), ticklabeloverflow: "allow" });
+}
+
 // On a phone, the legend goes below the plot and long labels go inside it, so that the plot keeps its width.
 function narrow({ data: traces, layout }) {
-  const { yaxis, title } = layout;
+  const { xaxis, yaxis, title } = layout;
+  if (xaxis.ticktext) keepFewTicks(xaxis);
   const rows = yaxis.ticktext ?? (yaxis.showticklabels ? [...new Set(traces.flatMap((trace) => trace.y))] : []);
   const listed = traces.length > 1 || layout.showlegend ? traces.filter((trace) => trace.showlegend !== false) : [];
   const legendHeight = listed.reduce((sum, trace) => sum + 6 + 15 * lineCount(trace.name), layout.shapes ? 36 : 14);
@@ -96,7 +105,7 @@ function narrow({ data: traces, layout }) {
   Object.assign(layout.legend, { x: rows.length ? 0 : -0.18, y: -60 / plotHeight, yanchor: "top", maxheight: legendHeight + 10 });
   if (!rows.length) return;
   yaxis.showticklabels = false;
-  const above = { xref: "paper", x: 0, xanchor: "left", yanchor: "bottom", yshift: 3, align: "left", showarrow: false, font: { size: 10 } };
+  const above = { xref: "paper", x: 0, xanchor: "left", yanchor: "bottom", yshift: 3, align: "left", showarrow: false, font: { size: 10 }, bgcolor: layout.paper_bgcolor };
   const labels = rows.map((text, n) => ({ ...above, text: wrapped(text, 52), y: yaxis.tickvals?.[n] ?? text }));
   layout.annotations = [...(layout.annotations ?? []), ...labels];
 }

@@ -54,4 +54,6 @@ if (points.length) {
   addEventListener("popstate", onArrival);
   addEventListener("pageshow", onArrival);
   showView();
+} else {
+  drawCharts();
 }

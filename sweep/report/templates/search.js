@@ -60,7 +60,7 @@ function partPattern(part) {
 
 // A pasted name has dots between its parts. `TP4 · c=8` then finds neither `TP4+EP4` nor `TP4 · speculative`.
 function pointsFound(search) {
-  const parts = partsOf(search.replace(/^\s*⚠|\(too few requests\)/g, "").trim());
+  const parts = partsOf(search.replace(/^\s*⚠|\(too few requests\)|· repeat \d+/g, "").trim());
   const named = search.includes("·") ? parts.filter((part) => sidesOf(part).some((side) => nameParts.has(side))) : [];
   const patterns = [...named.map(partPattern), ...parts.filter((part) => !named.includes(part)).flatMap(patternsOf)];
   // Many points share a text, so each text is searched once.
