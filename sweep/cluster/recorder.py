@@ -14,12 +14,14 @@ from sweep.analysis.names import Names, lengths_name
 from sweep.analysis.validity import Flaw
 from sweep.core.errors import Failure, RunnerBug, Status
 from sweep.core.redact import scrub, secrets_in
+from sweep.engines import get_engine
 from sweep.evals import Question
 from sweep.measure.measurer import Measurer, Result
 from sweep.model import Point, Server, Timeouts, Work
 from sweep.model.parts import parts_of
 from sweep.node.actors import Remote
 from sweep.node.process import cpu_wait
+from sweep.serve.boot_phases import BootPhases
 from sweep.serve.deployment import Deployment
 from sweep.store.files import Row
 from sweep.store.ledger import Ledger
@@ -102,6 +104,7 @@ class Recorder(AbstractContextManager["Recorder"]):
             ledger.directory.append_log(self._origin["log"], "")
         self.boot = server.columns() | self._origin
         self.boot |= {"arm": arms[0], "arms": list(arms), "started_at": datetime.now(UTC)}
+        self._phases = BootPhases(get_engine(server.engine)) if server.engine else None
         self.failure: Failure | None = None
         self.saved = 0
         watcher.booting(self.boot)
@@ -110,6 +113,7 @@ class Recorder(AbstractContextManager["Recorder"]):
         if not self._work.server.url:
             status = Status.INTERRUPTED if error else Status.OK
             self.boot |= {"finished_at": datetime.now(UTC), "status": status} | self._outcome()
+            self.boot |= self._phases.columns() if self._phases else {}
             self._ledger.record_boot(self.boot)
             self._watcher.ended(self.boot)
 
@@ -119,6 +123,8 @@ class Recorder(AbstractContextManager["Recorder"]):
     def log(self, text: str, part: str) -> None:
         if text:
             self._ledger.directory.append_log(self._log_of(part), scrub(text, self._secrets))
+        if self._phases:
+            self._phases.read(text, part)
 
     def blame(self, part: str) -> None:
         self._ledger.directory.append_log(self._log_of(part), "")

@@ -216,6 +216,32 @@ class TelemetryColumns(TypedDict):
     ]
 
 
+def _side_share(role: str) -> Column:
+    description = f"The larger of the two shares, for the {role} workers' GPUs alone."
+    return Column(description, title=f"{role.capitalize()}, of its limit")
+
+
+class RooflineColumns(TypedDict):
+    """How near the point came to its GPUs' published peaks. Null where that cannot be worked out."""
+
+    bandwidth_share: Annotated[
+        float | None,
+        Column(
+            "The estimated share of the GPUs' peak memory bandwidth that was used.", title="Bandwidth used"
+        ),
+    ]
+    arithmetic_share: Annotated[
+        float | None,
+        Column("The estimated share of the GPUs' peak arithmetic that was used.", title="Arithmetic used"),
+    ]
+    bound_by: Annotated[str | None, Column("`bandwidth` or `arithmetic`, whichever share is the larger.")]
+    share_source: Annotated[
+        str | None, Column("What the shares come from: the model's `shape`, or the `engine`'s own estimates.")
+    ]
+    prefill_limit_share: Annotated[float | None, _side_share("prefill")]
+    decode_limit_share: Annotated[float | None, _side_share("decode")]
+
+
 def _in_window(name: str, title: str, unit: str = "ms") -> Column:
     return Column(f"`{name}` within the window.", unit, "lower" if unit == "ms" else "higher", title)
 

@@ -8,6 +8,7 @@ from sweep.columns.metrics import (
     ClientColumns,
     Metrics,
     RequestCounts,
+    RooflineColumns,
     SessionColumns,
     SteadyColumns,
     TelemetryColumns,
@@ -90,7 +91,9 @@ class _PointOutcome(OutcomeColumns):
     ]
 
 
-class Measurements(RequestCounts, Metrics, SteadyColumns, SessionColumns, ClientColumns, TelemetryColumns):
+class Measurements(
+    RequestCounts, Metrics, SteadyColumns, SessionColumns, ClientColumns, TelemetryColumns, RooflineColumns
+):
     """Everything that is measured at a point."""
 
 

@@ -186,3 +186,8 @@ class BootRow(ServerRow):
     """A row of `boots.parquet`: one attempt to boot a server."""
 
     ready_at: Annotated[datetime | None, Column("When the server became ready. Null if it never did.")]
+    weights_s: Annotated[float | None, Column("How long it loaded weights, by the engine's log.", "s")]
+    compile_s: Annotated[
+        float | None, Column("How long it compiled the model. SGLang counts that in `graphs_s`.", "s")
+    ]
+    graphs_s: Annotated[float | None, Column("How long it captured CUDA graphs.", "s")]

@@ -123,6 +123,17 @@ class Model(Option):
     inferencex_recipes: dict[str, str] = {}
 
 
+class PeakSettings(ConfigBlock):
+    """What one GPU can do at the most."""
+
+    memory_tb_s: Amount
+    bf16_tflops: Amount
+    fp8_tflops: Amount | None = None
+    int8_tflops: Amount | None = None
+    fp4_tflops: Amount | None = None
+    not_for: Several[str] = ()
+
+
 class Hardware(Option):
     """A GPU type. With `gpus_per_node: 0` it is a CPU."""
 
@@ -130,6 +141,7 @@ class Hardware(Option):
     vendor: Keyword = "nvidia"
     gpus_per_node: Count
     memory_gb: Amount | None = None
+    peaks: PeakSettings | None = None
     reported_as: Several[str] = ()
     cpu_architecture: Literal["x86_64", "aarch64"] | None = None
 

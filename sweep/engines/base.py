@@ -127,7 +127,7 @@ class Engine(ABC):
     offload_reset_query: ClassVar[Mapping[str, str]] = {}  # makes a reset reach the offloaded KV too
     guard_folder: ClassVar[Path | None] = None  # holds the Python modules that `guard_settings` names
     counters: ClassVar[Mapping[str, str]]  # our name -> its name in /metrics, with at most one label
-    worker_counters: ClassVar[Mapping[str, str]] = {}  # likewise, for shares of requests and for KV transfers
+    worker_counters: ClassVar[Mapping[str, str]] = {}  # likewise, for shares, KV transfers and estimates
     gauges: ClassVar[Mapping[str, str]] = {}  # likewise, for `running`, `waiting` and `kv_use`
     start_gauges: ClassVar[Mapping[str, str]] = {}  # likewise, for those that hold the time of its start
     # Our names of those that every rank of one scheduler reports, and the label that tells schedulers apart.
@@ -136,6 +136,9 @@ class Engine(ABC):
     # The tokens in one scheduler's KV cache: a metric, its label if that has the number, and a log's line.
     capacity_metric: ClassVar[tuple[str, str | None] | None] = None
     capacity_line: ClassVar[re.Pattern[str] | None] = None
+    # A boot's column -> finds its seconds in the log. `log_rank` finds the rank of such a line.
+    boot_phases: ClassVar[Mapping[str, re.Pattern[str]]] = {}
+    log_rank: ClassVar[re.Pattern[str]] = re.compile(r"pid=(\d+)")
     compile_caches: ClassVar[Mapping[str, str]]  # the engine's own cache variables -> their subfolders
     # These two are about running a commit. The paths are from the root of the engine's repository.
     compiled_sources: ClassVar[tuple[str, ...]] = ()  # patterns for the files that its build compiles

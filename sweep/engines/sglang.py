@@ -107,6 +107,8 @@ class Sglang(Engine):
         "preemptions": "sglang:num_retracted_requests_total",
         "drafts": "sglang:spec_verify_calls_total",
     }
+    # Its estimates of FLOPs and bytes are not read. They ignore experts, and charge each token of a batch
+    # for all the weights.
     worker_counters: ClassVar = {
         "requests": "sglang:num_requests_total",
         "transfers": "sglang:kv_transfer_total_mb_count",
@@ -127,6 +129,11 @@ class Sglang(Engine):
     scheduler_label = "dp_rank"
     capacity_metric = ("sglang:max_total_num_tokens", None)
     capacity_line = re.compile(r"max_total_num_tokens=(\d+)")
+    boot_phases: ClassVar = {
+        "weights_s": re.compile(r"Load weight end\. elapsed=(\d+\.\d+) s"),
+        "graphs_s": re.compile(r"Capture .* end\. .*elapsed=(\d+\.\d+) s"),
+    }
+    log_rank = re.compile(r"\d\d:\d\d:\d\d[.\d]*( [^\]]*)\]")  # as in `[2026-01-01 12:00:00 DP1 TP1]`
     compile_caches: ClassVar = {
         "SGLANG_CACHE_DIR": "sglang",
         "SGLANG_JIT_CACHE_DIR": "sglang/jit",

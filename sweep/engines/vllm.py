@@ -129,6 +129,10 @@ class Vllm(Engine):
         "transferred_bytes": "vllm:nixl_bytes_transferred_sum",
         "transfer_s": "vllm:nixl_xfer_time_seconds_sum",
         "transfer_failures": "vllm:nixl_num_failed_transfers_total",
+        # These move only with --enable-mfu-metrics. Each data-parallel rank counts for one of its GPUs.
+        "flops": "vllm:estimated_flops_per_gpu_total",
+        "read_bytes": "vllm:estimated_read_bytes_per_gpu_total",
+        "written_bytes": "vllm:estimated_write_bytes_per_gpu_total",
     }
     gauges: ClassVar = {
         "running": "vllm:num_requests_running",
@@ -138,6 +142,11 @@ class Vllm(Engine):
     scheduler_label = "engine"
     capacity_metric = ("vllm:cache_config_info", "kv_cache_size_tokens")
     capacity_line = re.compile(r"KV cache size: (\d[\d,]*) tokens")
+    boot_phases: ClassVar = {
+        "weights_s": re.compile(r"Model loading took .* and (\d+\.\d+) seconds"),
+        "compile_s": re.compile(r"init engine .*\(compilation: (\d+\.\d+) s"),
+        "graphs_s": re.compile(r"Graph capturing finished in (\d+) secs"),
+    }
     compile_caches: ClassVar = {"VLLM_CACHE_ROOT": "vllm"}
     parser_program = _PARSER
     dialect_program = _DIALECT

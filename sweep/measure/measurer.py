@@ -22,9 +22,10 @@ from sweep.load.judge import outcome, reply_warnings, without_buffered_metrics, 
 from sweep.measure.engine_client import EngineClient, client_runner
 from sweep.measure.harness import Installation, is_harness
 from sweep.measure.prompt_cache import PromptCache
+from sweep.measure.roofline import roofline_columns
 from sweep.measure.workers import Sampler, Workers
 from sweep.model import Load, PlannedEval, Point, Server, Timeouts
-from sweep.node.gpus import GpuErrors
+from sweep.node.gpus import GpuErrors, describe_gpus
 from sweep.serve.control import CacheReset
 from sweep.serve.deployment import Front
 from sweep.serve.telemetry import GpuWindow, counter_metrics
@@ -167,6 +168,9 @@ class Measurer(ExitStack):
             row |= counted | gpus.metrics(row.get("total_output_tokens"), measured.span)
             row |= {"load_command": load_command(point, target), "warnings": row["warnings"] + doubts}
             hits = _cache_hits(point, counted, measured)
+        estimates = workers.estimates(before, after) if "server_output_tokens" in row else {}
+        gpu_name = describe_gpus(self._front.gpu_ids)["gpu_name"]
+        row |= roofline_columns(point.server, row, requests, gpu_name, estimates)
         if profiler.problem:
             row |= {"status": Status.PROFILE_FAILED, "error": profiler.problem}
         flaws = [

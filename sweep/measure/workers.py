@@ -16,6 +16,7 @@ from sweep.columns.schema import SAMPLES
 from sweep.core.errors import Status
 from sweep.engines import get_engine
 from sweep.load.summary import numbers
+from sweep.measure.roofline import Estimate
 from sweep.model import Point, Server
 from sweep.node.gpus import ask, handle_of
 from sweep.serve.control import CacheReset, Control
@@ -195,6 +196,20 @@ class Workers(ExitStack):
         return {}, [
             f"The server counted {theirs:,} output tokens where {ours:,} arrived, so {cause}. {left_out}"
         ]
+
+    def estimates(self, before: Readings, after: Readings) -> dict[str, Estimate]:
+        """By role, where the engine's own estimates were turned on."""
+        found: dict[str, Estimate] = {}
+        for worker, first, last in zip(self._workers, before, after, strict=False):  # an endpoint has none
+            server, names = worker.server, ("flops", "read_bytes", "written_bytes")
+            flops, read, written = (last.get(name, 0) - first.get(name, 0) for name in names)
+            if flops > 0 and server.layout:
+                gpus = server.layout.gpus // server.layout.dp_ranks
+                others = found.get(server.role, Estimate(0, 0))
+                found[server.role] = Estimate(
+                    others.flops + gpus * flops, others.moved_bytes + gpus * (read + written)
+                )
+        return found
 
     def judged(self, columns: Mapping[str, Any], before: Readings, after: Readings) -> dict[str, Any]:
         """Adds the workers' shares and transfers to a point's columns. It fails if no KV was sent."""

@@ -63,14 +63,16 @@ def _has_experts(config: Config, number: int) -> bool:
     return (number + 1) % step == 0 and number not in (config.get("mlp_only_layers") or ())
 
 
-def _grouped_query(config: Config, window: int | None = None, index_width: int = 0) -> Block:
+def _grouped_query(
+    config: Config, window: int | None = None, index_width: int = 0, picked: int | None = None
+) -> Block:
     hidden, heads = size(config, "hidden_size"), size(config, "num_attention_heads")
     kv_heads = size(config, "num_key_value_heads", default=heads)
     key = size(config, "head_dim", "attention_head_dim", default=hidden // heads)
     value = size(config, "v_head_dim", default=key)
     gate = heads * value if config.get("attn_output_gate") else 0
     parameters = Parts(attention=hidden * ((heads + kv_heads) * (key + value) + gate))
-    return Attention(heads, kv_heads, key + value, window, index_width=index_width), parameters
+    return Attention(heads, kv_heads, key + value, window, index_width=index_width, picked=picked), parameters
 
 
 def _latent(config: Config, number: int) -> Block:
@@ -81,7 +83,8 @@ def _latent(config: Config, number: int) -> Block:
     down = hidden * (query_rank + rank + rope)
     index_width = size(config, "index_head_dim") if _has_indexer(config, number) else 0
     down += index_width * (hidden + query_rank * size(config, "index_n_heads", default=0))
-    layer = Attention(heads, 1, rank + rope, is_latent=True, index_width=index_width)
+    picked = size(config, "index_topk", default=0) or None
+    layer = Attention(heads, 1, rank + rope, is_latent=True, index_width=index_width, picked=picked)
     return layer, Parts(attention=up, replicated=down)
 
 
@@ -148,7 +151,8 @@ def _minimax_m3(config: Config, number: int) -> Block:
     if not sparse["sparse_attention_freq"][number]:
         return _grouped_query(config)
     keys = 1 if sparse["sparse_disable_index_value"][number] else 2
-    return _grouped_query(config, index_width=keys * size(sparse, "sparse_index_dim"))
+    picked = size(sparse, "sparse_topk_blocks", default=0) * size(sparse, "sparse_block_size", default=0)
+    return _grouped_query(config, index_width=keys * size(sparse, "sparse_index_dim"), picked=picked or None)
 
 
 def _state_value_bytes(config: Config) -> int:

@@ -16,12 +16,39 @@ _ROPE_WIDTH, _SCALE_EVERY = 64, 128  # in DeepSeek's formats for fp8 caches
 
 
 @dataclass(frozen=True)
+class Peaks:
+    """What one GPU can do at the most, without sparsity."""
+
+    memory_tb_s: float
+    bf16_tflops: float
+    fp8_tflops: float | None = None
+    int8_tflops: float | None = None
+    fp4_tflops: float | None = None
+    not_for: tuple[str, ...] = ()  # words in the names of the type's other cards, whose peaks differ
+
+    @property
+    def bytes_per_s(self) -> float:
+        return self.memory_tb_s * 1e12
+
+    def flops(self, precision: str) -> float:
+        """For a precision such as `mxfp8`. A GPU that lacks it multiplies in 16 bits."""
+        narrow = {"fp4": self.fp4_tflops, "fp8": self.fp8_tflops, "int8": self.int8_tflops}
+        tflops = next((peak for name, peak in narrow.items() if name in precision), None)
+        return (tflops or self.bf16_tflops) * 1e12
+
+    def apply_to(self, gpu_name: str | None) -> bool:
+        words = (gpu_name or "").lower().split()
+        return not any(word.lower() in words for word in self.not_for)
+
+
+@dataclass(frozen=True)
 class Device:
     """One GPU, or the CPU."""
 
     memory_gb: float | None = None  # as GPUs are sold, which is in GiB
     generation: str = "unknown"
     is_gpu: bool = True
+    peaks: Peaks | None = None
 
     @property
     def usable_bytes(self) -> float:

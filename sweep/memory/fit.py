@@ -31,6 +31,8 @@ class Fit:
     kv_tokens: int | None = None  # of all its data-parallel ranks
     pools: tuple[Pool, ...] = field(default=(), repr=False)  # of each rank
     ranks: int = 1
+    memory: Memory | None = field(default=None, repr=False)
+    weights: Parts | None = field(default=None, repr=False)  # in bytes, once loaded, without a draft model
 
     def requests(self, tokens: float) -> int | None:
         """How many requests of this length the cache holds at once, if they share no prefix."""
@@ -53,7 +55,8 @@ def fit_of(
     """`flags` have canonical names. `release` is the image and requirements, which may name a version."""
     if engine not in _ENGINES:
         return Fit(unknown=f"the planner does not know how {engine} uses memory")
-    return _predict(_ENGINES[engine].read(flags or {}, env or {}, layout, device, release), checkpoint, draft)
+    memory = _ENGINES[engine].read(flags or {}, env or {}, layout, device, release)
+    return replace(_predict(memory, checkpoint, draft), memory=memory)
 
 
 @lru_cache(maxsize=1024)
@@ -69,7 +72,8 @@ def _predict(memory: Memory, checkpoint: Checkpoint, draft: Checkpoint | None) -
     fit = Fit(shape, ranks=memory.layout.dp_ranks)
     try:  # each step adds what it can, so that all before an unknown one stands
         weights = _loaded(memory, shape, shape.weights)
-        fit = replace(fit, refusal=_size_problem(memory, weights.total, memory.weights_on_a_gpu(weights)))
+        refusal = _size_problem(memory, weights.total, memory.weights_on_a_gpu(weights))
+        fit = replace(fit, refusal=refusal, weights=weights)
         draft_layers, draft_weights = _draft(memory, shape, draft)
         cost = _fullest_stage(memory, shape, draft_layers)
         weight_bytes = memory.weights_on_a_gpu(weights + draft_weights)

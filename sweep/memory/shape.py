@@ -17,6 +17,7 @@ class Attention:
     window: int | None = None  # the tokens that it looks back over, if not all
     is_latent: bool = False
     index_width: int = 0  # of the key by which sparse attention picks its tokens
+    picked: int | None = None  # how many tokens sparse attention picks
 
 
 @dataclass(frozen=True)

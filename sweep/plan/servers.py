@@ -9,7 +9,7 @@ from sweep.config.run import Config
 from sweep.config.schema import MAX_GPUS, Hardware, Model
 from sweep.core.errors import UsageError
 from sweep.engines.base import Flags, Rendezvous, as_mapping, as_word
-from sweep.memory.base import Device
+from sweep.memory.base import Device, Peaks
 from sweep.memory.fit import Fit, fit_of
 from sweep.memory.lookup import Checkpoints
 from sweep.model.parts import spots_of, spread_out
@@ -166,7 +166,8 @@ def _fit(
 
 
 def device_of(hardware: Hardware) -> Device:
-    return Device(hardware.memory_gb, hardware.generation, is_gpu=hardware.gpus_per_node > 0)
+    peaks = Peaks(**vars(hardware.peaks)) if hardware.peaks else None
+    return Device(hardware.memory_gb, hardware.generation, is_gpu=hardware.gpus_per_node > 0, peaks=peaks)
 
 
 def memory_problems(cell: Cell, server: Server, config: Config) -> Iterator[str]:

@@ -106,6 +106,10 @@ def percent(change: float | None) -> str:
     return f"{change:+,.1%}" if abs(change) >= 0.1 else f"{change:+.2%}"
 
 
+def share(fraction: float | None) -> str:
+    return NOT_MEASURED if fraction is None else f"{fraction:.1%}"
+
+
 def warned(*points: PointRow) -> bool:
     return any(row["warnings"] for row in points)
 

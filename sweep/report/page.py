@@ -14,6 +14,7 @@ from sweep.analysis.rows import grouped, in_grid_order, run_of, succeeded
 from sweep.analysis.statistics import Verdict
 from sweep.analysis.validity import is_spoiled
 from sweep.columns import PointRow, ServerRow
+from sweep.columns.meaning import metric_of, title_of
 from sweep.core.redact import hide_text
 from sweep.report.charts.chart import Chart, Json
 from sweep.report.charts.curves import Curves, hit_rate_charts, uncached_charts
@@ -28,11 +29,13 @@ from sweep.report.formatting import (
     figures,
     limits_label,
     measured,
+    share,
     status_label,
     troubles,
 )
 from sweep.report.long_context import long_context_charts
 from sweep.report.overlay import Published
+from sweep.report.sections.hardware import SHARES
 from sweep.store.results import Results
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -117,6 +120,7 @@ class PagePoints:
         metrics = [*HEADLINE, objective(self.rows), *self._run.deciding_metrics, *self._run.limits]
         self._metrics = measured(metrics, succeeded(self.rows))
         self._figures = figures(self._metrics, self.rows, self._run.limits, with_burst=True)
+        self._shares = measured(SHARES, succeeded(self.rows))
 
     def notes(self) -> list[str]:
         notes = [JUDGED_NOTE] if any(figure.is_judged for figure in self._figures) else []
@@ -147,7 +151,8 @@ class PagePoints:
                 "labels": stored(*self._labels(row).values()),
                 "arms": stored(*row["arms"]),
                 "ids": stored(row["point_id"], row["cell_id"]),
-                "values": [figure.text(succeeded([row])) for figure in self._figures],
+                "values": [figure.text(succeeded([row])) for figure in self._figures]
+                + [share(metric_of(row, name)) for name in self._shares],
                 "troubles": stored(signed(Alert(note)) if (note := note_of(troubles([row]))) else ""),
                 "panel": stored(
                     _problems(row),
@@ -162,7 +167,7 @@ class PagePoints:
             "rows": points,
             "texts": list(texts),
             "labels": list(self._labels(self.rows[0])) if self.rows else [],
-            "metrics": [figure.title for figure in self._figures],
+            "metrics": [figure.title for figure in self._figures] + list(map(title_of, self._shares)),
         }
 
     def _labels(self, row: PointRow) -> dict[str, str]:
@@ -177,6 +182,7 @@ class PagePoints:
             "Repeat": str(row["repeat"] + 1),  # as in the names of logs
             "Status": signed(status_label(row)),
             **({"Within the limits": answer} if (answer := limits_label([row], self._run.limits)) else {}),
+            **({"Bound by": row["bound_by"] or ""} if self._shares else {}),
         }
 
 

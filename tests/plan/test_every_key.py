@@ -28,6 +28,7 @@ CHANGES_NO_POINT = {
     r"rules\..*|.*\.allow_raw_speculation|.*\.(weights_gb|memory_gb)": "only decides what is refused",
     r"hardware\.\w+\.(gpus_per_node|reported_as)": "describes the nodes, for placing servers",
     r"hardware\.\w+\.(generation|vendor)": "is there for conditions to test",
+    r"hardware\.\w+\.peaks(\..*)?": "is for the shares of the peaks",
     r"model\.\w+\.inferencex_recipes\..*": "is for import-inferencex",
     r"published\..*": "is for export --format vllm-recipe",
     r"eval\.\w+\.(at|min_concurrency)": "chooses among points, and may choose the same ones",

@@ -7,6 +7,7 @@ from itertools import pairwise, product
 import numpy as np
 
 from sweep.analysis.best import Dot, dots_at, frontier, frontier_axes, levels_of
+from sweep.analysis.hardware import headroom
 from sweep.analysis.kv_cache import requests_held
 from sweep.analysis.limits import Level, overload
 from sweep.analysis.names import Names, joined, load_name, workload_and_gpu_type
@@ -45,6 +46,7 @@ from sweep.store.results import Results
 _SHAPES = [("circle", "solid"), ("diamond", "dot"), ("square", "dash"), ("triangle-up", "dashdot")]
 _STYLES = list(product(_SHAPES, COLOURS))
 _MAX_TICKS = 12
+_MAX_HEADROOM = 3
 _LOAD_AXES = ("request_rate", "concurrency", "mean_concurrency")
 _UNRELIABLE, _WARNED = Alert("failed in another repeat or at a lighter load"), Alert(SEE_WARNINGS)
 _MARKERS: dict[str, Json] = {
@@ -91,6 +93,7 @@ class Curves:
                 others = gpu_types - {rows[0]["hardware"]}
                 theirs = [one for one in beside(published, rows) if one.gpu_type not in others]
                 traces, missing = [_frontier_trace(best), *self._traces(dots, x, y)], _not_drawn(rows, dots)
+                traces += _limit_traces(best, _hover(x, y))
                 if y.endswith("_per_gpu"):
                     traces += _published_traces(theirs, published_names(published), _hover(x, y))
                 else:
@@ -245,6 +248,29 @@ def _frontier_trace(dots: Sequence[Dot]) -> Json:
         "opacity": 0.16,
         "hoverinfo": "skip",
     }
+
+
+def _limit_traces(best: Sequence[Dot], hover: str) -> list[Json]:
+    """Where the frontier's points would lie at their GPUs' peaks.
+
+    A limit that is far off would squeeze the curves into a corner, so it waits for a click on the legend.
+    """
+    factors = [(dot, factor) for dot in best if (factor := headroom(dot.rows))]
+    if not (limits := frontier([Dot(dot.rows, dot.x * factor, dot.y * factor) for dot, factor in factors])):
+        return []
+    is_near = max(limits[0].x / best[0].x, limits[-1].y / best[-1].y) <= _MAX_HEADROOM
+    trace = {
+        "name": "Hardware limit (estimated)",
+        "x": [as_shown(dot.x) for dot in limits],
+        "y": [as_shown(dot.y) for dot in limits],
+        "customdata": [dot.rows[0]["row_id"] for dot in limits],
+        "hovertemplate": f"The hardware limit of {hover}",
+        "mode": "lines+markers",
+        "line": {"color": MUTED, "width": 1.5, "dash": "dash"},
+        "marker": {"color": MUTED, "size": 6, "symbol": "circle-open"},
+        "visible": True if is_near else "legendonly",
+    }
+    return [trace]
 
 
 def _load_column(row: PointRow) -> str:

@@ -10,12 +10,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from sweep.analysis.hardware import bottleneck_of
+from sweep.analysis.kv_cache import MOSTLY, has_a_lasting_queue, is_full
 from sweep.analysis.names import Names, joined
 from sweep.analysis.rows import grouped, run_of
 from sweep.columns import BootRow, EvalRow, PointRow, SampleRow
 from sweep.columns.schema import SAMPLES
 from sweep.core.words import counted
 from sweep.report.charts.chart import BAD, CLOUD, GOOD, GRID, Chart, Json, axis, layout, plain, short
+from sweep.report.sections.hardware import boot_phases
 from sweep.store.files import DamagedFile
 from sweep.store.results import Results
 
@@ -39,8 +42,6 @@ _SAMPLED = {  # each plot's title, and its columns
     "Preemptions so far": ("preemptions",),
     "Power, W": ("power_w",),
 }
-_FULL = 0.9  # of the KV cache; a request that needs more than the rest has to wait
-_MOSTLY = 0.5  # of the samples; a queue that is shorter-lived is the opening burst
 _THROTTLED = 0.25
 
 
@@ -147,7 +148,9 @@ def _hover(span: Span, names: Names) -> str:
     row = span.row
     subject = names.server([row]) if "ready_at" in row else names.point_or_eval(row)
     took = f"{span.activity}: {(span.end - span.start).total_seconds():,.0f} s"
-    return plain(joined(subject, names.arm(row)), took, f"{span.start:from %F %T} UTC")
+    phases = boot_phases(row) if "ready_at" in row and span.activity.endswith("boot") else {}
+    parts = [f"{title.lower()}: {seconds:,.0f} s" for title, seconds in phases.items()]
+    return plain(joined(subject, names.arm(row)), took, *parts, f"{span.start:from %F %T} UTC")
 
 
 def during_points(results: Results) -> dict[str, Json]:
@@ -249,6 +252,8 @@ def cause_of(point: PointRow, samples: Sequence[SampleRow]) -> str | None:
         for worker, own in grouped(samples, lambda sample: sample["worker"]).items()
         for cause in _causes(own)
     ]
+    if bottleneck := bottleneck_of(point, samples):
+        sentences.insert(0, f"The {bottleneck.side} side is the bottleneck: {bottleneck.evidence}.")
     if (throttled := point["throttled_fraction"] or 0) >= _THROTTLED:
         sentences.append(f"The GPUs were held back by their power or heat limit {throttled:.0%} of the time.")
     return " ".join(sentences) or None
@@ -260,11 +265,11 @@ def _causes(samples: Sequence[SampleRow]) -> Iterator[str]:
     if preempted := max(sample["preemptions"] or 0 for sample in samples):
         verb = "was" if preempted == 1 else "were"
         yield f"the KV cache was full, and there {verb} {counted(preempted, 'preemption')}"
-    elif len(queued) > max(_MOSTLY * len(samples), 2):
+    elif has_a_lasting_queue(samples):
         batches = [sample["running"] or 0 for sample in queued]
-        if any((sample["kv_use"] or 0) >= _FULL for sample in queued):
+        if any(map(is_full, queued)):
             yield f"the KV cache was full, so up to {longest} waited"
-        elif max(batches) and batches.count(max(batches)) > _MOSTLY * len(queued):
+        elif max(batches) and batches.count(max(batches)) > MOSTLY * len(queued):
             yield f"the batch never grew past {counted(max(batches), 'request')}, so up to {longest} waited"
         else:
             yield f"up to {longest} waited in the queue for most of the point"

@@ -68,7 +68,7 @@ function cloud(name, lines) {
 
 // A line's `meta` says that it matters less, and names the cloud that it joins first.
 function withoutCrowding(traces) {
-  const lines = traces.filter((trace) => trace.customdata && trace.line);
+  const lines = traces.filter((trace) => trace.customdata && trace.line && !("visible" in trace));
   if (lines.length <= MAX_LINES) return traces;
   const lesser = lines.filter((line) => line.meta);
   const merged = new Set(lines.length - lesser.length > MAX_LINES ? lines : lesser);

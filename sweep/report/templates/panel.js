@@ -45,10 +45,10 @@ function drawDuring(frame, { title, mode, lines }, end, span) {
 
 function figureList(point) {
   const list = element("dl", "", "figures");
-  data.metrics.forEach((title, n) => {
-    if (point.values[n] === NOT_MEASURED) return;
-    list.appendChild(element("div", "")).append(element("dt", title + data.mark), element("dd", point.values[n]));
-  });
+  const figures = [...data.metrics.map((title, n) => [title, point.values[n]]), ["Bound by", point.labels["Bound by"]]];
+  for (const [title, text] of figures) {
+    if (text && text !== NOT_MEASURED) list.appendChild(element("div", "")).append(element("dt", title + data.mark), element("dd", text));
+  }
   return list;
 }
 

@@ -14,7 +14,7 @@ const points = data.rows.map((row, place) => {
 });
 const labelValues = Object.fromEntries(data.labels.map((name) => [name, [...new Set(points.map((point) => point.labels[name]))]]));
 const varies = (name) => labelValues[name].length > 1;
-const isNaming = (name) => !/^(Axis |Repeat|Status|Within)/.test(name);
+const isNaming = (name) => !/^(Axis |Repeat|Status|Within|Bound)/.test(name);
 const namingLabels = data.labels.filter((name) => ["Server", "Load"].includes(name) || (varies(name) && isNaming(name)));
 
 function element(tag, text, className = "") {
