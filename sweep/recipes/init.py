@@ -49,9 +49,9 @@ def write_experiment(
 ) -> Written:
     """`name` is a hub name or a folder, and `recipes` a URL or a folder."""
     _check_call(overrides, recipes, out)
-    is_in_place = out.absolute().parent.name == "exp"
-    if config_dir is None and is_in_place and out.absolute().parent.parent.is_dir():
-        config_dir = out.absolute().parent.parent
+    folder = _config_folder(out)
+    if config_dir is None and folder and folder.is_dir():
+        config_dir = folder
     library, given = Library(config_dir), {key_of(word) for word in overrides}
     config = validate(library.compose(overrides), library)
     hardware = _gpu_type(config, library)
@@ -63,7 +63,7 @@ def write_experiment(
     checkpoint = Checkpoints(wait_s=_HUB_WAIT_S).find(name_or_folder(name))
     try:
         recipe = _published_recipe(recipes, checkpoint.name, engine, hardware)
-        source = f"It starts from the recipe in {recipe.origin}."
+        source = _printable(f"It starts from the recipe in {recipe.origin}.")
     except NoRecipe as reason:
         if checkpoint.unread:
             raise UsageError(
@@ -88,16 +88,8 @@ def write_experiment(
         reasons = "".join(f"\n  {row}: {reason}" for row, reason in chooser.refusals.items())
         raise UsageError(f"No layout of {name} can run on {hardware.name}.{reasons}")
 
-    left_out = list(dict.fromkeys([*_left_out(recipe, rows, chooser.refusals), *_doubts(rows)]))
-    folder = shlex.quote(str(out.parent.parent if out.parent.name == "exp" else out.absolute().parent.parent))
-    selection = f"--config-dir {folder if is_in_place else 'DIR'} +exp={shlex.quote(out.stem)}"
-    ending = [
-        "Next, look at its commands, and then run it:"
-        if is_in_place
-        else "Next, move it to DIR/exp/ and run it:",
-        f"  python -m sweep plan {selection}",
-        f"  python -m sweep {selection}",
-    ]
+    remarks = [*_left_out(recipe, rows, chooser.refusals), *_doubts(rows)]
+    left_out = list(dict.fromkeys(map(_printable, remarks)))
     published = None
     if recipe and engine == "vllm":
         used = [each for each in recipe.strategies if any(row.strategy is each for row in rows)]
@@ -113,11 +105,11 @@ def write_experiment(
         published=published,
         speculates=any(chooser.engine.speculation(row.flags) for row in rows),
         is_cpu=is_cpu,
-        ending=ending,
+        ending=_next_steps(out),
     )
     _create(out, file.text())
     wrote = f"Wrote {out}, with {counted(len(rows), 'row')}: {', '.join(row.name for row in rows)}."
-    return Written([*left_out, *dict.fromkeys(_cautions(rows))], [wrote, source, *ending])
+    return Written([*left_out, *dict.fromkeys(_cautions(rows))], [wrote, source, *file.ending])
 
 
 def _check_call(overrides: Sequence[str], recipes: str | None, out: Path) -> None:
@@ -252,6 +244,28 @@ def _cautions(rows: Sequence[Row]) -> Iterator[str]:
             if name.registry != DOCKER_HUB or not name.repository.startswith(_ENGINES_IMAGES):
                 yield f"The recipe's image, {image}, is not the engine's own. Run it only if you trust it."
             yield from filter(None, [expiry_warning(image)])
+
+
+def _config_folder(out: Path) -> Path | None:
+    """The `--config-dir` in which `+exp` finds the file, if there is one."""
+    parent = out.parent if out.parent.name else out.absolute().parent
+    return parent.parent if parent.name == "exp" else None
+
+
+def _next_steps(out: Path) -> list[str]:
+    folder = _config_folder(out)
+    selection = shlex.join(["--config-dir", str(folder or "DIR"), f"+exp={out.stem}"])
+    first = "look at its commands" if folder else "move it to DIR/exp/, look at its commands"
+    return [
+        f"Next, {first}, and then run it:",
+        f"  python -m sweep plan {selection}",
+        f"  python -m sweep {selection}",
+    ]
+
+
+def _printable(text: str) -> str:
+    """It may quote a config.json or a file's name, and YAML has more ways than one to end a comment."""
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _create(out: Path, text: str) -> None:

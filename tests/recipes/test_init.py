@@ -227,7 +227,7 @@ export const config = {
 
 
 def test_the_cookbook_is_read_as_data(tmp_path, capsys):
-    path = tmp_path / "sglang/docs/src/snippets/configs/acme/demo.jsx"
+    path = tmp_path / "sglang/docs/src/snippets/configs/acme/demo\u2028tp: 2.jsx"
     path.parent.mkdir(parents=True)
     path.write_text(COOKBOOK)
     rows = init(MODEL, "hardware=b200", "--recipes", "sglang")
@@ -240,4 +240,4 @@ def test_the_cookbook_is_read_as_data(tmp_path, capsys):
     assert [work.server.env for work in rows.values()] == [{"SGLANG_A": "x:1"}, {}]
     assert rows["low_latency"].server.runtime.image == "lmsysorg/sglang:v0.5.23"
     assert "computed is left out, because a script computes its flags" in capsys.readouterr().err
-    assert str(path) in OUT.read_text() and not Path("pwned").exists()
+    assert str(path.parent) in OUT.read_text() and not Path("pwned").exists()
