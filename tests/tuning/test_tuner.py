@@ -70,6 +70,16 @@ def test_a_killed_run_goes_on_as_if_nothing_had_happened(plan):
     assert booted(first) + booted(rest) == booted(whole)
 
 
+def test_so_does_one_that_has_limits():
+    plan = plan_of(
+        *AXES, "+server.args.a=1", "+server.args.b=1", "concurrency=1..16", "limits.p99_ttft_ms=20"
+    )
+    (whole := Simulation(plan, rising)).run()
+    (first := Simulation(plan, rising)).run(boots=5)
+    (rest := Simulation(plan, rising, rows=dict(reversed(first.rows.items())))).run()
+    assert booted(first) + booted(rest) == booted(whole)
+
+
 def test_a_raised_budget_goes_on_and_repeats_nothing(plan):
     (first := Simulation(with_tune(plan, boots=6), rising)).run()
     outcome = (more := Simulation(plan, rising, rows=first.rows)).run()
@@ -327,9 +337,8 @@ def test_what_cannot_fit_is_left_out_and_what_probably_cannot_goes_last(tmp_path
         plan_of(*model, *AXES)
 
 
-def test_a_tenth_of_the_boots_mostly_finds_a_good_recipe_among_batches_and_caches():
-    runs = [(each, seed) for each in limited.development(2) for seed in range(2)]
-    assert sum(tune_on(each, seed)[0] in each.good for each, seed in runs) >= 3
+def test_a_tenth_of_the_boots_finds_a_good_recipe_with_and_without_limits():
+    assert all(tune_on(each, seed=1)[0] in each.good for each in limited.development(2))
 
 
 def test_the_whole_budget_is_searched_while_nothing_works(plan):

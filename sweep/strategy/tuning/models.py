@@ -9,6 +9,7 @@ each load of each candidate is predicted on its own.
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -136,17 +137,22 @@ class LoadModel:
         self._log_shares = np.log(running / [batch.gpus for batch in batches])
         self._queues = np.array([batch.waiting for batch in batches]) / running
         self._queue_costs = around(rng, 1, 5)[:, None]  # none for TPOT, 1 for E2EL, and hundreds for TTFT
+        self._cached_fit = lru_cache(2)(self._fit)
 
     def expected_improvement(self, readings: Mapping[int, Reading], pending: Sequence[int]) -> Floats:
         """For each candidate, that of its most promising load. `pending` holds candidates, not loads."""
-        model = ThroughputModel(self._prior, {load: reading.speed for load, reading in readings.items()})
+        model, needed = self._cached_fit(tuple(sorted(readings.items())))
         met = [load for load, reading in readings.items() if reading.strain <= 1]
         loads = np.flatnonzero(np.isin(self._owners, pending)).tolist()
         gains = np.zeros(self._owners.max() + 1)
-        np.maximum.at(
-            gains, self._owners, model.improvement_within_limits(loads, met, self._needed(readings))
-        )
+        np.maximum.at(gains, self._owners, model.improvement_within_limits(loads, met, needed))
         return gains
+
+    def _fit(
+        self, readings: tuple[tuple[int, Reading], ...]
+    ) -> tuple[ThroughputModel, tuple[Floats, Floats]]:
+        speeds = {load: reading.speed for load, reading in readings}
+        return ThroughputModel(self._prior, speeds), self._needed(dict(readings))
 
     def _needed(self, readings: Mapping[int, Reading]) -> tuple[Floats, Floats]:
         measured = np.array(list(readings))

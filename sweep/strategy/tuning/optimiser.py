@@ -23,6 +23,7 @@ _ODDS_FOR_EACH_FAILURE = 4.0
 _ODDS_OF_A_ONE_OFF = 0.05
 _WORTH_A_BOOT = 0.15  # the chance of working
 _CHANCE_IF_DOUBTED = 0.1
+_RISK_OF_ROOM = 0.2  # of running out of memory, at the highest value of a setting that makes room
 _CRAMPED = 0.5  # of the batch that the same recipe runs with more room
 _LIKELY_TO_WORK = 0.5
 
@@ -90,7 +91,8 @@ class Optimiser:
             self._load_model = LoadModel(
                 self._dimensions, owners, [*known.loads.values()], known.sizing, seed
             )
-        self._first_chances = np.array([_CHANCE_IF_DOUBTED if n in known.doubted else 1 for n in candidates])
+        self._doubted = np.array([name in known.doubted for name in candidates])
+        self._sizing = [each for each in self._dimensions if each.name in known.sizing]
         self._tie_breaks = np.random.default_rng(seed).uniform(1, 1.001, len(candidates))
         self._cached_model, self._cached_chances = lru_cache(2)(self._model), lru_cache(2)(self._chances)
 
@@ -108,7 +110,7 @@ class Optimiser:
         """
         running = self._sorted_indices(pending)
         if self._load_model and readings:
-            by_load = dict(sorted((self._loads[load], reading) for load, reading in readings.items()))
+            by_load = {self._loads[load]: reading for load, reading in readings.items()}
             gain = self._load_model.expected_improvement(by_load, running)
         else:
             indexed = tuple(sorted((self._indices[name], score) for name, score in scores.items()))
@@ -136,8 +138,17 @@ class Optimiser:
 
     def _chances(self, worked: tuple[int, ...], failed: tuple[int, ...]) -> Floats:
         """A failure that was foreseen needs no other cause."""
-        surprises = [index for index in failed if self._first_chances[index] == 1]
-        return np.asarray(self._first_chances * chance_of_working(self._dimensions, list(worked), surprises))
+        surprises = [index for index in failed if not self._doubted[index]]
+        chances = chance_of_working(self._dimensions, list(worked), surprises)
+        return np.where(self._doubted, _CHANCE_IF_DOUBTED, self._chance_of_room(list(worked))) * chances
+
+    def _chance_of_room(self, worked: list[int]) -> Floats:
+        """Asking for more room than a candidate that worked is a risk, which only a larger batch repays."""
+        if not self._sizing:
+            return np.ones(len(self._names))
+        asked = np.array([each.levels / max(len(each.values) - 1, 1) for each in self._sizing]).T
+        safe = np.vstack([asked[worked], np.zeros(len(self._sizing))])
+        return np.asarray((1 - _RISK_OF_ROOM * np.maximum(asked[:, None] - safe, 0)).prod(axis=2).max(axis=1))
 
     def _sorted_indices(self, names: Collection[str]) -> list[int]:
         """The order in which the results came makes no difference."""

@@ -10,7 +10,7 @@ from sweep.plan.loads import requests_that_fit
 from sweep.strategy.tuning.models import Batch
 from sweep.strategy.tuning.optimiser import Foresight
 
-_MAX_LOADS = 10_000  # of all the candidates; predicting more of them would take seconds for each choice
+_MAX_LOADS = 5_000  # of all the candidates; predicting more of them would take seconds for each choice
 
 
 def batch_limit(server: Server) -> int | None:
