@@ -268,7 +268,8 @@ def varied(tmp_path_factory):
     other = dict.fromkeys(("row_id", "point_id", "cell_id", "series_id", "recipe_id", "boot_id"), "drafts")
     points.append(point(8, speculative=True, output_throughput=2194.496, **other))
     window = {"measure": "steady", "window_start_s": 10, "window_s": 20, "p99_ttft_ms": 472}
-    points.append(point(64, hardware="gpu-b", isl=512, **window))
+    shares = {"bandwidth_share": 0.72, "arithmetic_share": 0.1, "bound_by": "bandwidth"}
+    points.append(point(64, hardware="gpu-b", isl=512, **window, **shares))
     requests = [{"start_s": n, "ttft_ms": 5796 if n < 5 else 472, "e2el_ms": 900} for n in range(40)]
     path = folder / "requests" / f"{points[-1]['row_id']}.parquet"
     write_table(path, pa.Table.from_pylist(requests, REQUESTS))
@@ -328,8 +329,10 @@ def test_a_figure_reads_the_same_in_every_table_and_chart(varied_page):
 def test_a_steady_points_panel_has_its_figures_and_plots_the_requests_of_its_window(varied_page):
     page = varied_page
     page.select_option("[name=Load]", "c=64")
+    assert "Hardware limit" in throughput_chart(page).text_content()
     page.click("#points tbody tr")
-    assert page.inner_text("#detail dt:text-is('p99 TTFT, ms') + dd") == "472.0"
+    for title, text in {"p99 TTFT, ms": "472.0", "Bandwidth used": "72.0%", "Bound by": "bandwidth"}.items():
+        assert page.inner_text(f"#detail dt:text-is('{title}') + dd") == text
     assert "steady window, which is shaded, from 10.0 s to 30.0 s" in page.inner_text("#detail")
     ttft = page.locator(".during").first
     ttft.locator(".shapelayer path").wait_for()
