@@ -178,7 +178,8 @@ def _on_a_plan(name: str, description: str, argv: Sequence[str]) -> int:
     if arguments.cfg:
         return _print_config(arguments)
     plan = _make_plan(arguments, downloads=name == "stage")
-    if plan.config.url and name != "check":
+    applies_to_an_endpoint = name == "check" or (name == "stage" and plan.evals)
+    if plan.config.url and not applies_to_an_endpoint:
         raise UsageError(f"With url= the server is already running, so there is nothing to {name}.")
     return int(getattr(import_module(f"sweep.cli.{name}"), f"{name}_plan")(plan))
 

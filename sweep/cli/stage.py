@@ -22,7 +22,8 @@ from sweep.runtimes.staging import Pins, distinct_needs, download_all
 
 def stage_plan(plan: Plan) -> int:
     """One failed download does not stop the others."""
-    servers, pins = distinct_needs(work.server for work in plan.works).values(), stored_pins(plan)
+    booted = (work.server for work in plan.works if not work.server.url)
+    servers, pins = distinct_needs(booted).values(), stored_pins(plan)
     for findings in check_node(servers, os.environ, pins).values():
         for finding in findings:
             if isinstance(finding, NoRoom):

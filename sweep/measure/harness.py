@@ -1,10 +1,12 @@
 """Installs a harness and fetches its data before any GPU is taken, and later runs it on a server's node."""
 
 import json
+import re
 import tempfile
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from itertools import groupby
 from pathlib import Path
 from typing import TypeGuard
 
@@ -23,6 +25,8 @@ from sweep.runtimes.base import Download, Finding, Problem, Unchecked, build_loc
 from sweep.runtimes.python import is_built, stage_venv, venv_folder
 
 _STOP_S = 2
+_BAR = re.compile(r" *\d+%\|")  # follows the label of one of tqdm's progress bars
+_CURSOR_UP = "\x1b[A"
 _NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0", "DO_NOT_TRACK": "1"}
 # These would lead a harness out of its own environment, or away from the data that were fetched for it.
 _NOT_INHERITED = (
@@ -246,5 +250,12 @@ def _servers_fault(relay: Relay, message: str) -> Failure:
 
 
 def _last_states(log: str) -> str:
-    """Keeps only the last state of each progress bar."""
-    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in log.split("\n"))
+    """Keeps only the last state of each progress bar. sgl-eval draws each of its bars twice a second."""
+    lines = [line for line in log.replace(_CURSOR_UP, "").splitlines() if line.strip()]
+    kept: list[str] = []
+    for are_bars, run in groupby(lines, lambda line: bool(_BAR.search(line))):
+        if are_bars:
+            kept += {_BAR.split(line)[0]: line for line in run}.values()
+        else:
+            kept += run
+    return "".join(f"{line}\n" for line in kept)

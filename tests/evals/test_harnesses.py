@@ -7,10 +7,11 @@ import shlex
 import signal
 import subprocess
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import httpx
+import psutil
 import pyarrow as pa
 import pytest
 
@@ -23,7 +24,7 @@ from sweep.evals import Reply
 from sweep.evals.client import EvalClient
 from sweep.evals.lm_eval import LmEval
 from sweep.evals.sgl_eval import SglEval
-from sweep.measure.harness import Installation, check_harnesses
+from sweep.measure.harness import Installation, _last_states, check_harnesses
 from sweep.measure.relay import Relay
 from sweep.model import Runtime
 from sweep.plan.plan import make_plan
@@ -91,7 +92,7 @@ def grade(harness, server, stall_s=120, tokenizer=None):
 
 def terms(request):
     text = request["messages"][-1]["content"] if "messages" in request else request["prompt"]
-    return tuple(map(int, re.findall(r"(\d+) \+ (\d+)", text)[-1]))
+    return tuple(map(int, re.findall(r"(\d+) \+ (\d+)", f"0 + 0 {text}")[-1]))
 
 
 def saying(text, finish_reason="stop"):
@@ -104,9 +105,22 @@ def adding(request):
     if isinstance(request, str):
         return (200, {"data": [{"id": "model"}]}) if request == "/v1/models" else (404, {})
     first, second = terms(request)
-    if first == 2:
+    if (first, second) != (2, 3) and first == 2:  # eos asks for 2 + 3
         return saying(None if "messages" in request else "So", "length")
     return saying(f"\\boxed{{{first + second + (first == 1)}}}")
+
+
+def signalling(tmp_path, sent):
+    """Sends a signal to this test's sgl-eval as it asks a question."""
+
+    def respond(request):
+        for process in marked(tmp_path):
+            if "sgl_eval.cli" in " ".join(process.cmdline()):
+                with suppress(psutil.NoSuchProcess):
+                    process.send_signal(sent)
+        return adding(request)
+
+    return respond
 
 
 def counts(grade):
@@ -155,18 +169,26 @@ def test_failed_requests_are_not_wrong_answers(problems, serve):
     ("sent", "cause"), [(signal.SIGKILL, "exited with status -9"), (signal.SIGSTOP, "with no request")]
 )
 def test_a_harness_that_dies_or_hangs_fails_its_row(problems, serve, tmp_path, sent, cause, request):
-    def respond(request):
-        for process in marked(tmp_path):
-            if "sgl_eval.cli" in " ".join(process.cmdline()):
-                process.send_signal(sent)
-        return adding(request)
-
     stall_s = 2 if "faked" in request.node.name and sent == signal.SIGSTOP else 30
-    result, log = grade(sgl(problems), serve(respond), stall_s)
+    result, log = grade(sgl(problems), serve(signalling(tmp_path, sent)), stall_s)
     assert (result.columns["status"], result.columns.get("score")) == ("client_died", None)
     assert cause in result.columns["error"]
     assert "Run directory" in log
     assert not marked(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("problems", ["faked"], indirect=True)
+def test_the_sweep_goes_on_after_a_harness_dies(problems, serve, tmp_path):
+    settings = ["eval=[sgl_eval,eos]", "eval.sgl_eval.task=aime25", f"eval.sgl_eval.data={problems}"]
+    url = serve(signalling(tmp_path, signal.SIGKILL)).url
+    assert (
+        main(["+exp=endpoint", "checks_only=true", f"url={url}", f"results_dir={tmp_path}/out", *settings])
+        == 1
+    )
+    died, later = Results.open(tmp_path / "out").evals
+    assert (died["status"], later["status"]) == ("client_died", "ok")
+    assert "Run directory" in (tmp_path / "out" / died["log"]).read_text()
 
 
 @pytest.mark.slow
@@ -209,7 +231,8 @@ def test_check_knows_what_is_missing_and_a_wrong_task_is_named(problems):
     [problem] = findings(sgl(problems, task="aime99"))
     assert isinstance(problem, Problem) and "Eval `aime99` not found" in problem.what
     assert [each.name for each in findings(sgl(problems))] == ["the data of sgl-eval's aime25"]
-    list(Installation(sgl(problems), os.environ).stage(120))
+    settings = ["eval=sgl_eval", "eval.sgl_eval.task=aime25", f"eval.sgl_eval.data={problems}"]
+    assert main(["stage", "+exp=endpoint", "url=http://127.0.0.1:9", *settings]) == 0
     assert findings(sgl(problems, questions=3)) == []
     planned = sgl(problems)
     problems.write_text("")
@@ -236,6 +259,11 @@ def test_wrong_settings_are_refused(setting, message):
     with pytest.raises(UsageError, match=message) as refusal:
         make_plan(["+exp=quickstart", "eval=lm_eval", *(f"eval.lm_eval.{each}" for each in setting.split())])
     assert "abcdefgh" not in str(refusal.value)
+
+
+def test_a_log_keeps_the_last_state_of_each_bar():
+    drawn = "".join(f"\rrep 1: {n:3}%|#|\n\rrep 2: {n:3}%|#|\x1b[A" for n in (0, 50, 100))
+    assert _last_states(f"Starting\n{drawn}\nDone") == "Starting\nrep 1: 100%|#|\nrep 2: 100%|#|\nDone\n"
 
 
 def test_only_the_same_questions_share_a_protocol():
