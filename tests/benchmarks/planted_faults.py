@@ -1,5 +1,6 @@
 """SmolLM2 on a real engine on the CPU, as it is or with a fault planted in it."""
 
+import json
 import os
 import shutil
 import signal
@@ -37,7 +38,26 @@ FLAGS = {
     "--skip-server-warmup --max-total-tokens 16384 --context-length 2048 --model-path",
     "vllm": "-m vllm.entrypoints.openai.api_server --enforce-eager --max-model-len 2048 --model",
 }
-FAULTS = (*IN_WEIGHTS,)
+# Each is added to the engine's llama.py, and turns a decoded token's query and key one position too far.
+IN_DECODE = {
+    "sglang": """
+def _late(self, positions, hidden_states, forward_batch, sound=LlamaAttention.forward):
+    return sound(self, positions + int(forward_batch.forward_mode.is_decode()), hidden_states, forward_batch)
+LlamaAttention.forward = _late
+""",
+    "vllm": """
+def _late(self, positions, hidden_states, sound=LlamaAttention.forward):
+    from vllm.forward_context import get_forward_context
+    if metadata := get_forward_context().attn_metadata:
+        starts = metadata[self.attn.layer_name].query_start_loc
+        positions = positions.clone()
+        positions[starts[:-1][starts.diff() == 1].long()] += 1
+    return sound(self, positions, hidden_states)
+LlamaAttention.forward = _late
+""",
+}
+LLAMA = {"sglang": "srt/models/llama.py", "vllm": "model_executor/models/llama.py"}
+FAULTS = (*IN_WEIGHTS, "rope", "decode")
 
 
 def plant(fault, engine, python, checkpoint, folder):
@@ -46,6 +66,15 @@ def plant(fault, engine, python, checkpoint, folder):
     if fault in IN_WEIGHTS:
         files = checkpoint / "model.safetensors", model / "model.safetensors"
         subprocess.run([python, "-c", REWRITE.format(IN_WEIGHTS[fault]), *files], check=True)
+    if fault == "rope":  # the default, in place of 100,000
+        config = json.loads((model / "config.json").read_text())
+        (model / "config.json").write_text(json.dumps(config | {"rope_theta": 10_000}))
+    if fault == "decode":
+        [package] = Path(python).parents[1].glob(f"lib/*/site-packages/{engine}")
+        subprocess.run(["cp", "--archive", "--symbolic-link", package, folder], check=True)
+        llama = folder / engine / LLAMA[engine]
+        llama.unlink()  # or the change would reach the installed file
+        llama.write_text((package / LLAMA[engine]).read_text() + IN_DECODE[engine])
     return model
 
 
