@@ -118,7 +118,8 @@ def kl_divergence(before: Distribution, after: Distribution) -> float:
     """
     old, new = ({token: math.exp(logprob) for token, logprob in side.items()} for side in (before, after))
     p, q = _filled(old, new), _filled(new, old)
-    return max(sum(p[token] * math.log(p[token] / q[token]) for token in p), 0)
+    divergence = sum(p[token] * math.log(p[token] / q[token]) for token in p)
+    return max(round(divergence, 12), 0)  # equal lists in another order must give zero
 
 
 def _filled(own: Probabilities, other: Probabilities) -> dict[str | None, float]:

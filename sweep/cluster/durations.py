@@ -45,6 +45,7 @@ _MIN_PROMPT_STEPS = 2  # a shorter wait for a first token may be all HTTP and sc
 _SAMPLES_FOR_A_VERDICT = 3  # times as many as hold one above the percentile: 300 requests for a p99
 _UNKNOWN_LENGTHS = (1024, 1024)
 _EVAL_TOKENS = (1000, 150)  # of a question with its worked examples, and of a reply
+_DRIFT_TOKENS = (150, 8)
 _LOAD_SIZES = ("concurrency", "request_rate", "warmup_requests")
 
 
@@ -197,7 +198,7 @@ def point_task(point: Point) -> Task:
 def eval_task(planned: PlannedEval) -> Task:
     asked = planned.eval
     sizes = asked.expected_questions, asked.concurrency or 1
-    return _eval_task(_setup(planned.server), asked.name, "serial" in asked.phases, *sizes)
+    return _eval_task(_setup(planned.server), asked.name, asked.kind, "serial" in asked.phases, *sizes)
 
 
 def _steps_left(point: Point, rows: Rows) -> list[Point]:
@@ -269,8 +270,10 @@ def _arrivals_s(load: Load) -> float:
     return load.expected_requests / load.request_rate if load.request_rate else 0
 
 
-def _eval_task(setup: Kind, name: str, asks_serially: bool, questions: int, concurrency: int) -> Task:
-    inputs, outputs = _EVAL_TOKENS
+def _eval_task(
+    setup: Kind, name: str, kind: str, asks_serially: bool, questions: int, concurrency: int
+) -> Task:
+    inputs, outputs = _DRIFT_TOKENS if kind == "drift" else _EVAL_TOKENS
     asked, rounds = questions, max(questions / concurrency, 1)
     if asks_serially:  # as well as in a batch
         asked, rounds = asked + questions, rounds + questions
@@ -286,7 +289,8 @@ def _task_of_row(row: Row, with_warmup: bool) -> Task:
     setup = _setup_of_row(row)
     if "check_id" in row:
         sizes = row.get("questions") or 1, row["concurrency"] or 1
-        return _eval_task(setup, row["eval"], row.get("serial_score") is not None, *sizes)
+        asked_serially = row.get("serial_score") is not None or row.get("kind", "") == "drift"
+        return _eval_task(setup, row["eval"], row.get("kind", ""), asked_serially, *sizes)
     stored = json.loads(row.get("load") or "{}")
     load = Load(
         LoadSettings.model_construct(measure=stored.get("measure"), duration_s=stored.get("duration_s")),

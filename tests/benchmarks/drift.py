@@ -47,13 +47,13 @@ def judge(out):
     unchanged = {}
     for engine in FLAGS:
         own = [row for row in rows if (row["engine"], row["eval"]) == (engine, "drift")]
-        unchanged[engine] = [row for row in own if not row["fault"]]
+        unchanged[engine] = [row for row in own if not (row["fault"] or row["flags"])]
         if len(unchanged[engine]) < 2:
             continue
         print(f"{engine}: a run took {median(row['seconds'] for row in own):.0f} s")
         summarize("unchanged", combinations(unchanged[engine], 2))
-        for row in (row for row in own if row["fault"]):
-            summarize(row["fault"], ((baseline, row) for baseline in unchanged[engine]))
+        for row in (row for row in own if row["fault"] or row["flags"]):
+            summarize(row["fault"] or row["flags"], ((baseline, row) for baseline in unchanged[engine]))
     if all(unchanged.values()):
         summarize("vllm against sglang", product(*unchanged.values()))
     scored = {row["fault"]: row for row in rows if row["eval"] == "gsm8k"}
@@ -84,6 +84,7 @@ if __name__ == "__main__":
     parser.add_argument("--fault", choices=FAULTS)
     parser.add_argument("--batches", type=int, nargs="+", default=[24], help="drift runs once at each")
     parser.add_argument("--questions", type=int, default=24)
+    parser.add_argument("--flags", nargs=argparse.REMAINDER, default=[], help="more for the engine")
     parser.add_argument("--gsm8k", action="store_true")
     given = parser.parse_args()
     if given.engine:
