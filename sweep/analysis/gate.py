@@ -169,12 +169,12 @@ class _Gate:
 
     def _failures(self, match: AnyMatch) -> Iterator[Finding]:
         """A server that fails as often as the baseline's did is no worse."""
-        if match.two_sided and all(row["status"] == Status.UNSUPPORTED for row in match.rows):
-            yield Finding(
-                Kind.MISSING, f"Neither side could take this eval. {match.rows[-1]['error']}", match
-            )
         before, after = _server_failures(match.baseline), _server_failures(match.candidate)
-        if not after or (before and len(after) / len(match.candidate) <= len(before) / len(match.baseline)):
+        failed_as_often = before and len(after) * len(match.baseline) <= len(before) * len(match.candidate)
+        if not after or (failed_as_often and not _lost_its_score(match)):
+            lacking = [row for row in match.rows if row["status"] == Status.UNSUPPORTED]
+            if lacking and match.two_sided:
+                yield Finding(Kind.MISSING, f"There is no score to compare. {lacking[-1]['error']}", match)
             return
         has_baseline = not all(map(_is_unusable, match.baseline))
         kind = Kind.FAILS if has_baseline else Kind.FAILS_WITHOUT_BASELINE
@@ -326,6 +326,14 @@ def _searches(points: Sequence[Match[PointRow]]) -> dict[object, Match[PointRow]
 
 def _server_failures(rows: Sequence[PointRow | EvalRow]) -> list[PointRow | EvalRow]:
     return [row for row in failed(rows) if Status(row["status"]).fault is Fault.RECIPE]
+
+
+def _lost_its_score(match: AnyMatch) -> bool:
+    """An eval that fails with no score at all is worse than one that fell short of its floor."""
+    had, has = (
+        any("eval" in row and is_graded(row) for row in side) for side in (match.baseline, match.candidate)
+    )
+    return had and not has
 
 
 def _is_unusable(row: PointRow | EvalRow) -> bool:

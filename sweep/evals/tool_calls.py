@@ -71,6 +71,7 @@ class ToolCalls(SampledEval):
     """`data` is a file of chat requests with `tools`, in place of the bundled ones."""
 
     tool_choice: Literal["required"] | None = None  # for the requests that leave it to the model
+    strict: bool = False  # marks each tool so, which has the engine hold the arguments to its schema
 
     default_floor = 1.0
 
@@ -112,6 +113,10 @@ class ToolCalls(SampledEval):
             body["max_tokens"] = min(max(room // 2, _LEAST_BUDGET), _BUDGET)
         if self.tool_choice and body.get("tool_choice", "auto") == "auto":
             body["tool_choice"] = self.tool_choice
+        if self.strict:
+            body["tools"] = [
+                tool | {"function": tool["function"] | {"strict": True}} for tool in body["tools"]
+            ]
         return self.with_sampling(body)
 
     def run(self, questions: Sequence[Question], client: "EvalClient") -> Grade:

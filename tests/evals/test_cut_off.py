@@ -104,6 +104,20 @@ def test_an_eval_that_neither_side_can_take_does_not_pass_the_gate(tmp_path):
     assert (finding.kind, "--flag" in finding.reason) == (Kind.MISSING, True)
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "kind"),
+    [
+        ({"status": "check_failed"}, {"status": "check_failed", "score": None}, Kind.FAILS),
+        ({"status": "check_failed"}, {"status": "unsupported", "score": None}, Kind.FAILS),
+        ({"status": "unsupported", "score": None}, {}, Kind.MISSING),
+    ],
+)
+def test_one_side_with_no_score_does_not_pass_the_gate(tmp_path, before, after, kind):
+    results = save(tmp_path, [point(), point(arm="new")], [gsm8k(**before), gsm8k(arm="new", **after)])
+    comparison = compare_arms(side_of(results, "run"), Criteria(["output_throughput"], 0.02))
+    assert [finding.kind for finding in findings_of(comparison)] == [kind]
+
+
 @pytest.mark.parametrize(("marks", "passed"), [([False], None), ([False, True], True)])
 def test_an_eval_with_no_floor_does_not_pass_its_server(marks, passed):
     evals = [{"vouches_for": "a", "status": "ok", "has_pass_mark": mark} for mark in marks]

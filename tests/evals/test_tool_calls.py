@@ -131,6 +131,13 @@ def test_what_a_sound_server_may_do_passes(serve, place, spoil):
     assert grade(serve(model(place, spoil))).columns["score"] == 1
 
 
+def test_calls_can_be_forced_and_held_to_their_schemas():
+    eval = ToolCalls(name="tool_calls", tool_choice="required", strict=True)
+    requests = [eval.request(question, None) for question in eval.prepare()]
+    assert sum(request["tool_choice"] == "required" for request in requests) == 13  # one names its tool
+    assert all(tool["function"]["strict"] for request in requests for tool in request["tools"])
+
+
 def test_a_reply_that_is_cut_off_is_not_a_broken_call(serve):
     columns = grade(serve(model("nested", says(None, "length", reasoning="Hmm")))).columns
     assert (columns["truncated"], columns["wrong"], columns["faults"]) == (2, 0, {})
