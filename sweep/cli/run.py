@@ -273,7 +273,7 @@ def _eval(row: EvalRow, names: Names) -> Record:
         "eval": eval_name(row),
         "status": row["status"],
         "score": _number(row["score"], ".3f"),
-        "cut off": _number(row["truncated"] or None, ","),
+        "truncated": _number(row["truncated"] or None, ","),
         "alone against in a batch, nats": _number(row["own_divergence"], ".2g"),
         "failed requests, not scored": _number(row["failed"] or None, ","),
     }

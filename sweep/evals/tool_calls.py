@@ -105,7 +105,7 @@ class ToolCalls(SampledEval):
 
     def request(self, question: Question, context: int | None) -> dict[str, Any]:
         """A logged request keeps its own sampling and budget, unless the eval's keys replace them."""
-        body = {"temperature": 0} | cast(ToolRequest, question).body
+        body: Json = {"temperature": 0} | cast(ToolRequest, question).body
         if self.max_tokens:
             body.pop("max_completion_tokens", None)
         if not body.keys() & {"max_tokens", "max_completion_tokens"}:

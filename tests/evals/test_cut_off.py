@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 
 from sweep.analysis.gate import Kind, findings_of
-from sweep.analysis.symptoms import symptom_of
+from sweep.analysis.symptoms import followed_as
 from sweep.analysis.verdicts import Criteria, compare_arms
 from sweep.columns.schema import ANSWERS
 from sweep.store.current import with_checks_passed
@@ -96,7 +96,7 @@ def findings(folder, baseline, candidate, **columns):
 def test_the_gate_tells_cut_off_from_wrong(tmp_path, baseline, candidate, kinds):
     found = findings(tmp_path, baseline, candidate)
     assert [finding.kind for finding in found] == kinds
-    assert all(symptom_of(one).kind is Kind.LESS_ACCURATE for one in found if one.is_regression)
+    assert all(followed_as(one) is Kind.LESS_ACCURATE for one in found if one.is_regression)
 
 
 def test_an_eval_that_neither_side_can_take_does_not_pass_the_gate(tmp_path):
