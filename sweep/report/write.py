@@ -33,6 +33,7 @@ from sweep.report.page import render_page
 from sweep.report.sections.changes import arm_titles, changes_section, differences_section, tally
 from sweep.report.sections.fleet_size import fleet_lines, fleet_section
 from sweep.report.sections.hardware import boots_section, hardware_section
+from sweep.report.sections.kv_cache import kv_cache_section
 from sweep.report.sections.measured import accuracy_section, sessions_section, speed_section, versions_section
 from sweep.report.sections.problems import problems_section, progress_lines
 from sweep.report.sections.ranking import best_lines, ranking_section, tuning_lines, winners_command
@@ -113,6 +114,7 @@ def describe_run(results: Results, verdicts: Verdicts, names: Names) -> Document
         speed_section({arm: of_arm(results.points, arm) for arm in run.arms}, names, run.limits),
         hardware_section(results, names),
         boots_section(results, names),
+        kv_cache_section(results, names),
         versions_section(results),
     ]
     return Document(
@@ -189,6 +191,7 @@ def describe_runs(history: History, everything: Results, names: Names) -> Docume
             sessions_section(current, names),
             speed_section({arm: of_arm(current.points, arm) for arm in arms}, names, current.run.limits),
             hardware_section(current, names),
+            kv_cache_section(current, names),
         ],
         boots=boots_to_show(newest.results, names),
         reruns=_bisecting(history) | ({f"To repeat {newest.name}:": command} if command else {}),
