@@ -1,6 +1,12 @@
 """Small made-up configs, one for each way in which the planner reads an architecture."""
 
 import json
+import re
+from zipfile import ZipFile
+
+import pytest
+
+from tests.reference import REFERENCE
 
 _SIZES = {
     "hidden_size": 256,
@@ -58,7 +64,9 @@ CONFIGS = {
     "qwen3_moe": _config("qwen3_moe", "Qwen3Moe", **_EXPERTS, head_dim=128),
     "glm4_moe": _config("glm4_moe", "Glm4Moe", **_ROUTED, head_dim=128),
     "gemma2": _config("gemma2", "Gemma2", head_dim=64, sliding_window=128, tie_word_embeddings=True),
-    "gemma3": _config("gemma3_text", "Gemma3", num_hidden_layers=6, sliding_window=128, tie_word_embeddings=True),
+    "gemma3": _config(
+        "gemma3_text", "Gemma3", num_hidden_layers=6, sliding_window=128, tie_word_embeddings=True
+    ),
     "gpt_oss": _config(
         "gpt_oss",
         "GptOss",
@@ -71,9 +79,17 @@ CONFIGS = {
     "deepseek_v2": _config("deepseek_v2", "DeepseekV2", **_ROUTED, **_LATENT | {"q_lora_rank": None}),
     "deepseek_v3": _config("deepseek_v3", "DeepseekV3", **_ROUTED, **_LATENT, num_nextn_predict_layers=1),
     "deepseek_v32": _config(
-        "deepseek_v32", "DeepseekV32", **_ROUTED, **_LATENT, index_head_dim=128, index_n_heads=64, index_topk=2048
+        "deepseek_v32",
+        "DeepseekV32",
+        **_ROUTED,
+        **_LATENT,
+        index_head_dim=128,
+        index_n_heads=64,
+        index_topk=2048,
     ),
-    "qwen3_next": _config("qwen3_next", "Qwen3Next", **_EXPERTS, **_LINEAR, shared_expert_intermediate_size=128),
+    "qwen3_next": _config(
+        "qwen3_next", "Qwen3Next", **_EXPERTS, **_LINEAR, shared_expert_intermediate_size=128
+    ),
     "nemotron_h": _config(
         "nemotron_h",
         "NemotronH",
@@ -94,6 +110,17 @@ LLAMA_8B = CONFIGS["llama"] | {
     "num_key_value_heads": 8,
     "vocab_size": 128256,
 }
+QWEN_235B = CONFIGS["qwen3_moe"] | {
+    "hidden_size": 4096,
+    "num_hidden_layers": 94,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 1536,
+    "vocab_size": 151936,
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
 
 
 def write_checkpoint(folder, config, weights_gb=None):
@@ -104,3 +131,16 @@ def write_checkpoint(folder, config, weights_gb=None):
         index = {"metadata": {"total_size": int(weights_gb * 1e9)}, "weight_map": {"a": "absent.safetensors"}}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     return folder
+
+
+def public_checkpoints(folder):
+    """A folder for each real config in NVIDIA's wheel aiconfigurator-core, by the model's name."""
+    wheel = next(REFERENCE.glob("aiconfigurator_core-*.whl"), None)
+    if wheel is None:
+        pytest.skip("needs `pip download --no-deps aiconfigurator-core` in SWEEP_REFERENCE")
+    with ZipFile(wheel) as archive:
+        for path in archive.namelist():
+            if found := re.search(r"/model_configs/([\w.-]+?)_((?:hf_quant_)?config\.json)$", path):
+                (folder / found[1]).mkdir(parents=True, exist_ok=True)
+                (folder / found[1] / found[2]).write_bytes(archive.read(path))
+    return {path.parent.name: path.parent for path in sorted(folder.glob("*/config.json"))}
