@@ -10,6 +10,7 @@ from sweep.memory.shape import Parts, Shape, Unknown
 
 DTYPE_BYTES = {"float32": 4, "float": 4, "bfloat16": 2, "bf16": 2, "float16": 2, "half": 2}
 _TEXT_KEYS = ("text_config", "transformer_layer_config")  # the second is a draft model's
+_MAX_LAYERS = 10_000
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
@@ -66,7 +67,9 @@ class Checkpoint:
         architecture = str(config.get("model_type") or self.config.get("model_type")).removesuffix("_text")
         if architecture not in BLOCKS:
             raise Unknown(f"its architecture ({architecture}) is not one that the planner knows")
-        blocks = [BLOCKS[architecture](config, number) for number in range(layer_count(config))]
+        if not 0 < (count := layer_count(config)) <= _MAX_LAYERS:
+            raise ValueError(f"it has {count} layers")
+        blocks = [BLOCKS[architecture](config, number) for number in range(count)]
         hidden = size(config, "hidden_size")
         is_gemma = architecture.startswith("gemma")
         is_tied = bool(config.get("tie_word_embeddings", is_gemma))
@@ -74,7 +77,7 @@ class Checkpoint:
         ends = Parts(embeddings=vocabulary * hidden * (1 if is_tied else 2), vision=_vision(config))
         parameters = sum((each for _, each in blocks), ends)
         quantization = quantization_of(config.get("quantization_config") or {})
-        mtp_layers = size(config, "num_nextn_predict_layers", "mtp_num_hidden_layers", default=0)
+        mtp_layers = min(size(config, "num_nextn_predict_layers", "mtp_num_hidden_layers", default=0), count)
         weights, mtp = (self._in_bytes(parts, quantization) for parts in (parameters, blocks[-1][1]))
         scale = self._scale(parameters, weights, mtp * mtp_layers, quantization)
         experts, active_experts, expert_width = experts_of(config)

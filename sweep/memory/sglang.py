@@ -15,6 +15,7 @@ _CONTEXT_BYTES = 0.6 * GIB
 _COLLECTIVE_BYTES = 1.0 * GIB
 _PREFILL_GRAPHS_MIB, _LATENT_PREFILL_GRAPHS_MIB = 512, 1536
 _VISION_FACTOR = 0.95
+_KEEPS_EVERY_TOKEN = ("gemma2", "gemma3")  # even in their sliding layers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +44,7 @@ class SglangMemory(Memory):
             dtype=str(flags.get("dtype", "auto")),
             kv_dtype=str(flags.get("kv-cache-dtype", "auto")),
             quantization=str(flags.get("quantization") or "") or None,
-            overrides=json.dumps(as_mapping(flags.get("json-model-override-args")) or {}),
+            overrides=json.dumps(as_mapping(flags.get("json-model-override-args")) or {}, default=str),
             context=as_count(flags.get("context-length")),
             offloads_weights=any(
                 as_number(flags.get(name)) for name in ("cpu-offload-gb", "offload-group-size", "kt-cpuinfer")
@@ -81,8 +82,8 @@ class SglangMemory(Memory):
 
     def cache(self, shape: Shape, cost: Cost, weight_bytes: float) -> Cache:
         """Full layers, sliding layers and recurrent states have a pool each. It counts the first's tokens."""
-        if not cost.full:  # where every layer slides, it keeps every token
-            cost = Cost(full=cost.windowed, state=cost.state)
+        if not cost.full or shape.architecture in _KEEPS_EVERY_TOKEN:
+            cost = Cost(full=cost.full + cost.windowed, state=cost.state)
         token_bytes = cost.full + cost.windowed * self.window_ratio
         if self.max_tokens and not self.device.is_gpu:
             size = float("inf")
@@ -99,6 +100,15 @@ class SglangMemory(Memory):
         if cost.windowed:
             pools.append(Pool(tokens * self.window_ratio, Cost(windowed=1, window=cost.window)))
         return Cache(tokens, tuple(pools))
+
+    def doubt(self, shape: Shape, cache: Cache) -> str | None:
+        """Redundant experts get round the first of these, and some kernels the second."""
+        tp, ep, block = self.layout.tp, self.layout.ep, shape.quantization_block
+        if shape.experts % ep:
+            return f"its {shape.experts} experts cannot be divided among ep={ep}"
+        if block and tp > ep and shape.expert_width % (block * tp // ep):
+            return f"its experts are quantised in blocks of {block}, which tp={tp} with ep={ep} cuts through"
+        return super().doubt(shape, cache)
 
     def _budget(self, shape: Shape) -> float:
         """For the weights and the cache."""

@@ -12,7 +12,7 @@ from sweep.memory.base import GIB, Cache, Cost, Device, Memory, Pool, as_number
 from sweep.memory.shape import Parts, Shape
 
 _USUAL_SHARE = 0.92
-_TAKES_ALL_SINCE = (0, 36)  # it then sizes the cache after its warm-up, from all that is free
+_TAKES_ALL_SINCE = (0, 34)  # it then sizes the cache after its warm-up, from all that is free
 _VERSION = re.compile(r"(?:^vllm==|vllm-openai[\w-]*:v)(\d+)\.(\d+)")
 _BLOCK_TOKENS = 16
 # What it measures cannot be known beforehand. These are estimates, of which the benchmarks say more.
@@ -20,6 +20,8 @@ _WORKSPACE_BYTES = 0.6 * GIB
 _COLLECTIVE_BYTES = 1.5 * GIB
 _FREE_BYTES = 1.5 * GIB  # the CUDA context and the margin, which count only when it takes everything
 _STEP_BYTES = 24  # for each hidden value of each token in a step
+_EXPERT_BYTES = 4  # more, for each expert that the token uses
+_LATENT_HEAD_BYTES = 64 * 1024 * 256 * 2  # for each head, it expands 64K cached tokens at once
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +53,7 @@ class VllmMemory(Memory):
             dtype=str(flags.get("dtype", "auto")),
             kv_dtype=str(flags.get("kv-cache-dtype", "auto")),
             quantization=str(flags.get("quantization") or "") or None,
-            overrides=json.dumps(json_flag(flags, "hf-overrides")),
+            overrides=json.dumps(json_flag(flags, "hf-overrides"), default=str),
             context=as_count(flags.get("max-model-len")),
             offloads_weights=any(
                 as_number(flags.get(name)) for name in ("cpu-offload-gb", "offload-group-size")
@@ -112,6 +114,8 @@ class VllmMemory(Memory):
     def _budget(self, shape: Shape) -> float:
         """For the weights and the cache."""
         usable, share = self.device.usable_bytes, self.share or (1 if self.takes_all else _USUAL_SHARE)
-        step = self._step_tokens * shape.hidden_size * _STEP_BYTES
+        step = self._step_tokens * shape.hidden_size * (_STEP_BYTES + _EXPERT_BYTES * shape.active_experts)
+        if (layer := shape.attention[0]).is_latent:
+            step = max(step, _LATENT_HEAD_BYTES * layer.heads // self.attention_tp)
         collectives = _COLLECTIVE_BYTES if self.layout.gpus > 1 else 0
         return min(usable * share, usable - _FREE_BYTES) - _WORKSPACE_BYTES - step - collectives

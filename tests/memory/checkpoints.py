@@ -42,7 +42,7 @@ _LATENT = {
 }
 _LINEAR = {
     "head_dim": 64,
-    "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+    "full_attention_interval": 4,
     "linear_conv_kernel_dim": 4,
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
