@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from sweep.analysis.kv_cache import queued_in
 from sweep.analysis.validity import Flaw
 from sweep.columns.schema import ANSWERS
 from sweep.core.errors import Failure, Status
@@ -92,6 +93,7 @@ class Measurer(ExitStack):
         flaws = list(result.flaws)
         if gpu_errors.had_a_fault and result.details is not None:
             flaws.append(Flaw("A GPU had a fault during this point.", may_pass=True))
+        row["queued_for_kv"] = queued_in(sampler.rows)
         return replace(result, row=row, samples=sampler.table(), flaws=flaws)
 
     def evaluate(self, planned: PlannedEval, questions: Sequence[Question], context: int | None) -> Result:

@@ -50,7 +50,7 @@ class Sampler:
         self._point_id, self._every_s, self._workers = point_id, every_s, workers if every_s else ()
         self._over = threading.Event()
         self._threads: list[threading.Thread] = []
-        self._rows: list[SampleRow] = []
+        self.rows: list[SampleRow] = []
 
     def __enter__(self) -> Self:
         # The first reading comes before the load, so that it cannot delay the opening requests.
@@ -69,7 +69,7 @@ class Sampler:
             thread.join()
 
     def table(self) -> pa.Table | None:
-        rows = sorted(self._rows, key=lambda row: (row["worker"], row["time_s"]))
+        rows = sorted(self.rows, key=lambda row: (row["worker"], row["time_s"]))
         return pa.Table.from_pylist(rows, SAMPLES) if rows else None
 
     def _follow(self, worker: Sampled, earlier_preemptions: int) -> None:
@@ -89,7 +89,7 @@ class Sampler:
                 preemptions=max(totals.get("preemptions", 0) - earlier_preemptions, 0) if gauges else None,
                 power_w=sum(milliwatts) / 1000 if milliwatts and None not in milliwatts else None,
             )
-            self._rows.append(sample)
+            self.rows.append(sample)
 
 
 class Profiler:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from sweep.memory.shape import Attention, Layer, Parts, Recurrence
+from sweep.memory.shape import DTYPE_BYTES, Attention, Layer, Parts, Recurrence
 
 Config = Mapping[str, Any]
 Block = tuple[Layer, Parts]  # what a layer caches, and its parameters
@@ -155,9 +155,8 @@ def _minimax_m3(config: Config, number: int) -> Block:
     return _grouped_query(config, index_width=keys * size(sparse, "sparse_index_dim"), picked=picked or None)
 
 
-def _state_value_bytes(config: Config) -> int:
-    named = config.get("mamba_ssm_dtype") or config.get("mamba_ssm_cache_dtype")
-    return 2 if named in ("float16", "bfloat16") else _FLOAT32
+def _state_value_bytes(config: Config) -> int | None:
+    return DTYPE_BYTES.get(str(config.get("mamba_ssm_dtype") or config.get("mamba_ssm_cache_dtype")))
 
 
 def _gated_delta_net(config: Config, number: int) -> Block:
@@ -172,7 +171,7 @@ def _gated_delta_net(config: Config, number: int) -> Block:
     values = size(config, "linear_num_value_heads") * size(config, "linear_value_head_dim")
     conv = (2 * keys + values) * (size(config, "linear_conv_kernel_dim") - 1)
     parameters = Parts(attention=size(config, "hidden_size") * (2 * keys + 3 * values))
-    return Recurrence(conv, values * key_width * _state_value_bytes(config)), parameters
+    return Recurrence(conv, values * key_width, _state_value_bytes(config)), parameters
 
 
 def _kimi_linear(config: Config, number: int) -> Block:
@@ -184,7 +183,7 @@ def _kimi_linear(config: Config, number: int) -> Block:
     conv = 3 * width * (size(linear, "short_conv_kernel_size") - 1)
     projections = 5 if linear.get("use_full_rank_gate") else 4
     parameters = Parts(attention=size(config, "hidden_size") * width * projections)
-    return Recurrence(conv, width * head * _FLOAT32), parameters
+    return Recurrence(conv, width * head, _FLOAT32), parameters
 
 
 def _nemotron_h(config: Config, number: int) -> Block:
@@ -205,9 +204,11 @@ def _nemotron_h(config: Config, number: int) -> Block:
         )
     if kind not in ("M", "mamba"):
         raise ValueError(kind)
-    width, state = size(config, "mamba_num_heads") * size(config, "mamba_head_dim"), config["ssm_state_size"]
+    width = size(config, "mamba_num_heads") * size(config, "mamba_head_dim")
+    state = size(config, "ssm_state_size")
     conv = width + 2 * size(config, "n_groups") * state
-    layer = Recurrence(conv * (size(config, "conv_kernel") - 1), width * state * _state_value_bytes(config))
+    value_bytes = _state_value_bytes(config) or _FLOAT32
+    layer = Recurrence(conv * (size(config, "conv_kernel") - 1), width * state, value_bytes)
     return layer, Parts(attention=hidden * (conv + 2 * width))
 
 
@@ -225,8 +226,8 @@ def draft_layer(layers: list[Attention]) -> Attention:
 
 
 _FAMILIES = {
-    _llama: "llama mistral mixtral phi3 qwen2 qwen2_moe qwen3 qwen3_moe qwen2_5_vl qwen3_vl qwen3_vl_moe "
-    "glm4_moe gpt_oss mimo minimax_m2",
+    _llama: "llama mistral mixtral phi3 qwen2 qwen2_moe qwen3 qwen3_moe qwen3_vl qwen3_vl_moe "
+    "glm4_moe gpt_oss minimax_m2",
     _llama4: "llama4",
     _gemma(period=2): "gemma2",
     _gemma(period=6): "gemma3",

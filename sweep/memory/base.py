@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from sweep.engines.base import Flags, Layout
-from sweep.memory.checkpoint import DTYPE_BYTES
-from sweep.memory.shape import Attention, Layer, Parts, Recurrence, Shape, Unknown
+from sweep.memory.shape import DTYPE_BYTES, Attention, Layer, Parts, Recurrence, Shape, Unknown
 
 GIB = 2**30
 _DRIVER_BYTES = 0.8 * GIB  # an H100 that is sold as 80 GB shows a program 79.2 GiB
@@ -103,6 +102,7 @@ class Memory(ABC):
     token_shards: int  # with decode context parallelism, each GPU caches only some of the tokens
     uses_mtp: bool
     uses_windows: bool
+    state_dtype: str
 
     @classmethod
     @abstractmethod
@@ -155,6 +155,9 @@ class Memory(ABC):
             raise Unknown(f"its type of KV cache ({dtype}) is not one that the planner knows")
         return DTYPE_BYTES.get(dtype, 1)
 
+    def state_value_bytes(self, shape: Shape, layer: Recurrence) -> int:
+        return DTYPE_BYTES.get(self.state_dtype) or layer.value_bytes or self.value_bytes(shape.value_bytes)
+
     def cost(self, shape: Shape, layers: Sequence[Layer]) -> Cost:
         """For the layers of one pipeline stage."""
         full = windowed = state = 0.0
@@ -162,7 +165,8 @@ class Memory(ABC):
         for layer in layers:
             if isinstance(layer, Recurrence):
                 conv_bytes = layer.conv_values * self.value_bytes(shape.value_bytes)
-                state += (conv_bytes + layer.state_bytes) / self.attention_tp
+                state_bytes = layer.state_values * self.state_value_bytes(shape, layer)
+                state += (conv_bytes + state_bytes) / self.attention_tp
             elif layer and layer.window and self.uses_windows:
                 windowed += self._token_bytes(shape, layer)
                 window = max(window, layer.window)

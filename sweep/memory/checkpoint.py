@@ -6,9 +6,8 @@ from typing import Any
 
 from sweep.memory.architectures import BLOCKS, Config, experts_of, layer_count, size
 from sweep.memory.quantization import WEIGHT_BYTES, Quantization, quantization_of
-from sweep.memory.shape import Parts, Shape, Unknown
+from sweep.memory.shape import DTYPE_BYTES, Parts, Shape, Unknown
 
-DTYPE_BYTES = {"float32": 4, "float": 4, "bfloat16": 2, "bf16": 2, "float16": 2, "half": 2}
 _TEXT_KEYS = ("text_config", "transformer_layer_config")  # the second is a draft model's
 _MAX_LAYERS = 10_000
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
+from sweep.core.words import counted
 from sweep.engines.base import Flags, Layout
 from sweep.memory.architectures import draft_layer
 from sweep.memory.base import GIB, Cost, Device, Memory, Pool
@@ -56,7 +57,7 @@ def fit_of(
     if engine not in _ENGINES:
         return Fit(unknown=f"the planner does not know how {engine} uses memory")
     memory = _ENGINES[engine].read(flags or {}, env or {}, layout, device, release)
-    return replace(_predict(memory, checkpoint, draft), memory=memory)
+    return _predict(memory, checkpoint, draft)
 
 
 @lru_cache(maxsize=1024)
@@ -65,11 +66,12 @@ def _predict(memory: Memory, checkpoint: Checkpoint, draft: Checkpoint | None) -
     try:
         shape = checkpoint.shape
     except Unknown as why:
-        return Fit(refusal=_size_problem(memory, *_stored_weights(memory, checkpoint)), unknown=str(why))
+        refusal = _size_problem(memory, *_stored_weights(memory, checkpoint))
+        return Fit(refusal=refusal, unknown=str(why), memory=memory)
     # On a CPU, SGLang pads the heads to suit any tp.
     if memory.device.is_gpu and (problem := memory.layout_problem(shape)):
-        return Fit(shape, refusal=problem, unknown=problem)
-    fit = Fit(shape, ranks=memory.layout.dp_ranks)
+        return Fit(shape, refusal=problem, unknown=problem, memory=memory)
+    fit = Fit(shape, memory=memory, ranks=memory.layout.dp_ranks)
     try:  # each step adds what it can, so that all before an unknown one stands
         weights = _loaded(memory, shape, shape.weights)
         refusal = _size_problem(memory, weights.total, memory.weights_on_a_gpu(weights))
@@ -123,7 +125,9 @@ def _size_problem(memory: Memory, total: float, on_a_gpu: float) -> str | None:
     room = device.memory_gb * GIB * share
     if on_a_gpu * _SURELY <= room:
         return None
-    text = f"the weights ({total / 1e9:.4g} GB) do not fit in {gpus} GPUs of {device.memory_gb:g} GB"
+    text = (
+        f"the weights ({total / 1e9:.4g} GB) do not fit in {counted(gpus, 'GPU')} of {device.memory_gb:g} GB"
+    )
     if share < 1:
         text += f" at --{memory.share_flag} {share:g}"
     if total <= room * gpus:

@@ -7,7 +7,7 @@ from typing import Self
 
 from sweep.engines.base import Flags, Layout, as_count, as_mapping
 from sweep.memory.base import GIB, Cache, Cost, Device, Memory, Pool, as_number, is_sparse
-from sweep.memory.shape import Parts, Shape
+from sweep.memory.shape import DTYPE_BYTES, Parts, Recurrence, Shape
 
 _MIB = 2**20
 # It takes its share of what is free once CUDA and the collectives have started. These two are estimates.
@@ -52,6 +52,7 @@ class SglangMemory(Memory):
             token_shards=as_count(flags.get("dcp-size")) or 1,
             uses_mtp=str(flags.get("speculative-algorithm")).upper() in ("EAGLE", "NEXTN"),
             uses_windows=not flags.get("disable-hybrid-swa-memory"),
+            state_dtype=str(flags.get("mamba-ssm-dtype")),
             max_tokens=as_count(flags.get("max-total-tokens")),
             chunk_tokens=as_count(flags.get("chunked-prefill-size")),
             graph_batch=graph_batch or running or None,
@@ -79,6 +80,9 @@ class SglangMemory(Memory):
         if self.kv_dtype == "auto" and is_sparse(shape) and self.device.generation == "blackwell":
             return 1
         return super().kv_value_bytes(shape)
+
+    def state_value_bytes(self, shape: Shape, layer: Recurrence) -> int:
+        return DTYPE_BYTES.get(self.state_dtype) or layer.value_bytes or DTYPE_BYTES["float32"]
 
     def cache(self, shape: Shape, cost: Cost, weight_bytes: float) -> Cache:
         """Full layers, sliding layers and recurrent states have a pool each. It counts the first's tokens."""

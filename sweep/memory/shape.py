@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+DTYPE_BYTES = {"float32": 4, "float": 4, "bfloat16": 2, "bf16": 2, "float16": 2, "half": 2}
+
 
 class Unknown(Exception):
     """Nothing can be predicted. The text says why, as a clause that follows "because"."""
@@ -25,7 +27,8 @@ class Recurrence:
     """A Mamba or linear-attention layer, which keeps a state of one size for each request."""
 
     conv_values: int  # these have the model's type
-    state_bytes: int
+    state_values: int
+    value_bytes: int | None  # of one of those, unless the config leaves it to the engine
 
 
 Layer = Attention | Recurrence | None  # None caches nothing

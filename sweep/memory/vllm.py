@@ -4,12 +4,13 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import ceil
 from typing import Self
 
 from sweep.engines.base import Flags, Layout, as_count
 from sweep.engines.vllm import json_flag
 from sweep.memory.base import GIB, Cache, Cost, Device, Memory, Pool, as_number
-from sweep.memory.shape import Parts, Shape
+from sweep.memory.shape import Parts, Recurrence, Shape
 
 _USUAL_SHARE = 0.92
 _TAKES_ALL_SINCE = (0, 34)  # it then sizes the cache after its warm-up, from all that is free
@@ -61,11 +62,12 @@ class VllmMemory(Memory):
             token_shards=as_count(flags.get("decode-context-parallel-size", flags.get("dcp"))) or 1,
             uses_mtp=str(speculation.get("method")).endswith("mtp"),
             uses_windows=not flags.get("disable-hybrid-kv-cache-manager"),
+            state_dtype=str(flags.get("mamba-ssm-cache-dtype")),
             takes_all=is_new and flags.get("enable-extensible-kv-cache") is not False,
             kv_bytes=kv_bytes,
             kv_tokens=blocks and blocks * (as_count(flags.get("block-size")) or _BLOCK_TOKENS),
             batch_tokens=as_count(flags.get("max-num-batched-tokens")),
-            states=(1 if flags.get("enable-prefix-caching") is False else 2) + drafts,
+            states=(1 if flags.get("enable-prefix-caching") is False else 3) + drafts,
             fits_context=str(flags.get("max-model-len")) in ("-1", "auto"),
         )
 
@@ -91,7 +93,7 @@ class VllmMemory(Memory):
             size = self.kv_tokens * (cost.full + cost.windowed)
         else:
             size = self.kv_bytes or max(self._budget(shape) - weight_bytes, 0)
-        cost = replace(cost, state=cost.state * self.states)
+        cost = self._padded(shape, replace(cost, state=cost.state * self.states))
         # While a prompt is read, a window also holds the chunks that are in flight.
         longest = replace(cost, window=cost.window + (self.layout.pp + 1) * self._step_tokens)
         context = self.context or shape.context or self._step_tokens
@@ -105,6 +107,16 @@ class VllmMemory(Memory):
                 f"{context:,}. Lower --max-model-len"
             )
         return super().doubt(shape, cache)
+
+    def _padded(self, shape: Shape, cost: Cost) -> Cost:
+        """It puts the layers of each kind in groups that are all of one size, and pads the last of them."""
+        sliding = sum(bool(layer.window and self.uses_windows) for layer in shape.attention)
+        recurrent = sum(isinstance(layer, Recurrence) for layer in shape.layers)
+        counts = (len(shape.attention) - sliding, sliding, recurrent)
+        least, most = min(filter(None, counts)), max(counts)
+        group = most if most < 1.5 * least else least
+        full, windowed, state = (ceil(count / group) * group / count if count else 1 for count in counts)
+        return Cost(cost.full * full, cost.windowed * windowed, cost.window, cost.state * state)
 
     @property
     def _step_tokens(self) -> int:

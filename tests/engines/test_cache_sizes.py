@@ -39,7 +39,7 @@ PUBLIC = [
     "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
     "XiaomiMiMo--MiMo-V2-Flash",
 ]
-VLLM_NEEDS_A_GPU = ("deepseek_v32", "DeepSeek-V3.2", "GLM-5.2", "Kimi-K3", "MiniMax-M3", "Nemotron-3")
+VLLM_NEEDS_A_GPU = ("deepseek_v32", "DeepSeek-V3.2", "GLM-5.2", "Kimi-K3", "MiniMax-M3")
 
 
 def made_up(folder):

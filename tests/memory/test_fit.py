@@ -99,7 +99,7 @@ def test_a_models_own_draft_layer_counts_only_when_it_is_used(engine, flags, lay
 def test_a_window_and_a_state_make_a_request_cost_other_than_its_tokens():
     gib = {"kv-cache-memory-bytes": "1G", "enable-prefix-caching": False}
     assert fit("gpt_oss", flags=gib).requests(4096) == GIB // (1024 * 4096 + 1024 * 128)
-    assert fit("qwen3_next", flags=gib).requests(100) == GIB // (100 * 512 + 3 * (6144 + 262_144))
+    assert fit("qwen3_next", flags=gib).requests(100) == GIB // (100 * 512 + 3 * (6144 + 131_072))
     assert fit("qwen3_next", "sglang", {"max-mamba-cache-size": 30}).requests(100) == 10
 
 
@@ -118,7 +118,7 @@ def test_sglang_keeps_a_pool_for_the_sliding_layers():
         (LLAMA_8B | {"num_attention_heads": 48}, {"tp": 6}, "8 KV heads"),
         ("llama", {"pp": 5}, "4 layers"),
         (LLAMA_8B, {"tp": 2, "ep": 2}, "no experts"),
-        (QWEN_235B, {"tp": 2, "flags": {"gpu-memory-utilization": 0.7}}, "236.4 GB) do not fit in 2 GPUs"),
+        (QWEN_235B, {"tp": 2, "flags": {"gpu-memory-utilization": 0.7}}, "do not fit in 2 GPUs of 141 GB at"),
         ({"model_type": "new"}, {"stored_gb": 236}, "236 GB) do not fit in 1 GPU of 141 GB"),
     ],
 )
