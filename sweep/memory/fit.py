@@ -56,8 +56,11 @@ def fit_of(
     """`flags` have canonical names. `release` is the image and requirements, which may name a version."""
     if engine not in _ENGINES:
         return Fit(unknown=f"the planner does not know how {engine} uses memory")
-    memory = _ENGINES[engine].read(flags or {}, env or {}, layout, device, release)
-    return _predict(memory, checkpoint, draft)
+    try:
+        memory = _ENGINES[engine].read(flags or {}, env or {}, layout, device, release)
+        return _predict(memory, checkpoint, draft)
+    except (OverflowError, ValueError) as error:  # the engine's own parser is what refuses such a value
+        return Fit(unknown=f"one of its flags has a value that cannot be used ({error})")
 
 
 @lru_cache(maxsize=1024)
@@ -125,9 +128,8 @@ def _size_problem(memory: Memory, total: float, on_a_gpu: float) -> str | None:
     room = device.memory_gb * GIB * share
     if on_a_gpu * _SURELY <= room:
         return None
-    text = (
-        f"the weights ({total / 1e9:.4g} GB) do not fit in {counted(gpus, 'GPU')} of {device.memory_gb:g} GB"
-    )
+    offered = f"{counted(gpus, 'GPU')} of {device.memory_gb:g} GB"
+    text = f"the weights ({total / 1e9:.4g} GB) do not fit in {offered}"
     if share < 1:
         text += f" at --{memory.share_flag} {share:g}"
     if total <= room * gpus:

@@ -165,6 +165,8 @@ def test_what_probably_cannot_boot_is_only_doubted(config, settings, doubt):
         (LLAMA_8B | {"hidden_size": "wide"}, {}, "hidden_size"),
         (LLAMA_8B | {"quantization_config": {"quant_method": "aqlm"}}, {}, "aqlm"),
         (LLAMA_8B, {"flags": {"kv-cache-dtype": "turboquant_k8v4"}}, "turboquant_k8v4"),
+        (LLAMA_8B, {"flags": {"max-num-batched-tokens": "1e400"}}, "flags"),
+        (LLAMA_8B, {"flags": {"hf-overrides": "{bad"}}, "flags"),
         (LLAMA_8B, {"device": Device()}, "memory_gb"),
         (LLAMA_8B, {"device": CPU}, "CPU"),
         (LLAMA_8B, {"engine": "toy"}, "toy"),
