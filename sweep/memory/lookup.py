@@ -12,17 +12,19 @@ from hashlib import sha256
 from pathlib import Path
 from threading import Thread
 from typing import Any
+from urllib.parse import quote
 
 from sweep.core.files import cache_dir, hub_cache, write_text
 from sweep.memory.checkpoint import Checkpoint
 
 _SWITCH = "SWEEP_PLAN_FROM_HUB"
-_WAIT_S = 5
+_WAIT_S, _REQUEST_S = 5, 60
 _CONFIG, _QUANTIZATION, _INDEX = "config.json", "hf_quant_config.json", "model.safetensors.index.json"
 _ONE_FILE = ("model.safetensors", "pytorch_model.bin")
 _SHARD = re.compile(r"model-\d+-of-(\d+)\.safetensors")
 _POINTER_BYTES = 1024  # a clone without Git LFS has such a file in each shard's place
-_ANSWER_KEPT_S, _REFUSAL_KEPT_S = 24 * 3600, 600
+_ANSWER_KEPT_S, _SILENCE_KEPT_S = 24 * 3600, 600
+_NO_ANSWER = "the hub did not answer in time"
 
 
 class Checkpoints:
@@ -54,7 +56,7 @@ class Checkpoints:
         return self._found[key]
 
     def _named(self, name: str, revision: str | None, token: str | None) -> Checkpoint:
-        if os.environ.get(_SWITCH) == "0":
+        if not looks_up_names():
             return Checkpoint(name, unread=f"{_SWITCH} is 0")
         cached = _in_folder(name, _snapshot(name, revision))
         if cached.file_bytes:
@@ -63,6 +65,10 @@ class Checkpoints:
         asked = _on_hub(name, revision, token, self._wait_s)
         self._wait_s -= time.monotonic() - began
         return cached if asked.unread and not cached.unread else asked
+
+
+def looks_up_names() -> bool:
+    return os.environ.get(_SWITCH) != "0"
 
 
 def _snapshot(name: str, revision: str | None) -> Path:
@@ -113,23 +119,34 @@ def _bytes_of(shards: Collection[str], sizes: Mapping[str, int]) -> int:
 
 
 def _on_hub(name: str, revision: str | None, token: str | None, wait_s: float) -> Checkpoint:
-    """Answers are saved, and so for a while is the lack of one, so that planning stays quick."""
+    """Answers are saved, and so for a while is the hub's silence, so that planning stays quick."""
     from huggingface_hub import constants
 
-    key = sha256(repr((constants.ENDPOINT, name, revision)).encode()).hexdigest()[:16]
-    answer = cache_dir() / "checkpoints" / f"{key}.json"
-    refusal = answer.with_suffix(".refused" if token or os.environ.get("HF_TOKEN") else ".anonymous")
-    is_due = _age_s(answer) > _ANSWER_KEPT_S and _age_s(refusal) > _REFUSAL_KEPT_S
-    if is_due and wait_s > 0 and not constants.HF_HUB_OFFLINE:
-        found = _within(wait_s, name, lambda: _ask(name, revision, token, wait_s))
-        with suppress(OSError):  # the cache may be read-only
-            write_text(refusal if found.unread else answer, json.dumps(vars(found)), concurrent=True)
-        if not found.unread or not answer.exists():
+    answer, silence = _saved(constants.ENDPOINT, name, revision), _saved(constants.ENDPOINT)
+    found = Checkpoint(name, unread="it is not in the hub's cache, and the hub was not asked")
+    if wait_s <= _WAIT_S and _age_s(silence) < _SILENCE_KEPT_S:
+        found = Checkpoint(name, unread=_NO_ANSWER)
+    elif wait_s > 0 and not constants.HF_HUB_OFFLINE and _age_s(answer) > _ANSWER_KEPT_S:
+        try:
+            found = _within(wait_s, lambda: _ask(name, revision, token))
+        except TimeoutError:
+            found = Checkpoint(name, unread=_NO_ANSWER)
+            _save(silence, {})
+        if not found.unread:
+            _save(answer, vars(found))
             return found
-    for path in (answer, refusal):
-        with suppress(OSError, TypeError, ValueError):
-            return Checkpoint(**json.loads(path.read_bytes()))
-    return Checkpoint(name, unread="it is not in the hub's cache, and the hub was not asked")
+    with suppress(OSError, TypeError, ValueError):
+        return Checkpoint(**json.loads(answer.read_bytes()))
+    return found
+
+
+def _saved(*key: str | None) -> Path:
+    return cache_dir() / "checkpoints" / f"{sha256(repr(key).encode()).hexdigest()[:16]}.json"
+
+
+def _save(path: Path, content: Mapping[str, Any]) -> None:
+    with suppress(OSError):  # the cache may be read-only
+        write_text(path, json.dumps(content), concurrent=True)
 
 
 def _age_s(path: Path) -> float:
@@ -139,32 +156,34 @@ def _age_s(path: Path) -> float:
         return float("inf")
 
 
-def _within(wait_s: float, name: str, ask: Callable[[], Checkpoint]) -> Checkpoint:
+def _within(wait_s: float, ask: Callable[[], Checkpoint]) -> Checkpoint:
     """A request's own timeout does not cover looking up the host, so a thread is left behind if need be."""
     answer = Future[Checkpoint]()
     Thread(target=lambda: answer.set_result(ask()), daemon=True).start()
-    try:
-        return answer.result(wait_s)
-    except TimeoutError:
-        return Checkpoint(name, unread="the hub did not answer in time")
+    return answer.result(wait_s)
 
 
-def _ask(name: str, revision: str | None, token: str | None, wait_s: float) -> Checkpoint:
-    from huggingface_hub import HfApi, RepoFile, errors, get_session, hf_hub_url
-    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+def _ask(name: str, revision: str | None, token: str | None) -> Checkpoint:
+    """The library's own listing keeps trying with no network, and its download moves the cache's ref."""
+    from huggingface_hub import constants, errors, hf_hub_url
+    from huggingface_hub.utils import (  # type: ignore[attr-defined]
+        build_hf_headers,
+        get_session,
+        hf_raise_for_status,
+        validate_repo_id,
+    )
 
-    def read(file: str) -> bytes:
-        # A download would put a snapshot with no weights in the hub's cache, and move its ref there.
-        url, headers = hf_hub_url(name, file, revision=revision), build_hf_headers(token=token)
-        response = get_session().get(url, headers=headers, timeout=wait_s, follow_redirects=True)
+    def get(url: str) -> bytes:
+        headers = build_hf_headers(token=token)
+        response = get_session().get(url, headers=headers, timeout=_REQUEST_S, follow_redirects=True)
         hf_raise_for_status(response)
         return bytes(response.content)
 
     try:
-        entries = HfApi(token=token).list_repo_tree(name, revision=revision)
-        return _checkpoint(
-            name, {each.path: each.size for each in entries if isinstance(each, RepoFile)}, read
-        )
+        validate_repo_id(name)
+        tree = get(f"{constants.ENDPOINT}/api/models/{name}/tree/{quote(revision or 'main', safe='')}")
+        sizes = {entry["path"]: int(entry["size"]) for entry in json.loads(tree) if entry["type"] == "file"}
+        return _checkpoint(name, sizes, lambda file: get(hf_hub_url(name, file, revision=revision)))
     except errors.GatedRepoError:
         return Checkpoint(name, unread="it is gated, and needs HF_TOKEN")
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):

@@ -10,6 +10,7 @@ from sweep.config.run import ENDPOINT, Config
 from sweep.config.schema import Sizes
 from sweep.core.files import absolute
 from sweep.engines import get_engine
+from sweep.memory.lookup import looks_up_names
 from sweep.model import Server, Work
 from sweep.model.conditions import When
 from sweep.plan.engine_files import config_flags
@@ -52,6 +53,8 @@ def plan_notes(config: Config, works: Sequence[Work], written: Written) -> Itera
 
 def _memory(config: Config, workers: Sequence[Server]) -> Iterator[str]:
     unsized = {model.checkpoint for model in config.model.values() if model.weights_gb is None}
+    if not looks_up_names():  # then the user expects nothing to be known of a hub name
+        unsized = {name for name in unsized if absolute(name).is_dir()}
     for worker in workers:
         fit = worker.fit
         if fit.doubt and worker.layout:

@@ -7,6 +7,7 @@ import pytest
 from huggingface_hub import constants
 
 from sweep.core.files import cache_dir, hub_cache
+from sweep.memory.checkpoint import Checkpoint
 from sweep.memory.lookup import Checkpoints
 from tests.memory.checkpoints import CONFIGS, QWEN_235B, write_checkpoint
 from tests.serve.hub import TOKEN
@@ -67,10 +68,18 @@ def test_a_gated_checkpoint_is_read_as_soon_as_there_is_a_token(hub):
 def test_a_silent_hub_is_waited_for_once(hub, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
-        checkpoints = Checkpoints(wait_s=0.1)
-        assert "did not answer" in checkpoints.find(NAME).unread
-        assert "was not asked" in checkpoints.find("org/other").unread
-        assert "did not answer" in Checkpoints(wait_s=1000).find(NAME).unread
+        assert "did not answer" in Checkpoints(wait_s=0.1).find(NAME).unread
+        monkeypatch.setattr("sweep.memory.lookup._ask", lambda *_: Checkpoint(NAME, unread="it was asked"))
+        assert "did not answer" in Checkpoints().find("org/other").unread
+        assert Checkpoints(wait_s=30).find(NAME).unread == "it was asked"
+
+
+def test_a_hub_that_is_down_is_not_tried_again(hub, monkeypatch, capfd):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        assert "did not give its config" in Checkpoints().find(NAME).unread
+    assert capfd.readouterr().err == ""
 
 
 def test_the_hub_is_left_alone_when_it_is_turned_off(hub, monkeypatch):
