@@ -250,7 +250,8 @@ class _Gate:
         if not drift:
             # An unusable baseline has its own finding. One that failed by its own fault clears nobody either.
             if not all(map(_is_unusable, match.baseline)):
-                yield Finding(Kind.MISSING, f"{a} has no log-probabilities for the same text as {b}.", match)
+                reason = f"{a} has no sound log-probabilities for the same text as {b}."
+                yield Finding(Kind.MISSING, reason, match)
             return
         yield from self._drops(match, match.baseline, match.candidate)
         if paths := drift.paths_beyond_limit:

@@ -327,7 +327,8 @@ def _drift_change(match: Match[EvalRow], a: Side, b: Side, criteria: Criteria) -
     if match.same_server or not match.two_sided:
         return DriftChange(match)
     before, after = match.baseline[0], match.candidate[0]
-    if not (is_graded(before) and is_graded(after)):
+    # A baseline that failed for differing from itself would excuse any candidate.
+    if before["status"] != Status.OK or not is_graded(after):
         return DriftChange(match)
     return DriftChange(match, drift_of(a.answers(before), b.answers(after), criteria.max_drift))
 

@@ -54,8 +54,13 @@ class _Choice(msgspec.Struct):
     logprobs: _Logprobs | None = None
 
 
+class _Usage(msgspec.Struct):
+    completion_tokens: int | None = None
+
+
 class _Completion(msgspec.Struct):
     choices: list[_Choice]
+    usage: _Usage | None = None
 
 
 class _NotANumber(Exception):
@@ -135,7 +140,6 @@ class Drift(Eval):
         return {"own_divergence": own.mean, "own_top_changes": own.top_changes}
 
     def failure(self, columns: Columns) -> str | None:
-        """A baseline that is this unsteady would excuse any candidate."""
         if columns["own_divergence"] <= MAX_OWN_DIVERGENCE:
             return None
         return (
@@ -209,17 +213,8 @@ def _read(reply: Reply) -> tuple[list[str], list[dict[str, float]]]:
         raise _NotANumber
     if reply.error:
         return [], []
-    try:
-        found = msgspec.json.decode(reply.body, type=_Completion).choices[0].logprobs or _Logprobs()
-        steps = list(
-            zip(found.tokens or (), found.token_logprobs or (), found.top_logprobs or (), strict=True)
-        )
-    except ValueError:
-        steps = []
-    if reply.text and not steps:
-        raise Unsupported(f"The server's reply has no log-probabilities. {_HOW_TO_GET_THEM}")
     tokens, distributions = [], []
-    for token, logprob, top in steps:
+    for token, logprob, top in _steps(reply):
         if logprob is None:
             raise _NotANumber
         if not top:
@@ -232,6 +227,23 @@ def _read(reply: Reply) -> tuple[list[str], list[dict[str, float]]]:
         if tokens[-1] == _FRAGMENT:  # two replies could part here unseen
             break
     return tokens, distributions
+
+
+def _steps(reply: Reply) -> list[tuple[str, float | None, dict[str, float | None] | None]]:
+    try:
+        body = msgspec.json.decode(reply.body, type=_Completion)
+        found = body.choices[0].logprobs or _Logprobs()
+        steps = list(
+            zip(found.tokens or (), found.token_logprobs or (), found.top_logprobs or (), strict=True)
+        )
+    except ValueError:
+        raise Unsupported(f"The server's log-probabilities cannot be read. {_HOW_TO_GET_THEM}") from None
+    if reply.text and not steps:
+        raise Unsupported(f"The server's reply has no log-probabilities. {_HOW_TO_GET_THEM}")
+    written = (body.usage.completion_tokens or 0) if body.usage else 0
+    if len(steps) < written - 1:  # the token that ends a reply may be left out
+        raise Unsupported(f"Only {len(steps)} of {written} tokens have log-probabilities. {_HOW_TO_GET_THEM}")
+    return steps
 
 
 def _listed(top: Mapping[str, float | None]) -> dict[str, float]:

@@ -41,7 +41,8 @@ class Model:
         chosen = [top[token] for token, top in zip(tokens, tops, strict=True)]
         logprobs = {"tokens": tokens, "token_logprobs": chosen, "top_logprobs": tops}
         choice = {"text": "".join(tokens), "logprobs": logprobs, "finish_reason": "length"}
-        return {"choices": [choice], "usage": {"prompt_tokens": len(request["prompt"].split())}}
+        usage = {"prompt_tokens": len(request["prompt"].split()), "completion_tokens": len(tokens)}
+        return {"choices": [choice], "usage": usage}
 
     context = None
 

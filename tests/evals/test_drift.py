@@ -107,7 +107,8 @@ VLLM_REFUSAL = {"error": {"message": "Requested sample logprobs of 5, which is g
     [
         (lambda request: (400, VLLM_REFUSAL), "greater than max allowed"),
         (lambda request: (200, {"choices": [{"text": "Yes", "logprobs": None}]}), "has no log-probabilities"),
-        (changed(lambda found: found.update(top_logprobs=[])), "has no log-probabilities"),
+        (changed(lambda found: found.update(top_logprobs=[])), "cannot be read"),
+        (changed(lambda found: found.update({key: found[key][:1] for key in found})), "Only 1 of 4 tokens"),
         (changed(lambda found: found["top_logprobs"][0].update(x=17.5)), "logits"),
     ],
 )

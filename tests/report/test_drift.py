@@ -82,6 +82,11 @@ def test_other_tokens_are_named_and_other_text_clears_nobody(cli, tmp_path):
     assert [one["kind"] for one in gate(cli, "compare", other)["findings"]] == ["missing"]
 
 
+def test_a_baseline_that_differs_from_itself_clears_nobody(cli, tmp_path):
+    folder = run_of(tmp_path, baseline=Model(in_a_batch=2), other=LOSSY)
+    assert [one["kind"] for one in gate(cli, "compare", folder)["findings"]] == ["missing"]
+
+
 def test_a_night_that_drifted_is_named_until_it_is_repaired(cli, tmp_path):
     reasons = []
     for number, model in enumerate([SOUND, SOUND, LOSSY, LOSSY, SOUND]):

@@ -93,3 +93,15 @@ def test_the_estimate_scales_with_the_requests_and_the_servers(folder, monkeypat
 def test_only_a_run_that_tunes_imports_the_optimiser():
     code = "import sys, sweep.cli.run, sweep.cli.plan_text; sys.exit('scipy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.slow
+def test_the_fastest_candidate_cannot_win_if_it_drifted(tmp_path, capsys):
+    axis = "+axes.env.SWEEP_STAND_IN=[token_ms=40,token_ms=20,wrong_answers]"
+    drift = ("eval=drift", "eval.drift.questions=4", "eval.drift.concurrency=2")
+    assert run(*RUN, *TUNE, axis, *drift, f"results_dir={tmp_path}") == 0
+    closing, results = capsys.readouterr().out, Results.open(tmp_path)
+    assert "Winner: TP1 · SWEEP_STAND_IN=token_ms=20" in closing and "not confirmed" not in closing
+    assert "It did not drift from the starting recipe. 1 candidate drifted" in closing
+    marked = {row["env"]["SWEEP_STAND_IN"] for row in results.points if row["checks_passed"] is False}
+    assert marked == {"wrong_answers"}

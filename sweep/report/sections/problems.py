@@ -4,6 +4,7 @@ import glob
 from collections.abc import Sequence
 from pathlib import Path
 
+from sweep.analysis.divergence import has_logprobs
 from sweep.analysis.kv_cache import waited_for_cache
 from sweep.analysis.limits import failures_among, overload
 from sweep.analysis.names import Names, load_name, workload_name
@@ -112,10 +113,12 @@ def progress_lines(results: Results) -> list[str]:
 def _count(rows: Sequence[ServerRow], noun: str, verb: str) -> str:
     spoiled = sum(is_spoiled(row) for row in rows if "point_id" in row)
     unjudged = sum(not passed_eval(row) for row in succeeded(rows) if "eval" in row)
+    stored = sum(map(has_logprobs, succeeded(rows)))
     good, bad = len(succeeded(rows)) - spoiled - unjudged, len(failed(failures_among(rows)))
     others = {
         "not valid": spoiled,
-        "scored with no floor to pass": unjudged,
+        "scored with no floor to pass": unjudged - stored,
+        "stored log-probabilities": stored,
         "failed": bad,
         "overloaded the server in a search": len(failed(rows)) - bad,
     }
