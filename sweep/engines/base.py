@@ -214,6 +214,15 @@ class Engine(ABC):
         """The flags and variables with which /start_profile works, and writes into `folder`."""
         return {}, {}
 
+    def admin_key(
+        self, flags: Flags, env: Mapping[str, str], spare: str
+    ) -> tuple[str | None, dict[str, str]]:
+        """The key that /start_profile asks for, if any, and the variables that make it so.
+
+        It is `spare` unless the user has chosen one.
+        """
+        return None, {}
+
     def profile_request(self, tool: ProfilerTool) -> dict[str, Any]:
         """The body of /start_profile."""
         return {}

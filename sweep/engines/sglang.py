@@ -154,6 +154,13 @@ class Sglang(Engine):
     def profiler_settings(self, tool: ProfilerTool, folder: str) -> tuple[Flags, dict[str, str]]:
         return {}, {"SGLANG_TORCH_PROFILER_DIR": folder}
 
+    def admin_key(
+        self, flags: Flags, env: Mapping[str, str], spare: str
+    ) -> tuple[str | None, dict[str, str]]:
+        """SGLang 1.0 lets nobody profile a server that has none. Earlier releases ignore the variable."""
+        key = str(flags.get("admin-api-key") or env.get("SGLANG_ADMIN_API_KEY") or spare)
+        return key, {"SGLANG_ADMIN_API_KEY": key}
+
     def profile_request(self, tool: ProfilerTool) -> dict[str, Any]:
         return {"activities": ["CUDA_PROFILER"]} if tool == "nsys" else {}
 

@@ -1,5 +1,6 @@
 """Launches and runs one process of a deployment on its node: a rank, the router or its discovery."""
 
+import secrets
 import tempfile
 import time
 import uuid
@@ -54,7 +55,12 @@ class RunningPart(ExitStack):
         self._claim = self.enter_context(Claim(slot, timeouts.drain_s))
         scratch = f"{tempfile.gettempdir()}/sweep-{uuid.uuid4().hex[:8]}"
         self._site = site_of(part, nodes, slot.address, self._claim.port, scratch)
-        target = Target(self._site.url, str(part.server.served_name), part.server.api_key)
+        key, self._key_env = part.server.api_key, dict[str, str]()
+        if part.server.profiler and part.server.is_worker:
+            env, spare = {**self._environ, **part.server.env}, key or secrets.token_hex(16)
+            admin_key, self._key_env = self._engine.admin_key(part.server.flags, env, spare)
+            key = key or admin_key
+        target = Target(self._site.url, str(part.server.served_name), key)
         self._control = self.enter_context(closing(Control(target, self._engine)))
         self._from_first_node = target
         if part.spot.node > 0 and part.takes_requests:
@@ -69,6 +75,7 @@ class RunningPart(ExitStack):
         """Returns the launch, and the command as a person would type it."""
         require_unchanged(self._server, self._staged)
         launch = launch_for(wiring, self._slot, self._staged)
+        launch = replace(launch, private_env={**launch.private_env, **self._key_env})
         self._command = guarded(launch, self._staged.installed, wiring, self._environ)
         self._name, self._cpus = launch.name, launch.cpus
         return launch, list(self._command.shown)
