@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from sweep.analysis.names import Names
+from sweep.analysis.rows import grouped
 from sweep.columns.meaning import METRIC_NAMES
 from sweep.config.compose import Library, Written
 from sweep.config.kinds import files_in
@@ -114,6 +115,8 @@ def plan_of(data: dict[str, Any], overrides: Sequence[str], library: Library) ->
     config = validate(data, library)
     if not (config.experiment or config.model or config.url):
         raise UsageError(f"Name an experiment with +exp=NAME. {suggest('', library.options('exp'))}")
+    if config.profile.seconds and config.stopping_rule:  # profiles give no verdict to stop at
+        config = validate(data | {"repeats": 1}, library)
     _check_metric_names(config)
     config = with_local_gpu_type(config)
     if config.url:
@@ -209,8 +212,8 @@ def _catalog(config: Config, library: Library) -> Config:
 
 
 def _profiled(works: Sequence[Work], config: Config) -> tuple[Work, ...]:
-    """The point gets a series of its own, so that it never replaces a row that was measured in earnest."""
-    points, settings = [point for work in works for point in work.points], config.profile
+    """One boot for each arm. They get a series of their own, so as to replace no row measured in earnest."""
+    points = [point for work in works if not work.server.repeat for point in work.points]
     obstacles = {
         "Dynamo's workers are not asked for profiles": any(work.server.router == "dynamo" for work in works),
         "a search or a tuning run has many points": config.tune.boots or config.search,
@@ -218,16 +221,20 @@ def _profiled(works: Sequence[Work], config: Config) -> tuple[Work, ...]:
     }
     if why := next((text for text, holds in obstacles.items() if holds), None):
         raise UsageError(f"profile.seconds cannot be used here, because {why}.")
-    if len(points) != 1:
+    arms = tuple(arm for point in points for arm in point.arms)
+    count = max(len({point.cell_id for point in points}), *map(arms.count, arms), 0)
+    if count != 1:
         raise UsageError(
-            f"profile.seconds needs one point, and this plan has {len(points):,}. "
-            "Narrow it with overrides such as concurrency=64, repeats=1 and +only.grid_row=NAME."
+            f"profile.seconds needs one point in each arm, and this plan has {count:,}. "
+            "Narrow it with overrides such as concurrency=64 and +only.grid_row=NAME."
         )
-    [point], tool = points, settings.tool
-    members = tuple(replace(m, profiler=tool) if m.is_worker else m for m in point.server.own_members)
-    server = replace(point.server, profiler=tool, own_members=members)
-    load = replace(point.load, profile=(settings.after_s, settings.seconds or 0))
-    point = replace(
-        point, server=server, load=load, evals=(), series_id=digest(point.series_id, tool, point.arms)
-    )
-    return (Work(server, (point,)),)
+    settings, tool = config.profile, config.profile.tool
+    profiled = []
+    for point in points:
+        members = tuple(replace(m, profiler=tool) if m.is_worker else m for m in point.server.own_members)
+        server = replace(point.server, profiler=tool, own_members=members)
+        load = replace(point.load, profile=(settings.after_s, settings.seconds or 0))
+        series_id = digest(point.series_id, tool, arms)
+        profiled.append(replace(point, server=server, load=load, evals=(), series_id=series_id))
+    on_servers = grouped(profiled, lambda point: point.server.id).values()
+    return tuple(Work(found[0].server, tuple(found)) for found in on_servers)

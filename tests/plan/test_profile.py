@@ -1,5 +1,6 @@
 import pytest
 
+from sweep.cluster.placement import take_turns
 from sweep.core.errors import UsageError
 from sweep.model.parts import example_wiring
 from sweep.plan.plan import make_plan
@@ -11,6 +12,15 @@ def test_a_profiled_point_has_a_place_of_its_own():
     [plain], [profiled] = (make_plan([*ONE_POINT, *more]).points for more in ([], ["profile.seconds=2"]))
     assert plain.id != profiled.id and plain.cell_id != profiled.cell_id
     assert (plain.columns()["profiled"], profiled.columns()["profiled"]) == (False, True)
+
+
+@pytest.mark.parametrize("repeats", [4, "auto"])
+def test_each_arm_is_profiled_once_and_on_the_same_gpus(repeats):
+    arm = "+arms.uncached.args.disable-radix-cache=true"
+    plan = make_plan([*ONE_POINT, arm, f"repeats={repeats}", "profile.seconds=2"])
+    [job] = take_turns(plan.works, plan.arms)
+    assert [point.arms for work in job for point in work.points] == [("baseline",), ("uncached",)]
+    assert all(work.server.profiler for work in job) and not plan.config.stopping_rule
 
 
 @pytest.mark.parametrize(("tool", "profiler"), [("torch", "torch"), ("nsys", "cuda")])
