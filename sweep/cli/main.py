@@ -30,6 +30,7 @@ python -m sweep +exp=NAME [overrides]           run, or resume
        python -m sweep report RESULTS_DIR...           write the reports of one run, or of several
        python -m sweep compare DIR_A [DIR_B]           judge one run's arms, or one run against another
        python -m sweep trend RESULTS_DIR...            find the first run at which something changed
+       python -m sweep explain DIR_A [DIR_B]           say why a profiled step takes its time
        python -m sweep bisect --good REF --bad REF +exp=NAME [overrides]
        python -m sweep export RESULTS_DIR --format FORMAT --out PATH
        python -m sweep import-inferencex MASTER_YAML KEY... --out FILE [--recipes DIR]
@@ -317,6 +318,7 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
     "serve": partial(_on_a_plan, "serve", "Boots the one server that the overrides select, and keeps it up."),
     "status": partial(_on_results, "status", "status"),
     **{name: partial(_on_results, "reports", name) for name in ("report", "compare", "trend", "export")},
+    "explain": partial(_on_results, "explain", "explain"),
     "bisect": _bisect,
     "import-inferencex": _import_inferencex,
 }

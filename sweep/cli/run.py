@@ -17,9 +17,11 @@ from sweep.analysis.names import Names, commit_name, eval_name, joined, load_nam
 from sweep.analysis.rows import distinct, failed, grouped
 from sweep.analysis.statistics import Verdict
 from sweep.analysis.validity import is_spoiled
+from sweep.cli.explain import print_explanations
 from sweep.cli.plan_text import summary
 from sweep.cli.progress import Progress
 from sweep.cli.status import printable
+from sweep.cli.tables import table_lines
 from sweep.cluster.recorder import RUNNER_LOG
 from sweep.cluster.run import refuse_early, run
 from sweep.columns import EvalRow, PointRow
@@ -30,20 +32,23 @@ from sweep.core.redact import hide_text
 from sweep.core.words import counted, marked
 from sweep.plan.best_experiment import best_experiment
 from sweep.plan.plan import Plan
+from sweep.profiles.classes import rules_with
 from sweep.report.bisection import Bisection
+from sweep.report.commands import shell_line
 from sweep.report.compare import gate_arms, has_rival_arms
-from sweep.report.document import NOT_MEASURED, Numeric, Record, Table, note_of
+from sweep.report.document import Numeric, Record, Table, note_of
+from sweep.report.explanation import explanations
 from sweep.report.formatting import JUDGED_NOTE, SEE_WARNINGS, figures, limits_label, status_label, warned
+from sweep.report.profiled import subjects_of
 from sweep.report.sections.changes import arm_titles, changes_section, subject_of, tally
 from sweep.report.sections.fleet_size import fleet_lines
 from sweep.report.sections.problems import progress_lines
 from sweep.report.sections.ranking import best_lines, ranking_section, tuning_lines, winners_command
-from sweep.report.write import judge_arms, write_reports
+from sweep.report.write import judge_arms, profile_lines, write_reports
 from sweep.store.directory import BEST_CONFIG_DIR, BEST_FILE, CannotSave, ResultsDirectory
 from sweep.store.ledger import Ledger
 from sweep.store.results import Results
 
-_MAX_ROWS = 200
 _MAX_CAUSES = 10
 _METRICS = (
     "output_throughput",
@@ -82,6 +87,9 @@ def run_plan(plan: Plan) -> int:
             if ledger.begun:
                 for line in closing_lines(results, ledger.superseded):
                     print(*map(printable, line.split("\n")), sep="\n")
+                if plan.config.profile.seconds and (subjects := subjects_of(results, rules_with())):
+                    print()
+                    print_explanations(explanations(subjects))
                 if results.run.tuning and results.run.tuning["winner"]:
                     print(f"Best recipe: {plan.results_dir / BEST_FILE}. Run it with: {_best_command(plan)}")
     except CannotSave as error:
@@ -157,10 +165,10 @@ def closing_lines(results: Results, superseded: int = 0) -> Iterator[str]:
         yield names.in_common
     yield from _commits([*results.points, *results.evals], names)
     yield from _points(results.points, run.limits, names)
-    yield from _table(Table.of("", [_eval(row, names) for row in results.evals]))
+    yield from table_lines(Table.of("", [_eval(row, names) for row in results.evals]))
     for table in ranking_section(results, names).tables:
         yield f"Within the limits, for {table.title}:"
-        yield from _table(table)
+        yield from table_lines(table)
     if not run.tuning:
         yield from best_lines(results, names)
     yield from fleet_lines(results, names)
@@ -168,10 +176,12 @@ def closing_lines(results: Results, superseded: int = 0) -> Iterator[str]:
     yield from _invalid(results.points, names)
     yield from _failures(results)
     yield from progress_lines(results)
+    yield from profile_lines(results)
     if superseded:
         yield f"This run replaced {counted(superseded, 'earlier row')}, now in {directory / 'superseded'}."
     yield from _files(directory)
-    if has_rival_arms(results):
+    is_only_profiled = results.profiled and not results.points
+    if has_rival_arms(results) and not is_only_profiled:
         yield from _verdict(results, names)
 
 
@@ -182,7 +192,7 @@ def _verdict(results: Results, names: Names) -> Iterator[str]:
     for table in changes_section(verdicts, names, titles, paired=True).tables:
         if table.rows:
             yield marked(table.title, results.simulated)
-            yield from _table(table)
+            yield from table_lines(table)
     yield from tally(verdicts, titles)
     if Verdict.ONE_REPEAT in verdicts.all() and Verdict.DRIFTED not in verdicts.all():
         return
@@ -201,11 +211,13 @@ def _bisection(results: Results, names: Names) -> Iterator[str]:
     bisection = Bisection(results, names)
     answer, *evidence = bisection.lines()
     for table in bisection.history().tables:
-        yield from _table(table)
+        yield from table_lines(table)
     yield from _invalid(results.points, names)
     if not bisection.has_candidates:  # or else failures are part of the answer, and the history has them
         yield from _failures(results)
     yield from _files(results.directory)
+    for caption, command in bisection.explaining().items():
+        yield f"{caption}\n  {shell_line(command)}"
     yield from ("", *map(hide_text, evidence), answer)
 
 
@@ -262,7 +274,7 @@ def _points(rows: Sequence[PointRow], limits: Mapping[str, float], names: Names)
         }
         for row in rows
     ]
-    yield from _table(Table.of("", records))
+    yield from table_lines(Table.of("", records))
     if any(figure.is_judged for figure in columns):
         yield f"{JUDGED_NOTE}\n"
 
@@ -281,24 +293,3 @@ def _eval(row: EvalRow, names: Names) -> Record:
 
 def _number(number: float | None, style: str) -> Numeric | None:
     return None if number is None else Numeric(format(number, style))
-
-
-def _in_lower_case(title: str) -> str:
-    """A name such as McNemar keeps its capitals."""
-    rest = title.split()[0][1:]
-    return title[0].lower() + title[1:] if rest == rest.lower() else title
-
-
-def _table(table: Table) -> Iterator[str]:
-    """The lines of an aligned table. Its titles are the report's, begun in lower case."""
-    if not table.rows:
-        return
-    columns = []
-    for title, numeric, *values in zip(table.header, table.numeric, *table.rows[:_MAX_ROWS], strict=True):
-        cells = [_in_lower_case(title), *("-" if v in ("", NOT_MEASURED) else v for v in values)]
-        pad, width = str.rjust if numeric else str.ljust, max(map(len, cells))
-        columns.append([pad(cell, width) for cell in cells])
-    yield from ("  ".join(line).rstrip() for line in zip(*columns, strict=True))
-    if len(table.rows) > _MAX_ROWS:
-        yield f"{len(table.rows) - _MAX_ROWS:,} more rows are in the files."
-    yield ""

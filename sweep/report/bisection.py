@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import cycle
+from itertools import cycle, takewhile
 from typing import Any
 
 from sweep.analysis.gate import Kind
@@ -120,6 +120,17 @@ class Bisection:
         tests = {self._versus(step): step for step in self._outcome["steps"] if step != ends}
         tests[f"The ends, {self._versus(ends)}"] = ends
         return {title: test for title, test in tests.items() if test["pairs"]}
+
+    def explaining(self) -> dict[str, list[str]]:
+        """The commands that profile a slower culprit beside its parent, each under its caption."""
+        culprit, symptom = self._outcome["first_bad"], self._symptom
+        if culprit is None or not symptom or symptom.kind is not Kind.SLOWER or self._results.simulated:
+            return {}
+        if self._followed[0]["router"] == "dynamo":  # whose workers cannot be profiled
+            return {}
+        good, bad = (self._revisions[position]["id"] for position in (culprit - 1, culprit))
+        key = "ref" if self._noun == "commit" else "image"
+        return _profiling(self._results, self._followed, key, good, bad)
 
     def evidence(self) -> list[ReportSection]:
         """A failure has no verdict to show, and is in the history."""
@@ -301,6 +312,36 @@ def command_between(good: Row, bad: Row, run: RunInfo, metric: str | None) -> li
     dropped = _NOT_FOR_A_BISECTION | set(map(key_of, narrowing))
     program, words = run.command[:3], run.command[3:]
     return [*program, "bisect", *(word for word in words if key_of(word) not in dropped), *narrowing, *ends]
+
+
+def _profiling(results: Results, rows: list[Row], key: str, good: str, bad: str) -> dict[str, list[str]]:
+    """`rows` are those of the point that a bisection followed, and `key` is the setting that it varied."""
+    program, words = results.run.command[:3], results.run.command[4:]
+    words = list(takewhile(lambda word: word not in ("--good", "--images"), words))
+    shortest_s = min(row["duration"] for row in rows if row["duration"])
+    own = [f"+only.cell_id={rows[0]['cell_id']}", "profile.seconds=1"]
+    own.append(f"profile.after_s={min(shortest_s / 3, 5):.2g}")
+    if rows[0]["loadgen"] != "builtin":
+        own.append("loadgen=builtin")
+    dropped = _NOT_FOR_A_BISECTION | set(map(key_of, own))
+    command = [*program, *(word for word in words if key_of(word) not in dropped), *own]
+    folder = f"{results.directory}_profile"
+    arms = [word.partition("=")[2].strip("[]") for word in words if key_of(word) == "only.arm"]
+    if not arms:
+        rivals = [f"+arms.baseline.{key}={good}", f"+arms.culprit.{key}={bad}"]
+        return {"To see why it is slower:": [*command, *rivals, f"results_dir={folder}"]}
+    # Two new arms would lack the settings of the arm that was followed.
+    before, after = f"{folder}/parent", f"{folder}/culprit"
+    setting = f"+arms.{arms[-1]}.{key}"
+    return {
+        "To see why it is slower, profile its parent:": [
+            *command,
+            f"{setting}={good}",
+            f"results_dir={before}",
+        ],
+        "Then profile the culprit:": [*command, f"{setting}={bad}", f"results_dir={after}"],
+        "Then compare them:": [*program, "explain", before, after],
+    }
 
 
 def _image_of(row: Row) -> str:

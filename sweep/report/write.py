@@ -4,19 +4,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from sweep.analysis.names import Names
+from sweep.analysis.names import Names, joined
 from sweep.analysis.rows import distinct, failed, newest_of_each_curve
 from sweep.analysis.statistics import Verdict
 from sweep.analysis.verdicts import Verdicts, between_arms, compare_arms, of_arm
 from sweep.core.errors import UsageError
 from sweep.core.files import write_text
 from sweep.core.words import counted, some
+from sweep.profiles.classes import rules_with
 from sweep.report.bisection import Bisection
 from sweep.report.charts.changes import history_charts, interval_charts
 from sweep.report.charts.chart import Chart
 from sweep.report.charts.timeline import timeline_charts
 from sweep.report.commands import boots_to_show
 from sweep.report.document import Alert, Document, note_of
+from sweep.report.explanation import Explanation, explanations
 from sweep.report.history import (
     History,
     bisect_command,
@@ -30,6 +32,7 @@ from sweep.report.long_context import long_context_section
 from sweep.report.markdown import render_markdown
 from sweep.report.overlay import Published, beside, overlay_line, overlay_section
 from sweep.report.page import render_page
+from sweep.report.profiled import subjects_of
 from sweep.report.sections.changes import arm_titles, changes_section, differences_section, tally
 from sweep.report.sections.fleet_size import fleet_lines, fleet_section
 from sweep.report.sections.hardware import boots_section, hardware_section
@@ -51,8 +54,9 @@ def write_reports(
         bisection = Bisection(results, names)
         document, changes = describe_bisection(results, bisection, names), bisection.charts()
     else:
-        verdicts = judge_arms(results)
-        document, changes = describe_run(results, verdicts, names), interval_charts(verdicts, names)
+        verdicts, explained = judge_arms(results), explanations(subjects_of(results, rules_with()))
+        document = describe_run(results, verdicts, names, explained)
+        changes = [*interval_charts(verdicts, names), *(chart for each in explained for chart in each.charts)]
     charts = {"Changes": changes, "Timeline": timeline_charts(results, names)}
     return _write(out or results.directory, document, results, names, charts, published)
 
@@ -97,7 +101,9 @@ def _write(
     return list(reports)
 
 
-def describe_run(results: Results, verdicts: Verdicts, names: Names) -> Document:
+def describe_run(
+    results: Results, verdicts: Verdicts, names: Names, explained: Sequence[Explanation] = ()
+) -> Document:
     run = results.run
     titles = arm_titles(run.arms)
     changes, ranking = changes_section(verdicts, names, titles, paired=True), ranking_section(results, names)
@@ -107,6 +113,7 @@ def describe_run(results: Results, verdicts: Verdicts, names: Names) -> Document
     answer, other = (ranking, changes) if ranking_first or not changes else (changes, ranking)
     sections = [
         other,
+        *(each.section for each in explained),
         differences_section(between_arms(results.points, run.arms), titles),
         accuracy_section({arm: of_arm(results.evals, arm) for arm in run.arms}, names),
         long_context_section(results, names),
@@ -124,8 +131,9 @@ def describe_run(results: Results, verdicts: Verdicts, names: Names) -> Document
             *fleet_lines(results, names),
             *tuning_lines(results, names),
             *(best + judged if ranking_first else judged + best),
+            *(line for each in explained for line in each.summary),
             *progress_lines(results),
-            *_profile_lines(results),
+            *profile_lines(results),
             names.in_common,
         ],
         opening=[fleet_section(results, names), answer, problems_section(results, names)],
@@ -144,20 +152,22 @@ def describe_bisection(results: Results, bisection: Bisection, names: Names) -> 
         opening=bisection.evidence(),
         sections=[bisection.history(), problems_section(results, names), versions_section(results)],
         boots=boots_to_show(results, names),
-        reruns={"To repeat this bisection:": results.run.command},
+        reruns=bisection.explaining() | {"To repeat this bisection:": results.run.command},
     )
 
 
-def _profile_lines(results: Results) -> list[str]:
+def profile_lines(results: Results) -> list[str]:
     if not results.profiled:
         return []
     names = Names([*results.points, *results.profiled], results.evals)
-    return [
-        Alert(f"The profile of {names.point([row])} failed: {row['error']}")
-        if failed([row])
-        else f"The profile of {names.point([row])} is in profiles/{row['row_id']}."
-        for row in results.profiled
-    ]
+    lines: list[str] = []
+    for row in results.profiled:
+        subject = f"The profile of {joined(names.point([row]), names.arm(row))}"
+        if failed([row]):
+            lines.append(Alert(f"{subject} failed: {row['error']}"))
+        else:
+            lines.append(f"{subject} is in profiles/{row['row_id']}.")
+    return lines
 
 
 def describe_runs(history: History, everything: Results, names: Names) -> Document:

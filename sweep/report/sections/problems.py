@@ -84,6 +84,8 @@ def _shortened(text: str) -> str:
 def progress_lines(results: Results) -> list[str]:
     run, points = results.run, results.points
     counts = [_count(points, "point", "measured"), _count(results.evals, "eval", "passed")]
+    if profiles := succeeded(results.profiled):
+        counts.append(f"{counted(len(profiles), 'point')} profiled.")
     lines = [" ".join(filter(None, counts)) or "Nothing has been measured."]
     if spoiled := sum(map(is_spoiled, points)):
         lines.append(

@@ -1,0 +1,369 @@
+"""`explain` on synthetic traces, whose causes are known because the tests put them there."""
+
+import gzip
+import json
+import shutil
+
+import pyarrow as pa
+import pytest
+
+from sweep.cli.main import main
+from sweep.cli.run import closing_lines
+from sweep.columns.schema import REQUESTS
+from sweep.profiles import trace as reader
+from sweep.profiles.classes import classify, rules_with
+from sweep.profiles.steps import Batch, Phase, batch_of, marked_steps
+from sweep.profiles.trace import Annotation
+from sweep.store.files import write_table
+from sweep.store.results import Results
+from tests.benchmarks.explain_causes import checks, trim
+from tests.profiles.synthetic import (
+    ALL_REDUCE,
+    EXPERTS,
+    FLASH,
+    GEMM,
+    LAYER,
+    NORM,
+    SAMPLE,
+    TRITON_ATTENTION,
+    Step,
+    events,
+    trace,
+    write,
+)
+from tests.report.runs import point, save
+
+PARTS = {"moe": 2.9, "gemm": 2.0, "attention": 1.0, "other": 0.1, "sampling": 0.1, "gaps": 0.041}
+STEP_MS = sum(PARTS.values())
+PREFILL = Step(requests=0, prompt_tokens=1024, scale=5)
+OTHER_ATTENTION = {NORM: 10, GEMM: 200, TRITON_ATTENTION: 160, EXPERTS: 290}
+ENGINES = pytest.mark.parametrize("engine", ["vllm", "sglang"])
+
+
+@pytest.fixture
+def explain(capsys):
+    def run(*words, status=0):
+        assert main(["explain", *map(str, words)]) == status
+        output = capsys.readouterr()
+        return json.loads(output.out) if "--json" in words else output.out + output.err
+
+    return run
+
+
+def phases(answer):
+    return {phase["phase"]: phase for phase in answer["explanations"][0]["phases"]}
+
+
+def parts(phase):
+    return {part["kind"]: part["ms"] for part in phase["parts"] if part["ms"] > 1e-6}
+
+
+def profiled(folder, arm="baseline", gap_ms=6.0, window=(1, 1), row=None, **settings):
+    load = json.dumps({"profile": window})
+    row = point(arm=arm, **{"profiled": True, "load": load, "tokens_per_chunk": 1.0} | (row or {}))
+    trace(folder / "profiles" / row["row_id"], **settings)
+    request = {"start_s": 0.0, "ttft_ms": 50.0, "itl_ms": [gap_ms] * int(950 / gap_ms) + [50.0] * 500}
+    write_table(folder / "requests" / f"{row['row_id']}.parquet", pa.Table.from_pylist([request], REQUESTS))
+    return row
+
+
+@ENGINES
+@pytest.mark.parametrize(("overlap", "idle"), [(True, {}), (False, {"idle": 0.55, "gaps": 0.04})])
+def test_a_step_is_divided_into_the_parts_that_it_was_given(engine, overlap, idle, tmp_path, explain):
+    decode = phases(explain(trace(tmp_path, engine=engine, overlap=overlap), "--json"))["decode"]
+    assert parts(decode) == pytest.approx(PARTS | idle)
+    assert decode["step_ms"] == pytest.approx(sum((PARTS | idle).values()))
+    assert (decode["steps"], decode["requests"], decode["unclassed_share"]) == (10, 8, 0)
+
+
+@ENGINES
+def test_prefill_is_kept_apart_though_the_cpu_is_a_step_ahead(engine, tmp_path, explain):
+    steps = [Step(), Step(), PREFILL] * 4 + [Step()]
+    found = phases(explain(trace(tmp_path, steps, engine=engine), "--json"))
+    assert parts(found["decode"]) == pytest.approx(PARTS, abs=0.003)
+    assert parts(found["prefill"])["moe"] == pytest.approx(5 * PARTS["moe"])
+    assert (found["prefill"]["steps"], found["prefill"]["prompt_tokens"]) == (4, 1024)
+
+
+@ENGINES
+def test_waiting_for_a_request_is_no_part_of_any_step(engine, tmp_path, explain):
+    request = [Step(0, 1024, scale=5, wait_us=200_000), Step(1), Step(1)]
+    answer = explain(trace(tmp_path, request * 3, engine=engine), "--json")
+    assert phases(answer)["decode"]["step_ms"] == pytest.approx(STEP_MS)
+    assert parts(phases(answer)["prefill"])["idle"] < 0.6
+    assert any("may have had no request" in note for note in answer["explanations"][0]["notes"])
+
+
+@pytest.mark.parametrize(
+    ("beside", "changed"),
+    [
+        ((ALL_REDUCE, 200), {}),
+        ((ALL_REDUCE, 340), {"communication": 0.5}),
+        ((GEMM, 100), {"moe": 2.4, "gemm": 2.5}),
+    ],
+)
+def test_streams_that_overlap_are_counted_once(beside, changed, tmp_path, explain):
+    decode = phases(explain(trace(tmp_path, beside={EXPERTS: beside}), "--json"))["decode"]
+    assert parts(decode) == pytest.approx(PARTS | changed)
+
+
+@pytest.mark.parametrize(("engine", "name"), [("vllm", "dp0_pp0_tp1_dcp0_ep0_rank1"), ("sglang", "TP-1")])
+def test_the_slowest_rank_is_the_one_that_the_others_wait_for(engine, name, tmp_path, explain):
+    for rank, extra in enumerate((0, 50, 10)):
+        trace(
+            tmp_path, rank=rank, engine=engine, layer=LAYER | {EXPERTS: 290 + extra, ALL_REDUCE: 70 - extra}
+        )
+    write(tmp_path / "host_12.async_llm.1779464442746711104.pt.trace.json.gz", [])
+    text = explain(tmp_path)
+    assert f"those of {name}, the slowest of 3 ranks" in text and "async_llm" not in text
+    assert parts(phases(explain(tmp_path, "--json"))["decode"])["communication"] == pytest.approx(0.2)
+
+
+@ENGINES
+@pytest.mark.parametrize(
+    ("settings", "kind", "change_ms"),
+    [
+        ({"layer": OTHER_ATTENTION}, "attention", 0.6),
+        ({"layer": LAYER | {EXPERTS: 200, GEMM: 210}}, "moe", -0.9),
+        ({"launch_us": 300}, "idle", 12.505 - 6.1),
+        ({"scheduler_us": 10_000}, "idle", 10.055 - STEP_MS + 0.001),
+    ],
+    ids=["another backend", "faster experts", "no graphs", "a sleep"],
+)
+def test_the_true_cause_comes_first(engine, settings, kind, change_ms, tmp_path, explain):
+    before, after = trace(tmp_path / "a", engine=engine), trace(tmp_path / "b", engine=engine, **settings)
+    answer = explain(before, after, "--json")
+    assert answer["causes"][0] == {"kind": kind, "change_ms": pytest.approx(change_ms, abs=0.02)}
+    total = sum(cause["change_ms"] for cause in answer["causes"])
+    assert total == pytest.approx(phases(answer)["decode"]["change_ms"])
+
+
+def test_kernels_with_other_names_are_matched_by_their_job(tmp_path, explain):
+    folders = trace(tmp_path / "a"), trace(tmp_path / "b", layer=OTHER_ATTENTION)
+    first = phases(explain(*folders, "--json"))["decode"]["kernels"][0]
+    assert (first["before"], first["after"]) == ([FLASH], [TRITON_ATTENTION])
+    assert "flash::FlashAttnFwdSm90" in (text := explain(*folders)) and f"→ {TRITON_ATTENTION}" in text
+
+
+def test_only_like_steps_are_compared(tmp_path, explain):
+    small, large = Step(8), Step(64, scale=2)
+    before, after = (
+        trace(tmp_path / "a", [small] * 9 + [large] * 3),
+        trace(tmp_path / "b", [small] * 3 + [large] * 9),
+    )
+    assert phases(explain(before, after, "--json"))["decode"]["change_ms"] == pytest.approx(0, abs=1e-6)
+    assert "no clear difference" in explain(before, after)
+    text = explain(trace(tmp_path / "c"), trace(tmp_path / "d", [large] * 9), status=1)
+    assert "no steps of a like size" in text and "A decode step of 64 requests takes 12.14 ms" in text
+
+
+def test_the_answer_is_about_the_phase_that_lost_the_most_time(tmp_path, explain):
+    slower = Step(0, 1024, scale=7)
+    folders = [trace(tmp_path / str(each.scale), [Step(), each] * 4 + [Step()]) for each in (PREFILL, slower)]
+    assert explain(*folders).startswith("A prefill step takes 12.00 ms longer")
+
+
+@pytest.mark.parametrize(("stalls", "is_left_out"), [(1, True), (4, False)])
+def test_a_lone_stall_is_left_out_and_a_habit_is_not(stalls, is_left_out, tmp_path, explain):
+    steps = [Step()] * 20 + [Step(wait_us=100_000), Step(), Step()] * stalls
+    answer = explain(trace(tmp_path, steps), "--json")
+    assert ("idle" not in parts(phases(answer)["decode"])) == is_left_out
+    assert ("1 stalled step" in " ".join(answer["explanations"][0]["notes"])) == is_left_out
+
+
+def test_a_user_can_class_a_kernel(tmp_path, explain):
+    folder, rules = trace(tmp_path / "a", layer=LAYER | {"acme_k7": 190}), tmp_path / "kernels.yaml"
+    assert "23.8% of kernel time has no class, above all acme_k7" in explain(folder)
+    rules.write_text("- {kind: vision, names: ['^acme_', nvjet]}")
+    decode = phases(explain(folder, "--kernels", rules, "--json"))["decode"]
+    assert (parts(decode)["vision"], decode["unclassed_share"]) == (pytest.approx(3.9), 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("moe: [a]", "should be a list of rules"),
+        ("- {kind: moe, names: a}", "rule 1: names should be a list, not text"),
+        ("- {kind: moe, names: ['(']}", "is not a regular expression"),
+        ("- {kind: idle, names: [a]}", "no kernel runs"),
+        ("- {kind", "Cannot read"),
+    ],
+)
+def test_a_wrong_rule_is_refused(text, message, tmp_path, explain):
+    (rules := tmp_path / "kernels.yaml").write_text(text)
+    assert message in explain(tmp_path, "--kernels", rules, status=2)
+
+
+@pytest.mark.parametrize("suffix", [".json", ".json.gz"])
+def test_a_trace_that_is_cut_off_is_named_and_the_other_ranks_are_explained(suffix, tmp_path, explain):
+    path = write(tmp_path / f"rank1.pt.trace{suffix}", events())
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    assert f"The trace {path.name} is cut off" in explain(tmp_path, status=1)
+    assert (
+        f"The trace {path.name} is cut off" in (text := explain(trace(tmp_path))) and "takes 6.14 ms" in text
+    )
+
+
+@pytest.mark.parametrize(
+    ("dropped", "message"),
+    [
+        ("kernel", "has 12 steps but no GPU events"),
+        ("user_annotation", "marks no steps"),
+        ("cuda_runtime", "no step whose kernels were recorded"),
+    ],
+)
+def test_a_trace_that_lacks_something_says_what(dropped, message, tmp_path, explain):
+    path = write(tmp_path / "a.json", (each for each in events() if each.get("cat") != dropped))
+    assert message in explain(path, status=1)
+    assert message in explain(trace(tmp_path / "b"), path, status=1)
+
+
+def test_work_from_before_the_profiler_began_is_not_taken_for_waiting(tmp_path, explain):
+    late = [e | {"ts": e["ts"] + 50_000} if e.get("cat") == "kernel" else e for e in events([Step()])]
+    assert "takes 6.14 ms" in (text := explain(write(tmp_path / "a.json", late))) and "only 1 step" in text
+
+
+def test_a_kernel_that_starts_long_after_its_launch_did_not_wait_for_the_cpu(tmp_path, explain):
+    found = list(events([Step()], layers=1, launch_us=1000))
+    [sampling] = [each for each in found if each["name"] == SAMPLE]
+    sampling["ts"] += 5000
+    decode = phases(explain(write(tmp_path / "a.json", found), "--json"))["decode"]
+    assert (parts(decode)["idle"], parts(decode)["gaps"]) == pytest.approx((2.69, 5.001))
+
+
+def test_blocks_of_any_size_give_the_same_events(tmp_path, monkeypatch):
+    path = write(tmp_path / "a.json", events([Step()] * 2, layers=1))
+    expected = [each["name"] for each in json.loads(path.read_text())["traceEvents"]]
+    for size in (7, 100, 333, 10**6):
+        monkeypatch.setattr(reader, "BLOCK_BYTES", size)
+        assert [event.text for event in reader.events_in(path)] == expected
+
+
+def test_names_that_are_not_utf8_do_no_harm(tmp_path, explain):
+    [path] = trace(tmp_path).iterdir()
+    path.write_bytes(gzip.compress(gzip.decompress(path.read_bytes()).replace(b"<lambda>", b"\xff\xfe")))
+    assert "takes 6.14 ms" in explain(path)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "batch"),
+    [
+        ("execute_context_0(0)_generation_8(32)", Batch(Phase.DECODE, 8)),
+        ("execute_context_3(2047)_generation_1(1)", Batch(Phase.MIXED, 1, 2047)),
+        ("execute_context_0(0)_generation_0(0)", Batch(None)),
+        (
+            "execute_9_context_1(sq9sk9sqsq81sqsk81)_generation_0(sq0sk0sqsq0sqsk0)",
+            Batch(Phase.PREFILL, 0, 9),
+        ),
+        ("step[EXTEND bs=15 toks=15360]", Batch(Phase.PREFILL, 0, 15360)),
+        ("step[VERIFY bs=4 forward_id=7]", Batch(Phase.DECODE, 4)),
+        ("step[TARGET_VERIFY bs=4]", Batch(Phase.DECODE, 4)),
+        ("step[IDLE bs=0]", Batch(None)),
+        ("step[DRAFT bs=4]", None),
+        ("scheduler.run_batch", None),
+    ],
+)
+def test_the_engines_annotations_are_read(annotation, batch):
+    assert batch_of(annotation) == batch
+
+
+def test_a_step_that_is_marked_twice_counts_once():
+    spans = [Annotation(0, 9, "execute_context_0(0)_generation_4(4)"), Annotation(1, 8, "step[DECODE bs=4]")]
+    assert marked_steps(spans) == [(spans[1], Batch(Phase.DECODE, 4))]
+
+
+def test_a_draft_models_steps_are_part_of_the_targets():
+    spans = [(0, 9, "draft"), (1, 2, "step[DECODE bs=4]"), (10, 19, "step[TARGET_VERIFY bs=4]")]
+    assert [annotation.start for annotation, _ in marked_steps([Annotation(*span) for span in spans])] == [10]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        (FLASH, "attention"),
+        ("void flashinfer::BatchPrefillWithPagedKVCacheKernel<KernelTraits>()", "attention"),
+        ("_fwd_grouped_kernel_stage1", "attention"),
+        ("fmhaSm100aKernel_QkvE4m3OBfloat16H64PagedKvCausalP16VarSeqQ128Kv128PersistentContext", "attention"),
+        ("void deep_gemm::sm90_fp8_paged_mqa_logits<1u>()", "attention"),
+        ("void deep_gemm::sm90_fp8_gemm_1d2d_impl<128u, (deep_gemm::GemmType)0>()", "gemm"),
+        ("void deep_gemm::sm90_fp8_gemm_1d2d_impl<128u, (deep_gemm::GemmType)2>()", "moe"),
+        ("void marlin::Marlin<__half>()", "gemm"),
+        ("void marlin_moe_wna16::Marlin<__half>()", "moe"),
+        ("Cijk_Alik_Bljk_BBS_BH_Bias_HA_S_SAV_UserArgs_MT32x32x256", "gemm"),
+        ("_fwd_kernel_ep_scatter_1", "moe"),
+        ("void vllm::moe::topkGating<8, 128>()", "moe"),
+        ("void flashinfer::sampling::TopPRenormProbKernel<1024u>()", "sampling"),
+        ("void flashinfer::norm::FusedAddRMSNormKernel<8u>()", "other"),
+        ("triton_poi_fused_constant_pad_nd_moe_forward_0", "other"),
+        ("void deep_ep::internode_ll::dispatch<true>()", "communication"),
+        ("moefinalize_allreduce_fusion_kernel_oneshot_lamport", "communication"),
+        ("void vllm::cross_device_reduce_1stage<__nv_bfloat16, 8>()", "communication"),
+        ("Memcpy DtoH (Device -> Pinned)", "copy"),
+    ],
+)
+def test_a_name_with_the_words_of_several_classes_gets_the_right_one(name, kind):
+    assert classify(name, rules_with()).kind == kind
+
+
+def test_the_arms_of_a_run_are_compared_in_the_terminal_and_in_its_reports(tmp_path, explain):
+    slower = {"layer": LAYER | {EXPERTS: 470, GEMM: 230}}
+    save(tmp_path, [profiled(tmp_path), profiled(tmp_path, "marlin", gap_ms=7.0, **slower)])
+    sentence = (
+        "A decode step takes 2.10 ms longer with marlin than with baseline, "
+        "and 1.80 ms of that is in the expert kernels."
+    )
+    text = explain(tmp_path)
+    assert text.startswith(sentence) and "█" * 20 in text
+    assert "\nbaseline: A profiled decode step is 2% longer than the 6.00 ms" in text
+    assert "⚠ marlin: A profiled decode step is 18% longer than the 7.00 ms" in text
+    assert main(["report", str(tmp_path)]) == 0
+    for name in ("report.md", "report.html"):
+        assert sentence in (report := (tmp_path / name).read_text()) and "█" * 20 in report
+    closing = "\n".join(closing_lines(Results.open(tmp_path)))
+    assert "2 points profiled." in closing and "Nothing has" not in closing and "Verdict" not in closing
+
+
+def test_a_chunk_of_several_steps_is_not_taken_for_one(tmp_path, explain):
+    row = {"tokens_per_chunk": 19.7, "acceptance_length": 2.0}
+    save(tmp_path, [profiled(tmp_path, gap_ms=60.0, row=row)])
+    assert "than the 6.00 ms" in explain(tmp_path)
+
+
+def test_a_profile_that_was_disturbed_says_so(tmp_path, explain):
+    save(tmp_path, [profiled(tmp_path, row={"valid": False, "invalid_reason": "It waited for a CPU."})])
+    assert "⚠ The profiled point is not valid. It waited for a CPU." in explain(tmp_path)
+
+
+def test_two_runs_are_compared_at_the_load_that_they_share(tmp_path, explain):
+    a, b, c = (tmp_path / name for name in "abc")
+    save(a, [profiled(a), profiled(a, row={"concurrency": 64}, layers=20)])
+    save(b, [profiled(b, window=(2, 1), layer=OTHER_ATTENTION)])
+    save(c, [profiled(c, row={"isl": 8192})])
+    answer = explain(a, b, "--json")
+    assert answer["causes"][0] == {"kind": "attention", "change_ms": pytest.approx(0.6)}
+    assert "The loads differ" not in json.dumps(answer)
+    assert "no profiled load in common" in explain(a, c, status=2)
+    assert len(explain(a, "--json")["explanations"]) == 2
+
+
+def test_a_folder_with_nothing_to_explain_says_why(tmp_path, explain):
+    assert "not a results directory" in explain(tmp_path / "absent", status=2)
+    save(tmp_path, [point()])
+    assert "profile.seconds=1" in explain(tmp_path, status=2)
+    save(tmp_path, [point(profiled=True, status="profile_failed", error="The load ended.")])
+    assert "failed: The load ended." in explain(tmp_path, status=2)
+    save(tmp_path, [row := profiled(tmp_path)])
+    shutil.rmtree(folder := tmp_path / "profiles" / row["row_id"])
+    assert "has no trace" in explain(tmp_path, status=1)
+    folder.mkdir()
+    (folder / "trace.nsys-rep").touch()
+    assert "profile.tool=torch" in explain(tmp_path, status=1)
+
+
+@pytest.mark.parametrize(("kind", "passes"), [("attention", True), ("idle", False)])
+def test_the_gpu_benchmark_checks_a_cause_and_trims_its_traces(kind, passes, tmp_path):
+    steps = [Step()] * 40
+    before, after = trace(tmp_path / "a", steps), trace(tmp_path / "b", steps, layer=OTHER_ATTENTION)
+    trimmed = [trim(folder, tmp_path / "trimmed" / folder.name) for folder in (before, after)]
+    assert all(checks(before, after, kind).values()) == all(checks(*trimmed, kind).values()) == passes
+    assert next(trimmed[0].iterdir()).stat().st_size < next(before.iterdir()).stat().st_size / 2
