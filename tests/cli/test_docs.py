@@ -204,6 +204,7 @@ POINT_SECTIONS = (
     "Sessions",
     "The load generator",
     "Telemetry",
+    "The hardware's limit",
 )
 
 
