@@ -1,5 +1,5 @@
 # The class of a GPU kernel, by its name. A kernel in a CUDA graph has no link to the module that ran it.
-# Each of `names` is a regular expression that is looked for in the name, in any case. The first rule to match wins.
+# Each of `names` is a regular expression that is looked for in the name, ignoring case. The first match wins.
 # `kind` is the part of a step that gets the time. `job` pairs the kernels of two servers where their names differ.
 
 # These come first, because their names hold words that the later rules look for.

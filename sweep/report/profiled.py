@@ -9,10 +9,11 @@ import numpy as np
 import pyarrow.compute as pc
 
 from sweep.analysis.names import Names, arm_name, load_name, workload_name
-from sweep.analysis.rows import succeeded
+from sweep.analysis.rows import failed, succeeded
 from sweep.analysis.settings import differences
 from sweep.columns import PointRow
 from sweep.core.errors import UsageError
+from sweep.core.redact import hide_text
 from sweep.profiles.classes import Rule
 from sweep.profiles.profile import Profile, read_profile, traces_in
 from sweep.store.files import DamagedFile
@@ -41,7 +42,8 @@ def subjects_of(results: Results, rules: tuple[Rule, ...]) -> list[Subject]:
     baselines = [each for each in found if each.row and results.run.arms[0] in each.row["arms"]]
     pairs = _pairs(baselines, [each for each in found if not any(each is one for one in baselines)])
     paired = {id(each) for pair in pairs for each in pair}
-    return [*pairs, *((each,) for each in found if id(each) not in paired)]
+    alone = [each for each in found if id(each) not in paired and each.row and succeeded([each.row])]
+    return [*pairs, *((each,) for each in alone)]
 
 
 def subjects_at(path: Path, other: Path | None, rules: tuple[Rule, ...]) -> list[Subject]:
@@ -87,16 +89,14 @@ def _profiles_of(results: Results, rules: tuple[Rule, ...], run_name: str = "") 
             return arm_name(row)
         return f"{run_name} ({arm})" if (arm := names.arm(row)) else run_name
 
-    return [
-        Profiled(
-            name_of(row),
-            read_profile(results.directory / "profiles" / row["row_id"], rules),
-            row,
-            names.point([row]),
-            _unprofiled_ms(results, row),
-        )
-        for row in reversed(succeeded(results.profiled))
-    ]
+    def profiled(row: PointRow) -> Profiled:
+        if failed([row]):
+            profile = Profile([], [f"Its profile failed: {hide_text(row['error'] or row['status'])}"])
+            return Profiled(name_of(row), profile, row, names.point([row]))
+        profile = read_profile(results.directory / "profiles" / row["row_id"], rules)
+        return Profiled(name_of(row), profile, row, names.point([row]), _unprofiled_ms(results, row))
+
+    return list(map(profiled, reversed(results.profiled)))
 
 
 def _load_of(profiled: Profiled) -> str | None:

@@ -334,6 +334,13 @@ def test_a_profile_that_was_disturbed_says_so(tmp_path, explain):
     assert "⚠ The profiled point is not valid. It waited for a CPU." in explain(tmp_path)
 
 
+def test_an_arm_whose_profile_failed_is_named_and_the_other_is_explained(tmp_path, explain):
+    broken = point(arm="marlin", profiled=True, status="profile_failed", error="The load ended.")
+    save(tmp_path, [profiled(tmp_path), broken])
+    text = explain(tmp_path, status=1)
+    assert "marlin: Its profile failed: The load ended." in text and "takes 6.14 ms" in text
+
+
 def test_two_runs_are_compared_at_the_load_that_they_share(tmp_path, explain):
     a, b, c = (tmp_path / name for name in "abc")
     save(a, [profiled(a), profiled(a, row={"concurrency": 64}, layers=20)])
