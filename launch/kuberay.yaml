@@ -77,6 +77,7 @@ spec:
                 image: *image
                 env: *env
                 resources:
+                  # KV offload counts towards this memory. minimax_m3_agentic needs nearly all of a 3 TB node.
                   limits: {nvidia.com/gpu: 8, cpu: "96", memory: 1000Gi}
                 volumeMounts:
                   - {name: shared-memory, mountPath: /dev/shm}
