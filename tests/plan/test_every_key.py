@@ -23,7 +23,7 @@ SEED = 11
 CHANGES_NO_POINT = {
     r"experiment|results_dir|cache_dir": "says where things are kept",
     r"timeouts\..*|exclusive|retry_failed|refresh_(images|refs)|cluster\..*": "says how the plan is run",
-    r"verdict\..*|limits\..*|gpu_hour_price\..*": "is for the report, unless there is a search",
+    r"(verdict|limits|gpu_hour_price|demand)\..*": "is for the report, unless there is a search",
     r".*\.name": "is set from the file's name",
     r"rules\..*|.*\.allow_raw_speculation|.*\.(weights_gb|memory_gb)": "only decides what is refused",
     r"hardware\.\w+\.(gpus_per_node|reported_as)": "describes the nodes, for placing servers",
