@@ -6,6 +6,7 @@ The changes are judged together, as each verdict depends on how many there are.
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from math import isclose
 from statistics import fmean
 from typing import Generic, NamedTuple, TypeVar
 
@@ -30,6 +31,7 @@ from sweep.columns.meaning import higher_is_better, metric_of
 from sweep.core.errors import Status
 
 _MIN_EXTRA_DROPPED = 0.001
+_SAME_MARK = 0.01  # another kernel's rounding can move every text's perplexity a little, all in one direction
 Compared = TypeVar("Compared", bound=PointRow | EvalRow, covariant=True)
 
 
@@ -338,8 +340,9 @@ def _accuracy_change(match: Match[EvalRow], a: Side, b: Side) -> AccuracyChange:
         return AccuracyChange(match)
     before, after = _marks(a, match.baseline[0]), _marks(b, match.candidate[0])
     pairs = [(before[question], after[question]) for question in before.keys() & after.keys()]
-    fell = [new.wrong > old.wrong for old, new in pairs if new.right < old.right]
-    rose = [new.wrong < old.wrong for old, new in pairs if new.right > old.right]
+    moved = [(old, new) for old, new in pairs if not isclose(old.right, new.right, rel_tol=_SAME_MARK)]
+    fell = [new.wrong > old.wrong for old, new in moved if new.right < old.right]
+    rose = [new.wrong < old.wrong for old, new in moved if new.right > old.right]
     return AccuracyChange(
         match,
         questions=len(pairs),

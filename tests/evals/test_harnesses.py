@@ -206,11 +206,11 @@ def test_a_harness_ends_with_its_runner(problems, serve, tmp_path, sent):
     eventually(lambda: not marked(tmp_path))
 
 
-def test_a_questions_repeats_count_once_in_a_comparison(tmp_path, capsys):
+def test_a_comparison_counts_repeats_once_and_ignores_rounding(tmp_path, capsys):
     """At temperature 0, the one question that changed would otherwise be sixteen losses."""
-    for name, first in (("a", 1.0), ("b", 0.0)):
+    for name, first, others in (("a", 1.0, 0.5), ("b", 0.0, 0.49999)):
         save(tmp_path / name, [point()], [row := gsm8k()])
-        marks = [first] + [0.5] * 29
+        marks = [first] + [others] * 29
         answers = [{"question": n, "phase": "batch", "credit": mark} for n, mark in enumerate(marks)] * 16
         write_table(
             tmp_path / name / f"answers/{row['row_id']}.parquet", pa.Table.from_pylist(answers, ANSWERS)
