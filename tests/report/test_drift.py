@@ -97,23 +97,33 @@ def test_a_night_that_drifted_is_named_until_it_is_repaired(cli, tmp_path):
     assert reasons == [[], [], ["It began in night2."], ["It began in night2."], []]
 
 
-@pytest.mark.parametrize(("limit", "winner"), [(0.003, "2"), (0.1, "3")])
-def test_the_tuner_lets_no_candidate_win_that_drifted_from_the_starting_recipe(limit, winner):
+def tuned(limit, start=SOUND):
+    """The higher x is, the faster the server. At 3 it is lossy."""
+    models = {1: start, 2: SOUND, 3: LOSSY}
     axis = ("+server.args.x=1", "+axes.args.x=[1,2,3]", "tune.boots=8", f"verdict.max_drift={limit}")
     plan = make_plan(["+exp=quickstart", "hardware=h100", "concurrency=2", "eval=drift", *axis])
 
     def measure(item):
         x = int(dict(item.server.axes)["args.x"])
         if hasattr(item, "eval"):
-            return graded(LOSSY if x == 3 else SOUND).columns | {"x": x}
+            return graded(models[x]).columns | {"x": x}
         return {"output_throughput": 100.0 * x}
 
     simulation = Simulation(plan, measure)
     known = replace(
         simulation.strategy.circumstances,
-        answers=lambda row: graded(LOSSY if row["x"] == 3 else SOUND).answers,
+        answers=lambda row: graded(models[row["x"]]).answers,
     )
     simulation.strategy = replace(simulation.strategy, circumstances=known)
-    outcome = simulation.run()
+    return simulation.run()
+
+
+@pytest.mark.parametrize(("limit", "winner"), [(0.003, "2"), (0.1, "3")])
+def test_the_tuner_lets_no_candidate_win_that_drifted_from_the_starting_recipe(limit, winner):
+    outcome = tuned(limit)
     assert outcome["winner"]["settings"] == {"args.x": winner}
     assert sum(outcome["drifted"].values()) == (winner == "2")
+
+
+def test_a_starting_recipe_that_differs_from_itself_clears_no_candidate():
+    assert tuned(0.003, start=Model(in_a_batch=2))["drifted"] == {}

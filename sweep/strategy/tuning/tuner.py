@@ -45,7 +45,7 @@ class Candidates:
         self.settings = _settings(on_axes)
         known = foresight(on_axes, has_limits=bool(plan.config.limits))
         self.optimiser = Optimiser(self.settings, plan.config.tune.seed, known)
-        self.drifts: dict[tuple[str, str], bool] = {}  # by two rows' ids, as answers are slow to read
+        self.drifts: dict[tuple[str, str], Verdict] = {}  # by two rows' ids, as answers are slow to read
 
     def work(self, key: ServerKey) -> Work:
         """Repeat 0 is a trial. A later repeat measures the recipe again, and needs no evals."""
@@ -288,7 +288,7 @@ class Tuner(GridStrategy):
         return replace(trial, drifted=bool(self._drifted(work, rows)))
 
     def _drifted(self, work: Work, rows: Rows) -> bool | None:
-        """None until both it and the starting recipe have log-probabilities."""
+        """None unless both it and the starting recipe have log-probabilities that can be compared."""
 
         def drift_rows(of: Work) -> dict[str, Row]:
             done = (rows[each.id] for each in of.evals if each.id in rows)
@@ -298,16 +298,16 @@ class Tuner(GridStrategy):
             drift_rows(self.candidates.work(ServerKey(self.candidates.start, 0))),
             drift_rows(work),
         )
-        verdicts = [self._diverges(before[name], after[name]) for name in before.keys() & after.keys()]
-        return any(verdicts) if verdicts else None
+        verdicts = {self._drift_verdict(before[name], after[name]) for name in before.keys() & after.keys()}
+        return Verdict.DRIFTED in verdicts if verdicts - {Verdict.NOT_MEASURED} else None
 
-    def _diverges(self, start: Row, row: Row) -> bool:
+    def _drift_verdict(self, start: Row, row: Row) -> Verdict:
         if (key := (start["row_id"], row["row_id"])) not in self.candidates.drifts:
             nulls = dict.fromkeys(EVALS.names)
             pair = nulls | start, nulls | row | {"cell_id": start["cell_id"]}
             criteria = Criteria((), 0, max_drift=self.plan.config.verdict.max_drift)
             verdicts = compare_pairs([pair], criteria, self.circumstances.answers).verdicts
-            self.candidates.drifts[key] = Verdict.DRIFTED in verdicts.all()
+            [self.candidates.drifts[key]] = verdicts.all()
         return self.candidates.drifts[key]
 
     def _turn(self, rows: Rows) -> NextBoots:
