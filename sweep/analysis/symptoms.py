@@ -11,6 +11,7 @@ from sweep.analysis.limits import failures_among
 from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
 from sweep.analysis.verdicts import Comparison, Criteria, Side, compare_sides, dropped_share, is_graded
 from sweep.columns import AnswerRow, EvalRow
+from sweep.columns.evals import quality_of
 from sweep.columns.meaning import higher_is_better, metric_of
 from sweep.core.errors import Fault, Status
 
@@ -55,7 +56,7 @@ class Symptom:
             return None
         if self.kind is Kind.SLOWER:
             return -math.log(value) if higher_is_better(str(self.metric)) else math.log(value)
-        return -value if self.kind is Kind.LESS_ACCURATE else value
+        return -quality_of(row) if self.kind is Kind.LESS_ACCURATE else value
 
     def readings(self, pairs: Sequence[Pair]) -> list[tuple[float, float]]:
         """The badness of both sides, in each of its own pairs that has it."""

@@ -16,6 +16,7 @@ from sweep.analysis.steps import ENOUGH_RUNS, Step, find_steps
 from sweep.analysis.validity import valid_rows
 from sweep.analysis.verdicts import Criteria, Match, Side, compare_sides, dropped_share, place_of
 from sweep.columns import PointRow
+from sweep.columns.evals import quality_of
 from sweep.columns.meaning import higher_is_better, metric_of, title_of
 
 Subject = tuple[object, str | None]  # a point, a search or an eval, and its arm if any run has several
@@ -270,7 +271,7 @@ class _Baselines:
         alike = [one for one in self._history(subject) if one.is_sound]
         if "eval" in row:
             alike = [one for one in alike if _question_count(one.rows[0]) == _question_count(row)]
-            alike.sort(key=lambda one: (-(one.rows[0]["score"] or 0), dropped_share(one.rows)))
+            alike.sort(key=lambda one: (-quality_of(one.rows[0]), dropped_share(one.rows)))
             return next((one for one in alike if one.has_answers), None)
         alike = [one for one in alike if not work_differences(one.rows, now.rows)]
         if row["search"]:

@@ -87,7 +87,17 @@ class EvalRow(_EvalIds, ServerColumns, _EvalSettings, OutcomeColumns, _Scores, O
     harness_scores: Annotated[
         dict[str, float] | None, Column("Each figure that the harness printed, under its own name.")
     ]
+    mean_credit: Annotated[
+        float | None,
+        Column("The mean of a harness's marks. Unlike a perplexity, it rises with quality.", better="higher"),
+    ]
     harness_log: Annotated[str | None, Column("The harness's log, relative to the results folder.")]
+
+
+def quality_of(row: EvalRow) -> float:
+    """Ranks the rows of one eval. A harness's score would not do, as it may be better when it is lower."""
+    credit = row.get("mean_credit")
+    return (row["score"] or 0) if credit is None else credit
 
 
 class _Credit(TypedDict, total=False):

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 MAX_FAILED_FRACTION = 0.05
 _WHERE_IT_RUNS = {"name", "when", "at", "min_concurrency"}  # the keys that do not change what is asked
 _PLAIN_WORD = re.compile(r"(?!null$)[\w./-]+")
+_HIDDEN = re.compile(r"\.|__pycache__$")
 # A server with no reasoning parser leaves these in the reply. The chat template may have written the first.
 _THINKING = re.compile(r"<(?:\w+:)?think>|\[THINK\]|◁think▷")
 _THOUGHT = re.compile(r".*(?:</(?:\w+:)?think>|\[/THINK\]|◁/think▷)", re.DOTALL)
@@ -230,7 +231,7 @@ class Eval(ConfigBlock, ABC):
 
     def cut_off_note(self, columns: Columns) -> str:
         """Tells the replies that ran out of tokens from the wrong ones, if there are any."""
-        if "wrong" not in columns:  # a user's own `run` need not count them
+        if columns.get("wrong") is None:  # a harness's partial marks and a user's own `run` count none
             return ""
         cut_off = columns["questions"] - columns["correct"] - columns["wrong"]
         counts = f"Replies that ran out of tokens: {cut_off}. Wrong ones: {columns['wrong']}."
@@ -284,9 +285,9 @@ class Eval(ConfigBlock, ABC):
     def digest_data(self, data: Path) -> str:
         """What cannot be read is left out here. The run reports it when it loads the questions."""
         digests = {}
-        for path in sorted(data.rglob("[!.]*")) if data.is_dir() else [data]:
+        for path in data_files(data):
             with suppress(OSError):
-                if path.is_file() and path.parent.name != "__pycache__":
+                if path.is_file():
                     digests[str(path.relative_to(data))] = _file_digest(path, path.stat().st_mtime_ns)
         return digest(digests)
 
@@ -360,6 +361,14 @@ class Eval(ConfigBlock, ABC):
 def answered(answers: Sequence[GradedReply], *phases: str) -> list[GradedReply]:
     """A request that failed is neither a right answer nor a wrong one."""
     return [answer for answer in answers if answer["phase"] in phases and answer["error"] is None]
+
+
+def data_files(data: Path) -> list[Path]:
+    """A file itself, or those in a folder. What git, Jupyter and Python keep there is no part of the data."""
+    if not data.is_dir():
+        return [data]
+    names = sorted(path.relative_to(data) for path in data.rglob("*") if path.is_file())
+    return [data / name for name in names if not any(map(_HIDDEN.match, name.parts))]
 
 
 def wilson_interval(correct: int, questions: int) -> tuple[float, float]:

@@ -20,7 +20,7 @@ from sweep.columns.evals import GradedReply
 from sweep.core.errors import Status, UsageError
 from sweep.core.files import read_text
 from sweep.core.json_records import check_size, read_records, refusing_at
-from sweep.evals.base import Columns, Eval, Grade, Question, Reply, Unsupported
+from sweep.evals.base import Columns, Eval, Grade, Question, Reply, Unsupported, data_files
 from sweep.model.ids import digest
 
 if TYPE_CHECKING:
@@ -83,8 +83,8 @@ class Drift(Eval):
         return [Question(_cut(text, number), expected="") for number in range(self.expected_questions)]
 
     def _own_text(self, data: Path) -> str:
-        files = sorted(path for path in data.rglob("[!.]*") if path.is_file()) if data.is_dir() else [data]
         try:
+            files = data_files(data)
             check_size(data, files, _MAX_DATA_BYTES)
             text = "\n\n".join(passage for path in files for passage in _passages(path))
         except (OSError, UnicodeDecodeError) as error:

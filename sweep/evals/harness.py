@@ -92,7 +92,7 @@ class Harness(Eval):
         marks = [mark_of(answer) for answer in marked]
         # A harness counts a failed request as a wrong answer.
         mean = fmean(marks or [0])
-        scores: Columns = {"score": mean if failed else output.score}
+        scores: Columns = {"score": mean if failed else output.score, "mean_credit": mean if marks else None}
         if not marks or set(marks) - {0, 1}:
             scores |= {"correct": None, "wrong": None}
         if marks and (failed or abs(mean - output.score) < 1e-6):

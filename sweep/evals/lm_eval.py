@@ -59,7 +59,9 @@ class LmEval(Harness):
         return [*words, "--model_args", json.dumps(usual), *self.args, "--model_args", json.dumps(server)]
 
     def trial_arguments(self, target: Target) -> list[str]:
-        return ["run", "--model", "dummy", *self._task_arguments(), "--limit", "1", *self.args]
+        words = ["run", "--model", "dummy", *self._task_arguments(), "--limit", "1", *self.args]
+        # The dummy would download a chat template, and without one lm-eval refuses to put shots in turns.
+        return [*words, "--fewshot_as_multiturn", "false"] if self.chat else words
 
     def output_arguments(self, folder: Path) -> list[str]:
         return ["--log_samples", "--output_path", str(folder / "results.json")]

@@ -15,6 +15,8 @@ import psutil
 import pyarrow as pa
 import pytest
 
+from sweep.analysis.gate import Kind
+from sweep.analysis.symptoms import Symptom
 from sweep.cli.main import main
 from sweep.columns.schema import ANSWERS
 from sweep.core.errors import Failure, UsageError
@@ -22,6 +24,7 @@ from sweep.core.files import cache_dir
 from sweep.core.target import Target
 from sweep.evals import Reply
 from sweep.evals.client import EvalClient
+from sweep.evals.harness import Output
 from sweep.evals.lm_eval import LmEval
 from sweep.evals.sgl_eval import SglEval
 from sweep.measure.harness import Installation, _last_states, check_harnesses
@@ -32,6 +35,7 @@ from sweep.runtimes.base import Download, Problem, Unchecked, own_architecture
 from sweep.runtimes.python import venv_folder
 from sweep.store.files import write_table
 from sweep.store.results import Results
+from tests.report.histories import night
 from tests.report.runs import gsm8k, point, save
 from tests.serve.booting import eventually, marked, quickstart, schedule
 
@@ -313,6 +317,43 @@ def test_lm_evals_files_give_the_score_and_the_marks(tmp_path, task, metric, sco
     assert result.columns["correct"] == (None if metric else 2)
 
 
+def marked_with(credit, score, **settings):
+    """What lm-eval's row and answers are if each of thirty questions gets this mark."""
+    reply = {"phase": "batch", "expected": "", "parsed": "", "finish_reason": None, "error": None}
+    answers = [reply | {"question": n, "correct": False, "credit": credit} for n in range(30)]
+    return lm("prose", **settings).judge_output(Output(score, {}, answers), False)
+
+
+def test_partial_marks_can_fall_below_a_floor():
+    columns = marked_with(0.4, 0.4, floor=0.5).columns
+    assert (columns["status"], columns["score"]) == ("check_failed", 0.4)
+    assert "below the floor of 0.5" in columns["error"]
+
+
+def test_a_perplexity_that_rose_is_a_loss_to_trend_and_to_bisect(tmp_path):
+    rows, statuses = [], []
+    for number, perplexity in enumerate([10, 20, 20]):
+        result, folder = marked_with(1 / perplexity, perplexity), tmp_path / f"night{number}"
+        rows += save(folder, night(number, [point()]), [row := gsm8k(**result.columns)]).evals
+        answers = pa.Table.from_pylist(result.answers, ANSWERS)
+        write_table(folder / f"answers/{row['row_id']}.parquet", answers)
+        statuses.append(main(["trend", str(tmp_path), "--fail-on-regression"]))
+    assert statuses == [0, 1, 1]
+    symptom = Symptom(Kind.LESS_ACCURATE, "check", "score")
+    assert symptom.losses([(rows[0], rows[1])]) == [pytest.approx(0.05)]
+
+
+def test_git_may_work_in_a_folder_of_tasks(tmp_path):
+    (tmp_path / ".git").mkdir()
+    (tmp_path / "task.yaml").write_text("task: mine")
+    harness = LmEval(name="lm_eval", task="mine", data=str(tmp_path)).planned(1, {})
+    (tmp_path / ".git/FETCH_HEAD").write_text("new")
+    harness.check_data()
+    (tmp_path / "task.yaml").write_text("task: other")
+    with pytest.raises(UsageError, match="differs from what was planned"):
+        harness.check_data()
+
+
 def printed(log, task, metric):
     return float(re.search(rf"^\|{task} *\|[^\n]*\|{metric} *\|. *\| *([\d.]+)\|", log, re.MULTILINE)[1])
 
@@ -321,7 +362,7 @@ def printed(log, task, metric):
 @pytest.mark.parametrize("chat", [False, True])
 def test_lm_eval_generates_and_its_command_gives_the_same_score(installed, serve, chat):
     server = serve(adding)
-    result, log = grade(lm("sums", chat=chat), server)
+    result, log = grade(lm("sums", chat=chat, args=["--fewshot_as_multiturn"] if chat else []), server)
     assert counts(result) == ["ok", 6, 12, 3, 0]
     assert result.columns["score"] == printed(log, "sums", "exact_match") == 0.5
     assert result.columns["harness_scores"]["sums/exact_match,whole"] == 0
