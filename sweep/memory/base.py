@@ -96,6 +96,7 @@ class Memory(ABC):
     dtype: str
     kv_dtype: str
     quantization: str | None  # applied as the weights are loaded
+    requantises: bool  # it converts some layers as it loads them, even quantised ones, to an unknown size
     overrides: str  # of the config, as JSON
     context: int | None
     offloads_weights: bool

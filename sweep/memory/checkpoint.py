@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from math import isclose
 from typing import Any
 
 from sweep.memory.architectures import BLOCKS, Config, experts_of, layer_count, size
@@ -29,6 +30,11 @@ class Checkpoint:
     @property
     def is_quantised(self) -> bool:
         return bool(self.text_config.get("quantization_config"))
+
+    @property
+    def has_host_tables(self) -> bool:
+        """Whether it has n-gram embeddings, which are large and which the engines may keep off the GPUs."""
+        return any(map(self.text_config.get, ("engram_layer_ids", "ple_layer_ids")))
 
     @property
     def value_bytes(self) -> int:
@@ -125,7 +131,10 @@ class Checkpoint:
         is_stale = quantization.mlp and (stored or 0) >= parameters.total * self.value_bytes
         if not stored or (is_counted and is_stale and not self.file_bytes):
             return 1
-        return stored / (weights + mtp).total
+        scale = stored / (weights + mtp).total
+        # A fine-tune may be saved in float32 under its original's config. It is loaded in 16 bits.
+        is_float32 = not quantization.mlp and isclose(scale * self.value_bytes, 4, rel_tol=0.05)
+        return scale * self.value_bytes / 4 if is_float32 else scale
 
 
 def _vision(config: Config) -> int:

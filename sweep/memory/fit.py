@@ -100,6 +100,8 @@ def _predict(memory: Memory, checkpoint: Checkpoint, draft: Checkpoint | None) -
 
 def _loaded(memory: Memory, shape: Shape, weights: Parts) -> Parts:
     """The bytes once they are on the GPUs, where flags may have changed their type."""
+    if memory.requantises:
+        raise Unknown("its weights are converted as they are loaded")
     if shape.quantization:
         return weights
     values = weights * (1 / shape.value_bytes)
@@ -114,6 +116,8 @@ def _loaded(memory: Memory, shape: Shape, weights: Parts) -> Parts:
 
 def _stored_weights(memory: Memory, checkpoint: Checkpoint) -> tuple[float, float]:
     """With no shape, the least that the weights can take in all, and on one GPU."""
+    if memory.requantises or checkpoint.has_host_tables:
+        return 0, 0
     size: float = checkpoint.file_bytes or checkpoint.index_bytes or 0
     if not checkpoint.is_quantised:
         value_bytes = min(WEIGHT_BYTES.values()) if memory.quantization else 2
@@ -140,10 +144,14 @@ def _size_problem(memory: Memory, total: float, on_a_gpu: float) -> str | None:
 def _draft(memory: Memory, shape: Shape, draft: Checkpoint | None) -> tuple[Sequence[Layer], Parts]:
     if draft:
         try:
-            return draft.shape.layers, draft.shape.weights
+            drafter = draft.shape
         except Unknown as why:
             raise Unknown(f"its draft model is {draft.name}, and {why}") from None
-    if not memory.uses_mtp:
+        # Of another copy of the model, such as its original, only the draft layers are loaded.
+        if len(drafter.layers) != len(shape.layers) or not (memory.uses_mtp or drafter.mtp_layers):
+            return drafter.layers, drafter.weights
+        shape = drafter
+    elif not memory.uses_mtp:
         return (), Parts()
     count = shape.mtp_layers or 1
     return [draft_layer(shape.attention)] * count, _loaded(memory, shape, shape.mtp_weights * count)

@@ -31,7 +31,7 @@ class Checkpoints:
     """Looks each checkpoint up once. The hub has one allowance of time for them all."""
 
     def __init__(self, asks_hub: bool = True, wait_s: float = _WAIT_S) -> None:
-        self._wait_s = wait_s if asks_hub else 0
+        self._allowance_s = self._wait_s = wait_s if asks_hub else 0
         self._found: dict[tuple[str, str | None, float | None], Checkpoint] = {}
 
     def find(
@@ -62,7 +62,8 @@ class Checkpoints:
         if cached.file_bytes:
             return cached
         began = time.monotonic()
-        asked = _on_hub(name, revision, token, self._wait_s)
+        has_most_of_the_time = self._wait_s > self._allowance_s / 2
+        asked = _on_hub(name, revision, token, self._wait_s, notes_silence=has_most_of_the_time)
         self._wait_s -= time.monotonic() - began
         return cached if asked.unread and not cached.unread else asked
 
@@ -118,7 +119,9 @@ def _bytes_of(shards: Collection[str], sizes: Mapping[str, int]) -> int:
     return sum(sizes[shard] for shard in shards) if is_whole else 0
 
 
-def _on_hub(name: str, revision: str | None, token: str | None, wait_s: float) -> Checkpoint:
+def _on_hub(
+    name: str, revision: str | None, token: str | None, wait_s: float, notes_silence: bool
+) -> Checkpoint:
     """Answers are saved, and so for a while is the hub's silence, so that planning stays quick."""
     from huggingface_hub import constants
 
@@ -131,7 +134,8 @@ def _on_hub(name: str, revision: str | None, token: str | None, wait_s: float) -
             found = _within(wait_s, lambda: _ask(name, revision, token))
         except TimeoutError:
             found = Checkpoint(name, unread=_NO_ANSWER)
-            _save(silence, {})
+            if notes_silence:
+                _save(silence, {})
         if not found.unread:
             _save(answer, vars(found))
             return found

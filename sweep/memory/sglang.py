@@ -15,6 +15,7 @@ _CONTEXT_BYTES = 0.6 * GIB
 _COLLECTIVE_BYTES = 1.0 * GIB
 _PREFILL_GRAPHS_MIB, _LATENT_PREFILL_GRAPHS_MIB = 512, 1536
 _VISION_FACTOR = 0.95
+_REQUANTISING_METHODS = ("quark_mxfp4", "nvfp4_online")
 _KEEPS_EVERY_TOKEN = ("gemma2", "gemma3")  # even in their sliding layers
 
 
@@ -44,6 +45,9 @@ class SglangMemory(Memory):
             dtype=str(flags.get("dtype", "auto")),
             kv_dtype=str(flags.get("kv-cache-dtype", "auto")),
             quantization=str(flags.get("quantization") or "") or None,
+            requantises=flags.get("quantization") in _REQUANTISING_METHODS
+            or "modelopt-quant" in flags
+            or "SGLANG_HUMMING_ONLINE_QUANT_CONFIG" in env,
             overrides=json.dumps(as_mapping(flags.get("json-model-override-args")) or {}, default=str),
             context=as_count(flags.get("context-length")),
             offloads_weights=any(

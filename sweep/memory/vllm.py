@@ -16,6 +16,7 @@ _USUAL_SHARE = 0.92
 _TAKES_ALL_SINCE = (0, 34)  # it then sizes the cache after its warm-up, from all that is free
 _VERSION = re.compile(r"(?:^vllm==|vllm-openai[\w-]*:v)(\d+)\.(\d+)")
 _BLOCK_TOKENS = 16
+_REQUANTISING_VARIABLES = ("VLLM_FP8_MOE_REQUANT", "VLLM_HUMMING_ONLINE_QUANT_CONFIG")
 # What it measures cannot be known beforehand. These are estimates, of which the benchmarks say more.
 _WORKSPACE_BYTES = 0.6 * GIB
 _COLLECTIVE_BYTES = 1.5 * GIB
@@ -54,6 +55,8 @@ class VllmMemory(Memory):
             dtype=str(flags.get("dtype", "auto")),
             kv_dtype=str(flags.get("kv-cache-dtype", "auto")),
             quantization=str(flags.get("quantization") or "") or None,
+            requantises=bool(json_flag(flags, "quantization-config"))
+            or any(env.get(name, "none").lower() != "none" for name in _REQUANTISING_VARIABLES),
             overrides=json.dumps(json_flag(flags, "hf-overrides"), default=str),
             context=as_count(flags.get("max-model-len")),
             offloads_weights=any(

@@ -96,6 +96,16 @@ def test_a_models_own_draft_layer_counts_only_when_it_is_used(engine, flags, lay
     assert predicted.weight_bytes == pytest.approx(1e9) if layers == 5 else predicted.weight_bytes < 0.9e9
 
 
+@pytest.mark.parametrize(
+    ("engine", "flags"),
+    [("vllm", {"speculative-config.method": "mtp"}), ("sglang", {"speculative-algorithm": "EAGLE"})],
+)
+def test_another_copy_of_the_model_lends_only_its_draft_layer(engine, flags):
+    copy = Checkpoint("org/original", CONFIGS["deepseek_v3"], 50e9)
+    own, lent = (fit("deepseek_v3", engine, flags, stored_gb=50, draft=draft) for draft in (None, copy))
+    assert lent == own and lent.kv_tokens
+
+
 def test_a_window_and_a_state_make_a_request_cost_other_than_its_tokens():
     gib = {"kv-cache-memory-bytes": "1G", "enable-prefix-caching": False}
     assert fit("gpt_oss", flags=gib).requests(4096) == GIB // (1024 * 4096 + 1024 * 128)
@@ -135,6 +145,11 @@ def test_what_surely_cannot_boot_is_refused(config, settings, reason):
         (LLAMA_8B, {"flags": {"quantization": "fp8"}, "stored_gb": 200}),
         (LLAMA_8B | {"dtype": "float32"}, {"stored_gb": 200}),
         ({"model_type": "new"}, {"stored_gb": 200, "flags": {"quantization": "fp8"}}),
+        (QWEN_235B, {"engine": "sglang", "flags": {"quantization": "quark_mxfp4"}}),
+        (LLAMA_8B, {"stored_gb": 200, "flags": {"quantization-config.linear": "fp8_per_block"}}),
+        ({"model_type": "new"}, {"stored_gb": 200, "flags": {"quantization-config": {"moe": "mxfp4"}}}),
+        ({"model_type": "new", "text_config": {"ple_layer_ids": [1]}}, {"stored_gb": 200}),
+        (LLAMA_8B, {"stored_gb": 32.1, "device": Device(24)}),  # its files are in float32
         ({"model_type": "new", "num_attention_heads": 64}, {"tp": 3}),
         ("llama", {"tp": 3, "engine": "sglang", "device": CPU}),
     ],
@@ -167,6 +182,7 @@ def test_what_probably_cannot_boot_is_only_doubted(config, settings, doubt):
         (LLAMA_8B, {"flags": {"kv-cache-dtype": "turboquant_k8v4"}}, "turboquant_k8v4"),
         (LLAMA_8B, {"flags": {"max-num-batched-tokens": "1e400"}}, "flags"),
         (LLAMA_8B, {"flags": {"hf-overrides": "{bad"}}, "flags"),
+        (LLAMA_8B, {"flags": {"quantization-config.linear": "fp8_per_block"}}, "converted"),
         (LLAMA_8B, {"device": Device()}, "memory_gb"),
         (LLAMA_8B, {"device": CPU}, "CPU"),
         (LLAMA_8B, {"engine": "toy"}, "toy"),

@@ -2,6 +2,8 @@ import json
 import os
 import socket
 import time
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from huggingface_hub import constants
@@ -72,6 +74,16 @@ def test_a_silent_hub_is_waited_for_once(hub, monkeypatch):
         monkeypatch.setattr("sweep.memory.lookup._ask", lambda *_: Checkpoint(NAME, unread="it was asked"))
         assert "did not answer" in Checkpoints().find("org/other").unread
         assert Checkpoints(wait_s=30).find(NAME).unread == "it was asked"
+
+
+def test_a_hub_that_had_only_the_rest_of_the_time_is_asked_by_the_next_plan(hub, monkeypatch):
+    clock = iter([0, 4, 4, 5, 5, 6])
+    monkeypatch.setattr("sweep.memory.lookup.time", SimpleNamespace(monotonic=clock.__next__, time=time.time))
+    answers = [Checkpoint(NAME), TimeoutError(), Checkpoint("org/other")]
+    monkeypatch.setattr("sweep.memory.lookup._within", Mock(side_effect=answers))
+    checkpoints = Checkpoints()
+    assert not checkpoints.find(NAME).unread and checkpoints.find("org/other").unread
+    assert not Checkpoints().find("org/other").unread
 
 
 def test_a_hub_that_is_down_is_not_tried_again(hub, monkeypatch, capfd):
