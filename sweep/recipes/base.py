@@ -83,7 +83,7 @@ class PublishedRecipe:
         notes += [_left_out(f"--{flag}", "it does nothing in this layout") for flag in idle]
         variables, variable_notes = _screened(env, variable_objection, "The variable ")
         image = image and image.removeprefix("docker pull ")  # as one published recipe writes it
-        if image and not _IMAGE.fullmatch(image):
+        if image and (".." in image or not _IMAGE.fullmatch(image)):
             image = None
             notes.append(_left_out("The recipe's image", "it is not the name of an image"))
         name = unused(identifier(name), [strategy.name for strategy in self.strategies])

@@ -1,11 +1,13 @@
 """Writes a winner's difference from its published recipe, in the YAML of vllm-project/recipes."""
 
 import json
+import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import dropwhile
+from pathlib import PurePosixPath
 from typing import Any
 
 import yaml
@@ -68,7 +70,7 @@ class _Override:
         path = results.directory / "config.yaml"
         config = read_yaml(path) if path.exists() else {}
         self._published = _published_for(row, config, recipes)
-        self._hub_names = {folder: name for name, folder in (config.get("weights") or {}).items()}
+        self._folders = {name: _as_planned(folder) for name, folder in (config.get("weights") or {}).items()}
         difference = self._difference_of(row)
         if difference is None:
             raise UsageError(
@@ -154,6 +156,8 @@ class _Override:
             yield f"Not included, because they are secret: {', '.join(difference.secrets)}."
         if self._row["source"] or self._row["files"]:
             yield "The winner ran with a source checkout or with files of its own, which are not included."
+        if tuple(self._row["argv"][:2]) != _VLLM.command:
+            yield "The winner ran with a command of its own, which is not included."
 
     def _evidence(self) -> Iterator[str]:
         """In Markdown, for the pull request."""
@@ -217,9 +221,10 @@ class _Override:
         return difference is not None and not difference and difference.strategy == self._difference.strategy
 
     def _difference_of(self, row: PointRow) -> _Difference | None:
-        words = list(dropwhile(lambda word: not word.startswith("--"), row["argv"]))
-        for folder, name in self._hub_names.items():
-            words = [word.replace(folder, name) for word in words]
+        # The layout's flags are the first. Any before them are those of a `command` that wraps vLLM.
+        words = list(dropwhile(lambda word: word != "--tensor-parallel-size", row["argv"]))
+        for name, folder in self._folders.items():
+            words = [folder.sub(name, word) for word in words]
         differences = [
             _difference(strategy, command, words, row["env"])
             for strategy, command in self._published.strategies.items()
@@ -265,6 +270,13 @@ def _published_for(row: PointRow, config: Mapping[str, Any], recipes: str | None
         f"The run did not start from a published recipe for {row['model']} on {row['hardware']}. "
         "Add --recipes URL_OR_DIR, to compare the winner with the one that is there."
     )
+
+
+def _as_planned(folder: str) -> re.Pattern[str]:
+    """Finds a folder of `weights` as a flag's value or in its JSON, where planning has made it absolute."""
+    path = PurePosixPath(re.sub(r"^~[^/]*/", "", folder))
+    parents = "" if path.is_absolute() else '(/[^"]*)?/'
+    return re.compile(f'(?<![^"]){parents}{re.escape(str(path))}(?![^"])')
 
 
 def _kind(words: Sequence[str]) -> tuple[str, bool, bool]:

@@ -20,7 +20,8 @@ _RISKY_NAME = re.compile(  # matched with a name in `lower_case_words`
     r"""path|proxy|ssl|plugin|preload|modelscope|weights_only|auto_map|logits?_processor|lora_updating|^(ld|hf_hub)_
         |(^|[_.])(cls|class|modules?|middleware|lib|library|dir|folder|files?|script|hooks?|cmd|command|executable
                  |urls?|uri|endpoints?|host|addr|address|ip|port|ifname|uds
-                 |revision|trust|insecure|allowed|visible|usage_stats|track|target)($|[_.])""",
+                 |revision|trust|insecure|allowed|visible|usage_stats|track|target)($|[_.])
+        |_(nvcc|cxx|compiler|launcher|cflags|cudaflags|ldflags)$  # what builds kernels as the engine runs""",
     re.VERBOSE,
 )
 # Both engines also take any unambiguous start of a flag's name, so those of these are refused too.

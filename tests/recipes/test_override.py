@@ -20,18 +20,18 @@ PUBLISHED = {
 }
 
 
-def server(words, throughput, arm, **columns):
+def server(words, throughput, arm, wrapper=(), **columns):
     argv = ["vllm", "serve", MODEL, "--tensor-parallel-size", *words.split()]
-    layout = (int(argv[4]), 1, False)
+    layout, argv = (int(argv[4]), 1, False), [*wrapper, *argv]
     return point(hardware="b200", layout=layout, arm=arm, argv=argv, output_throughput=throughput, **columns)
 
 
 @pytest.fixture
 def export(tmp_path, capsys):
-    def run(words, *options, published=PUBLISHED, status=0, throughput=1200, **columns):
+    def run(words, *options, published=PUBLISHED, status=0, throughput=1200, weights=None, **columns):
         start = server("8 --a_b.c 1", 1000, "baseline", simulated=columns.get("simulated", False))
         save(tmp_path, [start, server(words, throughput, "tuned", **columns)])
-        (tmp_path / "config.yaml").write_text(yaml.safe_dump({"published": published}))
+        (tmp_path / "config.yaml").write_text(yaml.safe_dump({"published": published, "weights": weights}))
         assert main(["export", str(tmp_path), "--format", "vllm-recipe", *options]) == status
         return "".join(capsys.readouterr())
 
@@ -65,6 +65,19 @@ def test_what_cannot_be_scoped_is_named_and_not_written(export):
     assert yaml.safe_load(text) is None and "hunter2" not in text
     prose = text.replace("\n# ", " ")
     assert all(part in prose for part in ('{"B": "2"}', "without --a-b.c, A", "secret: api-key", "SIMULATED"))
+
+
+@pytest.mark.parametrize("folder", ["/home/me/draft", "/home/me/draft/", "~/draft", "./draft"])
+def test_a_local_copy_of_weights_is_exported_under_its_name(export, folder):
+    words = '8 --a_b.c 1 --speculative-config {"method":"draft_model","model":"/home/me/draft"}'
+    assert '{"method":"draft_model","model":"acme/Draft"}' in export(words, weights={"acme/Draft": folder})
+
+
+def test_the_flags_of_a_wrapping_command_are_not_exported(export):
+    text = export("8 --a_b.c 1 --x", wrapper=["numactl", "--interleave=all"])
+    [feature] = yaml.safe_load(text)["features"].values()
+    assert feature["modes"]["tuned"]["hardware_overrides"] == {"b200": {"args": ["--x"]}}
+    assert "a command of its own" in text
 
 
 def test_the_published_command_may_win(export):

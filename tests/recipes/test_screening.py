@@ -2,6 +2,8 @@
 
 import pytest
 
+from sweep.engines import get_engine
+from sweep.recipes.base import PublishedRecipe
 from sweep.recipes.screening import caution, flag_objection, variable_objection
 
 
@@ -60,12 +62,22 @@ def test_a_flag_is_left_out(flag, value):
         "VLLM_NO_USAGE_STATS=0",
         "VLLM_USE_MODELSCOPE=true",
         "CUDA_VISIBLE_DEVICES=0",
+        "FLASHINFER_NVCC=program",
+        "FLASHINFER_CXX_LAUNCHER=program",
+        "DG_JIT_NVCC_COMPILER=program",
+        "FLASHINFER_EXTRA_LDFLAGS=-lx",
         "VLLM_NEW=/tmp/x",
         "VLLM_NEW=${oc.env:HF_TOKEN}",
     ],
 )
 def test_a_variable_is_left_out(setting):
     assert variable_objection(*setting.split("=", 1))
+
+
+def test_an_image_cannot_pass_for_the_engines_own():
+    recipe = PublishedRecipe(get_engine("vllm"), "a folder", "acme/Demo")
+    recipe.add_strategy("one", [], {}, "vllm/../acme/image:1")
+    assert recipe.strategies[0].image is None and "image is left out" in recipe.strategies[0].notes[0]
 
 
 def test_settings_that_tune_an_engine_pass_in_silence():
