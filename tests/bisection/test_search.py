@@ -168,7 +168,7 @@ def test_a_loss_of_accuracy_is_followed_by_its_eval_alone(checks_only):
         return {"output_throughput": 100}
 
     def answers(row):
-        same = {"expected": "1", "phase": "batch", "error": None}
+        same = {"expected": "1", "phase": "batch", "error": None, "finish_reason": "stop"}
         return [same | {"question": n, "correct": n < correct(int(row["arm"]))} for n in range(100)]
 
     overrides = ("concurrency=1", "eval=gsm8k_sglang", f"checks_only={checks_only}")
