@@ -7,14 +7,7 @@ from sweep.evals.base import Eval, Grade, Question, Reply, Unsupported
 
 __all__ = ["Eval", "Grade", "Question", "Reply", "Unsupported", "eval_kinds", "get_eval"]
 
-_SHARED = (
-    "base",
-    "client",
-    "harness",
-    "replies",
-    "sampled",
-    "tool_requests",
-)  # the modules that hold no eval
+_SHARED = ("base", "client", "harness", "replies", "sampled", "tool_requests")  # these hold no eval
 
 
 def eval_kinds() -> list[str]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import field_validator
 
@@ -17,10 +17,11 @@ from sweep.columns.evals import GradedReply, mark_of
 from sweep.core.errors import UsageError
 from sweep.core.fields import Positive
 from sweep.core.redact import secrets_in
-from sweep.core.target import Target
 from sweep.evals.base import Columns, Eval, Grade, Question, answered, wilson_interval
 from sweep.model.ids import digest
 
+if TYPE_CHECKING:
+    from sweep.core.target import Target
 KEY_VARIABLE = "OPENAI_API_KEY"
 _TASK_NAMES = re.compile(r"\w[\w.,+=()-]*")
 _USUAL_QUESTIONS = 1000
@@ -53,11 +54,11 @@ class Harness(Eval):
     # The harness's own commands and files.
 
     @abstractmethod
-    def arguments(self, target: Target, context: int | None, tokenizer: Path | None) -> list[str]:
+    def arguments(self, target: "Target", context: int | None, tokenizer: Path | None) -> list[str]:
         """The words after the program's name. There is a tokenizer only if a trial showed the need."""
 
     @abstractmethod
-    def trial_arguments(self, target: Target) -> list[str]:
+    def trial_arguments(self, target: "Target") -> list[str]:
         """Asks one question of each task, which makes the harness fetch all that it will need."""
 
     @abstractmethod

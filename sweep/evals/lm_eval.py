@@ -5,13 +5,14 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from sweep.columns.evals import GradedReply
 from sweep.core.errors import UsageError, suggest
-from sweep.core.target import Target
 from sweep.evals.harness import FinishReason, Harness, Output
 
+if TYPE_CHECKING:
+    from sweep.core.target import Target
 _NO_TIMEOUT_S = 7 * 86400  # timeouts.stall_s decides when a request has hung
 _SPARE_TOKENS = 8  # SGLang refuses a prompt that comes within a few tokens of its context
 _NO_ANSWER = "[invalid]"  # what lm-eval's filters give for a reply that they cannot read
@@ -41,7 +42,7 @@ class LmEval(Harness):
         ),
     }
 
-    def arguments(self, target: Target, context: int | None, tokenizer: Path | None) -> list[str]:
+    def arguments(self, target: "Target", context: int | None, tokenizer: Path | None) -> list[str]:
         # Only the completions API gives log-likelihoods, so lm-eval applies the template itself for those.
         route = "chat/completions" if self.chat and not tokenizer else "completions"
         usual: dict[str, Any] = {"tokenizer_backend": "none", "timeout": _NO_TIMEOUT_S}
@@ -58,7 +59,7 @@ class LmEval(Harness):
         # Of two values the later wins, so `args` can change the usual settings but not the server.
         return [*words, "--model_args", json.dumps(usual), *self.args, "--model_args", json.dumps(server)]
 
-    def trial_arguments(self, target: Target) -> list[str]:
+    def trial_arguments(self, target: "Target") -> list[str]:
         words = ["run", "--model", "dummy", *self._task_arguments(), "--limit", "1", *self.args]
         # The dummy would download a chat template, and without one lm-eval refuses to put shots in turns.
         return [*words, "--fewshot_as_multiturn", "false"] if self.chat else words

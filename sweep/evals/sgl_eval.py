@@ -2,13 +2,14 @@
 
 import json
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from sweep.columns.evals import GradedReply
 from sweep.core.fields import Positive
-from sweep.core.target import Target
 from sweep.evals.harness import KEY_VARIABLE, FinishReason, Harness, Output
 
+if TYPE_CHECKING:
+    from sweep.core.target import Target
 # sgl-eval takes a key only as an argument, which every user of the machine could read.
 _WITH_KEY = f"""
 import os, sys
@@ -35,13 +36,13 @@ class SglEval(Harness):
         "--out-dir --no-dump-predictions": "The runner stores the results",
     }
 
-    def arguments(self, target: Target, context: int | None, tokenizer: Path | None) -> list[str]:
+    def arguments(self, target: "Target", context: int | None, tokenizer: Path | None) -> list[str]:
         return self._arguments(target, self.questions, self.repeats)
 
-    def trial_arguments(self, target: Target) -> list[str]:
+    def trial_arguments(self, target: "Target") -> list[str]:
         return self._arguments(target, questions=1, repeats=1)
 
-    def _arguments(self, target: Target, questions: int | None, repeats: int | None) -> list[str]:
+    def _arguments(self, target: "Target", questions: int | None, repeats: int | None) -> list[str]:
         options = {
             "--base-url": target.origin + target.path("/v1/models").removesuffix("/models"),
             "--model": target.model,
