@@ -286,10 +286,10 @@ def _where(row: Row) -> str:
     return f"{row['node']}, GPUs {','.join(row['gpu_ids'])}" if row["gpu_ids"] else row["node"] or ""
 
 
-def command_between(good: Row, bad: Row, run: RunInfo, metric: str | None) -> list[str] | None:
+def command_between(good: Row, bad: Row, run: RunInfo, metrics: Sequence[str]) -> list[str] | None:
     """What bisects between two rows of one point or eval, if they differ in their commit or their image.
 
-    `run` is the bad row's.
+    `run` is the bad row's. Of two searches, it follows the good row's load.
     """
     commits, images = (good["engine_commit"], bad["engine_commit"]), (_image_of(good), _image_of(bad))
     if all(commits) and len(set(commits)) > 1:
@@ -304,11 +304,11 @@ def command_between(good: Row, bad: Row, run: RunInfo, metric: str | None) -> li
     if "eval" in bad:
         narrowing += ["search=false", "checks_only=true"]
     elif bad["search"]:
-        narrowing += ["search=false", "{}={}".format(*searched_level(bad))]
+        narrowing += ["search=false", "{}={}".format(*searched_level(good))]
     else:
         narrowing += [f"+only.cell_id={bad['cell_id']}"]
-    if metric and metric not in run.deciding_metrics:
-        narrowing.append(f"verdict.metrics=[{metric}]")
+    if not set(metrics) <= set(run.deciding_metrics):
+        narrowing.append(f"verdict.metrics=[{','.join(metrics)}]")
     dropped = _NOT_FOR_A_BISECTION | set(map(key_of, narrowing))
     program, words = run.command[:3], run.command[3:]
     return [*program, "bisect", *(word for word in words if key_of(word) not in dropped), *narrowing, *ends]

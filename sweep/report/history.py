@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sweep.analysis.gate import Finding, Kind
-from sweep.analysis.limits import failures_among
+from sweep.analysis.limits import Capacity, failures_among
 from sweep.analysis.names import Names, joined
 from sweep.analysis.rows import distinct, failed, run_of, succeeded
 from sweep.analysis.statistics import SINGLE_RUN_THRESHOLD
@@ -198,15 +198,22 @@ def _first_change(lasting: Sequence[Change], runs: Sequence[Run], names: Names) 
 def bisect_command(history: History) -> list[str] | None:
     """For the first regression that came with another commit or image."""
     changes = (change for change in history.trend.changes if change.worse and change.step.lasted)
-    ends: list[tuple[Any, Any, str | None]] = [
-        (change.previous.rows[0], change.last.rows[0], change.track.metric) for change in changes
+    ends: list[tuple[Any, Any, list[str]]] = [
+        (change.previous.rows[0], change.last.rows[0], distinct([change.track.metric])) for change in changes
     ]
-    for finding in history.findings:
-        if finding.is_regression and finding.match and finding.match.two_sided:
-            metric = finding.metric if finding.kind is Kind.SLOWER else None
-            ends.append((finding.match.baseline[0], finding.match.candidate[0], metric))
     runs = {run.name: run.results.run for run in history.runs}
-    commands = (command_between(good, bad, runs[run_of(bad)], metric) for good, bad, metric in ends)
+    for finding in history.findings:
+        if not (finding.is_regression and finding.match and finding.match.two_sided):
+            continue
+        before: list[Any] = list(finding.match.baseline)
+        bad = finding.match.candidate[0]
+        metrics = distinct([finding.metric]) if finding.kind is Kind.SLOWER else []
+        if finding.kind is Kind.LOWER_CAPACITY:  # a light load shows nothing, and throughput alone may not
+            run = runs[run_of(bad)]
+            before = Capacity(before, run.limits).highest or before
+            metrics = distinct([*run.deciding_metrics, *run.limits])
+        ends.append((before[0], bad, metrics))
+    commands = (command_between(good, bad, runs[run_of(bad)], metrics) for good, bad, metrics in ends)
     return next(filter(None, commands), None)
 
 
