@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from sweep.analysis.names import load_name
-from sweep.analysis.rows import Row, average, failed_an_eval, grouped, line_of, load_level
+from sweep.analysis.rows import Row, average, failed_an_eval, grouped, line_of, load_level, search_of
 from sweep.analysis.validity import valid_rows
 from sweep.columns import PointRow
 from sweep.columns.meaning import metric_of
@@ -148,12 +148,12 @@ def _failures_reach(row: Row, metric: str) -> bool:
 
 def failures_among(rows: Collection[AnyRow], limits: Mapping[str, float] | None = None) -> list[AnyRow]:
     """The rows that failed or are not valid, except a search's steps that lie beyond its answer."""
-    searches = grouped((row for row in rows if row.get("search")), _search)
+    searches = grouped((row for row in rows if row.get("search")), search_of)
 
     def is_excused(row: AnyRow) -> bool:
         if not (row.get("search") and row.get("started_at")):
             return False
-        steps = searches[_search(row)]
+        steps = searches[search_of(row)]
         lighter = [step for step in steps if load_level(step) < load_level(row)]
         if Status(row["status"]).fault is Fault.RECIPE:  # a search is meant to overload its server
             return any(step["status"] == Status.OK for step in lighter)
@@ -165,10 +165,6 @@ def failures_among(rows: Collection[AnyRow], limits: Mapping[str, float] | None 
         return any(check_limits(step, limits).answer is Meets.NO for step in lighter)
 
     return [row for row in rows if not row.get("valid", row["status"] == Status.OK) and not is_excused(row)]
-
-
-def _search(row: Mapping[str, Any]) -> tuple[str, str]:
-    return row["server_id"], row["series_id"]
 
 
 @dataclass(frozen=True)

@@ -118,6 +118,11 @@ def line_of(row: PointRow) -> tuple[object, ...]:
     return curve_of(row), row["recipe_family_id"] or row["grid_row"], row["arm"], run_of(row)
 
 
+def search_of(row: Any) -> tuple[object, ...]:
+    """Equal for the steps of one search. A server may have one of its users and another of its rate."""
+    return row["server_id"], curve_of(row)
+
+
 def run_of(row: ServerRow) -> str:
     """The name of the row's run in a report of several runs. Otherwise it is empty."""
     return str(row.get("run", ""))

@@ -18,6 +18,7 @@ from pathlib import Path
 from statistics import fmean, median, median_low
 from typing import Any
 
+from sweep.analysis.rows import search_of
 from sweep.analysis.statistics import MIN_REPEATS
 from sweep.columns.meaning import share_above
 from sweep.core.errors import Status, UsageError
@@ -392,10 +393,10 @@ def _boots_left(plan: Plan, own: Results | None) -> int:
 def _unsaved(works: Sequence[Work], own: Results) -> list[Work]:
     """A search that has begun counts as saved."""
     saved = {row["point_id"] for row in own.points} | {row["check_id"] for row in own.evals}
-    searched = {(row["server_id"], row["series_id"]) for row in own.points if row["search"]}
+    searched = {search_of(row) for row in own.points if row["search"]}
     left = []
     for work in works:
-        unsearched = (p for p in work.points if not p.search or (work.server.id, p.series_id) not in searched)
+        unsearched = (p for p in work.points if not p.search or search_of(p.columns()) not in searched)
         points = tuple(point for point in unsearched if point.id not in saved)
         evals = tuple(each for each in work.evals if each.id not in saved)
         left += [Work(work.server, points, evals)] if points or evals else []

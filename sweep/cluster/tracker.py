@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from sweep.analysis.limits import failures_among
 from sweep.analysis.names import Names, lengths_name, task_name
+from sweep.analysis.rows import search_of
 from sweep.cluster.durations import Durations, Task, boot_task, tasks_of
 from sweep.cluster.placement import take_turns
 from sweep.cluster.recorder import secrets_of
@@ -273,7 +274,7 @@ def snapshot_of(results: Results) -> RunSnapshot:
     """For a folder that was written by an earlier release, or copied without its hidden files."""
     run, rows = results.run, [*results.points, *results.evals]
     # A search counts as one point, however many steps it took.
-    points = len({(r["series_id"], r["server_id"]) if r["search"] else r["row_id"] for r in results.points})
+    points = len({search_of(row) if row["search"] else row["row_id"] for row in results.points})
     return RunSnapshot(
         experiment=run.experiment,
         simulated=results.simulated,

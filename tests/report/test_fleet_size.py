@@ -1,9 +1,14 @@
 """The fleet that `demand.request_rate` asks for, and a search of rates at the gate."""
 
+import json
+from datetime import UTC, datetime
+
 import pytest
 
 from sweep.analysis.gate import Kind
+from sweep.analysis.limits import failures_among
 from sweep.report.compare import gate_arms
+from tests.report.histories import save_nights
 from tests.report.runs import LAYOUTS, line_with, open_loop, point, report, save
 
 LIMITS = {"median_tpot_ms": 20}
@@ -84,3 +89,23 @@ def test_the_gate_compares_the_answers_of_two_rate_searches(tmp_path, highest, k
     findings = gate_arms(save(tmp_path, points, limits=LIMITS)).findings
     assert [finding.kind for finding in findings] == kinds
     assert all("request_rate within the limits fell from 0.5 to 0.4" in one.reason for one in findings)
+
+
+def test_a_fall_in_capacity_is_bisected_at_the_rate_that_used_to_pass(cli, tmp_path):
+    """At a light rate, both ends serve all that they are offered."""
+
+    def points(night):
+        return curve(7 if night else 10, search=True, engine_commit=str(night) * 40)
+
+    command = ["python", "-m", "sweep", "+exp=demo", "search=true", "request_rate=1..50"]
+    save_nights(tmp_path, 2, points, command=command, limits=LIMITS)
+    words = json.loads(cli("trend", tmp_path, "--json")[1])["bisect_command"]
+    expected = ["search=false", "request_rate=10.0", "verdict.metrics=[output_throughput,median_tpot_ms]"]
+    assert words[5:-4] == expected
+
+
+def test_a_search_of_users_excuses_no_invalid_step_of_a_search_of_rates(tmp_path):
+    searched = {"search": True, "started_at": datetime(2026, 1, 1, tzinfo=UTC)}
+    points = [at_rate(10, valid=False, **searched), point(8, median_tpot_ms=10, **searched)]
+    failures = failures_among(save(tmp_path, points).points, LIMITS)
+    assert [row["request_rate"] for row in failures] == [10]
