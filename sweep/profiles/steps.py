@@ -21,7 +21,8 @@ from sweep.profiles.trace import Annotation, Times, Trace, Unexplainable
 # With `detailed_trace_annotation`, vLLM writes `execute_32_context_0(sq0sk0...)_generation_32(sq32sk...)`.
 _VLLM_STEP = re.compile(r"execute_(?:\d+_)?context_\d+\((?:sq)?(\d+)[^)]*\)_generation_(\d+)\(")
 _SGLANG_STEP = re.compile(r"step\[(\w+) bs=(\d+)(?: toks=(\d+))?")
-_SGLANG_DRAFTS = ("draft", "draft_extend")  # the steps inside these spans are those of a draft model
+# SGLang's draft model runs in these spans, before a step and after it.
+_DRAFT, _DRAFT_EXTEND = "draft", "draft_extend"
 _LAUNCH_LATENCY_US = 50  # the longest that a kernel takes to reach an idle GPU
 
 
@@ -75,14 +76,23 @@ def batch_of(annotation: str) -> Batch | None:
 
 
 def marked_steps(annotations: Sequence[Annotation]) -> list[tuple[Annotation, Batch]]:
+    """A step's span is widened to hold its draft model's work, whose own steps are left out."""
     found: list[tuple[Annotation, Batch]] = []
-    draft_end = -math.inf
+    draft_start = draft_end = -math.inf
     for annotation in annotations:
-        if annotation.name in _SGLANG_DRAFTS:
+        if annotation.name == _DRAFT:
+            draft_start, draft_end = annotation.start, annotation.end
+        elif annotation.name == _DRAFT_EXTEND:
             draft_end = max(draft_end, annotation.end)
+            if found:
+                step, own = found.pop()
+                found.append((step._replace(end=annotation.end), own))
         elif annotation.start >= draft_end and (batch := batch_of(annotation.name)):
             if found and annotation.start < found[-1][0].end:  # some builds mark each step twice
                 found.pop()
+            has_draft = draft_start >= found[-1][0].end if found else draft_start > -math.inf
+            if has_draft and batch.phase is not Phase.PREFILL:
+                annotation = annotation._replace(start=draft_start)
             found.append((annotation, batch))
     return found
 

@@ -179,7 +179,8 @@ def _notes_on(server: Profiled, steps: Mapping[Phase, MeanStep]) -> Iterator[str
     if (waiting := rank.between_ms / (rank.between_ms + in_steps)) > _NOTABLE_WAIT:
         yield f"For {waiting:.0%} of the time the GPU was between steps, and may have had no request."
     yield _unclassed(steps)
-    if server.row and Phase.DECODE in steps:
+    # A pipeline's stage takes a step for each of several batches between two tokens of one request.
+    if server.row and Phase.DECODE in steps and (server.row["pp"] or 1) == 1:
         yield _overhead(profile.slowest_first(Phase.DECODE)[0].mean(Phase.DECODE), server.unprofiled_ms)
 
 

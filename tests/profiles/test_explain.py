@@ -27,6 +27,7 @@ from tests.profiles.synthetic import (
     SAMPLE,
     TRITON_ATTENTION,
     Step,
+    event,
     events,
     trace,
     write,
@@ -274,7 +275,26 @@ def test_a_step_that_is_marked_twice_counts_once():
 
 def test_a_draft_models_steps_are_part_of_the_targets():
     spans = [(0, 9, "draft"), (1, 2, "step[DECODE bs=4]"), (10, 19, "step[TARGET_VERIFY bs=4]")]
-    assert [annotation.start for annotation, _ in marked_steps([Annotation(*span) for span in spans])] == [10]
+    spans += [(21, 29, "draft_extend"), (22, 23, "step[DECODE bs=4]")]
+    assert marked_steps([Annotation(*span) for span in spans]) == [
+        (Annotation(0, 29, "step[TARGET_VERIFY bs=4]"), Batch(Phase.DECODE, 4))
+    ]
+
+
+def test_sglangs_drafts_count_for_the_step_that_verifies_them(tmp_path, explain):
+    decode = [("draft", FLASH, 1000), ("step[VERIFY bs=8]", GEMM, 4000), ("draft_extend", FLASH, 500)]
+    prefill = [("step[EXTEND bs=1 toks=512]", GEMM, 9000), ("draft_extend", FLASH, 700)]
+    found, now = [], 0
+    for number, (span, kernel, us) in enumerate((decode + prefill) * 4):
+        found += [
+            event("user_annotation", span, now, 20),
+            event("cuda_runtime", "cudaGraphLaunch", now, 10, correlation=number),
+            event("kernel", kernel, now, us, correlation=number),
+        ]
+        now += us
+    steps = phases(explain(write(tmp_path / "TP-0.trace.json", found), "--json"))
+    assert parts(steps["decode"]) == pytest.approx({"gemm": 4, "attention": 1.5})
+    assert parts(steps["prefill"]) == pytest.approx({"gemm": 9, "attention": 0.7})
 
 
 @pytest.mark.parametrize(
@@ -327,6 +347,11 @@ def test_a_chunk_of_several_steps_is_not_taken_for_one(tmp_path, explain):
     row = {"tokens_per_chunk": 19.7, "acceptance_length": 2.0}
     save(tmp_path, [profiled(tmp_path, gap_ms=60.0, row=row)])
     assert "than the 6.00 ms" in explain(tmp_path)
+
+
+def test_a_pipelines_step_is_not_set_beside_the_gap_between_tokens(tmp_path, explain):
+    save(tmp_path, [profiled(tmp_path, gap_ms=12.0, row={"pp": 2})])
+    assert "the client saw" not in explain(tmp_path)
 
 
 def test_a_profile_that_was_disturbed_says_so(tmp_path, explain):
