@@ -4,6 +4,7 @@ python -m tests.benchmarks.explain_causes ENGINE FOLDER CHECKPOINT [overrides]
 
 ENGINE is vllm or sglang, as installed on this host. CHECKPOINT needs an 8B model's shape, but no weights.
 It takes four boots, and the same command resumes. Traces that are small enough to keep go in FOLDER/trimmed.
+If the host lacks the program `vllm`, add '+server.command=[python3,-m,vllm.entrypoints.cli.main,serve]'.
 """
 
 import gzip
@@ -38,7 +39,10 @@ SERVERS = {
 }
 ARMS = {
     "vllm": {"attention": {"attention-backend": "TRITON_ATTN"}, "no_graphs": {"enforce-eager": True}},
-    "sglang": {"attention": {"triton-attention-num-kv-splits": 1}, "no_graphs": {"disable-cuda-graph": True}},
+    "sglang": {
+        "attention": {"triton-attention-num-kv-splits": 1},
+        "no_graphs": {"disable-decode-cuda-graph": True},
+    },
 }
 # Python imports this as it starts. The sleep is longer than a step, or overlapped scheduling would hide it.
 SITECUSTOMIZE = """
@@ -83,7 +87,8 @@ def write_experiment(engine, folder, checkpoint):
     for file, text in files.items():
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text)
-    load = ["num_requests=8", "warmup_requests=0", "profile.after_s=2.5", "profile.seconds=0.5"]
+    # Without a warm-up, Triton could still be compiling for the prefills when the window opens.
+    load = ["num_requests=8", "warmup_requests=8", "profile.after_s=2.5", "profile.seconds=0.5"]
     config = ["--config-dir", str(folder / "conf"), "+exp=causes"]
     return [*config, *load, f"results_dir={folder / 'run'}"]
 
@@ -156,7 +161,11 @@ def main(engine, folder, checkpoint, *overrides):
     subprocess.run([sys.executable, "-m", "sweep", *write_experiment(engine, folder, checkpoint), *overrides])
     rows = succeeded(Results.open(folder / "run").profiled)
     whole = {row["arm"]: folder / "run/profiles" / row["row_id"] for row in rows}
-    trimmed = {arm: trim(traces, folder / "trimmed" / arm) for arm, traces in whole.items()}
+    trimmed = {
+        arm: trim(traces, folder / "trimmed" / arm)
+        for arm, traces in whole.items()
+        if read_profile(traces, rules_with()).ranks
+    }
     passed = True
     for arm, kind in CAUSES.items():
         for title, traces in ((arm, whole), (f"{arm}, trimmed", trimmed)):

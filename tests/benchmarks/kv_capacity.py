@@ -4,6 +4,7 @@ python -m tests.benchmarks.kv_capacity FOLDER hardware=h100 [overrides]
 
 It boots vLLM and SGLang on a grouped-query shape and a latent-attention shape, with random weights, so no
 checkpoint is downloaded. The shapes are those of Llama-3-8B and DeepSeek-V2-Lite, or tiny with hardware=cpu.
+A host that cannot download the engines can use an installed one, with runtime=host and engine=NAME.
 """
 
 import json
