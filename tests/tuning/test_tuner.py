@@ -241,6 +241,13 @@ def test_the_last_boot_displaces_a_confirmed_winner_only_by_more_than_luck(plan,
     assert (outcome["boots"], outcome["tried"], outcome["winner"]["scores"]) == (9, 6, fresh_boots)
 
 
+@pytest.mark.parametrize(("speed", "start_wins"), [(103, True), (110, False)])
+def test_nor_does_it_displace_the_starting_recipe_by_less(plan, speed, start_wins):
+    outcome = Simulation(with_tune(plan, boots=7), with_trial(7, speed)).run()
+    assert (outcome["tried"], outcome["finished"]) == (7, True)
+    assert (outcome["winner"] == outcome["start"]) == start_wins
+
+
 BATCHES = ("engine=vllm", "+axes.args.max-num-seqs=[32,96,256]", "concurrency=[16,96,128]", "isl=64")
 
 

@@ -229,7 +229,8 @@ class _Summary:
         outcome = self._outcome
         start, leader = outcome["start"], outcome["leader"]
         if leader is None or leader["recipe_id"] == start["recipe_id"]:
-            return "No other candidate that could win did better."
+            clearly = "clearly " if self._unconfirmed() else ""
+            return f"No other candidate that could win did {clearly}better."
         if not leader["scores"]:
             advice = "Raise tune.boots" if outcome["finished"] else "Run the same command"
             return Alert(f"It was not measured again, so luck may flatter it. {advice} to confirm it.")

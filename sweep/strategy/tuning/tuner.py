@@ -123,16 +123,19 @@ class Standings:
     def leader(self) -> str | None:
         """The contender whose trial scored highest. The starting recipe comes first, and so wins a tie.
 
-        One that comes too late to be confirmed displaces a confirmed one only by more than luck explains.
+        One that comes too late to be confirmed displaces a confirmed one, or the starting recipe, only by
+        more than luck explains.
         """
         scores, start = self._contenders, self.candidates.start
         best = max(scores, key=scores.__getitem__, default=None)
         repeats = sum(key.recipe_id == best and key.repeat > 0 for key in self.boots)
         if best is None or best == start or repeats + self.unspent >= _FOR_AN_INTERVAL:
             return best
-        close = (name for name in scores if scores[name] * (1 + SINGLE_RUN_THRESHOLD) >= scores[best])
-        confirmed = [n for n in close if n != start and len(self._fair_scores(n)) >= _FOR_AN_INTERVAL]
-        return max(confirmed, key=scores.__getitem__, default=best)
+        close = [name for name in scores if scores[name] * (1 + SINGLE_RUN_THRESHOLD) >= scores[best]]
+        holders = [n for n in close if n != start and len(self._fair_scores(n)) >= _FOR_AN_INTERVAL]
+        if start in close and not repeats + self.unspent:  # even one fresh boot would compare the two fairly
+            holders.append(start)
+        return max(holders, key=scores.__getitem__, default=best)
 
     @property
     def winner(self) -> str | None:
