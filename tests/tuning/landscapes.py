@@ -1,6 +1,6 @@
 """Simulated landscapes: the true throughput of every combination of some flags. Nothing here is measured.
 
-The tuner was developed on `development()` and on editions 1 to 7 of `held_out`, and judged on editions 8 and 9.
+The tuner was developed on `development()` and on editions 1 to 7 of `held_out`, and judged on 8 and 9.
 All of those count as seen, so a change to the method has to be judged on a later one.
 """
 
