@@ -52,8 +52,8 @@ def _load(fleet: FleetSize) -> str:
     asides = [*troubles(fleet.rows), _MAY_BE_SMALLER if fleet.may_be_smaller else None]
     aside = f" ({note_of(asides)})" if any(asides) else ""
     return (
-        f"One served {rounded(fleet.rate_each)} requests a second at {load_name(fleet.rows[0])}, "
-        f"and each would get {fleet.used_share:.0%} of that{aside}."
+        f"Under a load of {load_name(fleet.rows[0])}, one server finished {rounded(fleet.rate_each)} "
+        f"requests a second. Each of the fleet would get {fleet.used_share:.0%} of that{aside}."
     )
 
 
