@@ -100,11 +100,12 @@ def _ignored(config: Config) -> Iterator[tuple[str, str]]:
     if ENDPOINT not in config.model:
         yield from ((key, "it describes a server that is given as url=") for key in _ENDPOINT_KEYS)
     if config.url:
-        layouts = [f"grid.{row}.{name}" for row in config.rows for name in _LAYOUT_KEYS]
+        rows = config.rows.items()
+        layouts = [f"grid.{name}.{key}" for name, row in rows for key in _LAYOUT_KEYS if key in row.given()]
         runtime = ["runtime"] if config.loadgen == "builtin" else []
         yield from ((key, "url= starts no server") for key in (*_BOOT_KEYS, *layouts, *runtime))
     for name, row in config.rows.items():
-        if not (row.prefill or row.replicas > 1 or config.axes.replicas):
+        if row.spread_workers and not (row.prefill or row.replicas > 1 or config.axes.replicas):
             yield f"grid.{name}.spread_workers", "the row has one worker"
     for name, settings in config.eval.items():
         yield from ((f"eval.{name}.{key}", reason) for key, reason in settings.unused_keys.items())

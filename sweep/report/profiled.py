@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import pyarrow.compute as pc
 
 from sweep.analysis.names import Names, arm_name, load_name, workload_name
 from sweep.analysis.rows import failed, succeeded
@@ -127,8 +126,8 @@ def _unprofiled_ms(results: Results, row: PointRow) -> float | None:
     except DamagedFile:
         return None
     gaps = []
-    for request in requests.filter(pc.field("start_s") < after_s).to_pylist():
-        if request["itl_ms"]:
+    for request in requests.to_pylist():
+        if request["itl_ms"] and request["start_s"] is not None:
             own = np.array(request["itl_ms"])
             gaps += own[request["start_s"] + (request["ttft_ms"] + own.cumsum()) / 1000 < after_s].tolist()
     if len(gaps) < _MIN_GAPS:

@@ -79,3 +79,9 @@ def test_rows_that_differ_only_in_a_secret_are_both_measured(plan):
 def test_a_point_that_no_count_ends_shows_no_count_until_it_is_measured(plan, open_ended):
     assert plan(open_ended).points[0].columns()["num_requests"] is None
     assert plan(f"{open_ended} num_requests=99").points[0].columns()["num_requests"] == 99
+
+
+@pytest.mark.parametrize("start", ["+exp=quickstart hardware=cpu", "+exp=endpoint url=http://127.0.0.1:1"])
+def test_a_row_that_is_typed_whole_gets_no_note_on_keys_that_it_lacks(start):
+    notes = make_plan([*start.split(), "+grid.more={concurrency:3}"]).notes
+    assert not [note for note in notes if "grid.more" in note]
