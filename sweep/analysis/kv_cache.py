@@ -15,9 +15,9 @@ def has_a_lasting_queue(samples: Sequence[SampleRow]) -> bool:
 
 
 def is_full(sample: SampleRow) -> bool:
-    """It is nearly all in use, or has no room for one more request like those that it holds."""
+    """One more request like those that it holds would nearly fill it, and replies need room to grow."""
     use, running = sample["kv_use"] or 0, sample["running"] or 0
-    return use >= FULL or (running > 0 and use + use / running > 1)
+    return use + (use / running if running else 0) >= FULL
 
 
 def queued_in(samples: Sequence[SampleRow]) -> bool | None:

@@ -39,6 +39,7 @@ _LATENT = {
     "qk_rope_head_dim": 64,
     "qk_nope_head_dim": 128,
     "v_head_dim": 128,
+    "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024},
 }
 _LINEAR = {
     "head_dim": 64,

@@ -35,6 +35,8 @@ def test_each_data_parallel_rank_reports_its_capacity_once(engine, rank, tokens)
     [
         (samples(*[(60, 9, 0.95, 0)] * 4), True),
         (samples(*[(2, 9, 0.7, 0)] * 4), True),  # a third such request would not fit
+        # SGLang 1.0.1, with 16 users of 80 tokens and a cache of 400.
+        (samples((0, 12, 0.64, 0), (4, 12, 0.74, 0), (4, 8, 0.66, 0), (4, 4, 0.78, 0), (4, 0, 0.7, 0)), True),
         (samples(*[(4, 12, 0.1, 0)] * 4), False),  # they wait for the batch
         (samples((60, 30, 0.95, 0), *[(60, 0, 0.95, 0)] * 5), False),
         (samples(*[(1, 0, 0.1, 0)] * 9) + samples(*[(60, 9, 0.95, 0)] * 4, worker="decode1"), True),
