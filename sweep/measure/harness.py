@@ -17,7 +17,7 @@ from sweep.evals import Grade, Reply
 from sweep.evals.base import remedy_for
 from sweep.evals.client import EvalClient
 from sweep.evals.harness import KEY_VARIABLE, Harness, Output
-from sweep.measure.relay import Relay
+from sweep.measure.harness_relay import HarnessRelay
 from sweep.model import Runtime
 from sweep.model.point import AnyEval
 from sweep.node.process import Command, Process
@@ -99,7 +99,7 @@ class Installation:
         env = self._env(self._environ)
         if token := self._environ.get("HF_TOKEN") or get_token():  # for a gated data set, such as GPQA
             env["HF_TOKEN"] = token
-        with Relay(lambda: nullcontext(lambda request: reply), "trial", None) as relay:
+        with HarnessRelay(lambda: nullcontext(lambda request: reply), "trial", None) as relay:
             arguments = harness.trial_arguments(relay.target)
             output, log = self._run(arguments, env, relay, stall_s, is_trial=True)
         if isinstance(output, Failure):
@@ -113,7 +113,7 @@ class Installation:
         try:
             harness.check_data()
             tokenizer = tokenizer if self.needs_tokenizer else None
-            with Relay(client.connection, target.model, client.context) as relay:
+            with HarnessRelay(client.connection, target.model, client.context) as relay:
                 arguments = harness.arguments(relay.target, client.context, tokenizer)
                 output, log = self._run(arguments, self._offline_env(), relay, client.timeout_s)
         except (UsageError, OSError) as error:
@@ -135,7 +135,12 @@ class Installation:
         return Grade(grade.columns | {"harness_command": command}, grade.answers), log
 
     def _run(
-        self, arguments: list[str], env: dict[str, str], relay: Relay, stall_s: float, is_trial: bool = False
+        self,
+        arguments: list[str],
+        env: dict[str, str],
+        relay: HarnessRelay,
+        stall_s: float,
+        is_trial: bool = False,
     ) -> tuple[Output | Failure, str]:
         harness, log = self._harness, ""
         with tempfile.TemporaryDirectory(prefix="sweep-", ignore_cleanup_errors=True) as folder:
@@ -213,7 +218,7 @@ def check_harnesses(
     return findings
 
 
-def _failure(program: str, process: Process, relay: Relay, stall_s: float) -> Failure | None:
+def _failure(program: str, process: Process, relay: HarnessRelay, stall_s: float) -> Failure | None:
     """Why the harness has failed or has to be stopped, if it has."""
     status = process.exit_status()
     if relay.lack:
@@ -225,7 +230,7 @@ def _failure(program: str, process: Process, relay: Relay, stall_s: float) -> Fa
     return _stall(program, relay, stall_s) if status is None else None
 
 
-def _stall(program: str, relay: Relay, stall_s: float) -> Failure | None:
+def _stall(program: str, relay: HarnessRelay, stall_s: float) -> Failure | None:
     now, owed_since, patience_s = time.monotonic(), relay.owed_since, max(stall_s, relay.budget_s)
     if owed_since and now - owed_since > patience_s:
         error = f" The last error: {relay.last_error}" if relay.failures else ""
@@ -236,12 +241,12 @@ def _stall(program: str, relay: Relay, stall_s: float) -> Failure | None:
     return None
 
 
-def _all_turned_away(relay: Relay) -> bool:
+def _all_turned_away(relay: HarnessRelay) -> bool:
     failures = relay.failures
     return bool(failures) and all(reply.turned_away for reply in failures)
 
 
-def _servers_fault(relay: Relay, message: str) -> Failure:
+def _servers_fault(relay: HarnessRelay, message: str) -> Failure:
     """As for any eval, a server that never saw the questions has not failed them."""
     errors = [str(reply.error) for reply in relay.failures]
     if errors and (remedy := remedy_for(errors)):

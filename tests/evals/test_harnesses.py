@@ -28,7 +28,7 @@ from sweep.evals.harness import Output
 from sweep.evals.lm_eval import LmEval
 from sweep.evals.sgl_eval import SglEval
 from sweep.measure.harness import Installation, _last_states, check_harnesses
-from sweep.measure.relay import Relay
+from sweep.measure.harness_relay import HarnessRelay
 from sweep.model import Runtime
 from sweep.plan.plan import make_plan
 from sweep.runtimes.base import Download, Problem, Unchecked, own_architecture
@@ -282,7 +282,7 @@ def test_the_relay_serves_only_its_harness_and_notices_missing_logprobs():
         return Reply(http_status=200, body=json.dumps({"choices": [{"logprobs": logprobs}]}).encode())
 
     request = {"prompt": [[5, 6, 7]], "echo": True, "logprobs": 1, "max_tokens": 1}
-    with Relay(lambda: nullcontext(ask), "model", None) as relay, relay.target.client(5) as client:
+    with HarnessRelay(lambda: nullcontext(ask), "model", None) as relay, relay.target.client(5) as client:
         assert httpx.post(f"{relay.target.url}/v1/completions", verify=False).status_code == 401
         assert not relay.has_been_asked
         assert client.post("/v1/completions", json=request).status_code == 400

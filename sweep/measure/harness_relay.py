@@ -28,7 +28,7 @@ _NO_LOGPROBS = (
 )
 
 
-class Relay(ThreadingHTTPServer):
+class HarnessRelay(ThreadingHTTPServer):
     """Listens on loopback. Other users of the machine can reach that, so it has an API key of its own."""
 
     request_queue_size = 4096
@@ -96,7 +96,7 @@ class Relay(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     """Serves one of the harness's connections, over one connection to the server."""
 
-    server: Relay
+    server: HarnessRelay
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
