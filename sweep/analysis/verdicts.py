@@ -214,6 +214,12 @@ class Verdicts:
     def all(self) -> list[Verdict]:
         return [change.verdict(self.standard) for change in self.speed + self.accuracy + self.drift]
 
+    def worse_evals(self) -> list[EvalRow]:
+        """The candidates' rows whose answers got worse, or drifted."""
+        bad = (Verdict.WORSE, Verdict.CUT_OFF, Verdict.DRIFTED)
+        changes = (change for change in self.accuracy + self.drift if change.verdict(self.standard) in bad)
+        return [row for change in changes for row in change.match.candidate]
+
 
 @dataclass(frozen=True)
 class Comparison:

@@ -85,14 +85,14 @@ def vouched_for(row: Row) -> set[str]:
     return {row["vouches_for"], *(row.get("also_vouches_for") or ())}
 
 
-def with_checks_passed(points: Iterable[Row], evals: Iterable[Row], drifted: Iterable[str] = ()) -> list[Row]:
-    """`drifted` names the recipes that a tuning run found too far from its starting one."""
+def with_checks_passed(points: Iterable[Row], evals: Iterable[Row], worse: Iterable[str] = ()) -> list[Row]:
+    """`worse` names the recipes that fail an eval by comparison with another."""
     by_server = defaultdict(list)
     for row in evals:
         for recipe in vouched_for(row):
             by_server[recipe, row.get("endpoint_id")].append(row)
     passed = {server: _checks_passed(rows) for server, rows in by_server.items()}
-    passed |= {(recipe, None): False for recipe in drifted}
+    passed |= {(recipe, None): False for recipe in worse}
     return [row | {"checks_passed": passed.get((row["recipe_id"], row.get("endpoint_id")))} for row in points]
 
 

@@ -11,6 +11,8 @@ import pyarrow as pa
 
 from sweep.analysis.limits import failures_among
 from sweep.analysis.validity import Flaw, validity_columns
+from sweep.analysis.verdicts import Side, compare_arms
+from sweep.columns.schema import EVALS, POINTS
 from sweep.core.errors import Status, UsageError
 from sweep.core.version import __version__
 from sweep.model import PlannedEval, Point, Work
@@ -26,6 +28,7 @@ from sweep.store.current import (
 from sweep.store.directory import ResultsDirectory
 from sweep.store.files import Row
 from sweep.store.results import RunInfo, newest_in_each_place
+from sweep.store.runs import criteria_of
 from sweep.strategy import strategy_for
 from sweep.strategy.grid import GridStrategy, ServerKey
 
@@ -180,10 +183,23 @@ class Ledger:
         evals = current_rows(wanted, self.done, stored["evals"].values(), simulated)
         evals = [row for row in evals if row["check_id"] in self.done or vouched_for(row) & recipes]
         run = self._run_info(points)
-        drifted = [name for name, did in run.tuning.get("drifted", {}).items() if did] if run.tuning else []
-        self.directory.publish(run, with_checks_passed(points, evals, drifted), evals, simulated)
+        points = with_checks_passed(points, evals, self._worse_recipes(run, points, evals))
+        self.directory.publish(run, points, evals, simulated)
         self.superseded = len(self._newest.keys() - {row["row_id"] for row in (*points, *evals)})
         self._published_at, self._changed = time.monotonic(), False
+
+    def _worse_recipes(self, run: RunInfo, points: Sequence[Row], evals: Sequence[Row]) -> set[str]:
+        """Those that an eval shows to be worse than the baseline, or than a tuning run's starting recipe."""
+        if run.tuning:
+            return {recipe for recipe, did in run.tuning.get("drifted", {}).items() if did}
+        # The answers of other runs' rows have not been checked for damage.
+        own: list[Any] = [dict.fromkeys(EVALS.names) | row for row in evals if row["check_id"] in self.done]
+        if run.bisection or len(run.arms) < 2 or not own:
+            return set()
+        whole: list[Any] = [dict.fromkeys(POINTS.names) | row for row in points]
+        side = Side(run.experiment, run.arms, whole, own, self.directory.answers, failures=(), limits={})
+        worse = compare_arms(side, criteria_of(run)).verdicts.worse_evals()
+        return {recipe for row in worse for recipe in vouched_for(dict(row))}
 
     def _take_up(self, table: str, item: Point | PlannedEval, builds: Collection[str]) -> bool:
         """Makes the newest saved row that still holds the item's own, or else notes why there is none."""

@@ -7,12 +7,14 @@ from functools import cache
 import pyarrow as pa
 import pytest
 
+from sweep.cli.run import closing_lines
 from sweep.columns.schema import ANSWERS
 from sweep.plan.plan import make_plan
 from sweep.store.files import write_table
 from tests.evals.logprobs import Model, small_drift
 from tests.report.histories import night
 from tests.report.runs import point, save, server
+from tests.serve.booting import quickstart, schedule
 from tests.tuning.simulation import Simulation
 
 graded = cache(Model.graded)
@@ -127,3 +129,16 @@ def test_the_tuner_lets_no_candidate_win_that_drifted_from_the_starting_recipe(l
 
 def test_a_starting_recipe_that_differs_from_itself_clears_no_candidate():
     assert tuned(0.003, start=Model(in_a_batch=2))["drifted"] == {}
+
+
+@pytest.mark.parametrize("eval", ["drift", "gsm8k_sglang"])
+def test_a_faster_arm_with_worse_answers_is_not_the_best(eval, tmp_path):
+    arms = {"baseline": "token_ms=5", "fast": "token_ms=1,wrong_answers=1"}
+    words = [f"+arms.{name}.env.SWEEP_STAND_IN={behaviour}" for name, behaviour in arms.items()]
+    words += [f"eval={eval}", f"eval.{eval}.questions=8", "concurrency=2", "demand.request_rate=5"]
+    results = schedule(quickstart(tmp_path, *words, fault=None))
+    baseline, fast = sorted(results.points, key=lambda row: row["arm"])
+    assert {row["status"] for row in results.evals} == {"ok"}
+    assert baseline["checks_passed"] is not False and fast["checks_passed"] is False
+    answers = [line for line in closing_lines(results) if line.startswith(("Best for", "To serve"))]
+    assert len(answers) == 2 and all("baseline" in line for line in answers)
