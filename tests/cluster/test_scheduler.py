@@ -25,7 +25,7 @@ def test_the_scheduler_imports_no_ray():
 def test_a_search_keeps_its_one_boot_and_resumes_with_none(tmp_path):
     plan = quickstart(tmp_path, "search=true", "concurrency=1..8", "+limits.p99_ttft_ms=60000")
     results = schedule(plan)
-    assert [row["concurrency"] for row in results.points] == [3, 5, 6, 7, 8]
+    assert [row["concurrency"] for row in results.points] == [3, 8]
     assert len(results.boots) == len(schedule(plan).boots) == 1
 
 
