@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from sweep.analysis.divergence import has_logprobs
-from sweep.analysis.limits import Meets, check_limits, judged_value, rate_shortfall
+from sweep.analysis.limits import Meets, check_limits, judged_value, overload, rate_shortfall
 from sweep.analysis.names import task_name
 from sweep.analysis.rows import passed_eval
 from sweep.analysis.validity import is_spoiled
@@ -146,7 +146,8 @@ def _outcome_of(point: Row, limits: Mapping[str, float]) -> str:
         parts.append(f"not valid: {point['invalid_reason']}")
     elif limits:
         answer, reason = check_limits(point, limits)
-        parts.append(f"{_ANSWERS[answer]}: {reason}" if reason else _ANSWERS[answer])
+        is_news = reason and reason != overload(point)
+        parts.append(f"{_ANSWERS[answer]}: {reason}" if is_news else _ANSWERS[answer])
     return "; ".join(parts)
 
 
