@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from sweep.analysis.kv_cache import MOSTLY, is_full
+from sweep.analysis.kv_cache import is_full, mostly
 from sweep.analysis.rows import average, grouped, is_open_loop, played_sessions
 from sweep.columns import PointRow, SampleRow
 
@@ -50,7 +50,7 @@ def bottleneck_of(point: PointRow, samples: Sequence[SampleRow]) -> Bottleneck |
     if not point["prefill_gpus"]:
         return None
     prefill, decode = ([s for s in samples if s["worker"].startswith(side)] for side in ("prefill", "decode"))
-    if _mostly(list(map(is_full, decode))):
+    if mostly(list(map(is_full, decode))):
         return Bottleneck("decode", "its KV cache was full")
     at_prefill, at_decode = _queue(prefill, 0), _queue(decode, _IN_TRANSFER)
     if at_prefill or at_decode:
@@ -65,11 +65,7 @@ def bottleneck_of(point: PointRow, samples: Sequence[SampleRow]) -> Bottleneck |
 
 def _queue(samples: Sequence[SampleRow], passing_share: float) -> float:
     """The mean length of one side's queues together, or 0 if it was mostly without one."""
-    if not _mostly([(s["waiting"] or 0) > passing_share * (s["running"] or 0) for s in samples]):
+    if not mostly([(s["waiting"] or 0) > passing_share * (s["running"] or 0) for s in samples]):
         return 0
     by_worker = grouped(samples, lambda sample: sample["worker"]).values()
     return sum(sum(sample["waiting"] or 0 for sample in own) / len(own) for own in by_worker)
-
-
-def _mostly(holds: Sequence[bool]) -> bool:
-    return sum(holds) > max(MOSTLY * len(holds), 2)

@@ -9,9 +9,14 @@ FULL = 0.9
 MOSTLY = 0.5  # of the samples; a queue that is shorter-lived is the opening burst
 
 
+def mostly(holds: Sequence[bool]) -> bool:
+    """Whether something was true in enough of a point's samples to have lasted."""
+    return sum(holds) > max(MOSTLY * len(holds), 2)
+
+
 def has_a_lasting_queue(samples: Sequence[SampleRow]) -> bool:
     """`samples` are one worker's."""
-    return sum(bool(sample["waiting"]) for sample in samples) > max(MOSTLY * len(samples), 2)
+    return mostly([bool(sample["waiting"]) for sample in samples])
 
 
 def is_full(sample: SampleRow) -> bool:

@@ -70,6 +70,11 @@ def judged_value(row: Row, metric: str) -> float | None:
     return None if whole is None else (row.get("after_burst_ms") or {}).get(metric, whole)
 
 
+def strain_of(row: Row, limits: Mapping[str, float]) -> float:
+    """The largest of the limited metrics, as a multiple of its limit. It is 0 if none was measured."""
+    return max(((judged_value(row, metric) or 0) / limit for metric, limit in limits.items()), default=0)
+
+
 def overload(row: Row) -> str | None:
     """A clause for an open loop whose server did not keep up."""
     return _served(row) if row.get("overloaded") else None

@@ -247,8 +247,7 @@ def _point_task(setup: Kind, series_id: str, load: Load) -> Task:
     if not load.is_open_loop:
         return _until_limits_are_clear(task, load, outputs / batch) if load.is_steady else task
     # An open loop waits for its arrivals, so its time says nothing about the speed of the server.
-    speed = load.own_content.get("trace_speed")
-    own_kind = ("open loop", *setup, series_id, load.request_rate, speed, load.expected_requests)
+    own_kind = ("open loop", *setup, series_id, load.request_rate, load.trace_speed, load.expected_requests)
     return replace(task, kinds=(own_kind,), similar_kinds=kinds, at_least_s=_arrivals_s(load))
 
 

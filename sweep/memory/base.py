@@ -11,7 +11,7 @@ from sweep.memory.shape import DTYPE_BYTES, Attention, Layer, Parts, Recurrence,
 GIB = 2**30
 _DRIVER_BYTES = 0.8 * GIB  # an H100 that is sold as 80 GB shows a program 79.2 GiB
 _FP8 = ("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla")
-_ROPE_WIDTH, _SCALE_EVERY = 64, 128  # in DeepSeek's formats for fp8 caches
+ROPE_WIDTH, _SCALE_EVERY = 64, 128  # in DeepSeek's formats for fp8 caches
 
 
 @dataclass(frozen=True)
@@ -184,7 +184,7 @@ class Memory(ABC):
         # Hopper's kernel for sparse attention keeps the rotary part of an fp8 cache in 16 bits.
         is_packed = self.kv_dtype == "fp8_ds_mla" or (is_sparse(shape) and self.device.generation == "hopper")
         if value_bytes == 1 and is_packed:
-            return _in_fp8_with_scales(layer.width - _ROPE_WIDTH) + 2 * _ROPE_WIDTH + index_bytes
+            return _in_fp8_with_scales(layer.width - ROPE_WIDTH) + 2 * ROPE_WIDTH + index_bytes
         return layer.width * value_bytes + index_bytes
 
 

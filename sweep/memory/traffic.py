@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sweep.memory.base import Memory, Peaks
+from sweep.memory.base import ROPE_WIDTH, Memory, Peaks
 from sweep.memory.shape import Attention, Parts, Recurrence, Shape
 
 Numbers = NDArray[np.floating[Any]]
 
 _PREFILL_LATENT_WIDTH = 192 + 128  # of a head's key and value, into which a prefill expands the latent
-_ROPE_WIDTH = 64
 
 
 class Traffic:
@@ -95,7 +94,7 @@ def _head_width(layer: Attention, is_prefill: bool) -> int:
     """The values that one head multiplies for each token that it attends to."""
     if not layer.is_latent:
         return layer.width
-    return _PREFILL_LATENT_WIDTH if is_prefill else 2 * layer.width - _ROPE_WIDTH
+    return _PREFILL_LATENT_WIDTH if is_prefill else 2 * layer.width - ROPE_WIDTH
 
 
 def _attended(layer: Attention, before: Numbers, after: Numbers) -> Numbers:

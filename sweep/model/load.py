@@ -209,7 +209,7 @@ class Load:
             self.num_requests,
         )
         form = (settings.api, settings.prompt_format, settings.templated)
-        form_of_kind = (own.get("shared_prefix_tokens", 0), own.get("trace_speed"))
+        form_of_kind = (own.get("shared_prefix_tokens", 0), self.trace_speed)
         return int(digest(shape, form + form_of_kind, settings.seed, repeat), 16)
 
     @cached_property

@@ -151,6 +151,11 @@ class Server:
         return self.role in WORKER_ROLES
 
     @property
+    def decoders(self) -> list["Server"]:
+        """The workers that write the replies."""
+        return [worker for worker in self.workers if worker.role != "prefill"]
+
+    @property
     def routed_by(self) -> Router | None:
         return get_router(self.router, str(self.engine)) if self.router else None
 

@@ -205,7 +205,7 @@ def _counts(exactly: int | None, per_user: int) -> Counts:
 
 def requests_that_fit(point: Point) -> int | None:
     """How many of its requests should fit at once in the KV caches of the workers that decode them."""
-    decoding = [worker.fit for worker in point.server.workers if worker.role != "prefill"]
+    decoding = [worker.fit for worker in point.server.decoders]
     if any(fit.kv_tokens is None for fit in decoding):
         return None
     tokens = workload_of(point.load).cached_tokens(point.load)

@@ -54,7 +54,8 @@ def write_reports(
         bisection = Bisection(results, names)
         document, changes = describe_bisection(results, bisection, names), bisection.charts()
     else:
-        verdicts, explained = judge_arms(results), explanations(subjects_of(results, rules_with()))
+        verdicts = judge_arms(results)
+        explained = explanations(subjects_of(results, rules_with())) if results.profiled else []
         document = describe_run(results, verdicts, names, explained)
         changes = [*interval_charts(verdicts, names), *(chart for each in explained for chart in each.charts)]
     charts = {"Changes": changes, "Timeline": timeline_charts(results, names)}

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from math import inf, log, sqrt
 from typing import Any, NamedTuple
 
-from sweep.analysis.limits import judged_value, looks_within, served_share
+from sweep.analysis.limits import looks_within, served_share, strain_of
 from sweep.core.errors import Fault, Status
 from sweep.model import Point, Search, Work
 from sweep.strategy.grid import GridStrategy, Rows
@@ -20,7 +20,7 @@ class Step(NamedTuple):
     """What one measured load says about where the limits lie."""
 
     passed: bool
-    strain: float | None = None  # the largest of the limited metrics, as a multiple of its limit
+    strain: float | None = None  # as `strain_of` gives it
     served: float | None = None  # the share of its requests that an overloaded open loop got served in time
 
 
@@ -103,7 +103,7 @@ def step_of(row: Mapping[str, Any], limits: Mapping[str, float]) -> Step:
     passed = looks_within(row, limits)
     if row["status"] != Status.OK:
         return Step(passed)
-    strain = max((judged_value(row, metric) or 0) / limit for metric, limit in limits.items())
+    strain = strain_of(row, limits)
     served = served_share(row) if row.get("overloaded") else None
     # A point may also miss by its failed requests or its overload, and its latencies then show no way.
     return Step(passed, strain if passed or strain > 1 else None, served)

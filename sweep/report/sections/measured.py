@@ -51,6 +51,7 @@ from sweep.report.formatting import (
     limits_label,
     measured,
     rounded,
+    share,
     troubles,
 )
 from sweep.report.sections.drift import own_variation_note
@@ -179,7 +180,7 @@ def sessions_section(results: Results, names: Names) -> ReportSection:
         ideal, measured = rates["ideal"], rates["measured"]
         if ideal is not None and measured is not None and ideal - measured > _MAX_SHORTFALL:
             notes.insert(0, _FELL_BEHIND)
-        hits = {f"Hits, {kind}": _share(rate) for kind, rate in rates.items()}
+        hits = {f"Hits, {kind}": Numeric(share(rate)) for kind, rate in rates.items()}
         if measured is None:
             hits["Hits, measured"] = Numeric("not measured")
         return {
@@ -203,10 +204,6 @@ def sessions_section(results: Results, names: Names) -> ReportSection:
             "usable count of its hits."
         )
     return ReportSection("Sessions", notes, tables)
-
-
-def _share(rate: float | None) -> Numeric:
-    return Numeric(NOT_MEASURED if rate is None else f"{rate:.1%}")
 
 
 def versions_section(results: Results) -> ReportSection:

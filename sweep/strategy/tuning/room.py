@@ -55,7 +55,7 @@ def _sizing_settings(points: Sequence[Point]) -> set[str]:
 
 def _batch(point: Point) -> Batch:
     """On each data-parallel rank, as that is where requests share the cost of a step."""
-    decoders = _decoders(point.server)
+    decoders = point.server.decoders
     ranks = sum(map(_ranks, decoders))
     users = (point.load.concurrency or inf) / ranks
     if point.search and not point.load.is_open_loop:
@@ -72,10 +72,6 @@ def _cached_requests(point: Point) -> float:
         return fitting
     inputs, outputs = fmean(point.load.input_tokens), fmean(point.load.output_tokens)
     return fitting * (inputs + outputs) / (inputs + outputs / 2)
-
-
-def _decoders(server: Server) -> list[Server]:
-    return [worker for worker in server.workers if worker.role != "prefill"]
 
 
 def _rank_limit(worker: Server) -> float:

@@ -7,7 +7,7 @@ from math import inf, log
 from typing import Any
 
 from sweep.analysis.best import Entry, entry_of, objective
-from sweep.analysis.limits import Meets, check_limits, is_crash, judged_value
+from sweep.analysis.limits import Meets, check_limits, is_crash, judged_value, strain_of
 from sweep.analysis.rows import speed_of
 from sweep.analysis.validity import valid_rows
 from sweep.columns.meaning import metric_of
@@ -119,9 +119,8 @@ class Trial:
         """By their users, the two loads that came nearest to the limits."""
         found = {}
         for row in self._served:
-            strains = [(judged_value(row, name) or 0) / limit for name, limit in self.limits.items()]
-            if row["concurrency"] and any(strains):
-                found[row["concurrency"]] = Reading(_speed(row), max(strains))
+            if row["concurrency"] and (strain := strain_of(row, self.limits)):
+                found[row["concurrency"]] = Reading(_speed(row), strain)
         return dict(sorted(found.items(), key=lambda item: abs(log(item[1].strain)))[:2])
 
     @cached_property
