@@ -210,8 +210,14 @@ class Engine(ABC):
         """The flags and variables with which other nodes reach only the routes that a router needs."""
         return {}, {}
 
-    def profiler_settings(self, tool: ProfilerTool, folder: str) -> tuple[Flags, dict[str, str]]:
-        """The flags and variables with which /start_profile works, and writes into `folder`."""
+    def profiler_settings(
+        self, tool: ProfilerTool, folder: str, flags: Flags, env: Mapping[str, str]
+    ) -> tuple[Flags, dict[str, str]]:
+        """The flags and variables with which /start_profile works, and writes into `folder`.
+
+        It records no Python calls unless the recipe's `flags` or `env` ask for them. They slow the CPU so
+        much that the GPU waits where it otherwise would not.
+        """
         return {}, {}
 
     def admin_key(

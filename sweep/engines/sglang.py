@@ -151,8 +151,11 @@ class Sglang(Engine):
             if name != "enable-dp-attention"
         }
 
-    def profiler_settings(self, tool: ProfilerTool, folder: str) -> tuple[Flags, dict[str, str]]:
-        return {}, {"SGLANG_TORCH_PROFILER_DIR": folder}
+    def profiler_settings(
+        self, tool: ProfilerTool, folder: str, flags: Flags, env: Mapping[str, str]
+    ) -> tuple[Flags, dict[str, str]]:
+        costly = ("SGLANG_PROFILE_WITH_STACK", "SGLANG_PROFILE_RECORD_SHAPES")
+        return {}, {"SGLANG_TORCH_PROFILER_DIR": folder} | {name: env.get(name, "false") for name in costly}
 
     def admin_key(
         self, flags: Flags, env: Mapping[str, str], spare: str

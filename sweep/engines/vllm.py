@@ -198,10 +198,16 @@ class Vllm(Engine):
             return {}, {"VLLM_SERVER_DEV_MODE": "0"}
         return {"middleware": "sweep_guard.ControlFromThisNodeOnly"}, {}
 
-    def profiler_settings(self, tool: ProfilerTool, folder: str) -> tuple[Flags, dict[str, str]]:
+    def profiler_settings(
+        self, tool: ProfilerTool, folder: str, flags: Flags, env: Mapping[str, str]
+    ) -> tuple[Flags, dict[str, str]]:
         if tool == "nsys":  # Nsight Systems follows spawned workers better than forked ones
             return {"profiler-config.profiler": "cuda"}, {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
-        return {"profiler-config.profiler": "torch", "profiler-config.torch_profiler_dir": folder}, {}
+        # vLLM drops a flag's JSON if the flag is also given with dots, so the recipe's is given again.
+        wishes = {"torch_profiler_with_stack": False} | (as_mapping(flags.get("profiler-config")) or {})
+        dotted = {f"profiler-config.{name}": value for name, value in wishes.items()}
+        required = {"profiler-config.profiler": "torch", "profiler-config.torch_profiler_dir": folder}
+        return {name: flags.get(name, value) for name, value in dotted.items()} | required, {}
 
     def client_command(self, dialect: Dialect) -> tuple[str, ...]:
         return ("vllm", "bench", "serve")

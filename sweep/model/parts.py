@@ -194,7 +194,9 @@ def _worker_additions(part: Part, site: Site, head: Site, discovery: Site | None
         else:
             flags = {**flags, **engine.rank_flags(worker.layout, meeting)}
     if worker.profiler:
-        profiler_flags, profiler_env = engine.profiler_settings(worker.profiler, site.profile_folder)
+        profiler_flags, profiler_env = engine.profiler_settings(
+            worker.profiler, site.profile_folder, worker.flags, worker.env
+        )
         flags, env = {**flags, **profiler_flags}, env | profiler_env
     return Additions({**own.flags, **flags}, own.env | _release_env(worker, site) | env)
 

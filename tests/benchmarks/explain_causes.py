@@ -26,9 +26,15 @@ from sweep.store.results import Results
 MAX_ERROR, MAX_UNCLASSED, STEPS_KEPT = 0.03, 0.05, 12
 CAUSES = {"attention": "attention", "no_graphs": "idle", "sleep": "idle"}  # by arm
 SERVERS = {
-    "vllm": {"max-model-len": 4096, "gpu-memory-utilization": 0.5, "no-enable-prefix-caching": True},
+    "vllm": {
+        "max-model-len": 4096,
+        "max-num-seqs": 16,  # there are few graphs to capture
+        "gpu-memory-utilization": 0.5,
+        "no-enable-prefix-caching": True,
+    },
     "sglang": {
         "context-length": 4096,
+        "max-running-requests": 16,
         "mem-fraction-static": 0.5,
         "attention-backend": "triton",  # these three need no CUDA toolkit
         "sampling-backend": "pytorch",
@@ -64,7 +70,7 @@ SourceFileLoader.exec_module = exec_module
 
 
 def write_experiment(engine, folder, checkpoint):
-    """Returns the arguments that run it. All eight requests are decoding when the profiler begins."""
+    """Returns the arguments that run it. The window holds a round of prefills and their decode steps."""
     sleepy = folder.absolute() / "sleepy"
     path = os.pathsep.join(filter(None, [str(sleepy), os.environ.get("PYTHONPATH")]))
     experiment = {
@@ -73,8 +79,9 @@ def write_experiment(engine, folder, checkpoint):
         "engine": engine,
         "runtime": "host",
         "workload": "brief",
+        "prompt_format": "ids",
         "server": {"args": {"load-format": "dummy", **SERVERS[engine]}},
-        "grid": {"long": {"isl": 3400, "osl": 600, "concurrency": 8}},
+        "grid": {"long": {"isl": 3400, "osl": 100, "concurrency": 8}},
         "arms": {"baseline": {}}
         | {arm: {"args": args} for arm, args in ARMS[engine].items()}
         | {"sleep": {"env": {"PYTHONPATH": path}}},
@@ -88,7 +95,7 @@ def write_experiment(engine, folder, checkpoint):
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text)
     # Without a warm-up, Triton could still be compiling for the prefills when the window opens.
-    load = ["num_requests=8", "warmup_requests=8", "profile.after_s=2.5", "profile.seconds=0.5"]
+    load = ["num_requests=40", "warmup_requests=8", "profile.after_s=2.5", "profile.seconds=2"]
     config = ["--config-dir", str(folder / "conf"), "+exp=causes"]
     return [*config, *load, f"results_dir={folder / 'run'}"]
 

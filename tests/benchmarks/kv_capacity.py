@@ -36,6 +36,7 @@ model: [grouped_query, latent]
 engine: [vllm, sglang]
 runtime: venv
 workload: brief
+prompt_format: ids
 server: {args: {load-format: dummy}}
 grid:
   one: {isl: 64, osl: 16, concurrency: 1}

@@ -32,6 +32,29 @@ def test_every_vllm_worker_is_told_of_the_profiler(tool, profiler):
     assert told == [profiler, profiler, None]
 
 
+VLLM_STACKS, SGLANG_STACKS = "profiler-config.torch_profiler_with_stack", "SGLANG_PROFILE_WITH_STACK"
+
+
+@pytest.mark.parametrize(
+    ("engine", "recipe", "expected"),
+    [
+        ("vllm", [], {VLLM_STACKS: False}),
+        ("vllm", [f"+server.args.{VLLM_STACKS}=true"], {VLLM_STACKS: True}),
+        (
+            "vllm",
+            ['+server.args.profiler-config={"torch_profiler_with_stack": true, "max_iterations": 9}'],
+            {VLLM_STACKS: True, "profiler-config.max_iterations": 9},
+        ),
+        ("sglang", [], {SGLANG_STACKS: "false", "SGLANG_PROFILE_RECORD_SHAPES": "false"}),
+        ("sglang", [f"+server.env.{SGLANG_STACKS}=1"], {SGLANG_STACKS: "1"}),
+    ],
+)
+def test_pythons_calls_are_recorded_only_if_the_recipe_asks(engine, recipe, expected):
+    [point] = make_plan([*ONE_POINT, f"engine={engine}", "profile.seconds=2", *recipe]).points
+    [wiring] = example_wiring(point.server)
+    assert expected.items() <= {**wiring.additions.flags, **wiring.additions.env}.items()
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [
