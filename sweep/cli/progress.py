@@ -81,6 +81,8 @@ class Progress(ExitStack):
             outcome = own_variation_note(row)
         elif "eval" in row:
             outcome = f"{'passed' if passed_eval(row) else 'no floor to pass'}, score {row['score']:.3f}"
+        elif row["profiled"]:  # its figures include the time in which the server wrote its traces
+            outcome = "profiled"
         else:
             outcome = _outcome_of(row, self._plan.config.limits)
             if row["point_id"] not in self._ledger.done:

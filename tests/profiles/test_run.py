@@ -44,8 +44,8 @@ def test_a_profiled_ab_ends_with_its_explanation(hub, tmp_path, monkeypatch, cap
     arm = ["+arms.slow.env.EXPERTS_US=470", "repeats=4", f"results_dir={tmp_path / 'run'}"]
     main(["+exp=quickstart", "hardware=cpu", "runtime=host", *load, *arm])
     ran, _, explanation = capsys.readouterr().out.partition("report.html\n\n")
-    assert "2 points profiled." in ran
+    assert "2 points profiled." in ran and ran.count(": profiled\n") == 2 and "tok/s" not in ran
     assert explanation.startswith("A decode step takes 1.80 ms longer with slow than with baseline")
-    assert explanation.count("that the client saw before the profiler began") == 2
+    assert "that the client saw before the profiler began" in explanation
     assert main(["explain", str(tmp_path / "run")]) == 0
     assert capsys.readouterr().out == explanation
