@@ -16,7 +16,7 @@ from sweep.core.json_records import convert, refusing_at
 _BUNDLED = Path(__file__).with_name("kernels.yaml")
 _Word = Annotated[str, msgspec.Meta(min_length=1)]
 
-COMMUNICATION, UNCLASSED = "communication", "unclassed"
+COMMUNICATION, UNCLASSED, IDLE, GAPS = "communication", "unclassed", "idle", "gaps"
 BACKGROUND = (COMMUNICATION, "copy")  # these cost a step only the time in which nothing else runs
 
 
@@ -26,8 +26,11 @@ class Kernel(NamedTuple):
     name: str
 
 
-# The two ways in which a GPU runs nothing take their place among the kernels.
-IDLE, GAPS = Kernel("idle", "", ""), Kernel("gaps", "", "")
+# The ways in which a GPU runs nothing take their place among the kernels. It is idle while it waits for
+# a CPU, which is either launching the model's kernels or in the rest of the engine.
+IDLE_IN_MODEL, IDLE_OUTSIDE_MODEL = Kernel(IDLE, "in the model", ""), Kernel(IDLE, "outside the model", "")
+QUEUED = Kernel(GAPS, "", "")
+PAUSES = (IDLE_IN_MODEL, IDLE_OUTSIDE_MODEL, QUEUED)
 
 
 class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -68,7 +71,7 @@ def _read_rules(path: Path) -> list[Rule]:
 
 
 def _checked(rule: Rule) -> Rule:
-    if rule.kind in (IDLE.kind, GAPS.kind):
+    if rule.kind in (IDLE, GAPS):
         raise ValueError(f"the kind {rule.kind} is kept for time in which no kernel runs")
     for pattern in rule.names:
         try:

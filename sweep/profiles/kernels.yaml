@@ -74,5 +74,7 @@
 - {kind: other, job: embedding, names: ['embedding']}
 - kind: other
   job: preparing inputs
-  names: ['prepare_.*input', 'position_kernel', 'token_ids', 'req_to_token', 'alloc_(decode|extend)', 'post_update', 'seq_lens']
+  names:
+    ['prepare_.*input', 'position_kernel', 'token_ids', 'req_to_token', 'alloc_(decode|extend)', 'post_update', 'seq_lens',
+     'apply_write_kernel']
 - {kind: other, job: elementwise, names: ['at::native', 'at_cuda_detail', 'elementwise', 'cub::', 'rocprim']}

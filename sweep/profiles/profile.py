@@ -12,15 +12,16 @@ from typing import NamedTuple
 import numpy as np
 
 from sweep.analysis.rows import grouped
-from sweep.profiles.classes import COMMUNICATION, GAPS, IDLE, UNCLASSED, Kernel, Rule
+from sweep.profiles.classes import COMMUNICATION, PAUSES, UNCLASSED, Kernel, Rule
 from sweep.profiles.steps import Batch, Phase, steps_of
-from sweep.profiles.trace import Unexplainable, read_trace
+from sweep.profiles.trace import Times, Unexplainable, read_trace
 
 _TRACE_SUFFIX = re.compile(r"(\.pt)?(\.trace)?\.json(\.gz)?$")
 _TIMESTAMP = re.compile(r"\.\d{10,}$|\d{10}\.\d+-")  # vLLM's follows the rank, and SGLang's comes before it
 _VLLM_FRONTEND = ".async_llm."
 _STALL, _RARE, _ENOUGH_STEPS = 3, 0.02, 10  # a step three times as long as the median, once in 50
 _LEAST_CHANGE = 0.01
+_USUAL_SPREAD = 0.05  # of like prefill steps, whose contexts differ and whose GPU's clock varies
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class MeanStep:
     count: int
     requests: float
     prompt_tokens: float
+    launches: float
     kernels: Mapping[Kernel, float]  # in ms
     variance: float  # of the mean of `ms`
 
@@ -49,7 +51,7 @@ class MeanStep:
 
     @property
     def unclassed_share(self) -> float:
-        busy = sum(ms for kernel, ms in self.kernels.items() if kernel not in (IDLE, GAPS))
+        busy = sum(ms for kernel, ms in self.kernels.items() if kernel not in PAUSES)
         return self.kinds.get(UNCLASSED, 0) / busy if busy else 0
 
 
@@ -63,6 +65,7 @@ def _weighted(steps: Sequence[MeanStep], weights: Sequence[int]) -> MeanStep:
         count=sum(step.count for step in steps),
         requests=sum(share * step.requests for step, share in shares),
         prompt_tokens=sum(share * step.prompt_tokens for step, share in shares),
+        launches=sum(share * step.launches for step, share in shares),
         kernels=dict(kernels),
         variance=sum(share**2 * step.variance for step, share in shares),
     )
@@ -130,11 +133,18 @@ def _read_rank(path: Path, version: int, rules: tuple[Rule, ...]) -> Rank:
             count=len(kept),
             requests=float(np.mean([steps.batches[n].requests for n in kept])),
             prompt_tokens=float(np.mean([steps.batches[n].prompt_tokens for n in kept])),
+            launches=float(steps.launches[kept].mean()),
             kernels={kernel: ms for kernel, ms in zip(steps.kernels, means, strict=True) if ms > 0},
-            variance=float(totals[~is_stall].var()) / max(len(kept) - 1, 1),
+            variance=_variance_of_mean(totals[~is_stall]),
         )
     name = _TIMESTAMP.sub("", _TRACE_SUFFIX.sub("", path.name))
     return Rank(name, shapes, stalls, steps.between_ms)
+
+
+def _variance_of_mean(ms: Times) -> float:
+    """As if one more step had strayed by the usual spread, since a few steps may agree by chance."""
+    squares = ((ms - ms.mean()) ** 2).sum() + (_USUAL_SPREAD * ms.mean()) ** 2
+    return float(squares) / len(ms) ** 2
 
 
 class KernelChange(NamedTuple):
@@ -167,7 +177,14 @@ class Change:
     @property
     def is_clear(self) -> bool:
         noise = 2 * math.sqrt(self.before.variance + self.after.variance)
-        return abs(self.ms) > max(noise, _LEAST_CHANGE * self.before.ms)
+        old, new = (step.requests + step.prompt_tokens for step in (self.before, self.after))
+        # Like steps may still differ in size, which changes their time at most in proportion.
+        least, most = sorted((0, self.before.ms * (new / old - 1) if old else 0))
+        margin = max(noise, _LEAST_CHANGE * self.before.ms)
+        return not least - margin <= self.ms <= most + margin
+
+    def of(self, kernel: Kernel) -> float:
+        return self.after.kernels.get(kernel, 0) - self.before.kernels.get(kernel, 0)
 
     @property
     def causes(self) -> dict[str, float]:
@@ -186,7 +203,7 @@ class Change:
         def among(kernels: Iterable[Kernel], side: Mapping[Kernel, float]) -> dict[Kernel, float]:
             return {k: side[k] for k in sorted((k for k in kernels if k in side), key=lambda k: -side[k])}
 
-        kernels = [kernel for kernel in {**before, **after} if kernel not in (IDLE, GAPS)]
+        kernels = [kernel for kernel in {**before, **after} if kernel not in PAUSES]
         changes = [
             KernelChange(among(own, before), among(own, after)) for own in grouped(kernels, partners).values()
         ]

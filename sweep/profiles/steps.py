@@ -15,7 +15,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sweep.core.words import counted
-from sweep.profiles.classes import BACKGROUND, GAPS, IDLE, Kernel, Rule, classify
+from sweep.profiles.classes import (
+    BACKGROUND,
+    IDLE_IN_MODEL,
+    IDLE_OUTSIDE_MODEL,
+    PAUSES,
+    QUEUED,
+    Kernel,
+    Rule,
+    classify,
+)
 from sweep.profiles.trace import Annotation, Times, Trace, Unexplainable
 
 # With `detailed_trace_annotation`, vLLM writes `execute_32_context_0(sq0sk0...)_generation_32(sq32sk...)`.
@@ -55,6 +64,7 @@ class Steps:
     batches: list[Batch]
     kernels: list[Kernel]
     ms: Times  # a row for each step, and a column for each kernel
+    launches: NDArray[np.intp]  # of each step, where a whole CUDA graph is one
     between_ms: float  # in which the server may have had no request
 
 
@@ -106,22 +116,30 @@ def steps_of(trace: Trace, rules: Sequence[Rule]) -> Steps:
         )
     if not marked:
         raise Unexplainable("marks no steps. The server was idle, or its engine is too old to mark them.")
-    starts, ends = _windows(trace, marked)
+    launches = np.unique(trace.launch_start[~np.isnan(trace.launch_start)])
+    starts, ends = _windows(trace, marked, launches)
     whole = [n for n, (_, batch) in enumerate(marked) if batch.phase and ends[n] > starts[n]]
     if not whole:
         raise Unexplainable("has no step whose kernels were recorded.")
     if len(whole) > 2:  # the profiler's start slows the first, and its stop may cut the last
         whole = whole[1:-1]
-    kernels = [*(classify(name, rules) for name in trace.names), IDLE, GAPS]
+    kernels = [*(classify(name, rules) for name in trace.names), *PAUSES]
+    annotations = [annotation for annotation, _ in marked]
     starts, ends = starts[whole], ends[whole]
-    ms = _divide(trace, kernels, starts, ends) / 1000
-    return Steps([marked[n][1] for n in whole], kernels, ms, float((starts[1:] - ends[:-1]).sum()) / 1000)
+    return Steps(
+        batches=[marked[n][1] for n in whole],
+        kernels=kernels,
+        ms=_divide(trace, annotations, kernels, starts, ends) / 1000,
+        launches=np.diff(np.searchsorted(launches, [*(each.start for each in annotations), math.inf]))[whole],
+        between_ms=float((starts[1:] - ends[:-1]).sum()) / 1000,
+    )
 
 
-def _windows(trace: Trace, marked: Sequence[tuple[Annotation, Batch]]) -> tuple[Times, Times]:
+def _windows(
+    trace: Trace, marked: Sequence[tuple[Annotation, Batch]], launches: Times
+) -> tuple[Times, Times]:
     """When each step began and ended on the GPU. One that ran no kernel takes no time."""
     is_owned = trace.is_kernel & ~np.isnan(trace.launch_start)
-    launches = np.unique(trace.launch_start[~np.isnan(trace.launch_start)])
     begun = np.array([annotation.start for annotation, _ in marked])
     earliest = np.full(len(marked), -math.inf)
     # Until the first one's kernels run, the GPU may be busy with work from before the profiler began.
@@ -145,17 +163,17 @@ def _after_longest_pause(launches: Times, start: float, end: float) -> float:
     return float(times[np.diff(times).argmax() + 1])
 
 
-def _divide(trace: Trace, kernels: Sequence[Kernel], starts: Times, ends: Times) -> Times:
+def _divide(
+    trace: Trace, annotations: Sequence[Annotation], kernels: Sequence[Kernel], starts: Times, ends: Times
+) -> Times:
     """Kernels that overlap share that time equally. One of the background gets none beside any other."""
     in_background = np.array([kernel.kind in BACKGROUND for kernel in kernels])[trace.name]
     edges = np.unique(np.concatenate([starts[:1], trace.start, trace.end]))
     totals = np.zeros((len(starts), len(kernels)))
     free = np.diff(edges)  # from each edge to the next, what no earlier layer has taken
     layers = [(trace.start[own], trace.end[own], trace.name[own]) for own in (~in_background, in_background)]
-    for start, end, column in (*layers, _gaps(trace, kernels, edges[0])):
-        running = np.searchsorted(start, edges[:-1], "right") - np.searchsorted(
-            np.sort(end), edges[:-1], "right"
-        )
+    for start, end, column in (*layers, _pauses(trace, annotations, kernels, edges[0])):
+        running = _under_way(start, end, edges[:-1])
         clock = np.concatenate([[0], np.cumsum(free / np.maximum(running, 1))])
         span, step = _overlaps(start, end, starts, ends)
         until = np.interp(np.minimum(end[span], ends[step]), edges, clock)
@@ -165,14 +183,32 @@ def _divide(trace: Trace, kernels: Sequence[Kernel], starts: Times, ends: Times)
     return totals
 
 
-def _gaps(trace: Trace, kernels: Sequence[Kernel], origin: float) -> tuple[Times, Times, NDArray[np.intp]]:
-    """A GPU that has run out of work waits for the CPU until its next kernel has been launched."""
+def _pauses(
+    trace: Trace, annotations: Sequence[Annotation], kernels: Sequence[Kernel], origin: float
+) -> tuple[Times, Times, NDArray[np.intp]]:
+    """A GPU that has run out of work waits for the CPU until its next kernel has been launched.
+
+    The CPU is in the model for as long as a step's annotation lasts.
+    """
     since = np.maximum.accumulate(np.concatenate([[origin], trace.end[:-1]]))
     is_gap = trace.start > since
     since, until, launched = since[is_gap], trace.start[is_gap], trace.launch_end[is_gap]
     queued = np.where(launched > since, np.minimum(launched + _LAUNCH_LATENCY_US, until), since)
-    start, end = np.column_stack([since, queued]).ravel(), np.column_stack([queued, until]).ravel()
-    return start, end, np.tile([kernels.index(IDLE), kernels.index(GAPS)], len(since))
+    entered, left = np.array([(each.start, each.end) for each in annotations]).T
+    cuts = np.unique(np.concatenate([since, queued, until, entered, left]))
+    is_paused = _under_way(since, until, cuts[:-1]) > 0
+    start, end = cuts[:-1][is_paused], cuts[1:][is_paused]
+    column = np.select(
+        [_under_way(queued, until, start) > 0, _under_way(entered, left, start) > 0],
+        [kernels.index(QUEUED), kernels.index(IDLE_IN_MODEL)],
+        kernels.index(IDLE_OUTSIDE_MODEL),
+    )
+    return start, end, column
+
+
+def _under_way(start: Times, end: Times, moments: Times) -> NDArray[np.intp]:
+    """How many spans have begun and not ended at each moment. `start` is in order."""
+    return np.searchsorted(start, moments, "right") - np.searchsorted(np.sort(end), moments, "right")
 
 
 def _overlaps(

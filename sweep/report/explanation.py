@@ -11,13 +11,13 @@ from sweep.analysis.settings import work_differences
 from sweep.analysis.validity import is_spoiled
 from sweep.core.redact import hide_text
 from sweep.core.words import counted, some
-from sweep.profiles.classes import GAPS, IDLE, UNCLASSED, Kernel
+from sweep.profiles.classes import GAPS, IDLE, IDLE_IN_MODEL, IDLE_OUTSIDE_MODEL, PAUSES, UNCLASSED, Kernel
 from sweep.profiles.profile import Change, KernelChange, MeanStep, Profile, changes_between
 from sweep.profiles.steps import Phase
 from sweep.report.charts.causes import causes_chart
 from sweep.report.charts.chart import Chart
 from sweep.report.document import Alert, Code, Numeric, Record, ReportSection, Table, signed
-from sweep.report.profiled import Profiled, Subject
+from sweep.report.profiled import Profiled, Subject, is_pipelined
 
 Json = dict[str, Any]
 
@@ -27,16 +27,18 @@ _TITLES = {
     "copy": "memory copies",
     "other": "other kernels",
     UNCLASSED: "kernels with no class",
-    IDLE.kind: "the GPU waiting for the CPU",
-    GAPS.kind: "gaps between queued kernels",
+    IDLE: "the GPU waiting for the CPU",
+    GAPS: "gaps between queued kernels",
 }
 _VISIBLE_MS = 0.005
 _MAX_KERNELS = 8
+_LEAST_KERNEL_SHARE = 0.01  # of a step's change
 _MAX_NAME = 56
 _BAR = 24  # characters
 _LEAST_SCALE = 0.1  # of a step, so that noise does not fill the chart
 _FEW_STEPS = 5
-_MAX_UNCLASSED, _MAX_OVERHEAD, _NOTABLE_WAIT = 0.05, 0.1, 0.05
+_MAX_UNCLASSED, _NOTABLE_WAIT = 0.05, 0.05
+_WITHOUT_PROFILER = "The profiler slows the CPU, and before it began the client saw"
 _BOILERPLATE = re.compile(
     r"^void |^std::enable_if.*?>::type |\(anonymous namespace\)::|cutlass::(device_kernel|Kernel2?)<"
     r"|flash::enable_sm\w+<|kernel_cutlass_kernel_"
@@ -90,7 +92,7 @@ def _of_one(server: Profiled) -> Explanation:
     if not profile.ranks:
         return Explanation(title, Alert(profile.problems[0]), list(map(Alert, profile.problems[1:])))
     steps = {phase: profile.slowest_first(phase)[0].mean(phase) for phase in profile.phases}
-    answer = " ".join(_time_of(phase, step) for phase, step in steps.items())
+    answer = " ".join(text for phase, step in steps.items() for text in _time_of(server, phase, step))
     tables = [table for phase, step in steps.items() for table in _tables_of(phase, step)]
     phases = [_step_json(profile, phase, step) | {"phase": phase} for phase, step in steps.items()]
     return Explanation(title, answer, list(_notes_on(server, steps)), tables, phases)
@@ -105,14 +107,14 @@ def _of_two(before: Profiled, after: Profiled) -> Explanation:
     if not (changes := changes_between(before.profile, after.profile)):
         answer = f"{after.name} and {before.name} ran no steps of a like size, so they cannot be compared."
         return Explanation(title, Alert(answer), ["Profile a closed loop, or for longer."])
-    answer, *others = (_difference(change, before.name, after.name) for change in changes)
-    notes = [*others, *_unlike(before, after, changes)]
-    for server, steps in (
-        (before, {change.phase: change.before for change in changes}),
-        (after, {change.phase: change.after for change in changes}),
-    ):
-        notes += [type(note)(f"{server.name}: {note}") for note in _notes_on(server, steps)]
-    tables = [table for change in changes for table in _tables_between(change, before.name, after.name)]
+    answer, *others = (" ".join(_difference(change, before, after)) for change in changes)
+    old = list(_notes_on(before, {change.phase: change.before for change in changes}))
+    new = list(_notes_on(after, {change.phase: change.after for change in changes}))
+    notes = [*others, *_unlike(before, after, changes), *(note for note in old if note in new)]
+    for server, own, its_rivals in ((before, old, new), (after, new, old)):
+        notes += [type(note)(f"{server.name}: {note}") for note in own if note not in its_rivals]
+    shown = [changes[0], *(change for change in changes[1:] if change.is_clear)]
+    tables = [table for change in shown for table in _tables_between(change, before.name, after.name)]
     phases = [_change_json(change, before.profile, after.profile) for change in changes]
     charts = [
         causes_chart(
@@ -125,20 +127,45 @@ def _of_two(before: Profiled, after: Profiled) -> Explanation:
     return Explanation(title, answer, notes, tables, phases, charts)
 
 
-def _time_of(phase: Phase, step: MeanStep) -> str:
+def _time_of(server: Profiled, phase: Phase, step: MeanStep) -> Iterator[str]:
     kind, ms = next(iter(step.kinds.items()))
-    return f"A {phase} step{_size(step)} takes {_ms(step.ms)} ms, and {_ms(ms)} ms of that is {_place(kind)}."
+    yield f"A {phase} step{_size(step)} takes {_ms(step.ms)} ms, and {_ms(ms)} ms of that is {_place(kind)}."
+    if kind == IDLE:
+        yield _waiting(
+            {pause: step.kernels.get(pause, 0) for pause in PAUSES}, f"{step.launches:,.0f} launches"
+        )
+    if phase is Phase.DECODE and server.unprofiled_ms and server.is_slowed:
+        yield f"{_WITHOUT_PROFILER} {_ms(server.unprofiled_ms)} ms."
 
 
-def _difference(change: Change, before: str, after: str) -> str:
+def _difference(change: Change, before: Profiled, after: Profiled) -> Iterator[str]:
+    def of_each(old: str, new: str, unit: str) -> str:
+        return f"{new} {unit} with {after.name} and {old} with {before.name}"
+
     step = f"A {change.phase} step takes"
     if not change.is_clear:
-        times = f"{_ms(change.after.ms)} ms with {after} and {_ms(change.before.ms)} ms with {before}"
-        return f"{step} {times}, which is no clear difference."
-    kind, ms = next((kind, ms) for kind, ms in change.causes.items() if ms * change.ms > 0)
-    part = f"{_ms(abs(ms))} ms of that" if abs(ms) <= abs(change.ms) else "all of that"
-    total = f"{_ms(abs(change.ms))} ms {'longer' if change.ms > 0 else 'less'}"
-    return f"{step} {total} with {after} than with {before}, and {part} is {_place(kind)}."
+        times = of_each(_ms(change.before.ms), _ms(change.after.ms), "ms")
+        yield f"{step} {times}, which is no clear difference."
+    else:
+        kind, ms = next((kind, ms) for kind, ms in change.causes.items() if ms * change.ms > 0)
+        part = f"{_ms(abs(ms))} ms of that" if abs(ms) <= abs(change.ms) else "all of that"
+        total = f"{_ms(abs(change.ms))} ms {'longer' if change.ms > 0 else 'less'}"
+        yield f"{step} {total} with {after.name} than with {before.name}, and {part} is {_place(kind)}."
+        if kind == IDLE:
+            launches = of_each(f"{change.before.launches:,.0f}", f"{change.after.launches:,.0f}", "launches")
+            yield _waiting({pause: change.of(pause) / ms for pause in PAUSES}, launches)
+    old, new = before.unprofiled_ms, after.unprofiled_ms
+    if change.phase is Phase.DECODE and old and new and (before.is_slowed or after.is_slowed):
+        yield f"{_WITHOUT_PROFILER} {of_each(_ms(old), _ms(new), 'ms')}."
+
+
+def _waiting(shares: Mapping[Kernel, float], launches: str) -> str:
+    """Tells a lack of CUDA graphs from a slow scheduler."""
+    if shares[IDLE_IN_MODEL] < shares[IDLE_OUTSIDE_MODEL]:
+        return "The waiting is mostly outside the model's code, where the scheduler runs."
+    return (
+        f"The waiting is mostly in the model's code. A step has {launches}, and a CUDA graph counts as one."
+    )
 
 
 def _unlike(before: Profiled, after: Profiled, changes: Sequence[Change]) -> Iterator[str]:
@@ -179,9 +206,8 @@ def _notes_on(server: Profiled, steps: Mapping[Phase, MeanStep]) -> Iterator[str
     if (waiting := rank.between_ms / (rank.between_ms + in_steps)) > _NOTABLE_WAIT:
         yield f"For {waiting:.0%} of the time the GPU was between steps, and may have had no request."
     yield _unclassed(steps)
-    # A pipeline's stage takes a step for each of several batches between two tokens of one request.
-    if server.row and Phase.DECODE in steps and (server.row["pp"] or 1) == 1:
-        yield _overhead(profile.slowest_first(Phase.DECODE)[0].mean(Phase.DECODE), server.unprofiled_ms)
+    if server.row and Phase.DECODE in steps and not is_pipelined(server.row):
+        yield _overhead(server)
 
 
 def _unclassed(steps: Mapping[Phase, MeanStep]) -> str:
@@ -193,17 +219,15 @@ def _unclassed(steps: Mapping[Phase, MeanStep]) -> str:
     return Alert(f"{text}, above all {_short(kernel.name)}. Class it with `explain --kernels FILE`.")
 
 
-def _overhead(step: MeanStep, unprofiled_ms: float | None) -> str:
-    if unprofiled_ms is None:
+def _overhead(server: Profiled) -> str:
+    if server.unprofiled_ms is None:
         return "Too few tokens came before the profiler began to show what it costs. Raise profile.after_s."
-    overhead = step.ms / unprofiled_ms - 1
+    overhead = server.decode_step.ms / server.unprofiled_ms - 1
     text = (
-        f"A profiled decode step is {abs(overhead):.0%} {'longer' if overhead >= 0 else 'shorter'} than the "
-        f"{_ms(unprofiled_ms)} ms that the client saw before the profiler began."
+        f"A profiled decode step is {abs(overhead):.1%} {'longer' if overhead >= 0 else 'shorter'} than the "
+        f"{_ms(server.unprofiled_ms)} ms that the client saw before the profiler began."
     )
-    if overhead > _MAX_OVERHEAD:
-        return Alert(f"{text} The profiler slows the CPU, so some of the GPU's waiting is its doing.")
-    return text
+    return Alert(f"{text} Some of the GPU's waiting is the profiler's doing.") if server.is_slowed else text
 
 
 def _tables_of(phase: Phase, step: MeanStep) -> list[Table]:
@@ -257,7 +281,7 @@ def _tables_between(change: Change, before: str, after: str) -> list[Table]:
             "Kernel": Code(_renaming(each)),
         }
         for each in change.kernels[:_MAX_KERNELS]
-        if abs(each.ms) >= _VISIBLE_MS
+        if abs(each.ms) >= max(_VISIBLE_MS, _LEAST_KERNEL_SHARE * abs(change.ms))
     ]
     counts = f"{counted(change.before.count, 'step')} of {before} to {change.after.count:,} of {after}"
     return [
@@ -282,6 +306,8 @@ def _step_json(profile: Profile, phase: Phase, step: MeanStep) -> Json:
         "requests": step.requests,
         "prompt_tokens": step.prompt_tokens,
         "step_ms": step.ms,
+        "launches": step.launches,
+        "idle_in_model_ms": step.kernels.get(IDLE_IN_MODEL, 0),
         "unclassed_share": step.unclassed_share,
         "parts": [{"kind": kind, "ms": ms} for kind, ms in step.kinds.items()],
         "kernels": [kernel._asdict() | {"ms": step.kernels[kernel]} for kernel in _largest(step)],
@@ -311,7 +337,7 @@ def _change_json(change: Change, before: Profile, after: Profile) -> Json:
 
 
 def _largest(step: MeanStep) -> list[Kernel]:
-    kernels = (kernel for kernel in step.kernels if kernel not in (IDLE, GAPS))
+    kernels = (kernel for kernel in step.kernels if kernel not in PAUSES)
     return sorted(kernels, key=lambda kernel: -step.kernels[kernel])
 
 
@@ -327,7 +353,7 @@ def _title(kind: str) -> str:
 
 
 def _place(kind: str) -> str:
-    return _TITLES[kind] if kind == IDLE.kind else f"in {_TITLES.get(kind, kind)}"
+    return _TITLES[kind] if kind == IDLE else f"in {_TITLES.get(kind, kind)}"
 
 
 def _ms(ms: float) -> str:

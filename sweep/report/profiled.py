@@ -13,12 +13,14 @@ from sweep.analysis.settings import differences
 from sweep.columns import PointRow
 from sweep.core.errors import UsageError
 from sweep.core.redact import hide_text
-from sweep.profiles.classes import Rule
-from sweep.profiles.profile import Profile, read_profile, traces_in
+from sweep.profiles.classes import IDLE, Rule
+from sweep.profiles.profile import MeanStep, Profile, read_profile, traces_in
+from sweep.profiles.steps import Phase
 from sweep.store.files import DamagedFile
 from sweep.store.results import Results
 
 _MIN_GAPS = 5
+_MAX_OVERHEAD = 0.1
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,18 @@ class Profiled:
     row: PointRow | None = None
     point: str = ""
     unprofiled_ms: float | None = None  # a decode step, as the client saw it before the profiler began
+
+    @property
+    def decode_step(self) -> MeanStep:
+        return self.profile.slowest_first(Phase.DECODE)[0].mean(Phase.DECODE)
+
+    @property
+    def is_slowed(self) -> bool:
+        """Whether the profiler made the GPU wait. A step may also be longer because its batch has grown."""
+        if self.unprofiled_ms is None:
+            return False
+        step = self.decode_step
+        return min(step.ms - self.unprofiled_ms, step.kinds.get(IDLE, 0)) > _MAX_OVERHEAD * self.unprofiled_ms
 
 
 Subject = tuple[Profiled] | tuple[Profiled, Profiled]  # one server, or a baseline and its rival
@@ -59,6 +73,11 @@ def subjects_at(path: Path, other: Path | None, rules: tuple[Rule, ...]) -> list
             f"and {other} has {_load_of(after[0])}."
         )
     return pairs
+
+
+def is_pipelined(row: PointRow) -> bool:
+    """A pipeline's stage takes a step for each of several batches between two tokens of one request."""
+    return (row["pp"] or 1) > 1
 
 
 def _is_run(path: Path) -> bool:
@@ -120,6 +139,8 @@ def _pairs(baselines: Sequence[Profiled], rivals: Sequence[Profiled]) -> list[Su
 
 def _unprofiled_ms(results: Results, row: PointRow) -> float | None:
     """The median gap between chunks, which prefill steps seldom lengthen. A chunk may hold several steps."""
+    if is_pipelined(row):
+        return None
     after_s, _ = json.loads(str(row["load"]))["profile"]
     try:
         requests = results.requests(row, ["start_s", "ttft_ms", "itl_ms"])

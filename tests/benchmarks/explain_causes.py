@@ -12,19 +12,20 @@ import json
 import os
 import subprocess
 import sys
-from itertools import pairwise
+from itertools import groupby, pairwise
 from pathlib import Path
 from statistics import fmean
 
 from sweep.analysis.rows import succeeded
-from sweep.profiles.classes import rules_with
+from sweep.profiles.classes import IDLE, IDLE_IN_MODEL, IDLE_OUTSIDE_MODEL, rules_with
 from sweep.profiles.profile import changes_between, read_profile, traces_in
-from sweep.profiles.steps import Phase, marked_steps
+from sweep.profiles.steps import Phase, marked_steps, steps_of
 from sweep.profiles.trace import events_in, read_trace
 from sweep.store.results import Results
 
-MAX_ERROR, MAX_UNCLASSED, STEPS_KEPT = 0.03, 0.05, 12
-CAUSES = {"attention": "attention", "no_graphs": "idle", "sleep": "idle"}  # by arm
+MAX_ERROR, MAX_UNCLASSED, DECODES_KEPT = 0.03, 0.05, 14
+CAUSES = {"attention": "attention", "no_graphs": IDLE, "sleep": IDLE}  # by arm
+WAITS = {"no_graphs": IDLE_IN_MODEL, "sleep": IDLE_OUTSIDE_MODEL}
 SERVERS = {
     "vllm": {
         "max-model-len": 4096,
@@ -100,29 +101,42 @@ def write_experiment(engine, folder, checkpoint):
     return [*config, *load, f"results_dir={folder / 'run'}"]
 
 
-def ms_between_steps(folder):
-    """On the CPU's timeline, which `explain` does not use for a step's time."""
-    steps = marked_steps(read_trace(traces_in(folder)[0]).annotations)[2:]  # it takes two to get ahead
-    pairs = [
-        (a, b) for (a, first), (b, second) in pairwise(steps) if first.phase is second.phase is Phase.DECODE
-    ]
-    return fmean(b.start - a.start for a, b in pairs) / 1000
+def runs_of(steps):
+    """Divides pairs of a value and its batch into runs of decode steps, and runs of other steps."""
+    runs = groupby(steps, lambda step: step[1].phase is Phase.DECODE)
+    return [(is_decode, [value for value, _ in run]) for is_decode, run in runs]
 
 
-def checks(baseline, arm, kind):
+def parts_and_whole(folder):
+    """The sum of a decode step's parts, and its time on the CPU's timeline, which `explain` does not use.
+
+    The CPU runs up to two steps ahead, so the two timelines agree only from the third step after a prefill.
+    """
+    trace = read_trace(traces_in(folder)[0])
+    steps = steps_of(trace, rules_with())
+    on_gpu = runs_of(zip(steps.ms.sum(axis=1), steps.batches, strict=True))
+    on_cpu = runs_of(marked_steps(trace.annotations))
+    parts = [ms for is_decode, run in on_gpu if is_decode for ms in run[2:]]
+    gaps = [b.start - a.start for is_decode, run in on_cpu if is_decode for a, b in pairwise(run[2:])]
+    return fmean(parts), fmean(gaps) / 1000
+
+
+def checks(baseline, rival, arm):
     """Each finding, and whether it is as it should be."""
-    profiles = [read_profile(folder, rules_with()) for folder in (baseline, arm)]
+    profiles = [read_profile(folder, rules_with()) for folder in (baseline, rival)]
     changes = [change for change in changes_between(*profiles) if change.phase is Phase.DECODE]
     if not changes:
         return {" ".join(["No like decode steps.", *profiles[0].problems, *profiles[1].problems]): False}
     [change] = changes
     first, ms = next(iter(change.causes.items()))
     found = {
-        f"The first cause is {first}, with {ms:+.2f} of {change.ms:+.2f} ms.": first == kind
+        f"The first cause is {first}, with {ms:+.2f} of {change.ms:+.2f} ms.": first == CAUSES[arm]
         and change.is_clear
     }
-    for side, folder, step in (("baseline", baseline, change.before), ("arm", arm, change.after)):
-        parts, whole = sum(step.kinds.values()), ms_between_steps(folder)
+    if wait := WAITS.get(arm):
+        found[f"{change.of(wait):+.2f} ms of it is {wait.job}."] = change.of(wait) > ms / 2
+    for side, folder, step in (("baseline", baseline, change.before), ("arm", rival, change.after)):
+        parts, whole = parts_and_whole(folder)
         found[f"The {side}'s parts add up to {parts:.2f} of {whole:.2f} ms."] = (
             abs(parts / whole - 1) <= MAX_ERROR
         )
@@ -133,10 +147,15 @@ def checks(baseline, arm, kind):
 
 
 def trim(folder, out):
-    """Keeps a few steps from the middle of the first rank: their annotations, kernels and launches."""
+    """Keeps the end of the longest run of decode steps on the first rank, and the prefills that follow it.
+
+    Of those steps it keeps the annotations, the kernels and their launches.
+    """
     path = traces_in(folder)[0]
-    steps = [annotation for annotation, _ in marked_steps(read_trace(path).annotations)]
-    steps = steps[max(len(steps) - STEPS_KEPT, 0) // 2 :][: STEPS_KEPT + 1]
+    runs = runs_of(marked_steps(read_trace(path).annotations))
+    place = max(range(len(runs)), key=lambda n: (runs[n][0], n + 2 < len(runs), len(runs[n][1])))
+    decodes, prefills, rest = [*(run for _, run in runs[place:]), [], []][:3]
+    steps = [*decodes[-DECODES_KEPT:], *prefills, *rest[:2]]
     events = [event for event in events_in(path) if event.cat not in ("python_function", "cpu_op", "ac2g")]
     on_cpu = [each for each in events if steps[0].start <= each.ts < steps[-1].start]
     launches = {each.args.correlation: each for each in on_cpu if each.cat in ("cuda_runtime", "cuda_driver")}
@@ -174,11 +193,11 @@ def main(engine, folder, checkpoint, *overrides):
         if read_profile(traces, rules_with()).ranks
     }
     passed = True
-    for arm, kind in CAUSES.items():
+    for arm in CAUSES:
         for title, traces in ((arm, whole), (f"{arm}, trimmed", trimmed)):
             is_recorded = {"baseline", arm} <= set(traces)
             found = (
-                checks(traces["baseline"], traces[arm], kind)
+                checks(traces["baseline"], traces[arm], arm)
                 if is_recorded
                 else {"It was not recorded.": False}
             )

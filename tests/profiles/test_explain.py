@@ -139,6 +139,21 @@ def test_the_true_cause_comes_first(engine, settings, kind, change_ms, tmp_path,
     assert total == pytest.approx(phases(answer)["decode"]["change_ms"])
 
 
+@ENGINES
+@pytest.mark.parametrize(
+    ("settings", "place", "launches"),
+    [({"launch_us": 300}, "in the model's code", 41), ({"scheduler_us": 10_000}, "outside the model's", 2)],
+    ids=["no graphs", "a sleep"],
+)
+def test_a_lack_of_graphs_is_told_from_a_slow_scheduler(engine, settings, place, launches, tmp_path, explain):
+    before, after = trace(tmp_path / "a", engine=engine), trace(tmp_path / "b", engine=engine, **settings)
+    for answer in (explain(after, "--json"), pair := explain(before, after, "--json")):
+        assert f"The waiting is mostly {place}" in answer["answer"]
+    decode = phases(pair)["decode"]
+    assert (decode["before"]["launches"], decode["after"]["launches"]) == (2, launches)
+    assert "The waiting is mostly" not in explain(before)
+
+
 def test_kernels_with_other_names_are_matched_by_their_job(tmp_path, explain):
     folders = trace(tmp_path / "a"), trace(tmp_path / "b", layer=OTHER_ATTENTION)
     first = phases(explain(*folders, "--json"))["decode"]["kernels"][0]
@@ -156,6 +171,23 @@ def test_only_like_steps_are_compared(tmp_path, explain):
     assert "no clear difference" in explain(before, after)
     text = explain(trace(tmp_path / "c"), trace(tmp_path / "d", [large] * 9), status=1)
     assert "no steps of a like size" in text and "A decode step of 64 requests takes 12.14 ms" in text
+
+
+@pytest.mark.parametrize(
+    ("count", "after", "is_clear"),
+    [
+        (8, Step(0, 1024, scale=5.5), False),
+        (8, Step(0, 1024, scale=7), True),
+        (8, Step(0, 900, scale=5.5), True),
+        (1, Step(0, 900, scale=5.5), False),
+        (1, Step(0, 900, scale=7), True),
+    ],
+    ids=["a little larger", "larger and slower", "slower", "one slower step", "one far slower step"],
+)
+def test_a_change_is_clear_if_neither_size_nor_chance_explains_it(count, after, is_clear, tmp_path, explain):
+    sides = {"a": Step(0, 900, scale=5), "b": after}
+    folders = [trace(tmp_path / name, [Step(), step] * count + [Step()]) for name, step in sides.items()]
+    assert phases(explain(*folders, "--json"))["prefill"]["is_clear"] == is_clear
 
 
 def test_the_answer_is_about_the_phase_that_lost_the_most_time(tmp_path, explain):
@@ -334,13 +366,20 @@ def test_the_arms_of_a_run_are_compared_in_the_terminal_and_in_its_reports(tmp_p
     )
     text = explain(tmp_path)
     assert text.startswith(sentence) and "█" * 20 in text
-    assert "\nbaseline: A profiled decode step is 2% longer than the 6.00 ms" in text
-    assert "⚠ marlin: A profiled decode step is 18% longer than the 7.00 ms" in text
+    assert "\nbaseline: A profiled decode step is 2.4% longer than the 6.00 ms" in text
+    assert "\nmarlin: A profiled decode step is 17.7% longer than the 7.00 ms" in text
+    assert "⚠" not in text and text.count("of kernel time has no class") == 1
     assert main(["report", str(tmp_path)]) == 0
     for name in ("report.md", "report.html"):
         assert sentence in (report := (tmp_path / name).read_text()) and "█" * 20 in report
     closing = "\n".join(closing_lines(Results.open(tmp_path)))
     assert "2 points profiled." in closing and "Nothing has" not in closing and "Verdict" not in closing
+
+
+def test_an_answer_that_the_profiler_inflated_gives_the_unprofiled_times_too(tmp_path, explain):
+    save(tmp_path, [profiled(tmp_path), profiled(tmp_path, "eager", gap_ms=8.0, launch_us=300)])
+    assert explain(tmp_path, "--json")["answer"].endswith("saw 8.00 ms with eager and 6.00 with baseline.")
+    assert "⚠ eager: A profiled decode step is 56.3% longer than the 8.00 ms" in explain(tmp_path)
 
 
 def test_a_chunk_of_several_steps_is_not_taken_for_one(tmp_path, explain):
@@ -392,10 +431,20 @@ def test_a_folder_with_nothing_to_explain_says_why(tmp_path, explain):
     assert "profile.tool=torch" in explain(tmp_path, status=1)
 
 
-@pytest.mark.parametrize(("kind", "passes"), [("attention", True), ("idle", False)])
-def test_the_gpu_benchmark_checks_a_cause_and_trims_its_traces(kind, passes, tmp_path):
-    steps = [Step()] * 40
-    before, after = trace(tmp_path / "a", steps), trace(tmp_path / "b", steps, layer=OTHER_ATTENTION)
+@pytest.mark.parametrize(
+    ("settings", "arm", "passes"),
+    [
+        ({"layer": OTHER_ATTENTION}, "attention", True),
+        ({"layer": OTHER_ATTENTION}, "sleep", False),
+        ({"launch_us": 300}, "no_graphs", True),
+        ({"launch_us": 300}, "sleep", False),
+        ({"scheduler_us": 10_000}, "sleep", True),
+        ({"scheduler_us": 10_000}, "no_graphs", False),
+    ],
+)
+def test_the_gpu_benchmark_checks_a_cause_and_trims_its_traces(settings, arm, passes, tmp_path):
+    steps = ([Step()] * 20 + [PREFILL] * 3) * 3 + [Step()] * 20
+    before, after = trace(tmp_path / "a", steps), trace(tmp_path / "b", steps, **settings)
     trimmed = [trim(folder, tmp_path / "trimmed" / folder.name) for folder in (before, after)]
-    assert all(checks(before, after, kind).values()) == all(checks(*trimmed, kind).values()) == passes
+    assert all(checks(before, after, arm).values()) == all(checks(*trimmed, arm).values()) == passes
     assert next(trimmed[0].iterdir()).stat().st_size < next(before.iterdir()).stat().st_size / 2
