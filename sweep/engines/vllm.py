@@ -201,13 +201,16 @@ class Vllm(Engine):
     def profiler_settings(
         self, tool: ProfilerTool, folder: str, flags: Flags, env: Mapping[str, str]
     ) -> tuple[Flags, dict[str, str]]:
+        wishes = as_mapping(flags.get("profiler-config")) or {}
         if tool == "nsys":  # Nsight Systems follows spawned workers better than forked ones
-            return {"profiler-config.profiler": "cuda"}, {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+            required, added = {"profiler-config.profiler": "cuda"}, {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+        else:
+            wishes = {"torch_profiler_with_stack": False} | wishes
+            required = {"profiler-config.profiler": "torch", "profiler-config.torch_profiler_dir": folder}
+            added = {}
         # vLLM drops a flag's JSON if the flag is also given with dots, so the recipe's is given again.
-        wishes = {"torch_profiler_with_stack": False} | (as_mapping(flags.get("profiler-config")) or {})
         dotted = {f"profiler-config.{name}": value for name, value in wishes.items()}
-        required = {"profiler-config.profiler": "torch", "profiler-config.torch_profiler_dir": folder}
-        return {name: flags.get(name, value) for name, value in dotted.items()} | required, {}
+        return {name: flags.get(name, value) for name, value in dotted.items()} | required, added
 
     def client_command(self, dialect: Dialect) -> tuple[str, ...]:
         return ("vllm", "bench", "serve")

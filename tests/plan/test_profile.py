@@ -45,6 +45,11 @@ VLLM_STACKS, SGLANG_STACKS = "profiler-config.torch_profiler_with_stack", "SGLAN
             ['+server.args.profiler-config={"torch_profiler_with_stack": true, "max_iterations": 9}'],
             {VLLM_STACKS: True, "profiler-config.max_iterations": 9},
         ),
+        (
+            "vllm",
+            ['+server.args.profiler-config={"max_iterations": 9}', "profile.tool=nsys"],
+            {"profiler-config.max_iterations": 9},
+        ),
         ("sglang", [], {SGLANG_STACKS: "false", "SGLANG_PROFILE_RECORD_SHAPES": "false"}),
         ("sglang", [f"+server.env.{SGLANG_STACKS}=1"], {SGLANG_STACKS: "1"}),
     ],
