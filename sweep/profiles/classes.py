@@ -16,7 +16,7 @@ from sweep.core.json_records import convert, refusing_at
 _BUNDLED = Path(__file__).with_name("kernels.yaml")
 _Word = Annotated[str, msgspec.Meta(min_length=1)]
 
-COMMUNICATION, UNCLASSED, IDLE, GAPS = "communication", "unclassed", "idle", "gaps"
+ATTENTION, COMMUNICATION, UNCLASSED, IDLE, GAPS = "attention", "communication", "unclassed", "idle", "gaps"
 BACKGROUND = (COMMUNICATION, "copy")  # these cost a step only the time in which nothing else runs
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sweep.analysis.rows import grouped
-from sweep.profiles.classes import COMMUNICATION, PAUSES, UNCLASSED, Kernel, Rule
+from sweep.profiles.classes import ATTENTION, COMMUNICATION, PAUSES, UNCLASSED, Kernel, Rule
 from sweep.profiles.steps import Batch, Phase, steps_of
 from sweep.profiles.trace import Times, Unexplainable, read_trace
 
@@ -32,6 +32,7 @@ class MeanStep:
     launches: float
     kernels: Mapping[Kernel, float]  # in ms
     variance: float  # of the mean of `ms`
+    median_ms: float
 
     @property
     def ms(self) -> float:
@@ -68,6 +69,7 @@ def _weighted(steps: Sequence[MeanStep], weights: Sequence[int]) -> MeanStep:
         launches=sum(share * step.launches for step, share in shares),
         kernels=dict(kernels),
         variance=sum(share**2 * step.variance for step, share in shares),
+        median_ms=sum(share * step.median_ms for step, share in shares),
     )
 
 
@@ -136,6 +138,7 @@ def _read_rank(path: Path, version: int, rules: tuple[Rule, ...]) -> Rank:
             launches=float(steps.launches[kept].mean()),
             kernels={kernel: ms for kernel, ms in zip(steps.kernels, means, strict=True) if ms > 0},
             variance=_variance_of_mean(totals[~is_stall]),
+            median_ms=float(np.median(totals)),
         )
     name = _TIMESTAMP.sub("", _TRACE_SUFFIX.sub("", path.name))
     return Rank(name, shapes, stalls, steps.between_ms)
@@ -175,12 +178,20 @@ class Change:
         return self.after.ms - self.before.ms
 
     @property
+    def ms_from_size(self) -> float:
+        """Like steps may differ in size. Prompts lengthen a whole step, and requests mostly its attention."""
+        before, after = self.before, self.after
+        if before.prompt_tokens:
+            return before.ms * (after.prompt_tokens / before.prompt_tokens - 1)
+        if before.requests:
+            return before.kinds.get(ATTENTION, 0) * (after.requests / before.requests - 1)
+        return 0
+
+    @property
     def is_clear(self) -> bool:
         noise = 2 * math.sqrt(self.before.variance + self.after.variance)
-        old, new = (step.requests + step.prompt_tokens for step in (self.before, self.after))
-        # Like steps may still differ in size, which changes their time at most in proportion.
-        least, most = sorted((0, self.before.ms * (new / old - 1) if old else 0))
         margin = max(noise, _LEAST_CHANGE * self.before.ms)
+        least, most = sorted((0, self.ms_from_size))
         return not least - margin <= self.ms <= most + margin
 
     def of(self, kernel: Kernel) -> float:

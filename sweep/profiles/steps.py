@@ -117,7 +117,7 @@ def steps_of(trace: Trace, rules: Sequence[Rule]) -> Steps:
     if not marked:
         raise Unexplainable("marks no steps. The server was idle, or its engine is too old to mark them.")
     launches = np.unique(trace.launch_start[~np.isnan(trace.launch_start)])
-    starts, ends = _windows(trace, marked, launches)
+    begun, starts, ends = _windows(trace, marked, launches)
     whole = [n for n, (_, batch) in enumerate(marked) if batch.phase and ends[n] > starts[n]]
     if not whole:
         raise Unexplainable("has no step whose kernels were recorded.")
@@ -130,15 +130,15 @@ def steps_of(trace: Trace, rules: Sequence[Rule]) -> Steps:
         batches=[marked[n][1] for n in whole],
         kernels=kernels,
         ms=_divide(trace, annotations, kernels, starts, ends) / 1000,
-        launches=np.diff(np.searchsorted(launches, [*(each.start for each in annotations), math.inf]))[whole],
+        launches=np.diff(np.searchsorted(launches, [*begun, math.inf]))[whole],
         between_ms=float((starts[1:] - ends[:-1]).sum()) / 1000,
     )
 
 
 def _windows(
     trace: Trace, marked: Sequence[tuple[Annotation, Batch]], launches: Times
-) -> tuple[Times, Times]:
-    """When each step began and ended on the GPU. One that ran no kernel takes no time."""
+) -> tuple[Times, Times, Times]:
+    """When each step began on the CPU, and began and ended on the GPU. One with no kernel takes no time."""
     is_owned = trace.is_kernel & ~np.isnan(trace.launch_start)
     begun = np.array([annotation.start for annotation, _ in marked])
     earliest = np.full(len(marked), -math.inf)
@@ -153,7 +153,7 @@ def _windows(
     ends = earliest.copy()
     np.maximum.at(ends, owner[owner >= 0], trace.end[is_owned][owner >= 0])
     ends = np.maximum.accumulate(ends)
-    return np.maximum(earliest, np.concatenate([[-math.inf], ends[:-1]])), ends
+    return begun, np.maximum(earliest, np.concatenate([[-math.inf], ends[:-1]])), ends
 
 
 def _after_longest_pause(launches: Times, start: float, end: float) -> float:

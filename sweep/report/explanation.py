@@ -32,13 +32,13 @@ _TITLES = {
 }
 _VISIBLE_MS = 0.005
 _MAX_KERNELS = 8
-_LEAST_KERNEL_SHARE = 0.01  # of a step's change
+_LEAST_KERNEL_SHARE, _NOTABLE_SIZE = 0.01, 0.1  # of a step's change
 _MAX_NAME = 56
 _BAR = 24  # characters
 _LEAST_SCALE = 0.1  # of a step, so that noise does not fill the chart
 _FEW_STEPS = 5
 _MAX_UNCLASSED, _NOTABLE_WAIT = 0.05, 0.05
-_WITHOUT_PROFILER = "The profiler slows the CPU, and before it began the client saw"
+_WITHOUT_PROFILER = "The profiler slows the CPU. Before it began, the client saw a median step of"
 _BOILERPLATE = re.compile(
     r"^void |^std::enable_if.*?>::type |\(anonymous namespace\)::|cutlass::(device_kernel|Kernel2?)<"
     r"|flash::enable_sm\w+<|kernel_cutlass_kernel_"
@@ -110,9 +110,9 @@ def _of_two(before: Profiled, after: Profiled) -> Explanation:
     answer, *others = (" ".join(_difference(change, before, after)) for change in changes)
     old = list(_notes_on(before, {change.phase: change.before for change in changes}))
     new = list(_notes_on(after, {change.phase: change.after for change in changes}))
-    notes = [*others, *_unlike(before, after, changes), *(note for note in old if note in new)]
-    for server, own, its_rivals in ((before, old, new), (after, new, old)):
-        notes += [type(note)(f"{server.name}: {note}") for note in own if note not in its_rivals]
+    notes = [*others, *_unlike(before, after, changes)]
+    notes += [type(note)(f"{'Both' if note in new else before.name}: {note}") for note in old]
+    notes += [type(note)(f"{after.name}: {note}") for note in new if note not in old]
     shown = [changes[0], *(change for change in changes[1:] if change.is_clear)]
     tables = [table for change in shown for table in _tables_between(change, before.name, after.name)]
     phases = [_change_json(change, before.profile, after.profile) for change in changes]
@@ -131,9 +131,8 @@ def _time_of(server: Profiled, phase: Phase, step: MeanStep) -> Iterator[str]:
     kind, ms = next(iter(step.kinds.items()))
     yield f"A {phase} step{_size(step)} takes {_ms(step.ms)} ms, and {_ms(ms)} ms of that is {_place(kind)}."
     if kind == IDLE:
-        yield _waiting(
-            {pause: step.kernels.get(pause, 0) for pause in PAUSES}, f"{step.launches:,.0f} launches"
-        )
+        shares = {pause: step.kernels.get(pause, 0) for pause in PAUSES}
+        yield _waiting(shares, f"{step.launches:,.0f} launches")
     if phase is Phase.DECODE and server.unprofiled_ms and server.is_slowed:
         yield f"{_WITHOUT_PROFILER} {_ms(server.unprofiled_ms)} ms."
 
@@ -154,6 +153,13 @@ def _difference(change: Change, before: Profiled, after: Profiled) -> Iterator[s
         if kind == IDLE:
             launches = of_each(f"{change.before.launches:,.0f}", f"{change.after.launches:,.0f}", "launches")
             yield _waiting({pause: change.of(pause) / ms for pause in PAUSES}, launches)
+    if abs(change.ms_from_size) > _NOTABLE_SIZE * abs(change.ms) and _size(change.before) != _size(
+        change.after
+    ):
+        yield (
+            f"A step{_size(change.after)} with {after.name} is set beside one{_size(change.before)} with "
+            f"{before.name}, which alone could make a difference of {_ms(abs(change.ms_from_size))} ms."
+        )
     old, new = before.unprofiled_ms, after.unprofiled_ms
     if change.phase is Phase.DECODE and old and new and (before.is_slowed or after.is_slowed):
         yield f"{_WITHOUT_PROFILER} {of_each(_ms(old), _ms(new), 'ms')}."
@@ -161,11 +167,9 @@ def _difference(change: Change, before: Profiled, after: Profiled) -> Iterator[s
 
 def _waiting(shares: Mapping[Kernel, float], launches: str) -> str:
     """Tells a lack of CUDA graphs from a slow scheduler."""
-    if shares[IDLE_IN_MODEL] < shares[IDLE_OUTSIDE_MODEL]:
-        return "The waiting is mostly outside the model's code, where the scheduler runs."
-    return (
-        f"The waiting is mostly in the model's code. A step has {launches}, and a CUDA graph counts as one."
-    )
+    is_in_model = shares[IDLE_IN_MODEL] >= shares[IDLE_OUTSIDE_MODEL]
+    place = "in the model's code" if is_in_model else "outside the model's code, such as in the scheduler"
+    return f"That waiting is mostly {place}. A step has {launches}, and a CUDA graph counts as one."
 
 
 def _unlike(before: Profiled, after: Profiled, changes: Sequence[Change]) -> Iterator[str]:
@@ -222,10 +226,10 @@ def _unclassed(steps: Mapping[Phase, MeanStep]) -> str:
 def _overhead(server: Profiled) -> str:
     if server.unprofiled_ms is None:
         return "Too few tokens came before the profiler began to show what it costs. Raise profile.after_s."
-    overhead = server.decode_step.ms / server.unprofiled_ms - 1
+    overhead = server.decode_step.median_ms / server.unprofiled_ms - 1
     text = (
-        f"A profiled decode step is {abs(overhead):.1%} {'longer' if overhead >= 0 else 'shorter'} than the "
-        f"{_ms(server.unprofiled_ms)} ms that the client saw before the profiler began."
+        f"The median profiled decode step is {abs(overhead):.1%} {'longer' if overhead >= 0 else 'shorter'} "
+        f"than the {_ms(server.unprofiled_ms)} ms that the client saw before the profiler began."
     )
     return Alert(f"{text} Some of the GPU's waiting is the profiler's doing.") if server.is_slowed else text
 

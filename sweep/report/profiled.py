@@ -39,11 +39,15 @@ class Profiled:
 
     @property
     def is_slowed(self) -> bool:
-        """Whether the profiler made the GPU wait. A step may also be longer because its batch has grown."""
+        """Whether the profiler made the GPU wait. A step may also be longer because its batch has grown.
+
+        Both times are medians, since a mean would blame the profiler for the server's own stalls.
+        """
         if self.unprofiled_ms is None:
             return False
         step = self.decode_step
-        return min(step.ms - self.unprofiled_ms, step.kinds.get(IDLE, 0)) > _MAX_OVERHEAD * self.unprofiled_ms
+        waiting_ms = min(step.median_ms - self.unprofiled_ms, step.kinds.get(IDLE, 0))
+        return waiting_ms > _MAX_OVERHEAD * self.unprofiled_ms
 
 
 Subject = tuple[Profiled] | tuple[Profiled, Profiled]  # one server, or a baseline and its rival

@@ -9,6 +9,7 @@ If the host lacks the program `vllm`, add '+server.command=[python3,-m,vllm.entr
 
 import gzip
 import json
+import math
 import os
 import subprocess
 import sys
@@ -118,7 +119,7 @@ def parts_and_whole(folder):
     on_cpu = runs_of(marked_steps(trace.annotations))
     parts = [ms for is_decode, run in on_gpu if is_decode for ms in run[2:]]
     gaps = [b.start - a.start for is_decode, run in on_cpu if is_decode for a, b in pairwise(run[2:])]
-    return fmean(parts), fmean(gaps) / 1000
+    return (fmean(parts), fmean(gaps) / 1000) if parts and gaps else (math.nan, math.nan)
 
 
 def checks(baseline, rival, arm):

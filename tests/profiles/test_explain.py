@@ -24,6 +24,7 @@ from tests.profiles.synthetic import (
     GEMM,
     LAYER,
     NORM,
+    ORIGIN,
     SAMPLE,
     TRITON_ATTENTION,
     Step,
@@ -147,11 +148,18 @@ def test_the_true_cause_comes_first(engine, settings, kind, change_ms, tmp_path,
 )
 def test_a_lack_of_graphs_is_told_from_a_slow_scheduler(engine, settings, place, launches, tmp_path, explain):
     before, after = trace(tmp_path / "a", engine=engine), trace(tmp_path / "b", engine=engine, **settings)
-    for answer in (explain(after, "--json"), pair := explain(before, after, "--json")):
-        assert f"The waiting is mostly {place}" in answer["answer"]
-    decode = phases(pair)["decode"]
-    assert (decode["before"]["launches"], decode["after"]["launches"]) == (2, launches)
-    assert "The waiting is mostly" not in explain(before)
+    for answer in (explain(after), explain(before, after), explain(after, before)):
+        assert f"That waiting is mostly {place}" in answer
+    assert f"A step has {launches} launches with {after} and 2 with {before}," in explain(before, after)
+    decode = phases(explain(after, "--json"))["decode"]
+    assert decode["launches"] == launches
+    assert round(decode["idle_in_model_ms"] / parts(decode)["idle"]) == ("launch_us" in settings)
+    assert "That waiting" not in explain(before)
+
+
+def test_a_launch_before_a_prefills_annotation_counts_for_the_prefill(tmp_path, explain):
+    found = phases(explain(trace(tmp_path, [Step(), Step(), PREFILL] * 4, engine="sglang"), "--json"))
+    assert (found["decode"]["launches"], found["prefill"]["launches"]) == (2, 3)
 
 
 def test_kernels_with_other_names_are_matched_by_their_job(tmp_path, explain):
@@ -187,7 +195,29 @@ def test_only_like_steps_are_compared(tmp_path, explain):
 def test_a_change_is_clear_if_neither_size_nor_chance_explains_it(count, after, is_clear, tmp_path, explain):
     sides = {"a": Step(0, 900, scale=5), "b": after}
     folders = [trace(tmp_path / name, [Step(), step] * count + [Step()]) for name, step in sides.items()]
-    assert phases(explain(*folders, "--json"))["prefill"]["is_clear"] == is_clear
+    for pair in (folders, folders[::-1]):
+        assert phases(explain(*pair, "--json"))["prefill"]["is_clear"] == is_clear
+    assert ("beside one of 900 prompt tokens" in explain(*folders)) == (after.prompt_tokens != 900)
+
+
+@pytest.mark.parametrize(
+    ("layer", "answer"),
+    [
+        ({FLASH: 118}, "which is no clear difference. A step of 64 requests with"),
+        ({FLASH: 140}, "of that is in attention"),
+        ({EXPERTS: 400}, "of that is in the expert kernels"),
+    ],
+)
+def test_a_few_more_requests_excuse_only_a_little_more_attention(layer, answer, tmp_path, explain):
+    before = trace(tmp_path / "a", [Step(54)] * 50)
+    assert answer in explain(before, trace(tmp_path / "b", [Step(64)] * 50, layer=LAYER | layer))
+
+
+def test_each_phase_that_clearly_changed_has_its_tables(tmp_path, explain):
+    steps, slower = ([Step()] * 9 + [PREFILL]) * 9, LAYER | {EXPERTS: 470, GEMM: 230, NORM: 11}
+    text = explain(trace(tmp_path / "a", steps), trace(tmp_path / "b", steps, layer=slower))
+    assert all(f"The kernels of a {phase} step that changed most" in text for phase in ("decode", "prefill"))
+    assert text.count(GEMM) == 2 and NORM not in text
 
 
 def test_the_answer_is_about_the_phase_that_lost_the_most_time(tmp_path, explain):
@@ -366,9 +396,9 @@ def test_the_arms_of_a_run_are_compared_in_the_terminal_and_in_its_reports(tmp_p
     )
     text = explain(tmp_path)
     assert text.startswith(sentence) and "█" * 20 in text
-    assert "\nbaseline: A profiled decode step is 2.4% longer than the 6.00 ms" in text
-    assert "\nmarlin: A profiled decode step is 17.7% longer than the 7.00 ms" in text
-    assert "⚠" not in text and text.count("of kernel time has no class") == 1
+    assert "\nbaseline: The median profiled decode step is 2.4% longer than the 6.00 ms" in text
+    assert "\nmarlin: The median profiled decode step is 17.7% longer than the 7.00 ms" in text
+    assert "⚠" not in text and text.count("has no class") == text.count("Both: 0.0% of kernel time") == 1
     assert main(["report", str(tmp_path)]) == 0
     for name in ("report.md", "report.html"):
         assert sentence in (report := (tmp_path / name).read_text()) and "█" * 20 in report
@@ -377,9 +407,20 @@ def test_the_arms_of_a_run_are_compared_in_the_terminal_and_in_its_reports(tmp_p
 
 
 def test_an_answer_that_the_profiler_inflated_gives_the_unprofiled_times_too(tmp_path, explain):
-    save(tmp_path, [profiled(tmp_path), profiled(tmp_path, "eager", gap_ms=8.0, launch_us=300)])
-    assert explain(tmp_path, "--json")["answer"].endswith("saw 8.00 ms with eager and 6.00 with baseline.")
-    assert "⚠ eager: A profiled decode step is 56.3% longer than the 8.00 ms" in explain(tmp_path)
+    graphs, eager = tmp_path / "graphs", tmp_path / "eager"
+    save(graphs, [profiled(graphs)])
+    save(eager, [profiled(eager, gap_ms=8.0, launch_us=300)])
+    assert f"step of 8.00 ms with {eager} and 6.00 with {graphs}." in explain(graphs, eager)
+    assert f"step of 6.00 ms with {graphs} and 8.00 with {eager}." in explain(eager, graphs)
+    assert explain(eager, "--json")["answer"].endswith("the client saw a median step of 8.00 ms.")
+    assert "⚠ The median profiled decode step is 56.3% longer than the 8.00 ms" in explain(eager)
+
+
+def test_a_servers_own_stalls_are_not_blamed_on_the_profiler(tmp_path, explain):
+    steps = ([Step()] * 9 + [Step(wait_us=22_000)]) * 10
+    save(tmp_path, [profiled(tmp_path, steps=steps[:9]), profiled(tmp_path, "stalling", steps=steps)])
+    assert "is the GPU waiting for the CPU" in (text := explain(tmp_path))
+    assert "⚠" not in text and "The profiler slows" not in text
 
 
 def test_a_chunk_of_several_steps_is_not_taken_for_one(tmp_path, explain):
@@ -448,3 +489,12 @@ def test_the_gpu_benchmark_checks_a_cause_and_trims_its_traces(settings, arm, pa
     trimmed = [trim(folder, tmp_path / "trimmed" / folder.name) for folder in (before, after)]
     assert all(checks(before, after, arm).values()) == all(checks(*trimmed, arm).values()) == passes
     assert next(trimmed[0].iterdir()).stat().st_size < next(before.iterdir()).stat().st_size / 2
+
+
+def test_the_gpu_benchmark_fails_if_the_two_timelines_disagree(tmp_path):
+    def stretched(each):
+        return each | {"ts": ORIGIN + 1.1 * (each["ts"] - ORIGIN)} if each.get("cat") == "kernel" else each
+
+    after = write(tmp_path / "b.json", map(stretched, events(layer=OTHER_ATTENTION)))
+    failures = [text for text, ok in checks(trace(tmp_path / "a"), after, "attention").items() if not ok]
+    assert "The arm's parts add up to 7.42 of 6.74 ms." in failures
