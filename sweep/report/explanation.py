@@ -153,11 +153,10 @@ def _difference(change: Change, before: Profiled, after: Profiled) -> Iterator[s
         if kind == IDLE:
             launches = of_each(f"{change.before.launches:,.0f}", f"{change.after.launches:,.0f}", "launches")
             yield _waiting({pause: change.of(pause) / ms for pause in PAUSES}, launches)
-    if abs(change.ms_from_size) > _NOTABLE_SIZE * abs(change.ms) and _size(change.before) != _size(
-        change.after
-    ):
+    old_size, new_size = _size(change.before), _size(change.after)
+    if old_size != new_size and abs(change.ms_from_size) > _NOTABLE_SIZE * abs(change.ms):
         yield (
-            f"A step{_size(change.after)} with {after.name} is set beside one{_size(change.before)} with "
+            f"A step{new_size} with {after.name} is set beside one{old_size} with "
             f"{before.name}, which alone could make a difference of {_ms(abs(change.ms_from_size))} ms."
         )
     old, new = before.unprofiled_ms, after.unprofiled_ms
