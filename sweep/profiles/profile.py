@@ -98,6 +98,10 @@ class Profile:
         ranks = [rank for rank in self.ranks if any(shape.phase is phase for shape in rank.shapes)]
         return sorted(ranks, key=lambda rank: -rank.mean(phase).own_ms)
 
+    def step(self, phase: Phase) -> MeanStep:
+        """That of the slowest rank."""
+        return self.slowest_first(phase)[0].mean(phase)
+
 
 def traces_in(path: Path) -> list[Path]:
     files = sorted(path.iterdir()) if path.is_dir() else [path]

@@ -91,7 +91,7 @@ def _of_one(server: Profiled) -> Explanation:
     title, profile = f"Where a step's time goes: {joined(server.point, server.name)}", server.profile
     if not profile.ranks:
         return Explanation(title, Alert(profile.problems[0]), list(map(Alert, profile.problems[1:])))
-    steps = {phase: profile.slowest_first(phase)[0].mean(phase) for phase in profile.phases}
+    steps = {phase: profile.step(phase) for phase in profile.phases}
     answer = " ".join(text for phase, step in steps.items() for text in _time_of(server, phase, step))
     tables = [table for phase, step in steps.items() for table in _tables_of(phase, step)]
     phases = [_step_json(profile, phase, step) | {"phase": phase} for phase, step in steps.items()]
@@ -225,7 +225,7 @@ def _unclassed(steps: Mapping[Phase, MeanStep]) -> str:
 def _overhead(server: Profiled) -> str:
     if server.unprofiled_ms is None:
         return "Too few tokens came before the profiler began to show what it costs. Raise profile.after_s."
-    overhead = server.decode_step.median_ms / server.unprofiled_ms - 1
+    overhead = server.profile.step(Phase.DECODE).median_ms / server.unprofiled_ms - 1
     text = (
         f"The median profiled decode step is {abs(overhead):.1%} {'longer' if overhead >= 0 else 'shorter'} "
         f"than the {_ms(server.unprofiled_ms)} ms that the client saw before the profiler began."

@@ -14,7 +14,7 @@ from sweep.columns import PointRow
 from sweep.core.errors import UsageError
 from sweep.core.redact import hide_text
 from sweep.profiles.classes import IDLE, Rule
-from sweep.profiles.profile import MeanStep, Profile, read_profile, traces_in
+from sweep.profiles.profile import Profile, read_profile, traces_in
 from sweep.profiles.steps import Phase
 from sweep.store.files import DamagedFile
 from sweep.store.results import Results
@@ -34,10 +34,6 @@ class Profiled:
     unprofiled_ms: float | None = None  # a decode step, as the client saw it before the profiler began
 
     @property
-    def decode_step(self) -> MeanStep:
-        return self.profile.slowest_first(Phase.DECODE)[0].mean(Phase.DECODE)
-
-    @property
     def is_slowed(self) -> bool:
         """Whether the profiler made the GPU wait. A step may also be longer because its batch has grown.
 
@@ -45,7 +41,7 @@ class Profiled:
         """
         if self.unprofiled_ms is None:
             return False
-        step = self.decode_step
+        step = self.profile.step(Phase.DECODE)
         waiting_ms = min(step.median_ms - self.unprofiled_ms, step.kinds.get(IDLE, 0))
         return waiting_ms > _MAX_OVERHEAD * self.unprofiled_ms
 
