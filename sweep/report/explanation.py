@@ -127,13 +127,19 @@ def _of_two(before: Profiled, after: Profiled) -> Explanation:
     return Explanation(title, answer, notes, tables, phases, charts)
 
 
+def _a_step(phase: Phase, is_inflated: bool) -> str:
+    return f"Under the profiler, a {phase} step" if is_inflated else f"A {phase} step"
+
+
 def _time_of(server: Profiled, phase: Phase, step: MeanStep) -> Iterator[str]:
     kind, ms = next(iter(step.kinds.items()))
-    yield f"A {phase} step{_size(step)} takes {_ms(step.ms)} ms, and {_ms(ms)} ms of that is {_place(kind)}."
+    is_inflated = phase is Phase.DECODE and server.is_slowed
+    subject = f"{_a_step(phase, is_inflated)}{_size(step)}"
+    yield f"{subject} takes {_ms(step.ms)} ms, and {_ms(ms)} ms of that is {_place(kind)}."
     if kind == IDLE:
         shares = {pause: step.kernels.get(pause, 0) for pause in PAUSES}
         yield _waiting(shares, f"{step.launches:,.0f} launches")
-    if phase is Phase.DECODE and server.unprofiled_ms and server.is_slowed:
+    if is_inflated and server.unprofiled_ms:
         yield f"{_WITHOUT_PROFILER} {_ms(server.unprofiled_ms)} ms."
 
 
@@ -141,7 +147,8 @@ def _difference(change: Change, before: Profiled, after: Profiled) -> Iterator[s
     def of_each(old: str, new: str, unit: str) -> str:
         return f"{new} {unit} with {after.name} and {old} with {before.name}"
 
-    step = f"A {change.phase} step takes"
+    is_inflated = change.phase is Phase.DECODE and (before.is_slowed or after.is_slowed)
+    step = f"{_a_step(change.phase, is_inflated)} takes"
     if not change.is_clear:
         times = of_each(_ms(change.before.ms), _ms(change.after.ms), "ms")
         yield f"{step} {times}, which is no clear difference."
@@ -160,7 +167,7 @@ def _difference(change: Change, before: Profiled, after: Profiled) -> Iterator[s
             f"{before.name}, which alone could make a difference of {_ms(abs(change.ms_from_size))} ms."
         )
     old, new = before.unprofiled_ms, after.unprofiled_ms
-    if change.phase is Phase.DECODE and old and new and (before.is_slowed or after.is_slowed):
+    if is_inflated and old and new:
         yield f"{_WITHOUT_PROFILER} {of_each(_ms(old), _ms(new), 'ms')}."
 
 

@@ -412,6 +412,8 @@ def test_an_answer_that_the_profiler_inflated_gives_the_unprofiled_times_too(tmp
     save(eager, [profiled(eager, gap_ms=8.0, launch_us=300)])
     assert f"step of 8.00 ms with {eager} and 6.00 with {graphs}." in explain(graphs, eager)
     assert f"step of 6.00 ms with {graphs} and 8.00 with {eager}." in explain(eager, graphs)
+    for folders in ([eager], [graphs, eager], [eager, graphs]):
+        assert explain(*folders, "--json")["answer"].startswith("Under the profiler, a decode step")
     assert explain(eager, "--json")["answer"].endswith("the client saw a median step of 8.00 ms.")
     assert "⚠ The median profiled decode step is 56.3% longer than the 8.00 ms" in explain(eager)
 
