@@ -24,7 +24,8 @@ from sweep.profiles.steps import Phase, marked_steps, steps_of
 from sweep.profiles.trace import events_in, read_trace
 from sweep.store.results import Results
 
-MAX_ERROR, MAX_UNCLASSED, DECODES_KEPT = 0.03, 0.05, 14
+MAX_ERROR, MAX_UNCLASSED = 0.03, 0.05
+DECODES_KEPT = 40  # the CPU's lead varies by up to a step, which must stay within MAX_ERROR of them all
 CAUSES = {"attention": "attention", "no_graphs": IDLE, "sleep": IDLE}  # by arm
 WAITS = {"no_graphs": IDLE_IN_MODEL, "sleep": IDLE_OUTSIDE_MODEL}
 SERVERS = {
