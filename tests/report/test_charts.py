@@ -26,3 +26,14 @@ def test_the_timeline_shows_each_servers_gpus_and_skips_the_pause_before_a_resum
     assert bars["load"]["base"] == [5.25, 12.25]
     assert bars["load"]["width"] == pytest.approx([0.4, 0.8])
     assert bars["idle"]["x"] == [14]
+
+
+def test_the_timeline_does_not_call_a_profiled_server_idle(tmp_path):
+    points = [point(), point(layout=LAYOUTS[1], profiled=True)]
+    results = save(tmp_path, points, boots=schedule(points))
+    [chart] = timeline_charts(results, Names(results.points))
+    bars = {trace["name"]: trace for trace in chart.traces}
+    assert [*bars["load"]["base"], *bars["profile"]["base"]] == [
+        start + 5.25 for start in bars["boot"]["base"]
+    ]
+    assert bars["profile"]["x"] == bars["load"]["x"]

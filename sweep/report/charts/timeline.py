@@ -28,6 +28,7 @@ _COLOURS = {
     "boot": "#f0a63c",
     "failed boot": BAD,
     "load": "#2563eb",
+    "profile": "#9333ea",
     "evals": GOOD,
 }
 _MAX_PAUSE = timedelta(minutes=10)
@@ -117,10 +118,15 @@ def _spans(results: Results) -> Iterator[Span]:
         for row in rows:
             if row["boot_id"] not in never_ready:
                 yield from _span(activity, row, row["started_at"], row["finished_at"])
+    profiled = grouped(results.profiled, lambda row: row["boot_id"])
     for boot in results.boots:
         ready, end = boot["ready_at"], boot["finished_at"]
         yield from _span("boot" if ready else "failed boot", boot, boot["started_at"], ready or end)
         yield from _span("server up, idle", boot, ready, end)
+        for row in profiled.get(
+            boot["boot_id"], []
+        ):  # the page lists no such point, so its boot stands for it
+            yield from _span("profile", boot, row["started_at"], row["finished_at"])
 
 
 def _span(activity: str, row: _TimedRow, start: datetime | None, end: datetime | None) -> list[Span]:
