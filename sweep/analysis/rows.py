@@ -148,3 +148,8 @@ def newest_of_each_curve(points: Sequence[PointRow]) -> list[PointRow]:
     """Of the rows of several runs, newest first, those from the newest run that has their curve."""
     runs: dict[object, str] = {}
     return [row for row in points if runs.setdefault((curve_of(row), row["arm"]), run_of(row)) == run_of(row)]
+
+
+def gpus_of(row: Row) -> tuple[str | None, frozenset[str]] | None:
+    """Where a point ran. An eval's score is taken not to depend on that."""
+    return None if "eval" in row else (row["node"], frozenset(row["gpu_ids"] or ()))

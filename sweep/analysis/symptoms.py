@@ -72,11 +72,6 @@ def is_servers_failure(row: Row) -> bool:
     return Status(row["status"]).fault is Fault.RECIPE and bool(row["boot_id"])
 
 
-def gpus_of(row: Row) -> tuple[str | None, frozenset[str]] | None:
-    """Where a point ran. An eval's score is taken not to depend on that."""
-    return None if "eval" in row else (row["node"], frozenset(row["gpu_ids"] or ()))
-
-
 def compare_pairs(pairs: Sequence[Pair], criteria: Criteria, answers: Answers) -> Comparison:
     """`pairs` are oldest first, and there is at least one. An eval is judged by its newest."""
 

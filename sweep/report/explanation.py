@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sweep.analysis.names import joined
-from sweep.analysis.rows import distinct
+from sweep.analysis.rows import distinct, gpus_of
 from sweep.analysis.settings import work_differences
 from sweep.analysis.validity import is_spoiled
 from sweep.core.redact import hide_text
@@ -187,6 +187,8 @@ def _unlike(before: Profiled, after: Profiled, changes: Sequence[Change]) -> Ite
         return
     if names := [name for name in work_differences([before.row], [after.row]) if name != "load.profile"]:
         yield Alert(f"The loads differ in {some(names)}, so like steps may not have done the same work.")
+    if gpus_of(before.row) != gpus_of(after.row):
+        yield Alert("The two did not run on the same node and GPUs, which may be part of the difference.")
     if before.row["speculative"] or after.row["speculative"]:
         old, new = (row["acceptance_length"] or 1 for row in (before.row, after.row))
         tokens = f"{new:.2f} tokens with {after.name}, and {old:.2f} with {before.name}"
@@ -207,7 +209,7 @@ def _notes_on(server: Profiled, steps: Mapping[Phase, MeanStep]) -> Iterator[str
                 f"{_ms(others[-1].mean(phase).own_ms)} ms."
             )
         if step.count < _FEW_STEPS:
-            yield f"The figures for {phase} rest on only {counted(step.count, 'step')}."
+            yield f"The means rest on only {counted(step.count, f'{phase} step')}."
     rank = profile.slowest_first(next(iter(steps)))[0]
     if rank.stalls_ms:
         stalls = counted(len(rank.stalls_ms), "stalled step")

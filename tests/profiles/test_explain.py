@@ -283,7 +283,8 @@ def test_a_trace_that_lacks_something_says_what(dropped, message, tmp_path, expl
 
 def test_work_from_before_the_profiler_began_is_not_taken_for_waiting(tmp_path, explain):
     late = [e | {"ts": e["ts"] + 50_000} if e.get("cat") == "kernel" else e for e in events([Step()])]
-    assert "takes 6.14 ms" in (text := explain(write(tmp_path / "a.json", late))) and "only 1 step" in text
+    text = explain(write(tmp_path / "a.json", late))
+    assert "takes 6.14 ms" in text and "only 1 decode step" in text
 
 
 def test_a_kernel_that_starts_long_after_its_launch_did_not_wait_for_the_cpu(tmp_path, explain):
@@ -439,6 +440,12 @@ def test_a_pipelines_step_is_not_set_beside_the_gap_between_tokens(tmp_path, exp
 def test_a_profile_that_was_disturbed_says_so(tmp_path, explain):
     save(tmp_path, [profiled(tmp_path, row={"valid": False, "invalid_reason": "It waited for a CPU."})])
     assert "⚠ The profiled point is not valid. It waited for a CPU." in explain(tmp_path)
+
+
+@pytest.mark.parametrize("elsewhere", [{}, {"node": "another"}, {"gpu_ids": ["7"]}])
+def test_an_arm_that_resumed_on_other_gpus_says_so(elsewhere, tmp_path, explain):
+    save(tmp_path, [profiled(tmp_path), profiled(tmp_path, "marlin", row=elsewhere)])
+    assert ("⚠ The two did not run on the same node and GPUs" in explain(tmp_path)) == bool(elsewhere)
 
 
 def test_an_arm_whose_profile_failed_is_named_and_the_other_is_explained(tmp_path, explain):

@@ -7,7 +7,7 @@ from typing import Any
 from sweep.analysis import settings
 from sweep.analysis.gate import Finding
 from sweep.analysis.names import Names, eval_name
-from sweep.analysis.rows import grouped, succeeded
+from sweep.analysis.rows import gpus_of, grouped, succeeded
 from sweep.analysis.statistics import (
     MAX_FURTHER_REPEATS,
     MIN_REPEATS,
@@ -140,7 +140,7 @@ def _speed_record(change: SpeedChange, standard: Standard, names: Names, paired:
         further = standard.further_repeats(estimate)
         amount = counted(further or MAX_FURTHER_REPEATS, "more repeat")
         notes.append(f"{'about' if further else 'over'} {amount} to settle")
-    if paired and any(len(set(map(_placement, succeeded(pair)))) > 1 for pair in match.pairs()):
+    if paired and any(len(set(map(gpus_of, succeeded(pair)))) > 1 for pair in match.pairs()):
         notes.append(Alert("not on the same node and GPUs"))
     return {
         "Point": names.point(match.rows),
@@ -152,10 +152,6 @@ def _speed_record(change: SpeedChange, standard: Standard, names: Names, paired:
         "Verdict": verdict,
         "Note": note_of(notes),
     }
-
-
-def _placement(row: PointRow) -> tuple[str | None, frozenset[str]]:
-    return row["node"], frozenset(row["gpu_ids"] or ())
 
 
 def _accuracy_record(change: AccuracyChange, standard: Standard, names: Names) -> Record:

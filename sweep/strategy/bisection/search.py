@@ -13,7 +13,7 @@ from statistics import fmean, median, stdev
 from typing import NamedTuple
 
 from sweep.analysis.gate import Finding, Kind, findings_of
-from sweep.analysis.rows import grouped
+from sweep.analysis.rows import gpus_of, grouped
 from sweep.analysis.symptoms import (
     Answers,
     Pair,
@@ -22,7 +22,6 @@ from sweep.analysis.symptoms import (
     clearest,
     compare_pairs,
     followed_as,
-    gpus_of,
     is_servers_failure,
     symptom_of,
 )
