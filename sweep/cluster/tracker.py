@@ -272,9 +272,10 @@ def _failure_causes(
 
 def snapshot_of(results: Results) -> RunSnapshot:
     """For a folder that was written by an earlier release, or copied without its hidden files."""
-    run, rows = results.run, [*results.points, *results.evals]
+    run, loads = results.run, [*results.points, *results.profiled]
+    rows = [*loads, *results.evals]
     # A search counts as one point, however many steps it took.
-    points = len({search_of(row) if row["search"] else row["row_id"] for row in results.points})
+    points = len({search_of(row) if row["search"] else row["row_id"] for row in loads})
     return RunSnapshot(
         experiment=run.experiment,
         simulated=results.simulated,
@@ -282,7 +283,5 @@ def snapshot_of(results: Results) -> RunSnapshot:
         updated_at=max(filter(None, (row["finished_at"] for row in (*rows, *results.boots))), default=None),
         points=Tally(points, points + run.unfinished_points),
         evals=Tally(len(results.evals), len(results.evals) + run.unfinished_checks),
-        failures=_failure_causes(
-            failures_among(rows, run.limits), Names(results.points, results.evals, run.arms)
-        ),
+        failures=_failure_causes(failures_among(rows, run.limits), Names(loads, results.evals, run.arms)),
     )

@@ -187,7 +187,7 @@ def _unlike(before: Profiled, after: Profiled, changes: Sequence[Change]) -> Ite
         return
     if names := [name for name in work_differences([before.row], [after.row]) if name != "load.profile"]:
         yield Alert(f"The loads differ in {some(names)}, so like steps may not have done the same work.")
-    if gpus_of(before.row) != gpus_of(after.row):
+    if len({(gpus_of(row), row["gpu_name"]) for row in (before.row, after.row)}) > 1:
         yield Alert("The two did not run on the same node and GPUs, which may be part of the difference.")
     if before.row["speculative"] or after.row["speculative"]:
         old, new = (row["acceptance_length"] or 1 for row in (before.row, after.row))
@@ -209,7 +209,7 @@ def _notes_on(server: Profiled, steps: Mapping[Phase, MeanStep]) -> Iterator[str
                 f"{_ms(others[-1].mean(phase).own_ms)} ms."
             )
         if step.count < _FEW_STEPS:
-            yield f"The means rest on only {counted(step.count, f'{phase} step')}."
+            yield f"The figures for {phase} steps rest on only {step.count} of them."
     rank = profile.slowest_first(next(iter(steps)))[0]
     if rank.stalls_ms:
         stalls = counted(len(rank.stalls_ms), "stalled step")

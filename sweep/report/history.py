@@ -80,7 +80,7 @@ def _labelled(run: Run, is_newest: bool) -> Run:
         log = row["log"] and f"{folder}/{row['log']}"
         return row | {"run": run.name, "row_id": prefix + row["row_id"], "log": log}
 
-    tables = (list(map(label, rows)) for rows in (old.points, old.evals, old.boots))
+    tables = (list(map(label, rows)) for rows in (old.points, old.evals, old.boots, old.profiled))
     return replace(run, results=Results(old.directory, old.run, *tables))
 
 
@@ -253,7 +253,7 @@ def runs_section(runs: Sequence[Run]) -> ReportSection:
             "Started": _when(run),
             "Measured": Numeric(len(valid_rows(run.results.points))),
             "Invalid": Numeric(invalid) if (invalid := sum(map(is_spoiled, run.results.points))) else None,
-            "Failed": Numeric(len(failed(failures_among(run.results.points)))),
+            "Failed": Numeric(len(failed(failures_among([*run.results.points, *run.results.profiled])))),
             **{
                 title: some(distinct(str(row.get(column) or "") for row in run.results.points))
                 for title, column in _RUN_COLUMNS.items()

@@ -32,6 +32,7 @@ class Profiled:
     row: PointRow | None = None
     point: str = ""
     unprofiled_ms: float | None = None  # a decode step, as the client saw it before the profiler began
+    is_baseline: bool = False  # of its own run
 
     @property
     def is_slowed(self) -> bool:
@@ -52,8 +53,8 @@ Subject = tuple[Profiled] | tuple[Profiled, Profiled]  # one server, or a baseli
 def subjects_of(results: Results, rules: tuple[Rule, ...]) -> list[Subject]:
     """Each arm against the baseline, and then each profile that has no partner. The newest come first."""
     found = _profiles_of(results, rules)
-    baselines = [each for each in found if each.row and results.run.arms[0] in each.row["arms"]]
-    pairs = _pairs(baselines, [each for each in found if not any(each is one for one in baselines)])
+    baselines = [each for each in found if each.is_baseline]
+    pairs = _pairs(baselines, [each for each in found if not each.is_baseline])
     paired = {id(each) for pair in pairs for each in pair}
     alone = [each for each in found if id(each) not in paired and each.row and succeeded([each.row])]
     return [*pairs, *((each,) for each in alone)]
@@ -109,10 +110,13 @@ def _profiles_of(results: Results, rules: tuple[Rule, ...], run_name: str = "") 
 
     def profiled(row: PointRow) -> Profiled:
         if failed([row]):
-            profile = Profile([], [f"Its profile failed: {hide_text(row['error'] or row['status'])}"])
-            return Profiled(name_of(row), profile, row, names.point([row]))
-        profile = read_profile(results.directory / "profiles" / row["row_id"], rules)
-        return Profiled(name_of(row), profile, row, names.point([row]), _unprofiled_ms(results, row))
+            problem = f"Its profile failed: {hide_text(row['error'] or row['status'])}"
+            profile, unprofiled_ms = Profile([], [problem]), None
+        else:
+            profile = read_profile(results.directory / "profiles" / row["row_id"], rules)
+            unprofiled_ms = _unprofiled_ms(results, row)
+        is_baseline = results.run.arms[0] in row["arms"]
+        return Profiled(name_of(row), profile, row, names.point([row]), unprofiled_ms, is_baseline)
 
     return list(map(profiled, reversed(results.profiled)))
 
@@ -124,8 +128,11 @@ def _load_of(profiled: Profiled) -> str | None:
 def _pairs(baselines: Sequence[Profiled], rivals: Sequence[Profiled]) -> list[Subject]:
     """Each rival with the baseline of the same load that differs least from it."""
 
-    def distance(baseline: Profiled, rival: Profiled) -> int:
-        return len(differences([baseline.row], [rival.row])) if baseline.row and rival.row else 0
+    def distance(baseline: Profiled, rival: Profiled) -> tuple[int, bool, bool]:
+        old, new = baseline.row, rival.row
+        settings = len(differences([old], [new])) if old and new else 0
+        is_namesake = old and new and old["arm"] == new["arm"]
+        return settings, not is_namesake, not baseline.is_baseline
 
     pairs: list[Subject] = []
     for rival in rivals:

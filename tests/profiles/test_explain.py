@@ -33,7 +33,7 @@ from tests.profiles.synthetic import (
     trace,
     write,
 )
-from tests.report.runs import point, save
+from tests.report.runs import line_with, point, save, schedule
 
 PARTS = {"moe": 2.9, "gemm": 2.0, "attention": 1.0, "other": 0.1, "sampling": 0.1, "gaps": 0.041}
 STEP_MS = sum(PARTS.values())
@@ -284,7 +284,7 @@ def test_a_trace_that_lacks_something_says_what(dropped, message, tmp_path, expl
 def test_work_from_before_the_profiler_began_is_not_taken_for_waiting(tmp_path, explain):
     late = [e | {"ts": e["ts"] + 50_000} if e.get("cat") == "kernel" else e for e in events([Step()])]
     text = explain(write(tmp_path / "a.json", late))
-    assert "takes 6.14 ms" in text and "only 1 decode step" in text
+    assert "takes 6.14 ms" in text and "decode steps rest on only 1 of them" in text
 
 
 def test_a_kernel_that_starts_long_after_its_launch_did_not_wait_for_the_cpu(tmp_path, explain):
@@ -442,7 +442,7 @@ def test_a_profile_that_was_disturbed_says_so(tmp_path, explain):
     assert "⚠ The profiled point is not valid. It waited for a CPU." in explain(tmp_path)
 
 
-@pytest.mark.parametrize("elsewhere", [{}, {"node": "another"}, {"gpu_ids": ["7"]}])
+@pytest.mark.parametrize("elsewhere", [{}, {"node": "another"}, {"gpu_ids": ["7"]}, {"gpu_name": "Another"}])
 def test_an_arm_that_resumed_on_other_gpus_says_so(elsewhere, tmp_path, explain):
     save(tmp_path, [profiled(tmp_path), profiled(tmp_path, "marlin", row=elsewhere)])
     assert ("⚠ The two did not run on the same node and GPUs" in explain(tmp_path)) == bool(elsewhere)
@@ -465,6 +465,30 @@ def test_two_runs_are_compared_at_the_load_that_they_share(tmp_path, explain):
     assert "The loads differ" not in json.dumps(answer)
     assert "no profiled load in common" in explain(a, c, status=2)
     assert len(explain(a, "--json")["explanations"]) == 2
+
+
+def test_a_profile_that_is_as_far_from_each_arm_gets_its_namesake_or_else_the_baseline(tmp_path, explain):
+    a, b = tmp_path / "a", tmp_path / "b"
+    save(a, [profiled(a, arm, row={"env": {"ARM": arm}}) for arm in ("baseline", "marlin", "newest")])
+    save(b, [profiled(b, arm) for arm in ("baseline", "marlin", "sleep")])
+    text = explain(a, b)
+    for rival, partner in {"baseline": "baseline", "marlin": "marlin", "sleep": "baseline"}.items():
+        assert f"{b} ({rival}) against {a} ({partner})" in text
+
+
+def test_status_and_a_history_count_the_profiles(tmp_path, capsys):
+    run = tmp_path / "run"
+    rows = [profiled(run), point(arm="marlin", profiled=True, status="profile_failed", error="It ended.")]
+    save(run, rows, boots=schedule(rows))
+    main(["status", str(run), "--json"])
+    status = json.loads(capsys.readouterr().out)
+    assert status["points"] == {"done": 2, "total": 2}
+    assert [failure["status"] for failure in status["failures"]] == ["profile_failed"]
+    save(earlier := tmp_path / "earlier", points := [point()], boots=schedule(points))
+    main(["report", str(earlier), str(run), "--out", str(tmp_path / "both")])
+    report = (tmp_path / "both/report.md").read_text()
+    assert "1 point profiled." in report and "| 0 | 1 |" in line_with(report, "| run | 2026")
+    assert '"name":"profile"' in (tmp_path / "both/report.html").read_text()
 
 
 def test_a_folder_with_nothing_to_explain_says_why(tmp_path, explain):
