@@ -123,9 +123,8 @@ def _spans(results: Results) -> Iterator[Span]:
         ready, end = boot["ready_at"], boot["finished_at"]
         yield from _span("boot" if ready else "failed boot", boot, boot["started_at"], ready or end)
         yield from _span("server up, idle", boot, ready, end)
-        for row in profiled.get(
-            boot["boot_id"], []
-        ):  # the page lists no such point, so its boot stands for it
+        # The page lists no profiled point, so its boot stands for it.
+        for row in profiled.get(boot["boot_id"], []):
             yield from _span("profile", boot, row["started_at"], row["finished_at"])
 
 
