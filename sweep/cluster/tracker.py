@@ -272,7 +272,7 @@ def _failure_causes(
 
 def snapshot_of(results: Results) -> RunSnapshot:
     """For a folder that was written by an earlier release, or copied without its hidden files."""
-    run, loads = results.run, [*results.points, *results.profiled]
+    run, loads = results.run, results.all_points
     rows = [*loads, *results.evals]
     # A search counts as one point, however many steps it took.
     points = len({search_of(row) if row["search"] else row["row_id"] for row in loads})

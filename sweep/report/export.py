@@ -78,7 +78,7 @@ def _destination(out: Path, directory: Path) -> Path:
 
 def _write_arrow(results: Results, path: Path) -> str:
     """From the rows and not from their file, so that it has what they gain and hide when they are opened."""
-    rows = [*results.points, *results.profiled]
+    rows = results.all_points
     metadata = read_table(results.directory / "points.parquet", columns=[]).schema.metadata
     if b"run" in metadata:
         metadata |= {b"run": json.dumps(asdict(results.run))}
@@ -89,7 +89,7 @@ def _write_arrow(results: Results, path: Path) -> str:
 
 
 def _write_csv(results: Results, path: Path) -> str:
-    run, rows = results.run, [*results.points, *results.profiled]
+    run, rows = results.run, results.all_points
     names = Names(results.points or rows, results.evals, run.arms)
     found = rankings(results.points, run.limits, run.tuning)
     best = {row["row_id"] for ranking in found if ranking.winner for row in ranking.winner.peak}

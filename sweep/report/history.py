@@ -253,7 +253,7 @@ def runs_section(runs: Sequence[Run]) -> ReportSection:
             "Started": _when(run),
             "Measured": Numeric(len(valid_rows(run.results.points))),
             "Invalid": Numeric(invalid) if (invalid := sum(map(is_spoiled, run.results.points))) else None,
-            "Failed": Numeric(len(failed(failures_among([*run.results.points, *run.results.profiled])))),
+            "Failed": Numeric(len(failed(failures_among(run.results.all_points)))),
             **{
                 title: some(distinct(str(row.get(column) or "") for row in run.results.points))
                 for title, column in _RUN_COLUMNS.items()

@@ -160,7 +160,7 @@ def describe_bisection(results: Results, bisection: Bisection, names: Names) -> 
 def profile_lines(results: Results) -> list[str]:
     if not results.profiled:
         return []
-    names = Names([*results.points, *results.profiled], results.evals)
+    names = Names(results.all_points, results.evals)
     lines: list[str] = []
     for row in results.profiled:
         subject = f"The profile of {joined(names.point([row]), names.arm(row))}"

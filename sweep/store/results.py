@@ -80,6 +80,11 @@ class Results:
         return cls(directory, run, points, evals, boots=[])
 
     @property
+    def all_points(self) -> list[PointRow]:
+        """The measured points, and then the profiled ones."""
+        return [*self.points, *self.profiled]
+
+    @property
     def simulated(self) -> bool:
         return any(row["simulated"] for row in (*self.points, *self.evals, *self.boots))
 
